@@ -1,0 +1,49 @@
+"""The look that every figure shares."""
+
+import json
+from typing import Any
+
+import plotly.graph_objects as go
+
+PLOTLY_MIME = "application/vnd.plotly.v1+json"
+CONFIG = {"displaylogo": False, "showSendToCloud": False}
+INK = "#24292f"
+MUTED = "#6e7781"
+GRID = "#e4e7eb"
+
+# Okabe and Ito's colour-blind-safe set, then Paul Tol's muted one.
+_COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a900", "#555555"),
+    *("#332288", "#ddcc77", "#117733", "#882255", "#88ccee", "#cc6677", "#44aa99", "#aa4499"),
+)
+
+
+def rank_colour(rank: int) -> str:
+    return _COLOURS[rank % len(_COLOURS)]
+
+
+class Figure(go.Figure):  # type: ignore[misc]
+    """A plotly figure that displays as its data alone, with no upload button."""
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {
+            PLOTLY_MIME: {**json.loads(self.to_json()), "config": CONFIG},
+            "text/plain": f"<Figure: {self.layout.title.text or 'untitled'}>",
+        }
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        display(self._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+
+
+def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
+    """A figure on its own white card, so that it reads the same in a light and a dark theme."""
+    base = {
+        # Plotly's default template would add 7 KB to every saved figure.
+        "template": {"layout": {"xaxis": {"gridcolor": GRID}, "yaxis": {"gridcolor": GRID}}},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
+    }
+    return Figure(data=data, layout=base | layout)

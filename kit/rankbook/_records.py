@@ -1,0 +1,173 @@
+"""What a cell leaves behind. Fields that start with an underscore are the kit's own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Kind(StrEnum):
+    HANG = "hang"
+    MISMATCH = "mismatch"
+    ERROR = "error"
+    CRASH = "crash"
+    HAZARD = "hazard"
+    DIVERGENCE = "divergence"
+    NONFINITE = "nonfinite"
+    LEAK = "leak"
+
+
+FAILURES = frozenset({Kind.HANG, Kind.MISMATCH, Kind.ERROR, Kind.CRASH})
+
+
+class Channel(NamedTuple):
+    """A sequence of calls that pair up in order.
+
+    A group's collectives are one channel. Its messages from `src` to `dst` with one tag are
+    another; `src` is None for a receive from any source.
+    """
+
+    group: str
+    src: int | None = None
+    dst: int | None = None
+    tag: int = 0
+
+
+class Slot(NamedTuple):
+    """A place in a channel. Calls on different ranks belong together when their slots are equal."""
+
+    channel: Channel
+    number: int
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """A tensor's values. When `truncated`, they are its leading corner: `tensor[:a, :b, ...]`."""
+
+    values: NDArray[Any]
+    shape: tuple[int, ...]
+    dtype: str
+    truncated: bool
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One collective or point-to-point call on one rank. Ranks are global; times are Unix times."""
+
+    rank: int
+    seq: int
+    op: str
+    group: str
+    members: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    nbytes: int = 0
+    reduce_op: str | None = None
+    root: int | None = None
+    peer: int | None = None
+    device: str = "cpu"
+    stream: int | None = None
+    file: str = ""
+    line: int = 0
+    start: float = 0.0
+    end: float | None = None
+    before: list[Snapshot] = field(default_factory=list, repr=False)
+    after: list[Snapshot] = field(default_factory=list, repr=False)
+    # The outputs as they stood when a call that the user made with async_op=True returned.
+    _in_flight: list[Snapshot] = field(default_factory=list, repr=False)
+    _slot: Slot = field(default=Slot(Channel(""), 0), repr=False)
+    # Elements in the call: `shape` is that of one tensor, and a call may carry several.
+    _count: int = field(default=0, repr=False)
+    # For all_to_all, the elements sent to each member and those expected from each.
+    _splits: tuple[tuple[int, ...], tuple[int, ...]] | None = field(default=None, repr=False)
+    # What members must agree on, beside the splits.
+    _signature: str = field(default="", repr=False)
+    # Who made the call for the user, with {} for the op: "DDP gradient {} during backward".
+    _via: str = field(default="", repr=False)
+    # Optimizer steps that the rank had completed in the cell, once it has completed any.
+    _step: int = field(default=0, repr=False)
+
+
+@dataclass(slots=True)
+class MemorySample:
+    """One rank's memory at one moment, in bytes. `free` is the device's, where it is reported."""
+
+    time: float
+    allocated: int
+    max_allocated: int
+    reserved: int
+    max_reserved: int
+    free: int | None = None
+    # Calls that the rank had made in the cell so far.
+    _seq: int = field(default=0, repr=False)
+    # The op, when the sample was taken at a call, and the user's line.
+    _op: str = field(default="", repr=False)
+    _file: str = field(default="", repr=False)
+    _line: int = field(default=0, repr=False)
+
+
+class LiveTensor(NamedTuple):
+    """Memory held under one variable's name or, with no name, allocated by one line."""
+
+    name: str
+    nbytes: int
+    tensors: int
+    description: str
+    file: str
+    line: int
+
+
+@dataclass
+class Finding:
+    """Something wrong with a cell. `ranks` are the odd ones out, or all those involved."""
+
+    kind: Kind
+    ranks: tuple[int, ...]
+    file: str
+    line: int
+    message: str
+    # The op at which it showed, if any.
+    _op: str = field(default="", repr=False)
+
+
+@dataclass(eq=False, repr=False)
+class CellResult:
+    """The outcome of one cell. `calls` is ordered by rank, then by `seq`."""
+
+    ok: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    stdout: dict[int, str] = field(default_factory=dict)
+    memory: dict[int, list[MemorySample]] = field(default_factory=dict)
+    dropped: int = 0
+    _code: str = ""
+    _file: str = ""
+    _ranks: tuple[int, ...] = ()
+    # Everything each rank wrote, in order: ("stdout" or "stderr", text) or ("display", a bundle).
+    _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
+    _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)
+    # The calls at which the ranks part, when the cell failed.
+    _marked: list[Call] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        kinds = [str(finding.kind) for finding in self.findings]
+        return f"<CellResult ok={self.ok}, {len(self.calls)} calls, findings={kinds}>"
+
+
+class CellError(RuntimeError):
+    """A cell did not run to its end on every rank it was sent to."""
+
+    def __init__(self, result: CellResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return "\n\n".join(f.message for f in self.result.findings if f.kind in FAILURES)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the kit's own frames."""
+        return str(self).splitlines()
