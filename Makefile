@@ -1,0 +1,55 @@
+# make lab          open the lessons in JupyterLab      (ARGS="--no-browser --port 9000")
+# make test         the tests, less the slow ones       (ARGS="-k broadcast")
+# make test-all     every test
+# make lint         ruff, mypy and the import rules
+# make notebooks    rerun the lessons and save outputs  (ARGS="01 04")
+
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: lab test test-all lint notebooks check-wheel
+
+lab: .venv/has-kit
+	$(BIN)/rankbook lab $(ARGS)
+
+test: .venv/has-tools
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-all: .venv/has-tools
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: .venv/has-tools
+	$(BIN)/python tools/rebuild_lessons.py $(ARGS)
+
+# In a new environment outside the checkout, so that a missing file or dependency shows.
+check-wheel: .venv/has-tools
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(BIN)/python -m build --outdir "$$work" .; \
+	$(BIN)/python -m venv "$$work/env"; \
+	cd "$$work"; \
+	env/bin/python -m pip install --quiet --no-compile "$(TORCH)" rankbook-*.whl; \
+	env/bin/rankbook lab --copy-only; \
+	env/bin/jupyter execute rankbook-lessons/01-*.ipynb
+
+# Each step leaves its mark only once it has succeeded, so an interrupted one is done again.
+.venv/has-torch:
+	$(if $(PYTHON),,$(error Found no Python 3.11 or newer. Install one, or name it: make PYTHON=/path/to/python))
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install "$(TORCH)"
+	touch $@
+
+.venv/has-kit: .venv/has-torch pyproject.toml
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/has-tools: .venv/has-torch pyproject.toml
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch .venv/has-kit $@
