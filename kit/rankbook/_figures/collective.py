@@ -1,0 +1,201 @@
+"""Before and after for each collective of a cell."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from rankbook._figures.collective_origin import Buffers, Origins
+from rankbook._figures.layout import Column, Entry, Index
+from rankbook._figures.numbers import full_number
+from rankbook._figures.sheet import MAX_CELLS, UNKNOWN, Panel, Sheet, message_figure, sheet_figure
+from rankbook._figures.theme import Figure, rank_colour
+from rankbook._ops import OPS
+from rankbook._records import Call, Slot
+from rankbook._text import call_label, group_label, line_label, plural
+
+# Up to this many calls stand one below another, where a saved picture shows them all.
+_STACKED_CALLS = 3
+_STACKED_HEIGHT = 1100
+_MAX_CALLS = 100
+_FIGURE_CELLS = 8000
+_MIN_CELLS = 256
+
+# The calls, from all ranks, that one panel draws.
+Step = list[Call]
+
+
+def collective_figure(calls: list[Call], *, dim: int | None = None) -> Figure:
+    """Draws all ranks' calls. With `dim`, lists of parts are drawn joined along it."""
+    steps = _steps([call for call in calls if call.op != "new_group"])
+    if not steps:
+        return message_figure("Nothing to draw", "The cell made no collective, send or recv.")
+    numbered = [(n, step) for n, step in enumerate(steps, 1) if _recorded(step)][:_MAX_CALLS]
+    if not numbered:
+        return message_figure(
+            "Nothing to draw",
+            f"No tensors were recorded for {plural(len(steps), 'call')}. Run the cell with "
+            "%%px --show, which keeps those of each rank's first calls.",
+        )
+    budget = min(MAX_CELLS, max(_MIN_CELLS, _FIGURE_CELLS // len(numbered)))
+    title = plural(len(steps), "call")
+
+    if len(numbered) <= _STACKED_CALLS:
+        sheet = Sheet()
+        for _, step in numbered:
+            panel = _panel(step, dim)
+            sheet.add(panel, budget, heading=len(steps) > 1)
+        if len(numbered) == 1 or sheet.height <= _STACKED_HEIGHT:
+            sheet.write(_left_out(len(numbered), len(steps)))
+            return sheet_figure(title if len(steps) > 1 else panel.heading, {"": sheet})
+
+    sheets: dict[str, Sheet] = {}
+    for n, step in numbered:
+        panel = _panel(step, dim)
+        sheet = sheets[f"{n}. {panel.heading}"] = Sheet()
+        sheet.add(panel, budget)
+        if sum(len(sheet.cells) for sheet in sheets.values()) > _FIGURE_CELLS:
+            break
+    for sheet in sheets.values():
+        sheet.write(_left_out(len(sheets), len(steps)))
+    return sheet_figure(title, sheets)
+
+
+def _left_out(drawn: int, made: int) -> str:
+    if drawn == made:
+        return ""
+    return f"Showing {drawn:,} of {made:,} calls. To see a later one, give it a cell of its own."
+
+
+def _is_message(call: Call) -> bool:
+    return call.op in ("send", "recv")
+
+
+def _recorded(step: Step) -> bool:
+    return any(call.before or call.after or call.op == "barrier" for call in step)
+
+
+def _steps(calls: list[Call]) -> list[Step]:
+    """Pairs the ranks' calls up, in program order.
+
+    Messages share a step for as long as no rank sends twice or receives twice in it, so that a
+    shift around a ring is one picture.
+    """
+    slots: dict[Slot, Step] = defaultdict(list)
+    order: dict[Slot, int] = {}
+    made: Counter[int] = Counter()
+    for call in calls:
+        made[call.rank] += 1
+        slots[call._slot].append(call)
+        order[call._slot] = max(order.get(call._slot, 0), made[call.rank])
+
+    steps: list[Step] = []
+    latest: dict[int, int] = {}
+    for slot in sorted(slots, key=order.__getitem__):
+        together = slots[slot]
+        at = len(steps)
+        if _is_message(together[0]):
+            ends = {(call.rank, call.op) for call in together}
+            for n in range(max(latest.get(call.rank, 0) for call in together), len(steps)):
+                if all(_is_message(c) and (c.rank, c.op) not in ends for c in steps[n]):
+                    at = n
+                    break
+        if at == len(steps):
+            steps.append([])
+        steps[at] += together
+        latest |= {call.rank: at for call in together}
+    return steps
+
+
+def _panel(step: Step, dim: int | None) -> Panel:
+    first = min(step, key=lambda call: (call.rank, call.seq))
+    places = {line_label(c.file, c.line, c.file if c.file.startswith("<") else "") for c in step}
+    panel = Panel(call_label(first), [], place="   ·   ".join(sorted(places - {""})))
+    if _is_message(first):
+        routes = sorted({_route(call) for call in step}, key=lambda route: (len(route), route))
+        panel.heading = f"send and recv: {', '.join(routes)}"
+    elif first.group != "default":
+        panel.heading += f" in {group_label(first)}"
+    if all(call.op == "barrier" for call in step):
+        panel.columns = _barrier_columns(step)
+        return panel
+
+    op = OPS.get("send/recv" if _is_message(first) else first.op)
+    if op and first.root is not None:
+        panel.roles[first.root] = op.root
+    inputs = {call: Buffers(call.before, dim) for call in step}
+    before, in_flight, after = (dict[int, Entry]() for _ in range(3))
+    for call in step:
+        if call.op != "recv":
+            before[call.rank] = _input(call, inputs[call])
+        if call.op == "send":
+            continue
+        if call._in_flight:
+            in_flight[call.rank] = _undefined(Buffers(call._in_flight, dim), "undefined")
+        outputs = Buffers(call.after, dim)
+        if call.op == "reduce" and call.rank != call.root and call.after:
+            after[call.rank] = _undefined(outputs, "scratch")
+        else:
+            senders = {c.rank: (c, inputs[c]) for c in step if c._slot == call._slot and c.before}
+            describe = Origins(op, call, outputs, senders).describe
+            after[call.rank] = Entry(outputs.shown, describe, _output_note(call))
+
+    titles = ("sent", "received") if _is_message(first) else ("before", "after")
+    panel.columns = [Column(titles[0], before), Column(titles[1], after)]
+    if in_flight:
+        panel.columns.insert(1, Column("in flight: undefined", in_flight, undefined=True))
+        panel.notes.append(
+            "In flight is the output after the call returned and before wait(). Its contents are "
+            "undefined: old, new or a mix of both."
+        )
+    if first.op == "reduce" and len(step) > 1:
+        panel.notes.append(
+            f"Only rank {first.root} holds the result. The other ranks' buffers are scratch, and "
+            "may have been overwritten."
+        )
+    return panel
+
+
+def _route(call: Call) -> str:
+    peer = "any" if call.peer is None else call.peer
+    return f"{call.rank}→{peer}" if call.op == "send" else f"{peer}→{call.rank}"
+
+
+def _input(call: Call, buffers: Buffers) -> Entry:
+    def describe(k: int, index: Index) -> tuple[str, str]:
+        value = full_number(buffers.value(k, index))
+        return rank_colour(call.rank), f"input{buffers.name(k, index)} = {value}"
+
+    if buffers.shown:
+        note = f"to rank {call.peer}" if call.op == "send" else ""
+    else:
+        note = "no input" if call.after else "not recorded"
+    return Entry(buffers.shown, describe, note)
+
+
+def _undefined(buffers: Buffers, why: str) -> Entry:
+    def describe(k: int, index: Index) -> tuple[str, str]:
+        return UNKNOWN, f"{why}; it held {full_number(buffers.value(k, index))}"
+
+    return Entry(buffers.shown, describe)
+
+
+def _output_note(call: Call) -> str:
+    if call.after:
+        return f"from rank {call.peer}" if call.op == "recv" and call.peer is not None else ""
+    if call.op == "gather" and call.rank != call.root:
+        return "no output"
+    if call._in_flight:
+        return "no wait() in this cell"
+    return "did not complete" if call.end is None else "not recorded"
+
+
+def _barrier_columns(step: Step) -> list[Column]:
+    first = min(call.start for call in step)
+
+    def entry(time: float | None) -> Entry:
+        return Entry(note="still waiting" if time is None else f"at {(time - first) * 1e3:,.2f} ms")
+
+    return [
+        Column("arrived", {call.rank: entry(call.start) for call in step}),
+        Column("left", {call.rank: entry(call.end) for call in step}),
+    ]
