@@ -130,10 +130,10 @@ def _panel(step: Step, dim: int | None) -> Panel:
         if call.op == "send":
             continue
         if call._in_flight:
-            in_flight[call.rank] = _undefined(Buffers(call._in_flight, dim), "undefined")
+            in_flight[call.rank] = _undefined(Buffers(call._in_flight, dim))
         outputs = Buffers(call.after, dim)
         if call.op == "reduce" and call.rank != call.root and call.after:
-            after[call.rank] = _undefined(outputs, "scratch")
+            after[call.rank] = _undefined(outputs, note="scratch")
         else:
             senders = {c.rank: (c, inputs[c]) for c in step if c._slot == call._slot and c.before}
             describe = Origins(op, call, outputs, senders).describe
@@ -144,8 +144,7 @@ def _panel(step: Step, dim: int | None) -> Panel:
     if in_flight:
         panel.columns.insert(1, Column("in flight: undefined", in_flight, undefined=True))
         panel.notes.append(
-            "In flight is the output after the call returned and before wait(). Its contents are "
-            "undefined: old, new or a mix of both."
+            "Until wait() returns, the output is undefined: old values, new ones or a mix."
         )
     if first.op == "reduce" and len(step) > 1:
         panel.notes.append(
@@ -172,11 +171,11 @@ def _input(call: Call, buffers: Buffers) -> Entry:
     return Entry(buffers.shown, describe, note)
 
 
-def _undefined(buffers: Buffers, why: str) -> Entry:
+def _undefined(buffers: Buffers, note: str = "") -> Entry:
     def describe(k: int, index: Index) -> tuple[str, str]:
-        return UNKNOWN, f"{why}; it held {full_number(buffers.value(k, index))}"
+        return UNKNOWN, f"undefined; it held {full_number(buffers.value(k, index))}"
 
-    return Entry(buffers.shown, describe)
+    return Entry(buffers.shown, describe, note)
 
 
 def _output_note(call: Call) -> str:

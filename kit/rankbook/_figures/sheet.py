@@ -7,7 +7,9 @@ many tensors there are, that keeps it small, and a selector has only two traces 
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,11 +76,10 @@ class Sheet:
         columns, subtitles = zip(*map(_with_shapes, panel.columns), strict=True)
         style, boxes, widths, heights = fit(list(columns), budget)
         lefts = [MARGIN + LABEL_WIDTH + sum(widths[:c]) + c * COLUMN_GAP for c in range(len(boxes))]
-        for left, width, column, subtitle in zip(lefts, widths, columns, subtitles, strict=True):
-            room = (width + COLUMN_GAP if left != lefts[-1] else WIDTH - left) // CHARACTER - 1
-            self._label(left, self.height + 4, _bold(column.title))
-            self._label(left, self.height + 20, _coloured(clip(subtitle, room), MUTED))
-        self.height += 44 if any(subtitles) else 28
+        self.height += 4
+        self._headers([column.title for column in columns], lefts, _bold)
+        self._headers(subtitles, lefts, partial(_coloured, colour=MUTED))
+        self.height += 8
 
         first = len(self.cells)
         scale = None if style.numbers else _scale(list(columns))
@@ -103,6 +104,11 @@ class Sheet:
         for note in (_cuts(list(columns), style), *panel.notes):
             self.write(note)
 
+    def _headers(self, texts: Sequence[str], lefts: list[int], dress: Callable[[str], str]) -> None:
+        for text, left, right in zip(texts, lefts, [*lefts[1:], WIDTH], strict=True):
+            self._label(left, self.height, dress(clip(text, (right - left) // CHARACTER - 1)))
+        self.height += 16 if any(texts) else 0
+
     def _label(self, x: int, top: int, text: str) -> None:
         if text:
             self.labels.append((x, top + LINE // 2, text))
@@ -123,7 +129,9 @@ class Sheet:
                 if colour != UNKNOWN and not finite[index]:
                     colour = NONFINITE
                 elif colour != UNKNOWN and scale:
-                    level = (_height(value) - scale[0]) / (scale[1] - scale[0] or np.inf)
+                    # Halved, so that the differences of finite values are finite.
+                    low, high = scale[0] / 2, scale[1] / 2
+                    level = (_real(value) / 2 - low) / (high - low or np.inf)
                     colour = tint(colour, 0.3 + 0.7 * round(level, 1))
                 elif colour not in (UNKNOWN, COMBINED):
                     colour = tint(colour, 0.5)
@@ -242,13 +250,13 @@ def _cuts(columns: list[Column], style: Style) -> str:
     return f"Too large to draw whole. Showing the leading {', '.join(cuts)}." if cuts else ""
 
 
-def _height(value: complex) -> float:
+def _real(value: complex) -> float:
     return abs(value) if isinstance(value, complex) else float(value)
 
 
 def _scale(columns: list[Column]) -> tuple[float, float]:
     levels = [
-        _height(value)
+        _real(value)
         for column in columns
         if not column.undefined
         for entry in column.entries.values()
