@@ -38,7 +38,8 @@ def test_tensor_bytes_and_resident_size_each_have_a_scale():
     assert set(drawn["rank 1 max allocated"].y) == {6}
     assert set(drawn["rank 1 reserved"].y) == set(drawn["rank 1 max reserved"].y) == {300}
     assert (figure.layout.yaxis.title.text, figure.layout.yaxis2.title.text) == ("KiB", "MiB")
-    assert "resident size" in words(figure) and "4.0 KiB on every rank" in words(figure)
+    assert "resident size" in words(figure)
+    assert "4.0 KiB on every rank" in words(figure)
 
 
 def test_free_memory_is_drawn_where_it_is_reported():
@@ -48,7 +49,8 @@ def test_free_memory_is_drawn_where_it_is_reported():
 
 def test_a_plain_cpu_cell_is_not_labelled_as_tensor_bytes():
     figure = memory_figure(cell(reserved=0))
-    assert "heap in use" in words(figure) and "rank 0 reserved" not in curves(figure)
+    assert "heap in use" in words(figure)
+    assert "rank 0 reserved" not in curves(figure)
 
 
 def test_hover_gives_the_line_as_text():

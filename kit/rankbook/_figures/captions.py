@@ -4,9 +4,10 @@ import html
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rankbook._figures.theme import INK, MUTED, Figure, figure
+from rankbook._figures.theme import MUTED, Figure, figure
 
 LINE_HEIGHT = 15
+MONOSPACE = {"family": "ui-monospace, Menlo, Consolas, monospace", "size": 11}
 
 
 def escape(text: str) -> str:
@@ -49,11 +50,10 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[st
 
 
 def footer(lines: Sequence[str], *, dy: int, dx: int) -> dict[str, Any]:
-    font = {"family": "ui-monospace, Menlo, Consolas, monospace", "size": 11, "color": INK}
-    return caption("<br>".join(lines), y=0, dy=dy, dx=dx, font=font)
+    return caption("<br>".join(lines), y=0, dy=dy, dx=dx, font=MONOSPACE)
 
 
-def notice(heading: str, lines: Sequence[str]) -> Figure:
+def notice(heading: str, lines: Sequence[str], **style: Any) -> Figure:
     """A figure with nothing to plot."""
     return figure(
         [],
@@ -62,5 +62,5 @@ def notice(heading: str, lines: Sequence[str]) -> Figure:
         margin={"l": 12, "r": 12, "t": 38, "b": 0},
         xaxis={"visible": False},
         yaxis={"visible": False},
-        annotations=[caption("<br>".join(lines), y=1)] if lines else [],
+        annotations=[caption("<br>".join(lines), y=1, **style)] if lines else [],
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,7 +134,7 @@ def _thin(values: NDArray[Any], budget: int) -> NDArray[np.intp]:
         return np.arange(len(values))
     kept = [0, len(values) - 1]
     edges = np.linspace(1, len(values) - 1, budget // 2, dtype=int)
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise(edges):
         kept += [start + values[start:stop].argmin(), start + values[start:stop].argmax()]
     return np.unique(kept)
 
@@ -200,7 +201,7 @@ def _across_ranks(memory: dict[int, list[MemorySample]], field: str) -> str:
 
 
 def _legend(memory: dict[int, list[MemorySample]]) -> list[dict[str, Any]]:
-    empty = {"type": "scatter", "x": [None], "y": [None]}
+    empty: dict[str, Any] = {"type": "scatter", "x": [None], "y": [None]}
     entries = [
         empty
         | {"mode": "lines", "name": f"rank {rank}", "legendgroup": str(rank)}
@@ -216,7 +217,10 @@ def _legend(memory: dict[int, list[MemorySample]]) -> list[dict[str, Any]]:
 def _axis_switch(
     by_time: list[list[float]], by_call: list[list[int]], height: int
 ) -> dict[str, Any]:
-    choices = [("time", "time (s)", by_time), ("calls", "call number", by_call)]
+    choices: list[tuple[str, str, list[Any]]] = [
+        ("time", "time (s)", by_time),
+        ("calls", "call number", by_call),
+    ]
     return {
         "type": "buttons",
         "direction": "right",

@@ -1,0 +1,102 @@
+"""Take a value apart into tensors and plain values that ranks can compare one by one."""
+
+import enum
+import inspect
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MOST_LEAVES = 20_000
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+
+
+class Skipped(NamedTuple):
+    reason: str
+
+
+# A plain value is its `repr`.
+Leaf = torch.Tensor | str | Skipped
+
+
+def leaves(value: Any) -> dict[str, Leaf]:
+    """By path, such as "0.weight" or "state[0].exp_avg". The path of the value itself is ""."""
+    found: dict[str, Leaf] = {}
+    for count, (path, leaf) in enumerate(_walk(value, "", ())):
+        if count == MOST_LEAVES:
+            raise ValueError(f"it holds more than {MOST_LEAVES:,} values; compare a part of it")
+        # The keys "a.b" and "a" then "b" spell the same path.
+        name = path.removeprefix(".")
+        while name in found:
+            name += "'"
+        found[name] = leaf
+    return found
+
+
+def _walk(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Leaf]]:
+    if id(value) in parents:
+        return
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        yield path, _dense(value)
+    elif isinstance(value, (*_PLAIN, enum.Enum)) or inspect.isclass(value):
+        yield path, repr(value)
+    elif isinstance(value, set | frozenset):
+        yield path, "{" + ", ".join(sorted(map(repr, value))) + "}"
+    elif (numbers := _numbers(value)) is not None:
+        yield path, numbers
+    elif parts := _parts(value):
+        for step, part in parts:
+            yield from _walk(part, path + step, (*parents, id(value)))
+    elif re.search(r" at 0x[0-9a-fA-F]+", text := repr(value)):
+        yield path, Skipped(f"a {type(value).__name__} has no contents to compare")
+    else:
+        yield path, text
+
+
+def _dense(tensor: torch.Tensor) -> Leaf:
+    # Asked of the object, because importing DTensor takes a second.
+    if hasattr(tensor, "placements") and hasattr(tensor, "to_local"):
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            return Skipped("sharded, so meant to differ")
+        tensor = tensor.to_local()
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return Skipped("it has no data yet")
+    return tensor.dequantize() if tensor.is_quantized else tensor.detach()
+
+
+def _numbers(value: Any) -> torch.Tensor | None:
+    """An array or a list of numbers as one tensor."""
+    if isinstance(value, list | tuple | deque):
+        if {type(item) for item in value} not in ({int}, {float}, {int, float}):
+            return None
+    elif isinstance(value, torch.Tensor) or not hasattr(value, "__array__"):
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        return None
+    # torch takes neither read-only memory nor negative strides.
+    usable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if usable else array.copy())
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor):
+        sparse = value.detach().to_sparse_coo().coalesce()
+        value = {"shape": str(value.shape), "indices": sparse.indices(), "values": sparse.values()}
+    elif isinstance(value, torch.Generator):
+        value = {"state": value.get_state()}
+    elif inspect.ismodule(value) or inspect.isroutine(value):
+        return []
+    elif callable(getattr(value, "state_dict", None)):
+        value = value.state_dict()
+    elif hasattr(value, "__array__"):
+        return [("", np.asarray(value).tolist())]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    items = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return [(f".{key}" if isinstance(key, str) else f"[{key!r}]", items[key]) for key in items]

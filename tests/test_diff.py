@@ -1,0 +1,97 @@
+import pytest
+
+from rankbook._figures.diff import diff_figure
+
+
+@pytest.fixture
+def compare(lab):
+    def compare(code, expression="x"):
+        lab.run(code)
+        return lab._call("compare:compare", expression)
+
+    return compare
+
+
+def words(figure):
+    notes = " ".join(note.text for note in figure.layout.annotations)
+    return " ".join(f"{figure.layout.title.text} {notes}".replace("<br>", " ").split())
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x = torch.tensor([float('nan'), 0.0, float('inf')])",
+        "x = torch.tensor([float('nan'), 0.0]); x = -x if rank else x",
+        "x = torch.arange(6.0).view(2, 3); x = x.T.contiguous().T if rank else x",
+        "x = [torch.ones(2).to(d) for d in (torch.bfloat16, torch.bool, torch.cfloat)]",
+        "x = [torch.empty(0), torch.tensor(1), torch.eye(2).to_sparse(), [], {}, None]",
+        "x = dict(sorted({'a': {'u', 'v'}, 'b': float('nan')}.items(), reverse=rank == 1))",
+        "torch.manual_seed(0); x = torch.nn.Linear(2, 2)",
+        "import numpy; x = [numpy.arange(3)[::-1], numpy.array(['a'])]; x.append(x)",
+    ],
+)
+def test_equal(compare, code):
+    assert diff_figure("x", compare(code)).layout.title.text == "x is the same on every rank"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("x = torch.zeros(2, 3); x[1, 2] = 0.5 * (rank == 0)", "[1, 2] is 0.5 against 0.0"),
+        ("x = torch.tensor([1.0, 2 if rank else float('nan')])", "[1] is nan against 2.0"),
+        ("x = torch.tensor([2**62 + (rank == 0)])", "by up to 1;"),
+        ("x = torch.tensor([-100 if rank else 100], dtype=torch.int8)", "by up to 200;"),
+        ("x = torch.tensor([rank == 0])", "True against False"),
+        ("x = torch.tensor(1.0 + (rank == 0))", "2.0 against 1.0"),
+        ("x = torch.zeros(2 if rank else 3)", "rank 0 float32[3]"),
+        ("x = torch.zeros(2) if rank else None", "rank 0 None"),
+        ("x = [0.5, 1.0 + (rank == 0)]", "1 of 2 differ"),
+        ("x = {'lr': 0.1} if rank else {'lr': 0.1, '<b>': 1}", "&lt;b&gt; ranks 1–3 missing"),
+        ("x = 'a' * 500 + str(rank == 0)", "differs further on"),
+        ("import argparse; x = argparse.Namespace(lr=1 + (rank == 0))", "lr ranks 1–3 1 rank 0 2"),
+    ],
+)
+def test_the_odd_rank_out(compare, code, expected):
+    text = words(diff_figure("x", compare(code)))
+    assert text.startswith("x differs on rank 0")
+    assert expected in text
+
+
+@pytest.mark.parametrize("expression", ["x", "x.state_dict()", "x.named_parameters()"])
+def test_a_module(compare, expression):
+    code = "torch.manual_seed(0); x = torch.nn.Linear(2, 2); x.bias.data += rank == 2"
+    results = compare(code, expression)
+    assert [difference.path for difference in results[2].differences] == ["bias"]
+    assert results[2].differences[0].gap.largest == pytest.approx(1)
+
+
+def test_no_majority(compare):
+    assert "no majority" in words(diff_figure("x", compare("x = torch.ones(3) * (rank // 2)")))
+
+
+def test_a_strided_tensor_of_several_chunks(compare):
+    results = compare("x = torch.zeros(1_200_000, 2).T; x[1, 1_100_000] = rank == 3")
+    gap = results[3].differences[0].gap
+    assert (gap.count, gap.index, gap.largest) == (1, (1, 1_100_000), 1)
+    assert gap.profile.index(1) == 2_300_000 * 64 // 2_400_000
+
+
+def test_every_kind_of_disagreement_at_once(compare):
+    code = "x = [torch.ones(2), torch.zeros(2), torch.ones(3), 0][rank]\nif rank == 3: del x"
+    text = words(diff_figure("x", compare(code)))
+    for expected in ("2 of 2 differ", "rank 2 float32[3]", "rank 3: NameError"):
+        assert expected in text
+
+
+def test_a_name_that_no_rank_has(compare):
+    with pytest.raises(ValueError, match="ranks 0–3: NameError: name 'nowhere'"):
+        diff_figure("nowhere", compare("pass", "nowhere"))
+
+
+def test_what_cannot_be_compared_is_not_called_equal(compare):
+    assert "nothing that can be compared" in words(diff_figure("x", compare("x = object()")))
+
+
+def test_the_users_iterator_is_left_alone(compare, lab):
+    compare("x = iter([1, 2])")
+    lab.run("assert next(x) == 1")

@@ -1,0 +1,109 @@
+import pytest
+
+from rankbook._memory_log import log_memory, read_memory_log
+
+MIB = 2**20
+
+
+def entry(i, reserved=5120.0, prefix="", unit="MiB"):
+    a, b, c = (size / (1024 if unit == "GiB" else 1) for size in (2048, 3072, reserved))
+    return (
+        f"{prefix}iter:  {i}\n{prefix}memory ({unit}) | allocated: {a} | max allocated: {b} "
+        f"| reserved: {c} | max reserved: {c}\n"
+    )
+
+
+def reserved(log):
+    return {
+        rank: [(sample.time, sample.reserved / MIB) for sample in samples]
+        for rank, samples in log.memory.items()
+    }
+
+
+def test_climbing_reserved_is_diagnosed_and_drawn():
+    log = read_memory_log("".join(entry(i, 5120 + 256 * i) for i in range(100)), device_gib=64)
+    (finding,) = log.findings
+    assert "reserved memory grows by 256.0 MiB per iteration" in finding.message
+    assert "about 140 more iterations" in finding.message
+    assert log.figure.layout.xaxis.title.text == "iteration"
+
+
+def test_a_flat_log_says_so():
+    log = read_memory_log("".join(entry(i) for i in range(100)))
+    assert log.findings == []
+    assert "No steady growth" in repr(log)
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "[rank{}]:",
+        "[default{}]:",
+        "rank {}: ",
+        "[{}] ",
+        "{}: ",
+        "[1,{}]<stdout>:",
+        "[Rank {}] ",
+        "2025-01-02 10:00:00,123 INFO [77] rank={} ",
+        "\x1b[32m[rank{}]\x1b[0m ",
+        "",
+    ],
+)
+def test_interleaved_ranks(prefix):
+    text = "loading\n"
+    for i in (7, 8):
+        a = entry(i, 5120, prefix.format(0)).splitlines(keepends=True)
+        b = entry(i, 6144, prefix.format(1), "GiB").splitlines(keepends=True)
+        text += a[0] + b[0] + "time/iter: 12 ms, max_iter=3\n" + a[1] + b[1]
+    assert reserved(read_memory_log(text.replace("\n", "\r\n"))) == {
+        0: [(7, 5120), (8, 5120)],
+        1: [(7, 6144), (8, 6144)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (entry(3).splitlines()[1], {0: [(0, 5120)]}),
+        (
+            entry(3).replace("5120", "5,120").replace("MiB", "MB").replace(" ", "\xa0"),
+            {0: [(3, 5120)]},
+        ),
+        ((entry(3) * 2).replace("\n", ""), {0: [(3, 5120)], 1: [(3, 5120)]}),
+        (f"[stdout:2]\n{entry(3)}[stdout:0]\n{entry(4)}", {0: [(4, 5120)], 2: [(3, 5120)]}),
+        (entry(5, prefix="[1]") + entry(0, prefix="[1]"), {1: [(5, 5120), (6, 5120)]}),
+    ],
+    ids=["one line", "separators", "run together", "sections", "new epoch"],
+)
+def test_other_forms(text, expected):
+    assert reserved(read_memory_log(text)) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file(tmp_path, encoding):
+    path = tmp_path / "train.log"
+    path.write_text(entry(1), encoding)
+    assert reserved(read_memory_log(path)) == reserved(read_memory_log(str(path)))
+    assert reserved(read_memory_log(path)) == {0: [(1, 5120)]}
+
+
+def test_a_line_that_breaks_off_is_skipped_and_reported():
+    log = read_memory_log(entry(1) + entry(2)[:-5])
+    assert reserved(log) == {0: [(1, 5120)]}
+    assert "Skipped 1 unreadable memory line, from line 4" in repr(log)
+
+
+@pytest.mark.parametrize("text", ["", "iter: 1\nloss 0.3\n", entry(1).replace(".", ",")])
+def test_a_log_with_no_memory_lines(text):
+    with pytest.raises(ValueError, match="no memory lines"):
+        read_memory_log(text)
+
+
+def test_a_missing_file():
+    with pytest.raises(FileNotFoundError, match="'nowhere' is not a file"):
+        read_memory_log("nowhere")
+
+
+def test_an_unknown_unit():
+    with pytest.raises(ValueError, match="'bytes'"):
+        log_memory(1, "bytes")
