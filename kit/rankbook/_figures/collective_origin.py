@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from rankbook._figures.captions import escape
 from rankbook._figures.layout import Index
 from rankbook._figures.numbers import full_number
 from rankbook._figures.sheet import COMBINED, UNKNOWN
-from rankbook._figures.theme import escape, rank_colour
+from rankbook._figures.theme import rank_colour
 from rankbook._ops import Op
 from rankbook._records import Call, Snapshot
 from rankbook._text import ranks_label

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from rankbook._figures.captions import escape, shorten
 from rankbook._figures.layout import (
     CHARACTER,
     COLUMN_GAP,
@@ -30,7 +31,7 @@ from rankbook._figures.layout import (
     fit,
 )
 from rankbook._figures.numbers import short_number
-from rankbook._figures.theme import INK, MUTED, Figure, escape, figure, rank_colour, tint
+from rankbook._figures.theme import INK, MUTED, Figure, figure, rank_colour, tint
 from rankbook._records import Snapshot
 from rankbook._text import tensor_label
 
@@ -70,9 +71,9 @@ class Sheet:
     def add(self, panel: Panel, budget: int = MAX_CELLS, *, heading: bool = False) -> None:
         if heading:
             self.height += 12 if self.height else 0
-            self._label(MARGIN, self.height, _bold(clip(panel.heading, 90)))
+            self._label(MARGIN, self.height, _bold(shorten(panel.heading, 90)))
             self.height += 20
-        self.write(clip(panel.place, _TEXT_COLUMNS))
+        self.write(shorten(panel.place, _TEXT_COLUMNS))
         columns, subtitles = zip(*map(_with_shapes, panel.columns), strict=True)
         style, boxes, widths, heights = fit(list(columns), budget)
         lefts = [MARGIN + LABEL_WIDTH + sum(widths[:c]) + c * COLUMN_GAP for c in range(len(boxes))]
@@ -106,7 +107,7 @@ class Sheet:
 
     def _headers(self, texts: Sequence[str], lefts: list[int], dress: Callable[[str], str]) -> None:
         for text, left, right in zip(texts, lefts, [*lefts[1:], WIDTH], strict=True):
-            self._label(left, self.height, dress(clip(text, (right - left) // CHARACTER - 1)))
+            self._label(left, self.height, dress(shorten(text, (right - left) // CHARACTER - 1)))
         self.height += 16 if any(texts) else 0
 
     def _label(self, x: int, top: int, text: str) -> None:
@@ -181,7 +182,7 @@ def sheet_figure(title: str, sheets: dict[str, Sheet]) -> Figure:
             },
         ],
         title={
-            "text": escape(clip(title, 85)),
+            "text": escape(shorten(title, 85)),
             "font": {"size": 15},
             "x": MARGIN / WIDTH,
             "y": 1,
@@ -206,16 +207,12 @@ def message_figure(title: str, text: str) -> Figure:
     return sheet_figure(title, {"": sheet})
 
 
-def clip(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
 def _selector(pages: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
     buttons = []
     for name, (cells, labels) in pages.items():
         update = {key: [cells[key], labels.get(key)] for key in cells if key != "marker"}
         update["marker.color"] = [cells["marker"]["color"], None]
-        buttons.append({"label": escape(clip(name, 90)), "method": "restyle", "args": [update]})
+        buttons.append({"label": escape(shorten(name, 90)), "method": "restyle", "args": [update]})
     position = {"x": MARGIN / WIDTH, "xanchor": "left", "y": 1, "yanchor": "bottom"}
     return {"buttons": buttons, "bgcolor": "white", "pad": {"b": 4}, **position}
 
@@ -226,7 +223,7 @@ def _with_shapes(column: Column) -> tuple[Column, str]:
     if len(set(labels.values())) <= 1:
         return column, next(iter(labels.values()), "")
     entries = {
-        rank: replace(entry, note=f"{clip(labels.get(rank, ''), 26)} {entry.note}".strip())
+        rank: replace(entry, note=f"{shorten(labels.get(rank, ''), 26)} {entry.note}".strip())
         for rank, entry in column.entries.items()
     }
     return replace(column, entries=entries), ""

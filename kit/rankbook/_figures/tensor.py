@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 
+from rankbook._figures.captions import escape, shorten
 from rankbook._figures.collective_origin import Buffers
 from rankbook._figures.layout import Column, Entry, Index
 from rankbook._figures.numbers import full_number
-from rankbook._figures.sheet import Panel, Sheet, clip, sheet_figure
-from rankbook._figures.theme import Figure, escape, figure, rank_colour
+from rankbook._figures.sheet import Panel, Sheet, sheet_figure
+from rankbook._figures.theme import Figure, figure, rank_colour
 from rankbook._records import Snapshot
 
 
 def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | None]) -> Figure:
     """Draws each rank's tensor, or list of tensors; None where the rank has no such variable."""
-    label = escape(clip(name, 40))
+    label = escape(shorten(name, 40))
 
     def entry(rank: int, tensors: list[Snapshot] | None) -> Entry:
         if not tensors:
@@ -49,7 +50,7 @@ def curves_figure(name: str, series: dict[int, tuple[list[int], list[float]]]) -
                 "marker": {"size": 5},
             }
         )
-    label = escape(clip(name, 40))
+    label = escape(shorten(name, 40))
     return figure(
         data,
         title={"text": label, "font": {"size": 15}, "x": 0.02},

@@ -1,6 +1,5 @@
 """The look that every figure shares."""
 
-import html
 import json
 from functools import cache
 from typing import Any
@@ -29,11 +28,6 @@ def tint(colour: str, strength: float) -> str:
     """`colour` thinned with white; a strength of 1 leaves it as it is."""
     channels = bytes.fromhex(colour[1:])
     return "#" + bytes(round(255 - (255 - channel) * strength) for channel in channels).hex()
-
-
-def escape(text: str) -> str:
-    """Plain text as a plotly label, in which tags are markup and dollar signs start TeX."""
-    return html.escape(text, quote=False).replace("$", "&#36;")
 
 
 class Figure(go.Figure):  # type: ignore[misc]
