@@ -1,0 +1,44 @@
+"""Learn and debug torch.distributed in a Jupyter notebook."""
+
+from typing import TYPE_CHECKING, Any
+
+from rankbook._lab import Lab
+from rankbook._notebook.start import start
+from rankbook._records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
+
+if TYPE_CHECKING:
+    from rankbook._memory_log import log_memory, read_memory_log
+    from rankbook._notebook.explorer import explore
+
+__all__ = [
+    "Call",
+    "CellError",
+    "CellResult",
+    "Finding",
+    "Lab",
+    "MemorySample",
+    "Snapshot",
+    "explore",
+    "log_memory",
+    "read_memory_log",
+    "start",
+]
+
+# These bring in ipywidgets or plotly, which a start should not wait for.
+_LAZY = {
+    "explore": "_notebook.explorer",
+    "log_memory": "_memory_log",
+    "read_memory_log": "_memory_log",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'rankbook' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module(f"rankbook.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

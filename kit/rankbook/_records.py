@@ -90,6 +90,8 @@ class Call:
     _via: str = field(default="", repr=False)
     # Optimizer steps that the rank had completed in the cell, once it has completed any.
     _step: int = field(default=0, repr=False)
+    # The ranks that must make the call, when those are not its members.
+    _awaits: tuple[int, ...] = field(default=(), repr=False)
 
 
 @dataclass(slots=True)
@@ -104,6 +106,8 @@ class MemorySample:
     free: int | None = None
     # Calls that the rank had made in the cell so far.
     _seq: int = field(default=0, repr=False)
+    # How many times the call's line had been reached, this time included.
+    _visit: int = field(default=0, repr=False)
     # The op, when the sample was taken at a call, and the user's line.
     _op: str = field(default="", repr=False)
     _file: str = field(default="", repr=False)
@@ -147,11 +151,15 @@ class CellResult:
     _code: str = ""
     _file: str = ""
     _ranks: tuple[int, ...] = ()
-    # Everything each rank wrote, in order: ("stdout" or "stderr", text) or ("display", a bundle).
+    # What `memory` measures: a device type, "heap" for a CPU without --memory, or "log".
+    _device: str = "cpu"
+    # Everything each rank wrote, in order, as `Transcript` keeps it.
     _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
     _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)
     # The calls at which the ranks part, when the cell failed.
     _marked: list[Call] = field(default_factory=list)
+    # How each rank's part ended, when the cell failed: "finished", "raised", "died" and so on.
+    _endings: dict[int, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         kinds = [str(finding.kind) for finding in self.findings]

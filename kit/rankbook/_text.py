@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from pathlib import Path
 
 from rankbook._records import Call
 
@@ -51,11 +52,19 @@ def call_label(call: Call) -> str:
         details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}")
         if tag := call._slot.channel.tag:
             details.append(f"tag={tag}")
+    if call.op == "all_to_all" and call._splits:
+        details.append(f"sends {list(call._splits[0])}, expects {list(call._splits[1])}")
     if call.op == "new_group":
         details.append(str(list(call.members)))
     if call._via:
         return call._via.format(call.op) + (f" ({', '.join(details)})" if details else "")
     return f"{call.op}({', '.join(details)})"
+
+
+def file_label(file: str) -> str:
+    if "ipykernel_" in file or file.startswith("<ipython-input"):
+        return "a notebook cell"
+    return file.strip("<>").removeprefix(f"{Path.cwd()}/")
 
 
 def line_label(file: str, line: int, cell: str = "") -> str:
@@ -65,6 +74,6 @@ def line_label(file: str, line: int, cell: str = "") -> str:
     """
     if not line:
         return ""
-    place = f"line {line}" if file == cell else f"{file.strip('<>')}, line {line}"
+    place = f"line {line}" if file == cell else f"{file_label(file)}, line {line}"
     source = linecache.getline(file, line).strip()
     return f"{place}: {source if len(source) <= 100 else source[:99] + '…'}" if source else place

@@ -1,0 +1,58 @@
+"""Signed messages to and from the engines, through the controller's control queue.
+
+`ipyparallel.Client` would do, but it has no public way to send a message of our own, and it
+makes every start wait for a heartbeat.
+"""
+
+import pickle
+from typing import Any
+
+import zmq
+from jupyter_client.session import Session
+
+from rankbook._protocol import REQUEST
+
+
+class Link:
+    def __init__(self, connection: dict[str, Any], also_wake_on: int) -> None:
+        self.session = Session(
+            key=connection["key"].encode(),
+            signature_scheme=connection["signature_scheme"],
+            packer=connection["pack"],
+            unpacker=connection["unpack"],
+        )
+        self.context = zmq.Context()
+        self.control, self.hub = (self.context.socket(zmq.DEALER) for _ in range(2))
+        for socket, port in ((self.control, "control"), (self.hub, "registration")):
+            socket.set_hwm(0)
+            socket.linger = 0
+            socket.connect(f"{connection['interface']}:{connection[port]}")
+        self.poller = zmq.Poller()
+        self.poller.register(self.control, zmq.POLLIN)
+        self.poller.register(also_wake_on, zmq.POLLIN)
+
+    def send(self, engines: list[str], name: str, args: tuple[Any, ...], token: int) -> None:
+        data = pickle.dumps((name, args), 5)
+        for engine in engines:
+            content = {"engine": engine, "name": name, "token": token}
+            self.session.send(self.control, REQUEST, content, ident=engine.encode(), buffers=[data])
+
+    def receive(self, timeout: float) -> list[tuple[dict[str, Any], Any]]:
+        """Each reply, with the content of its request."""
+        self.poller.poll(max(round(timeout * 1000), 0))
+        replies = []
+        while self.control.poll(0):
+            _, frames = self.session.feed_identities(self.control.recv_multipart())
+            try:
+                message = self.session.deserialize(frames)
+            except (ValueError, TypeError):  # Not signed with the lab's key.
+                continue
+            replies.append((message["content"], pickle.loads(message["buffers"][0])))
+        return replies
+
+    def unregister(self, engine_id: int) -> None:
+        """Free a dead engine's id, so that its replacement's id is its rank too."""
+        self.session.send(self.hub, "unregistration_request", {"id": engine_id})
+
+    def close(self) -> None:
+        self.context.destroy(0)

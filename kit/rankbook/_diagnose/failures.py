@@ -1,0 +1,153 @@
+"""Findings for a cell that failed: the cause first, with its consequences folded into it."""
+
+import re
+import signal
+from collections.abc import Collection, Mapping
+
+from rankbook._diagnose import stalls, waiting
+from rankbook._diagnose.scene import Scene, agree, alike, innermost, step_remark
+from rankbook._protocol import Death, Frame, Raised
+from rankbook._records import Call, Finding, Kind
+from rankbook._text import call_label, ranks_label
+
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+_SIGNAL_HINTS = {
+    "SIGKILL": "The system kills a process this way when memory runs out.",
+    "SIGSEGV": "Native code touched memory that it does not own.",
+    "SIGBUS": "This often means that shared memory (/dev/shm) or the disk is full.",
+}
+_ERROR_HINTS = {
+    "initialize the default process group twice": (
+        "The default group already exists: rankbook.start() made it. Leave the call out, or put "
+        "it under `if not dist.is_initialized():`."
+    ),
+    "Default process group has not been initialized": (
+        "destroy_process_group() with no argument destroys every group. The next cell has a "
+        "default group again."
+    ),
+    "is not part of group": "`src` and `dst` are global ranks, even on a subgroup.",
+}
+
+
+def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
+    """The findings, and the calls at which the ranks part."""
+    # gloo tells a dead rank's peers with an error of their own.
+    own = {r: e for r, e in scene.raised.items() if not (e.transport and scene.deaths)}
+    own = {r: e for r, e in own.items() if not e.transport} or own
+    findings = [
+        _crash(scene, ranks, scene.deaths[ranks[0]])
+        for ranks in alike({r: (d.code, *d.stack) for r, d in scene.deaths.items()}).values()
+    ]
+    same = alike({r: (_ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
+    by_time = sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks))
+    findings += [_error(scene, ranks, own[ranks[0]]) for ranks in by_time]
+
+    marked = list(scene.stuck.values())
+    abandoned = _waiting_on(scene, {*scene.deaths, *scene.raised})
+    if findings:
+        notes = _left_waiting(scene, abandoned)
+        if cut_off := sorted({*scene.raised} - {*own}):
+            where = scene.line(innermost(scene.raised[cut_off[0]].frames))
+            notes.append(f"  {ranks_label(cut_off)} then lost the connection, {where}".rstrip(", "))
+        findings[0].message = "\n".join([findings[0].message, *notes])
+    if held := next(filter(None, (scene.states[rank].held for rank in scene.stuck)), None):
+        finding, calls = stalls.mismatch(scene, held)
+        return [*findings, finding], calls
+    if rest := {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}:
+        findings.append(stalls.hang(scene, rest))
+    return findings, marked
+
+
+def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
+    """The stuck ranks that wait for one of `causes`, directly or through each other."""
+    found: dict[int, Call] = {}
+    while more := {
+        rank: call
+        for rank, call in scene.stuck.items()
+        if rank not in found and not scene.states[rank].held
+        if waiting.absent(call, scene.states, scene.deaths) & {*causes, *found}
+    }:
+        found |= more
+    return found
+
+
+def _left_waiting(scene: Scene, calls: Mapping[int, Call]) -> list[str]:
+    rows = alike({rank: (call_label(call), scene.line(call)) for rank, call in calls.items()})
+    return [
+        agree(f"  {ranks_label(ranks)} {{was}} left waiting in ", ranks) + f"{what}, {where}"
+        for (what, where), ranks in rows.items()
+    ]
+
+
+def _error(scene: Scene, ranks: list[int], raised: Raised) -> Finding:
+    first, *rest = raised.text.splitlines()
+    lines = [f"Error on {ranks_label(ranks)}: {first}", *(f"  {line}" for line in rest)]
+    lines += [f"  {line}" for line in scene.stack(raised.frames)]
+    cause = raised.cause
+    while cause:
+        lines.append(f"  after {cause.text}")
+        lines += [f"    {line}" for line in scene.stack(cause.frames)]
+        cause = cause.cause
+    lines += step_remark([raised.step])
+    lines += [hint for text, hint in _ERROR_HINTS.items() if text in raised.text]
+    if raised.name and raised.name in scene.notebook_names:
+        lines.append(
+            f"`{raised.name}` exists in the notebook, but the ranks are processes of their own. "
+            f'Send it with lab["{raised.name}"] = {raised.name}, or import it in a %%px cell.'
+        )
+    return _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)
+
+
+def _crash(scene: Scene, ranks: list[int], death: Death) -> Finding:
+    hint = None
+    if death.code < 0:
+        names = {int(member): member.name for member in signal.Signals}
+        name = names.get(-death.code, "a signal")
+        how, hint = f"killed by {name} (signal {-death.code})", _SIGNAL_HINTS.get(name)
+    else:
+        how = f"exited with code {death.code}"
+    lines = [f"Crash of {ranks_label(ranks)}: {how}."]
+    if death.stack:
+        lines.append("  last seen at" if death.stale else "  the last line of Python was")
+        lines += [f"    {line}" for line in scene.stack(death.stack)]
+    lines += step_remark(scene.states[rank].step for rank in ranks if rank in scene.states)
+    return _finding(Kind.CRASH, scene, ranks, innermost(death.stack), [*lines, *filter(None, [hint])])
+
+
+def halted(scene: Scene, reason: str) -> Finding:
+    """The finding for a cell that the user, or their timeout, stopped."""
+    ranks = [rank for rank in scene.sent_to if rank in scene.running] or list(scene.sent_to)
+    # The rank to look at is one that the others were waiting for.
+    states = [scene.states[rank] for rank in ranks if rank in scene.states]
+    states.sort(key=lambda state: bool(waiting.blocked_in(state)))
+    place = innermost(states[0].stack) if states else None
+    return _finding(Kind.ERROR, scene, ranks, place, [reason, *stacks(scene, scene.sent_to)])
+
+
+def stacks(scene: Scene, ranks: Collection[int]) -> list[str]:
+    """Every rank's stack, equal ones merged."""
+
+    def whereabouts(rank: int) -> tuple[str, ...]:
+        state = scene.states.get(rank)
+        if rank in scene.deaths:
+            return ("died",)
+        if rank in scene.raised:
+            return (f"raised {scene.raised[rank].text.splitlines()[0]}",)
+        if state is None:
+            return ("no answer: in native code that holds the GIL, or not being scheduled",)
+        calls = waiting.unmet(state, scene.states) or state.waits
+        what = f"wait{{s}} in {call_label(calls[0])}" if calls else "running"
+        threads = [f"a thread is at {scene.line(frame)}" for frame in state.threads]
+        return (what if rank in scene.running else "idle", *scene.stack(state.stack), *threads)
+
+    lines = []
+    for (what, *stack), group in alike({rank: whereabouts(rank) for rank in ranks}).items():
+        lines += [f"  {ranks_label(group)}: {agree(what, group)}", *(f"    {s}" for s in stack)]
+    return lines
+
+
+def _finding(
+    kind: Kind, scene: Scene, ranks: list[int], place: Frame | None, lines: list[str]
+) -> Finding:
+    file, line = (place.file, place.line) if place else (scene.cell, 0)
+    return Finding(kind, tuple(ranks), file, line, "\n".join(lines))

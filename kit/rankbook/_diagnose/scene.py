@@ -1,0 +1,86 @@
+"""Everything known about the ranks at one moment, and how messages lay it out."""
+
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from rankbook._protocol import Death, Frame, Raised, State
+from rankbook._records import Call
+from rankbook._text import line_label, ranks_label
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Scene:
+    # The cell's file name, and the ranks that it was sent to.
+    cell: str
+    sent_to: tuple[int, ...]
+    states: Mapping[int, State] = field(default_factory=dict)
+    raised: Mapping[int, Raised] = field(default_factory=dict)
+    deaths: Mapping[int, Death] = field(default_factory=dict)
+    stuck: Mapping[int, Call] = field(default_factory=dict)
+    # The ranks that are still in a cell.
+    running: Container[int] = ()
+    notebook_names: Container[str] = ()
+
+    def line(self, place: Call | Frame | None) -> str:
+        return line_label(place.file, place.line, self.cell) if place else ""
+
+    def stack(self, frames: Sequence[Frame]) -> list[str]:
+        """A line a frame, outermost first."""
+        lines = []
+        for frame in frames:
+            if not frame.user:
+                lines.append(f"in {frame.file}.{frame.function}")
+            elif frame.function == "<module>":
+                lines.append(self.line(frame))
+            else:
+                lines.append(f"in {frame.function}, {self.line(frame)}")
+        return lines
+
+
+def innermost(frames: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(frames) if frame.user), None)
+
+
+def alike(keys: Mapping[int, Key]) -> dict[Key, list[int]]:
+    """Ranks gathered by what they have in common, in order of the lowest."""
+    groups: dict[Key, list[int]] = defaultdict(list)
+    for rank in sorted(keys):
+        groups[keys[rank]].append(rank)
+    return groups
+
+
+def odd_ones(keys: Mapping[int, Key]) -> tuple[int, ...]:
+    """The ranks outside the majority, or all of them where there is none."""
+    largest = max(alike(keys).values(), key=len)
+    majority = largest if len(keys) > len(largest) > len(keys) / 2 else []
+    return tuple(rank for rank in sorted(keys) if rank not in majority)
+
+
+def table(rows: Mapping[int, tuple[str, str]]) -> list[str]:
+    """What each rank does and on which line, equal rows merged. '{s}' makes a verb agree."""
+    merged = [
+        (ranks_label(ranks), agree(what, ranks), where)
+        for (what, where), ranks in alike(rows).items()
+    ]
+    names = max(len(name) for name, _, _ in merged)
+    width = max((len(what) for _, what, where in merged if where), default=0)
+    if names + width > 60:
+        indent = "\n" + " " * (names + 7)
+        return [f"  {n:<{names}}   {what}{where and indent + where}" for n, what, where in merged]
+    return [f"  {n:<{names}}   {what:<{width}}    {where}".rstrip() for n, what, where in merged]
+
+
+def agree(text: str, ranks: Sequence[int]) -> str:
+    one = len(ranks) == 1
+    text = text.replace("{s}", "s" if one else "")
+    return text.replace("{is}", "is" if one else "are").replace("{was}", "was" if one else "were")
+
+
+def step_remark(steps: Iterable[int]) -> list[str]:
+    if done := max(steps, default=0):
+        return [f"This is optimizer step {done}, counting from 0."]
+    return []

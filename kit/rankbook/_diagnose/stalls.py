@@ -1,0 +1,171 @@
+"""Findings for ranks that are stuck: a hang, or a mismatch that the guard is holding back."""
+
+from collections.abc import Mapping
+
+from rankbook._diagnose import waiting
+from rankbook._diagnose.scene import Scene, agree, innermost, odd_ones, step_remark, table
+from rankbook._records import Call, Finding, Kind
+from rankbook._text import call_label, group_label, plural, ranks_label
+
+_SAME_CALLS = "Every rank of a group must make the same calls in the same order."
+_NEW_GROUP = "Every rank must call new_group for every group, in the same order, member or not."
+_FIELDS = (
+    ("op", "op", _SAME_CALLS),
+    ("members", "group membership", _NEW_GROUP),
+    ("dtype", "dtype", "Convert the tensors to one dtype first."),
+    ("shape", "shape", "Pad the tensors to one shape, or exchange their sizes first."),
+    ("root", "root", "Every rank must name the same root, by its global rank."),
+    ("reduce_op", "reduce op", "Every rank must pass the same reduce op."),
+)
+
+
+def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
+    """The finding, and the calls that disagree."""
+    calls = arrived(scene.states, held)
+    odd = odd_ones({rank: call._signature for rank, call in calls.items()})
+    if held.op in ("send", "recv"):
+        differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
+        advice = "A message needs a buffer of its own dtype and number of elements."
+    elif len({call._signature for call in calls.values()}) == 1:
+        odd, differs = _split_disagreements(calls), "splits"
+        advice = "What a rank sends to a peer must be what that peer expects from it."
+    else:
+        differs, advice = next(
+            (
+                (words, advice)
+                for name, words, advice in _FIELDS
+                if len({getattr(call, name) for call in calls.values()}) > 1
+            ),
+            ("their tensors or their form", "Every rank must use the same function and shapes."),
+        )
+    rows = {rank: (f"call{{s}} {call_label(c)}", scene.line(c)) for rank, c in calls.items()}
+    rows |= {r: _doing(scene, r, held) for r in waiting.parties(held) if r not in calls}
+    lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
+    lines += [*step_remark(call._step for call in calls.values()), advice]
+    call = calls[held.rank if held.rank in odd else odd[0]]
+    finding = Finding(Kind.MISMATCH, odd, call.file, call.line, "\n".join(lines), call.op)
+    return finding, list(calls.values())
+
+
+def arrived(states: waiting.States, held: Call) -> dict[int, Call]:
+    """Each rank's call in the slot of a held one."""
+    found = {rank: state.found.get(held._slot) for rank, state in states.items()}
+    return {rank: call for rank, call in found.items() if call} | {held.rank: held}
+
+
+def _split_disagreements(calls: Mapping[int, Call]) -> tuple[int, ...]:
+    ranks: set[int] = set()
+    for sender in calls.values():
+        for receiver in calls.values():
+            source, target = (sender.members.index(call.rank) for call in (sender, receiver))
+            if sender._splits and receiver._splits:
+                if sender._splits[0][target] != receiver._splits[1][source]:
+                    ranks |= {sender.rank, receiver.rank}
+    return tuple(sorted(ranks or calls))
+
+
+def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
+    needed = {r for c in stuck.values() for r in waiting.absent(c, scene.states, scene.deaths)}
+    # A needed rank that is still on its way is shown, but is no part of the fault.
+    involved = {*stuck, *(rank for rank in needed if rank not in scene.running)}
+    odd = odd_ones({rank: stuck[rank]._slot if rank in stuck else None for rank in involved})
+    idle = involved - {*stuck}
+    # The call to point at is the nearest to the cause: one that a finished rank left unanswered.
+    call = min(
+        stuck.values(),
+        key=lambda c: (not waiting.absent(c, scene.states) & idle, c.rank not in odd, c.rank),
+    )
+    rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
+    lines = [f"Hang at {_position(scene, call)}.", *table(rows)]
+    lines += [*step_remark(c._step for c in stuck.values()), _advice(scene, call, stuck, idle)]
+    return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op)
+
+
+def _position(scene: Scene, call: Call) -> str:
+    channel, number = call._slot
+    if call.op in ("send", "recv"):
+        source = "any rank" if channel.src is None else f"rank {channel.src}"
+        return f"a message from {source} to rank {channel.dst}"
+    if call.op in ("new_group", "init_process_group"):
+        return call.op
+    number -= scene.states[call.rank].counts_at_start.get(channel, 0)
+    if number < 0:
+        return f"an earlier cell's collective on {group_label(call)}"
+    return f"collective {number + 1} of {group_label(call)}"
+
+
+def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
+    """A row of the table: what a rank does instead of its part in `awaited`."""
+    state = scene.states.get(rank)
+    if call := scene.stuck.get(rank):
+        elsewhere = f" on {group_label(call)}" * (call.group != awaited.group)
+        return f"wait{{s}} in {call_label(call)}{elsewhere}", scene.line(call)
+    if rank in scene.deaths:
+        return "died", ""
+    if rank in scene.raised:
+        return "raised an exception", scene.line(innermost(scene.raised[rank].frames))
+    if rank in scene.running or state is None:
+        return "{was} still on the way", scene.line(innermost(state.stack) if state else None)
+    if rank not in scene.sent_to:
+        return "{was} not sent the cell", ""
+    channel = awaited._slot.channel
+    if awaited.op in ("send", "recv"):
+        return f"finished the cell with no matching {'recv' if awaited.op == 'send' else 'send'}", ""
+    made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
+    noun = "collective" if channel.group == awaited.group else "new group"
+    return f"finished the cell after {plural(made, noun)}", ""
+
+
+def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int]) -> str:
+    calls = list(stuck.values())
+    if unsent := sorted(idle - {*scene.sent_to}):
+        return agree(
+            f"The cell went only to {ranks_label(scene.sent_to)} (-t), but the call also needs "
+            f"{ranks_label(unsent)}. Send it to them too, or use --noblock.",
+            unsent,
+        )
+    if any(call.op == "new_group" for call in calls):
+        return _NEW_GROUP
+    messages = {c.op: c for c in calls if c.op in ("send", "recv")}
+    for send in (c for c in calls if c.op == "send"):
+        other = stuck.get(send.peer or 0)
+        if other and other.op == "recv" and other.peer in (send.rank, None):
+            if other.group != send.group:
+                return "A send and its recv must name the same group."
+            tags = send._slot.channel.tag, other._slot.channel.tag
+            return f"The tags never meet: the send has tag {tags[0]} and the recv tag {tags[1]}."
+    if messages and not idle and all(c.op == call.op for c in calls):
+        return (
+            f"Every one of them blocks in {call.op} first. Let one side go the other way round, "
+            "or use isend and irecv."
+        )
+    if not idle:
+        return "The ranks wait for each other. Make these calls in the same order on every rank."
+    if call.op in messages:
+        return "Every send needs a recv with the same peer, group and tag."
+    if "DDP" in call._via:
+        return (
+            "Every rank must run as many forward and backward passes as the others. "
+            "For uneven inputs, use `with model.join():`."
+        )
+    return _SAME_CALLS
+
+
+def slow(scene: Scene, now: float, after: float) -> list[str]:
+    """Who has waited for more than `after` seconds, and where the ranks they wait for are."""
+    rows = {}
+    late: set[int] = set()
+    for rank, state in scene.states.items():
+        for call in waiting.unmet(state, scene.states)[:1]:
+            missing = waiting.absent(call, scene.states)
+            if now - call.start > after and missing:
+                what = f"wait{{s}} for {ranks_label(missing)} in {call_label(call)}"
+                rows[rank] = what, scene.line(call)
+                late |= missing
+    for rank in late - {*rows}:
+        state = scene.states[rank]
+        if state.job is None and state.threads:
+            rows[rank] = "{is} done but for a thread at", scene.line(state.threads[0])
+        elif rank in scene.running:
+            rows[rank] = "{is} still at", scene.line(innermost(state.stack))
+    return table(rows) if rows else []

@@ -1,0 +1,267 @@
+"""The kit's presence on a rank: it takes jobs and questions from the notebook.
+
+Jobs run one after another on the main thread. The public methods that take no job are called on
+the engine's control thread, which keeps answering while a job is blocked.
+"""
+
+import asyncio
+import builtins
+import contextlib
+import dataclasses
+import getpass
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from tornado.ioloop import IOLoop
+
+from rankbook._engine import errors, internals, stacks, whereabouts
+from rankbook._engine.groups import Groups
+from rankbook._engine.hazards import Hazards
+from rankbook._engine.internals import tensors
+from rankbook._engine.memory import Sampler
+from rankbook._engine.models import Models
+from rankbook._engine.nonfinite import Nonfinites
+from rankbook._engine.output import Capture
+from rankbook._engine.timing import DeviceClock
+from rankbook._engine.watcher import Stopped, Watcher
+from rankbook._protocol import Group, Job, Outcome, Raised, State
+from rankbook._records import Channel, Slot
+
+Reply = Callable[[Outcome], None]
+
+
+class Agent:
+    def __init__(self, spec: dict[str, Any], shell: Any, capture: Capture, loop: IOLoop) -> None:
+        self.shell, self.capture, self.loop = shell, capture, loop
+        self.device = torch.device(spec["device"])
+        self.ignore = set(spec["ignore"])
+        self.names: dict[str, Any] = {"torch": torch, "dist": dist, "device": self.device}
+        self.names |= {name: spec[name] for name in ("rank", "world_size", "local_rank")}
+        self.namespace: dict[str, Any] = shell.user_ns
+        self.namespace.update(self.names)
+        self.queue: deque[tuple[Job, Reply]] = deque()
+        self.job: Job | None = None
+        self.place: tuple[str, list[str]] | None = None
+        self.sampler: Sampler | None = None
+        # After a failure no queued job starts, or its calls could pair with abandoned ones.
+        self.paused = False
+        self._armed = False
+        self._next_signal = 0.0
+
+        self.groups = Groups(spec)
+        watcher = self.watcher = Watcher(spec["rank"], self.groups)
+        self.watching = spec["watch"] and internals.supports("watch")
+        self.models: Models | None = None
+        self.hazards: Hazards | None = None
+        self.nonfinites: Nonfinites | None = None
+        self.clock: DeviceClock | None = None
+        if self.watching:
+            watcher.install()
+            self.models = Models(watcher)
+            self.hazards = None if "hazard" in self.ignore else Hazards(watcher)
+            self.nonfinites = None if "nonfinite" in self.ignore else Nonfinites()
+            self.clock = None if self.device.type == "cpu" else DeviceClock(self.device)
+            watcher.observers += filter(None, (self.clock, self.nonfinites, self.hazards))
+        builtins.input = getpass.getpass = _refuse_input
+
+    def submit(self, job: Job, reply: Reply) -> None:
+        self.queue.append((job, reply))
+        self.loop.add_callback(self._work)
+        IOLoop.current().call_later(0.1, self._tick, job)
+
+    def _tick(self, job: Job) -> None:
+        """Keep output files small and memory curves going, even when nobody is asking."""
+        if self.job is job:
+            self.capture.collect()
+            if (sampler := self.sampler) and sampler.tracker:
+                main = sys._current_frames()[threading.main_thread().ident or 0]
+                sampler.tick(*stacks.place(main))
+        if self.job is job or any(queued is job for queued, _ in list(self.queue)):
+            IOLoop.current().call_later(0.1, self._tick, job)
+
+    def poll(self, channels: set[Channel], slots: set[Slot]) -> State:
+        queued, job = bool(self.queue) and not self.paused, self.job
+        state = State(job.id if job else None, active=queued and not job)
+        on_stream = self.clock.unfinished() if self.clock else []
+        whereabouts.locate(state, self.watcher, on_stream, job is not None)
+        whereabouts.look_up(state, self.watcher, channels, slots)
+        if job and job.function == "cell:run":
+            state.outputs = self.capture.take()
+        if (sampler := self.sampler) and sampler.tracker and (samples := sampler.samples):
+            state.memory = [*samples[: -1 : len(samples) // 100 + 1], samples[-1]]
+        return state
+
+    def stop(self) -> list[str]:
+        """Stop the running job, and drop those queued. Sent again and again until it has ended.
+
+        Returns the variables that may be left half written.
+        """
+        watcher, names = self.watcher, []
+        self.paused = True
+        while self.queue:
+            job, reply = self.queue.popleft()
+            reply(Outcome(job.id, stopped=True))
+        if not watcher.stopping.is_set():
+            names = whereabouts.partial_names(watcher, self.namespace)
+            watcher.stopping.set()
+            # A blocked rank is given the time to raise by itself: a signal that arrived during
+            # the unwinding could land in the `__exit__` of one of the user's contexts.
+            self._next_signal = time.monotonic() + 0.15
+        unfinished = any(flight.call.end is None for flight in list(watcher.flights.values()))
+        on_stream = self.clock is not None and self.clock.unfinished()
+        if watcher.waiting or (self.job and (unfinished or on_stream)):
+            watcher.broken = True
+            self.groups.cut()
+        if self.job and time.monotonic() >= self._next_signal:
+            self._next_signal = time.monotonic() + 1
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        return names
+
+    def resume(self) -> tuple[list[Group], int]:
+        """Take jobs again. Returns the groups that are registered, and how many were ever made."""
+        self.paused = False
+        self.watcher.stopping.clear()
+        self.loop.add_callback(self._work)
+        return self.groups.describe() if self.watching else ([], 0)
+
+    def _work(self) -> None:
+        while self.queue and not self.paused:
+            # Set before the job leaves the queue, so that a poll never finds the rank idle.
+            self.job, reply = self.queue[0]
+            try:
+                self.queue.popleft()
+            except IndexError:
+                break
+            outcome = self._run(self.job)
+            self.paused = self.paused or bool(outcome.raised or outcome.stopped or outcome.broken)
+            reply(outcome)
+        self.job = None
+
+    def _run(self, job: Job) -> Outcome:
+        watcher, outcome = self.watcher, Outcome(job.id)
+        watcher.start_job()
+        if self.models:
+            self.models.steps.clear()
+        loop = asyncio.get_running_loop()
+        # As under torchrun, the user's code may start an event loop of its own.
+        asyncio._set_running_loop(None)
+        try:
+            self._follow(job.place)
+            module, name = job.function.split(":")
+            function = getattr(importlib.import_module(f"rankbook._engine.{module}"), name)
+            if module in ("cell", "agent"):
+                outcome.value = function(self, outcome, *job.args)
+            else:
+                with self.interruptible(), self._unwatched():
+                    outcome.value = function(self.namespace, *job.args)
+        except BaseException as error:
+            outcome.raised = self.explain(error)
+        finally:
+            asyncio._set_running_loop(loop)
+        if watcher.stopping.is_set() and outcome.raised:
+            outcome.raised, outcome.stopped = None, True
+        outcome.broken = watcher.broken or not dist.is_initialized()
+        return outcome
+
+    def _follow(self, place: tuple[str, list[str]]) -> None:
+        """Follow the notebook's directory and path when they change, not when the rank's do."""
+        directory, path = place
+        if self.place is None or directory != self.place[0]:
+            os.chdir(directory)
+        if self.place is None or path != self.place[1]:
+            sys.path[:] = path
+        self.place = place
+
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self.watcher.exempt = True
+        try:
+            with tensors.plain_functions():
+                yield
+        finally:
+            self.watcher.exempt = False
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Only inside may a stop raise: elsewhere it would cut the kit's own bookkeeping short."""
+
+        def on_signal(*_: object) -> None:
+            if self._armed:
+                raise Stopped
+
+        signal.signal(signal.SIGINT, on_signal)
+        self._armed = True
+        try:
+            if self.watcher.stopping.is_set():
+                raise Stopped
+            yield
+        finally:
+            self._armed = False
+
+    def explain(self, error: BaseException) -> Raised:
+        self._armed = False
+        return dataclasses.replace(errors.explain(error), step=self.watcher.step)
+
+    def await_peers(self) -> None:
+        """Wait for what the cell's calls returned without waiting for."""
+        if self.clock:
+            self.clock.drain(self.watcher)
+        # A rank that skips the making of a group it is not in will misname every later group.
+        call, self.watcher.last_made = self.watcher.last_made, None
+        if call:
+            everyone = tuple(range(self.groups.spec["world_size"]))
+            call._awaits = everyone
+            self.watcher.await_count(call, "all", 0, len(everyone))
+
+    def gather(self, outcome: Outcome) -> None:
+        """Fill in what a cell recorded."""
+        watcher = self.watcher
+        sound = not (watcher.broken or (outcome.raised and self.clock))
+        outcome.calls = list(watcher.calls)
+        outcome.dropped = watcher.seq - len(outcome.calls)
+        outcome.unfinished = any(call.end is None for call in outcome.calls) or bool(
+            outcome.raised and (watcher.last_made or (self.clock and self.clock.unfinished()))
+        )
+        watcher.last_made = None
+        if self.hazards:
+            outcome.notices = self.hazards.finish_cell()
+        if self.nonfinites:
+            outcome.nonfinite = self.nonfinites.finish_cell(sound)
+        if self.models and "divergence" not in self.ignore and (sound or not self.clock):
+            outcome.replicas = self.models.replicas(self.namespace)
+        if self.watching:
+            self.groups.sweep()
+        outcome.outputs = self.capture.take()
+
+
+def connect(
+    agent: Agent, _: Outcome, epoch: int, subgroups: list[Group], count: int
+) -> tuple[bool, list[str]]:
+    """Build the groups, anew if need be. Returns whether the watcher is on, and any remarks."""
+    if not agent.watching:
+        agent.groups.connect(epoch)
+        return False, []
+    agent.watcher.reset(epoch)
+    if agent.clock:
+        agent.clock.forget()
+    agent.groups.rebuild(epoch, subgroups, count)
+    agent.watcher.broken = False
+    assert agent.models
+    agent.models.reset()
+    return True, list(filter(None, [agent.models.warning()]))
+
+
+def _refuse_input(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "A rank has no keyboard, so it cannot ask for input. Ask in an ordinary cell, and send "
+        'the answer with lab["answer"] = input().'
+    )

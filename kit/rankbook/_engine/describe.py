@@ -1,0 +1,71 @@
+"""Turns a call's arguments into its record, and into what its members must agree on."""
+
+import math
+
+import torch
+
+from rankbook._engine.internals.dispatcher import Request
+from rankbook._engine.internals.tensors import as_given
+from rankbook._engine.snapshots import dtype_name
+from rankbook._records import Call
+from rankbook._text import tensor_label
+
+
+def describe(request: Request, call: Call) -> None:
+    """Fill in the fields of `call` that come from its arguments."""
+    op, members = call.op, call.members
+    if op == "barrier":
+        call._signature = "monitored barrier" if request.operator.monitored else "barrier"
+        return
+    # Each member's own share: what it receives from a scatter, and otherwise what it brings.
+    scatters = op in ("scatter", "reduce_scatter", "recv")
+    tensors = [as_given(tensor) for tensor in (request.outputs if scatters else request.inputs)]
+    if tensors:
+        call.shape, call.dtype = tuple(tensors[0].shape), dtype_name(tensors[0])
+        call.device = str(tensors[0].device)
+    for tensor in tensors:
+        call._count += tensor.numel()
+        call.nbytes += tensor.numel() * tensor.element_size()
+    call.reduce_op = request.reduce_op()
+    # A rank outside the group is left for torch to refuse.
+    if (root := request.get("root_rank")) is not None and 0 <= root < len(members):
+        call.root = members[root]
+    if op in ("send", "recv"):
+        peer = request.get("dst" if op == "send" else "src")
+        if peer is not None:
+            call.peer = members[peer] if 0 <= peer < len(members) else -1
+        # Receiving into another shape is a common way to flatten or unflatten.
+        call._signature = f"{call._count} {call.dtype} values"
+        return
+
+    listed = request.operator.listed
+    if op == "all_to_all":
+        call._splits = _splits(request, len(members))
+        agreed = call.dtype
+    else:
+        if listed:
+            # NCCL lets the members' shares differ, as long as all list the same ones.
+            shares = [as_given(t) for t in (request.inputs if scatters else request.outputs)]
+            if len({share.shape for share in shares}) > 1:
+                tensors = shares
+        agreed = ", ".join([tensor_label(dtype_name(t), t.shape) for t in tensors])
+        if tensors and tensors[0].is_sparse:
+            agreed = f"sparse {agreed}"
+    # gloo moves data differently for the list forms of these two, so the forms do not mix.
+    form = " of a list" if listed and op != "all_gather" else ""
+    call._signature = f"{op}{form} {agreed} {call.reduce_op} {call.root}"
+
+
+def _splits(request: Request, size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    def of(tensors: list[torch.Tensor], name: str) -> tuple[int, ...]:
+        tensors = [as_given(tensor) for tensor in tensors]
+        if request.operator.listed:
+            return tuple(tensor.numel() for tensor in tensors)
+        if rows := request.get(name):
+            return tuple(count * math.prod(tensors[0].shape[1:]) for count in rows)
+        return (tensors[0].numel() // size,) * size
+
+    sent, awaited = of(request.inputs, "input_split_sizes"), of(request.outputs, "output_split_sizes")
+    if len(sent) == len(awaited) == size:
+        return sent, awaited
+    return None

@@ -1,0 +1,117 @@
+"""Turns a process into one rank: an ipyparallel engine with the kit's agent on board."""
+
+import faulthandler
+import functools
+import importlib
+import os
+import pickle
+import random
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.random  # NumPy would load it on first use, once per rank.
+import torch
+from ipyparallel.engine.app import IPEngine
+from traitlets.config import Config
+
+from rankbook._devices import DEVICE_TYPES
+from rankbook._engine import cell, values  # noqa: F401  Loaded once, before the fork.
+from rankbook._engine.agent import Agent
+from rankbook._engine.output import Capture
+from rankbook._protocol import REPLY, REQUEST
+
+
+class _Engine(IPEngine):  # type: ignore[misc]
+    """Requests come by the control channel, whose thread answers while the main one is blocked."""
+
+    spec: dict[str, Any]
+    capture: Capture
+
+    def redirect_output(self, iopub_socket: Any) -> None:
+        """Called once the kernel exists, before it takes its first message."""
+        kernel = self.kernel
+        self.capture.attach(kernel)
+        ports = [*self.connection_info.values(), *self.connection_info["broadcast"]]
+        self.spec["controller_ports"] = [port for port in ports if isinstance(port, int)]
+        rank = Agent(self.spec, kernel.shell, self.capture, self.loop)
+
+        def handle(stream: Any, ident: Any, message: dict[str, Any]) -> None:
+            def send(data: bytes) -> None:
+                kernel.session.send(stream, REPLY, message["content"], ident=ident, buffers=[data])
+
+            def reply(value: Any) -> None:
+                kernel.control_thread.io_loop.add_callback(send, pickle.dumps(value, 5))
+
+            name, args = pickle.loads(message["buffers"][0])
+            if name == "submit":
+                rank.submit(*args, reply)
+            else:
+                send(pickle.dumps(getattr(rank, name)(*args), 5))
+
+        kernel.control_handlers[REQUEST] = handle
+        publish = kernel._publish_status
+
+        def publish_status(status: str, channel: str, parent: Any = None) -> None:
+            # Nobody listens, and two more messages a request would double the cost of a cell.
+            if channel != "control":
+                publish(status, channel, parent)
+
+        kernel._publish_status = publish_status
+
+
+def serve(spec: dict[str, Any]) -> None:
+    files = Path(spec["folder"], spec["name"])
+    capture = Capture(files)
+    _leave_last_words(files.with_suffix(".stack"))
+    os.environ.update(spec["env"])
+    sys.path[:] = spec["path"]
+    for module in spec["preload"]:
+        importlib.import_module(module)
+    torch.set_num_threads(spec["threads"])
+    kind = spec["device"].partition(":")[0]
+    if package := DEVICE_TYPES[kind].package:
+        importlib.import_module(package)
+    if kind != "cpu":
+        torch.get_device_module(kind).set_device(torch.device(spec["device"]))
+
+    config = Config(
+        ProfileDir={"location": spec["folder"]},
+        IPEngine={"id": spec["rank"], "enable_nanny": False, "max_heartbeat_misses": 0},
+        Session={"session": spec["name"]},
+        HistoryManager={"enabled": False},
+    )
+    engine = _Engine.instance(config=config, log_level="ERROR", timeout=600)
+    engine.spec, engine.capture = spec, capture
+    engine.initialize([])
+    seed = spec["seed"] + spec["rank"]
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    torch.manual_seed(seed)
+    engine.start()
+
+
+def _leave_last_words(path: Path) -> None:
+    """Have the Python stack written to `path` when this process dies."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(descriptor)
+    pid = os.getpid()
+
+    def announced(function: Callable[..., Any], fatal: Callable[..., bool]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if os.getpid() == pid and fatal(*args):
+                faulthandler.dump_traceback(descriptor)
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    # No handler sees these two ways out.
+    os._exit = announced(os._exit, lambda *_: True)  # type: ignore[assignment]
+    os.kill = announced(os.kill, lambda target, sent: target == pid and sent == signal.SIGKILL)
+    _Engine.init_signal = lambda _: faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+    # A DataLoader worker that crashes must not write here.
+    os.register_at_fork(after_in_child=faulthandler.disable)

@@ -1,0 +1,265 @@
+"""Warns of buffers that are misused around a call."""
+
+import itertools
+import sys
+import threading
+from typing import Any, ClassVar
+
+import torch
+
+from rankbook._engine import stacks
+from rankbook._engine.internals import tensors
+from rankbook._engine.watcher import Flight, Observer, Watcher
+from rankbook._protocol import Notice
+from rankbook._records import Call, Kind
+from rankbook._text import call_label
+
+# A sent buffer up to this size is also compared, which catches writes through any alias.
+MAX_COMPARED = 1 << 16
+MAX_DROPPED = 1000
+# gloo copies the memory of these ops' tensors as it lies, without looking at strides.
+_RAW = {"broadcast", "reduce", "all_reduce", "scatter"}
+_LOOKS = {
+    *("__get__", "__len__", "__hash__", "data_ptr", "dim", "element_size", "get_device"),
+    *("is_complex", "is_contiguous", "is_floating_point", "is_inference", "ndimension"),
+    *("nelement", "numel", "record_stream", "size", "storage_offset", "stride", "untyped_storage"),
+    *("new_empty", "new_full", "new_ones", "new_zeros", "new_tensor", "result_type"),
+}
+
+
+class InFlight(torch.Tensor):
+    """The class of a buffer from the user's async call until they wait for it.
+
+    A torch function mode would leave the class alone, but would have to be pushed in the middle
+    of the user's own modes, and slows every tensor down.
+    """
+
+    hazards: ClassVar["Hazards"]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.hazards.used(func, args, kwargs or {})
+
+
+class Hazards(Observer):
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.notices: dict[Notice, None] = {}
+        # By a tensor's id: the tensor, and for each call that has it, whether the call writes it.
+        self.buffers: dict[int, tuple[torch.Tensor, dict[Flight, bool]]] = {}
+        self.guarded: dict[Flight, list[torch.Tensor]] = {}
+        self.lock = threading.RLock()
+        InFlight.hazards = self
+        tensors.hide_from_dynamo(InFlight.__torch_function__, Hazards.used)
+
+    def _warn(self, call: Call, text: str, place: tuple[str, int] = ("", 0)) -> None:
+        file, line = place if place[0] else (call.file, call.line)
+        if len(self.notices) < 20:
+            self.notices[Notice(Kind.HAZARD, file, line, text, call.op)] = None
+
+    def starting(self, flight: Flight) -> None:
+        call = flight.call
+        if len(flight.outputs) > 1 and _overlap(flight.outputs):
+            self._warn(
+                call,
+                f"The outputs of {call.op} share memory, so the results overwrite each other.\n"
+                "`[t] * n` repeats one tensor; make one for each: "
+                "`[torch.empty_like(t) for _ in range(n)]`.",
+            )
+        if call.device == "cpu":
+            self._check_layout(flight)
+
+    def _check_layout(self, flight: Flight) -> None:
+        op = flight.call.op
+        raw = [*flight.inputs, *flight.outputs] if op in _RAW else []
+        if op == ("reduce_scatter" if flight.listed else "all_to_all"):
+            raw = flight.outputs + [t for t in flight.inputs if _layout(t) is not None]
+        layouts = {_layout(tensor) for tensor in raw}
+        if None in layouts or len(layouts) > 1:
+            self._warn(
+                flight.call,
+                f"{op} was given a non-contiguous view, and gloo ignores strides: it reads or "
+                "writes the wrong elements.\nPass `t.contiguous()`, and copy the result back.",
+            )
+        flight.layout = next(iter(layouts), "") or ""
+
+    def issued(self, flight: Flight) -> None:
+        call = flight.call
+        if flight.layout != flight.peer_layout:
+            self._warn(
+                call,
+                f"The tensor of {call.op} is transposed or permuted on some ranks only, and gloo "
+                "ignores strides: it pairs the wrong elements.\nPass `t.contiguous()` everywhere.",
+            )
+        if flight.blocking or not flight.direct or _is_blocking_message():
+            return
+        outputs = [] if call.op == "broadcast" and call.root == call.rank else flight.outputs
+        with self.lock:
+            flight.notes["guarded"] = True
+            self.guarded[flight] = []
+            for tensor in flight.inputs:
+                self._watch(tensor, flight, False)
+            for tensor in outputs:
+                self._watch(tensor, flight, True)
+        if call.op == "send" and call.device == "cpu" and call.nbytes <= MAX_COMPARED:
+            flight.notes["sent"] = _contents(flight)
+
+    def _watch(self, tensor: torch.Tensor, flight: Flight, written: bool) -> None:
+        if type(tensor) in (torch.Tensor, InFlight):
+            self.buffers.setdefault(id(tensor), (tensor, {}))[1][flight] = written
+            self.guarded[flight].append(tensor)
+            tensor.__class__ = InFlight
+
+    def released(self, flight: Flight) -> None:
+        sent = flight.notes.pop("sent", None)
+        if sent is not None and flight in self.guarded and sent != _contents(flight):
+            self._warn(flight.call, _written(flight.call))
+        self._unwatch(flight)
+        call = flight.call
+        if not self.guarded or call.end is None or not (flight.blocking or call.op == "recv"):
+            return
+        # Hearing from a peer may be how the program knows that an earlier call is over.
+        heard = (call.peer,) if call.op == "recv" else call.members
+        for other in list(self.guarded):
+            if other.call.seq < call.seq and (other.call.end or other.call.peer in heard):
+                if other.call.op != "recv" or flight.blocking:
+                    self._unwatch(other)
+
+    def _unwatch(self, flight: Flight) -> None:
+        with self.lock:
+            flight.notes.pop("guarded", None)
+            for tensor in self.guarded.pop(flight, ()):
+                if entry := self.buffers.get(id(tensor)):
+                    entry[1].pop(flight, None)
+                    if not entry[1]:
+                        del self.buffers[id(tensor)]
+                        tensor.__class__ = torch.Tensor
+        if flight.call.end is not None:
+            self.watcher.land(flight)
+
+    def used(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run `func`, and warn if it read a buffer being written or wrote one in flight."""
+        given = [leaf for leaf in tensors.leaves((args, kwargs)) if type(leaf) is InFlight]
+        uses = [(t, dict(self.buffers.get(id(t), (t, {}))[1])) for t in given]
+        for tensor in given:
+            tensor.__class__ = torch.Tensor
+        try:
+            versions = [tensors.version(tensor) for tensor in given]
+            result = func(*args, **kwargs)
+            name = getattr(func, "__name__", "")
+            for (tensor, flights), version in zip(uses, versions, strict=True):
+                wrote = tensors.version(tensor) != version
+                views = [] if wrote else _views(result, tensor)
+                looked = views or name in _LOOKS or name.endswith("_like")
+                for flight, written in flights.items():
+                    self._judge(flight, wrote, written and not looked, func, views, written)
+            return result
+        finally:
+            with self.lock:
+                for tensor in given:
+                    if id(tensor) in self.buffers:
+                        tensor.__class__ = InFlight
+
+    def _judge(
+        self, flight: Flight, wrote: bool, read: bool, func: Any, views: list[Any], written: bool
+    ) -> None:
+        call = flight.call
+        with self.lock:
+            if flight not in self.guarded:
+                return
+            for view in views if len(self.guarded[flight]) < 1000 else ():
+                self._watch(view, flight, written)
+        collective = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+        if collective and flight.backend and flight.backend.queued:
+            return  # A stream keeps its calls in order.
+        if wrote and not written:
+            text = _written(call)
+        elif wrote or read:
+            text = (
+                f"The result of the async {call_label(call)} from line {call.line} is used before "
+                "`wait()`, while its contents are undefined.\nCall `wait()` on the handle first."
+            )
+        else:
+            return
+        self._warn(call, text, stacks.place(sys._getframe()))
+        self._unwatch(flight)
+
+    def finish_cell(self) -> list[Notice]:
+        dropped = []
+        for flight in list(self.watcher.flights.values()):
+            call = flight.call
+            if call.end is not None:
+                self._unwatch(flight)
+            # The flight, the watcher's table and getrefcount's argument hold three references.
+            elif not flight.has_future and sys.getrefcount(flight.work) <= 3:
+                dropped.append(flight)
+        for flight in dropped:
+            if flight.call.op in ("send", "recv") and flight.direct and not flight.notes.get("told"):
+                flight.notes["told"] = True
+                self._warn(
+                    flight.call,
+                    f"The handle of i{flight.call.op} was dropped without `wait()`. The kit keeps "
+                    "it alive, but under torchrun the message can be lost.\n"
+                    "Keep the handle, and call `wait()` on it.",
+                )
+            self._unwatch(flight)
+        for flight in dropped[:-MAX_DROPPED]:
+            self.watcher.land(flight)
+        notices, self.notices = list(self.notices), {}
+        return notices
+
+
+def _written(call: Call) -> str:
+    name = "isend" if call.op == "send" else f"async {call.op}"
+    return (
+        f"The buffer of the {name} from line {call.line} is written before `wait()`, so peers may "
+        "get the old values or the new.\nCall `wait()` first, or send a clone."
+    )
+
+
+def _is_blocking_message() -> bool:
+    """`dist.send` and `dist.recv` are async calls with a wait straight after."""
+    frame = sys._getframe().f_back
+    while frame and stacks.owner(frame.f_code.co_filename) != "user":
+        if frame.f_code.co_name in ("send", "recv"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _contents(flight: Flight) -> bytes:
+    with tensors.unobserved():
+        return flight.inputs[0].detach().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def _views(result: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
+    with tensors.plain_functions():
+        return [
+            leaf
+            for leaf in tensors.leaves(result)
+            if isinstance(leaf, torch.Tensor) and tensors.has_storage(leaf)
+            if tensors.has_storage(tensor) and leaf.untyped_storage() is tensor.untyped_storage()
+        ]
+
+
+def _layout(tensor: torch.Tensor) -> str | None:
+    """'' if contiguous, the order of dimensions if merely permuted, None if there are gaps."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return ""
+    dims = [dim for dim in range(tensor.dim()) if tensor.size(dim) > 1]
+    order, expected = sorted(dims, key=tensor.stride), 1
+    for dim in order:
+        if tensor.stride(dim) != expected:
+            return None
+        expected *= tensor.size(dim)
+    return str(order)
+
+
+def _overlap(outputs: list[torch.Tensor]) -> bool:
+    # Views with gaps may interleave without touching, so only their first elements count.
+    spans = sorted(
+        (t.data_ptr(), t.data_ptr() + (t.nbytes if _layout(t) is not None else 1))
+        for t in outputs
+        if t.layout == torch.strided and t.numel()
+    )
+    return any(second[0] < first[1] for first, second in itertools.pairwise(spans))

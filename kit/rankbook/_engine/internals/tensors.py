@@ -1,0 +1,93 @@
+"""Looking at tensors without the user's modes, or the kit's own, noticing."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+leaves: Callable[[Any], list[Any]] = tree_leaves
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def plain_functions() -> contextlib.AbstractContextManager[Any]:
+    """Inside, tensor subclasses' `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def as_given(tensor: torch.Tensor) -> torch.Tensor:
+    """Undo the `view_as_real` with which torch.distributed passes on a complex tensor."""
+    base = tensor._base
+    if base is not None and base.is_complex() and tensor.shape[-1:] == (2,):
+        with contextlib.suppress(RuntimeError):
+            return torch.view_as_complex(tensor)
+    return tensor
+
+
+def uses(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(tensor._use_count() for tensor in tensors)
+
+
+def await_release(tensors: Sequence[torch.Tensor], before: int) -> None:
+    """gloo's worker lets go of a call's tensors a moment after the call ends."""
+    deadline = time.monotonic() + 0.25
+    while uses(tensors) > before and time.monotonic() < deadline:
+        time.sleep(1e-4)
+
+
+class ResultMode(TorchDispatchMode):
+    """Shows `observe` the result of every operator."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observe: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.observe = observe
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first use imports dynamo, which takes seconds.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise torch.compile silently runs eagerly from then on.
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            # Let a DTensor or the like unwrap itself; the plain operators come back here.
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        self.observe(result)
+        return result
+
+
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Keep torch.compile from tracing these functions and whatever they call."""
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        for function in functions:
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for sparse, meta and fake tensors, and for wrappers such as DTensor."""
+    return (
+        torch._C._has_storage(tensor)
+        and not tensor.is_meta
+        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    )

@@ -1,0 +1,111 @@
+"""Notes where NaN or infinity enters a call, or comes out of one."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+
+from rankbook._engine.internals import tensors
+from rankbook._engine.watcher import Flight, Observer
+from rankbook._protocol import Nonfinite
+from rankbook._records import Call, Channel
+
+# Small tensors are always checked. Larger ones are until a channel has carried BUDGET bytes in
+# the cell, and then at every STRIDE-th call. Every member decides alike, as no clock is involved.
+SMALL = 1 << 16
+BUDGET = 1 << 28
+STRIDE = 13
+# An accelerator's answers are read when the cell ends, so that no loop is made to synchronise.
+MAX_DEFERRED = 4096
+
+Extremes = list[tuple[Any, Any]]
+
+
+class Nonfinites(Observer):
+    def __init__(self) -> None:
+        self.spent: Counter[Channel] = Counter()
+        self.first: dict[tuple[str, int], Nonfinite] = {}
+        self.deferred: list[tuple[Call, Extremes, Extremes]] = []
+        self.scaling = self.scaled = False
+        scaler: Any = torch.amp.GradScaler
+        scale, update = scaler.scale, scaler.update
+
+        def noting_scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            self.scaling = self.scaled = self.scaled or scaler.is_enabled()
+            return scale(scaler, *args, **kwargs)
+
+        def noting_update(*args: Any, **kwargs: Any) -> Any:
+            self.scaling = False
+            return update(*args, **kwargs)
+
+        scaler.scale, scaler.update = noting_scale, noting_update
+
+    def starting(self, flight: Flight) -> None:
+        call = flight.call
+        if self.scaled or not call.dtype.startswith(("float", "bfloat", "complex")):
+            return
+        # Libraries move uninitialised padding about, and a broadcast only reads the root's tensor.
+        if not call.reduce_op and not flight.direct:
+            return
+        if call.op == "broadcast" and call.root != call.rank:
+            return
+        if call.nbytes > SMALL:
+            channel = Channel(call.group)
+            self.spent[channel] += call.nbytes
+            self.spent[channel._replace(tag=1)] += 1
+            if self.spent[channel] > BUDGET and self.spent[channel._replace(tag=1)] % STRIDE != 1:
+                return
+        if len(self.deferred) < MAX_DEFERRED and len(self.first) < 100:
+            flight.notes["brought"] = _extremes(flight.inputs)
+
+    def ended(self, flight: Flight) -> None:
+        if (brought := flight.notes.pop("brought", None)) is None:
+            return
+        call = flight.call
+        has_result = call.reduce_op and call.root in (None, call.rank)
+        received = _extremes(flight.outputs) if has_result else []
+        if call.device == "cpu":
+            self._judge(call, brought, received)
+        else:
+            self.deferred.append((call, brought, received))
+
+    def _judge(self, call: Call, brought: Extremes, received: Extremes) -> None:
+        verdicts = _verdict(call, brought), _verdict(call, received)
+        if any(verdicts):
+            self.first.setdefault((call.file, call.line), Nonfinite(call, *verdicts))
+
+    def finish_cell(self, readable: bool) -> list[Nonfinite]:
+        for entry in self.deferred if readable else ():
+            self._judge(*entry)
+        found = list(self.first.values())
+        self.first, self.deferred = {}, []
+        self.spent.clear()
+        # A GradScaler expects overflow: it looks for it itself, and skips the step.
+        self.scaled = self.scaling
+        return found
+
+
+def _extremes(group: list[torch.Tensor]) -> Extremes:
+    """The least and greatest element, which are NaN if any is. Unlike a sum, they cannot overflow."""
+    with tensors.unobserved():
+        return [
+            tuple(torch.aminmax(torch.view_as_real(t) if t.is_complex() else t))  # type: ignore[misc]
+            for t in group
+            if t.layout == torch.strided and t.numel() and t.element_size() > 1
+        ]
+
+
+def _verdict(call: Call, extremes: Extremes) -> str:
+    verdict = ""
+    for least, greatest in extremes:
+        low, high = least.item(), greatest.item()
+        if math.isnan(high):
+            return "NaN"
+        # Masks and running minima move infinities on purpose, and -inf is the identity of MAX.
+        if call.reduce_op and (
+            (high == math.inf and call.reduce_op != "MIN")
+            or (low == -math.inf and call.reduce_op != "MAX")
+        ):
+            verdict = "inf"
+    return verdict

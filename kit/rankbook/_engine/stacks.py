@@ -1,0 +1,129 @@
+"""Reading Python stacks: whose code a frame is, and who made a call for the user."""
+
+import sysconfig
+import traceback
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+import torch
+
+from rankbook._protocol import CELL_PREFIX, Frame
+
+_KIT = f"{Path(__file__).parents[1]}/"
+_TORCH = f"{Path(torch.__file__).parent}/"
+_STDLIB = sysconfig.get_path("stdlib") + "/"
+_INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
+# The first match wins.
+_TORCH_PARTS = {
+    "distributed/distributed_c10d.py": "c10d",
+    "distributed/c10d_logger.py": "plumbing",
+    "overrides.py": "plumbing",
+    "_ops.py": "plumbing",
+    "distributed/fsdp/": "FSDP",
+    "distributed/tensor/": "DTensor",
+    "distributed/checkpoint/": "checkpoint",
+    "distributed/device_mesh.py": "DeviceMesh",
+    "distributed/_functional_collectives": "functional",
+    "distributed/algorithms/ddp_comm_hooks/": "DDP gradient",
+    "distributed/algorithms/join.py": "join()",
+    "distributed/": "distributed",
+    "futures/": "distributed",
+    "nn/parallel/distributed.py": "DDP",
+    "nn/modules/module.py": "module",
+    "autograd/": "autograd",
+}
+_MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gradient", "join()"}
+_DDP_STAGES = {"__init__": "while wrapping the model", "forward": "during forward"}
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+    # A template for `Call._via`.
+    via: str
+    # The user's own code made the call, with no library in between.
+    direct: bool
+
+
+@lru_cache(maxsize=4096)
+def owner(file: str) -> str:
+    """'user', 'kit', a part of torch, or 'library'."""
+    if file.startswith("<"):
+        return "user" if file.startswith((CELL_PREFIX, "<ipython-input", "<stdin")) else "library"
+    if file.startswith(_KIT):
+        return "kit"
+    if file.startswith(_TORCH):
+        inside = file.removeprefix(_TORCH)
+        return next((v for k, v in _TORCH_PARTS.items() if inside.startswith(k)), "library")
+    if file.startswith(_STDLIB) or any(part in file for part in _INSTALLED):
+        return "library"
+    return "user"
+
+
+def origin(frame: FrameType | None) -> Origin:
+    """The user's line behind a call, and the outermost part of torch that made it for them."""
+    via = ""
+    direct, in_python, backward, settled = True, False, False, False
+    while frame is not None:
+        code = frame.f_code
+        part = owner(code.co_filename)
+        if part == "user":
+            break
+        if part == "c10d":
+            in_python = True
+            if "_object" in code.co_name:
+                via, direct = f"{code.co_name}'s {{}}", False
+        elif part not in ("kit", "plumbing"):
+            direct = False
+            backward = backward or part == "autograd"
+            # Beyond a module's call, frames are those of whoever runs the model.
+            settled = settled or part == "module"
+            if part in _MAKERS and not settled:
+                via = f"{part} {{}}"
+            elif part == "DDP" and not settled:
+                via = f"DDP {{}} {_DDP_STAGES.get(code.co_name, '')}".strip()
+        frame = frame.f_back
+    if backward:
+        # Only DDP's reducer calls from C++ during backward.
+        via = (via or ("{}" if in_python else "DDP gradient {}")) + " during backward"
+    if frame is None:
+        return Origin("", 0, via, False)
+    return Origin(frame.f_code.co_filename, frame.f_lineno, via, direct)
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and owner(frame.f_code.co_filename) != "user":
+        frame = frame.f_back
+    return frame
+
+
+def place(frame: FrameType | None) -> tuple[str, int]:
+    found = user_frame(frame)
+    return (found.f_code.co_filename, found.f_lineno) if found else ("", 0)
+
+
+def describe(start: FrameType | TracebackType | None) -> list[Frame]:
+    """The user's frames, outermost first, then the library function that the last one called."""
+    if isinstance(start, FrameType):
+        entries = list(traceback.walk_stack(start))[::-1]
+    else:
+        entries = list(traceback.walk_tb(start))
+    frames: list[Frame] = []
+    callee = None
+    for frame, line in entries:
+        code = frame.f_code
+        part = owner(code.co_filename)
+        if part == "user":
+            frames.append(Frame(code.co_filename, line, code.co_name, True))
+            callee = None
+        elif frames and not callee and part not in ("kit", "plumbing"):
+            module = frame.f_globals.get("__name__", "")
+            callee = Frame(module, line, code.co_qualname, False)
+    return [*frames, callee] if callee else frames
+
+
+def last_user_frame(error: BaseException) -> FrameType | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((f for f in reversed(frames) if owner(f.f_code.co_filename) == "user"), None)

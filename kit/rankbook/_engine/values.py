@@ -1,0 +1,79 @@
+"""Jobs that move the user's values between a rank and the notebook."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankbook import _wire
+from rankbook._engine.snapshots import snapshots
+from rankbook._records import Snapshot
+
+MAX_POINTS = 2000
+_OF_THE_RANK = ("torch", "dist", "rank", "world_size", "local_rank", "device")
+
+
+class _Missing:
+    """The expression's name is not defined on this rank."""
+
+
+def _evaluate(namespace: dict[str, Any], expression: str) -> Any:
+    try:
+        return eval(expression.strip(), namespace)
+    except NameError:
+        return _Missing
+
+
+def pull(namespace: dict[str, Any], expression: str) -> bytes | None:
+    value = _evaluate(namespace, expression)
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        raise TypeError(
+            f"A DDP model belongs to its process group. Pull `{expression}.module` instead."
+        )
+    return None if value is _Missing else _wire.dumps(value)
+
+
+def push(namespace: dict[str, Any], name: str, data: bytes) -> None:
+    names = {key: namespace[key] for key in _OF_THE_RANK if key in namespace}
+    namespace[name] = _wire.loads(data, {"device": "cpu"} | names)
+
+
+def view(
+    namespace: dict[str, Any], expression: str
+) -> list[Snapshot] | tuple[list[int], list[float]] | None:
+    """Snapshots of tensors, or the points of a list of numbers."""
+    value = _evaluate(namespace, expression)
+    if value is _Missing:
+        return None
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple) and all(map(_is_number, items)):
+        return _points([float(item.detach() if torch.is_tensor(item) else item) for item in items])
+    tensors = []
+    for item in items:
+        if not isinstance(item, torch.Tensor | np.ndarray | numbers.Number | list | tuple):
+            raise TypeError(
+                f"`{expression}` holds a {type(item).__name__}. "
+                "lab.show draws a tensor, a list of tensors or a list of numbers."
+            )
+        tensor = item if isinstance(item, torch.Tensor) else torch.as_tensor(item)
+        for unwrap in ("to_local", "trigger_wait"):
+            tensor = getattr(tensor, unwrap)() if hasattr(tensor, unwrap) else tensor
+        tensors.append(tensor)
+    return snapshots(tensors)
+
+
+def _is_number(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return item.dim() == 0 and not item.is_complex()
+    return isinstance(item, numbers.Real)
+
+
+def _points(values: list[float]) -> tuple[list[int], list[float]]:
+    """Thinned to each stretch's lowest and highest value, so that spikes stay."""
+    if len(values) <= MAX_POINTS:
+        return list(range(len(values))), values
+    array, kept = np.array(values), {0, len(values) - 1}
+    for stretch in np.array_split(np.arange(len(values)), MAX_POINTS // 2):
+        kept |= {int(stretch[array[stretch].argmin()]), int(stretch[array[stretch].argmax()])}
+    return sorted(kept), [values[index] for index in sorted(kept)]

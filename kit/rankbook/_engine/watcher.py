@@ -1,0 +1,336 @@
+"""Records every call, checks it against the peers', and knows what each thread is waiting for."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankbook._devices import Backend
+from rankbook._engine import stacks
+from rankbook._engine.describe import describe
+from rankbook._engine.groups import Groups, Known
+from rankbook._engine.guard import Guard
+from rankbook._engine.internals import dispatcher, tensors, world
+from rankbook._engine.internals.dispatcher import Request, Tensors
+from rankbook._protocol import Group
+from rankbook._records import Call, Channel, Slot
+
+MAX_CALLS = 10_000
+# A wait with a timeout this short will end by itself, and the program may have plans for that.
+SHORT_TIMEOUT = 10.0
+
+
+class Stopped(KeyboardInterrupt):
+    """The notebook has stopped the cell."""
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """A call from its start until its end is known."""
+
+    call: Call
+    inputs: Tensors
+    outputs: Tensors
+    backend: Backend | None = None
+    direct: bool = False
+    listed: bool = False
+    blocking: bool = False
+    work: dist.Work | None = None
+    has_future: bool = False
+    # The order of dimensions in memory, here and on the first member to make the call.
+    layout: str = ""
+    peer_layout: str = ""
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class Observer:
+    """Told of each stage of a call, possibly on a backend's thread."""
+
+    def starting(self, flight: Flight) -> None:
+        """The peers are about to be consulted; the inputs are untouched."""
+
+    def issued(self, flight: Flight) -> None:
+        """The transport has the call."""
+
+    def ended(self, flight: Flight) -> None:
+        """The outputs hold the result."""
+
+    def released(self, flight: Flight) -> None:
+        """The program has waited for the call."""
+
+
+class Watcher:
+    def __init__(self, rank: int, groups: Groups) -> None:
+        self.rank, self.groups = rank, groups
+        # The guard has a connection of its own, since a client serves one thread at a time.
+        self.guard = Guard(dist.PrefixStore("guard", groups.connect_store()))
+        self.observers: list[Observer] = []
+        self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
+        self.seq = self.progress = self.step = 0
+        self.counts: Counter[Channel] = Counter()
+        self.counts_at_start: dict[Channel, int] = {}
+        self.flights: dict[Any, Flight] = {}
+        # By thread. A wait with a short timeout is None.
+        self.waiting: dict[int, Flight | None] = {}
+        self.held: Call | None = None
+        # The last group that this rank made, which ranks outside it may still have to make.
+        self.last_made: Call | None = None
+        self.stopping = threading.Event()
+        self.broken = self.exempt = False
+        # Whether a blocking call must have let go of its tensors by the time it returns.
+        self.prompt_release = False
+        self._backends: dict[tuple[str, str], Backend | None] = {}
+
+    def install(self) -> None:
+        dispatcher.install(self._on_call, self._on_wait, self._on_known)
+        self.groups.watch(self._before_group)
+
+    def start_job(self) -> None:
+        self.calls.clear()
+        self.seq = self.step = 0
+        self.counts_at_start = dict(self.counts)
+
+    def reset(self, epoch: int) -> None:
+        """Forget every call: the groups are about to be built anew."""
+        flights, self.flights = self.flights, {}
+        for flight in flights.values():
+            self._tell("released", flight)
+        self.guard.epoch = epoch
+        self.counts.clear()
+        self.waiting.clear()
+        self.held = self.last_made = None
+        self.broken = False
+
+    def _tell(self, stage: str, flight: Flight) -> None:
+        for observer in self.observers:
+            getattr(observer, stage)(flight)
+
+    def _record(self, op: str, group: Group) -> tuple[Call, bool]:
+        if self.stopping.is_set():
+            raise Stopped
+        file, line, via, direct = stacks.origin(sys._getframe(2))
+        if not file and threading.current_thread() is not threading.main_thread():
+            # An accelerator's backward runs on a thread of torch's, with no line of the user's.
+            main = sys._current_frames()[threading.main_thread().ident or 0]
+            file, line, via, _ = stacks.origin(main)
+        call = Call(self.rank, 0, op, group.name, group.members, file=file, line=line)
+        call._via, call._step = via, self.step
+        return call, direct
+
+    def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> str:
+        """Take the channel's next slot. If a peer's call there disagrees, stay until stopped."""
+        call.start = time.time()
+        call._slot = Slot(channel, self.counts[channel])
+        self.counts[channel] += 1
+        self.seq = call.seq = self.seq + 1
+        self.progress += 1
+        self.calls.append(call)
+        if not check:
+            return layout
+        while (first := self.guard.claim(call, layout)) is None:
+            self.held = call
+            if self.stopping.wait(0.05):
+                raise Stopped
+        if self.held is call:
+            self.held = None
+        return first
+
+    def _on_call(self, request: Request) -> None:
+        known = self.groups.known.get(request.group)
+        with tensors.plain_functions():
+            sample = request.inputs or request.outputs
+            if known is None or self.exempt or (sample and sample[0].is_meta):
+                request.forward(self.groups.actual(request.group))
+                return
+            call, direct = self._record(request.operator.op, known.group)
+            describe(request, call)
+            backend = self._backend(known, call.device if sample else self.groups.spec["device"])
+            if backend is None:
+                request.forward(self.groups.actual(request.group))
+                return
+            flight = Flight(call, request.inputs, request.outputs, backend, direct)
+            flight.listed = request.operator.listed
+            flight.blocking = not request.get("async_op", not request.operator.monitored)
+            self._fly(request, flight, known)
+
+    def _backend(self, known: Known, device: str) -> Backend | None:
+        key = known.group.backend, device
+        if key not in self._backends:
+            self._backends[key] = known.backend(device.partition(":")[0])
+        return self._backends[key]
+
+    def _fly(self, request: Request, flight: Flight, known: Known) -> None:
+        call, channel, check = flight.call, known.channel, True
+        assert flight.backend
+        if call.op in ("send", "recv"):
+            tag = request.get("tag") if flight.backend.tags else 0
+            ends = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
+            channel = Channel(call.group, *ends, tag)
+            # While a receive from any source is open, nobody knows which message is next.
+            check = call.op == "send" or not (
+                call.peer is None or self.counts.get(channel._replace(src=None))
+            )
+        self._tell("starting", flight)
+        flight.peer_layout = self._enter(call, channel, flight.layout, check)
+        held = [*flight.inputs, *flight.outputs] if self.prompt_release else []
+        uses = tensors.uses(held)
+        actual = self.groups.actual(request.group)
+        if request.operator.monitored:
+            with self.wait_in(flight, request.get("timeout") / 1000):
+                work = request.forward(actual)
+        else:
+            try:
+                work = request.forward(actual)
+            except Exception as error:
+                self._refused(call, error)
+                raise
+        self._tell("issued", flight)
+        if work is None or flight.blocking:
+            if work is not None:
+                with self.wait_in(flight):
+                    dispatcher.plain_wait(work)
+                if held and not flight.backend.queued:
+                    del work
+                    request.forget_work()
+                    tensors.await_release(held, uses)
+            self._end(flight)
+            self._tell("released", flight)
+            return
+        # While this reference lives, torch hands the caller the very same object.
+        flight.work = work
+        self.flights[work] = flight
+        if call.op not in ("send", "recv"):
+            flight.has_future = dispatcher.when_done(work, lambda ok: self._on_done(flight, ok))
+
+    def _refused(self, call: Call, error: Exception) -> None:
+        """The call never started: its arguments were wrong, or a peer is gone."""
+        self.broken = self.broken or is_transport_error(error)
+        self.guard.withdraw(call)
+        self.counts[call._slot.channel] -= 1
+        if self.calls and self.calls[-1] is call:
+            self.calls.pop()
+            self.seq -= 1
+
+    def _on_done(self, flight: Flight, succeeded: bool) -> None:
+        if self.flights.get(flight.work) is not flight:
+            return
+        if succeeded:
+            with tensors.plain_functions():
+                self._end(flight)
+        else:
+            self.broken = True
+        if succeeded and not flight.notes.get("guarded"):
+            self.land(flight)
+
+    def _end(self, flight: Flight) -> None:
+        if flight.call.end is None:
+            flight.call.end = time.time()
+            self.progress += 1
+            self._tell("ended", flight)
+
+    def land(self, flight: Flight) -> None:
+        """Stop tracking a call, and let go of its work."""
+        if self.flights.pop(flight.work, None):
+            self._tell("released", flight)
+            flight.work = None
+
+    @contextlib.contextmanager
+    def wait_in(self, flight: Flight, timeout: float | None = None) -> Iterator[None]:
+        thread = threading.get_ident()
+        self.waiting[thread] = None if timeout and timeout <= SHORT_TIMEOUT else flight
+        try:
+            yield
+        except BaseException:
+            self.broken = True
+            raise
+        finally:
+            self.waiting.pop(thread, None)
+            self.progress += 1
+
+    def _on_wait(self, awaited: Any, timeout: float | None, wait: Callable[[], Any]) -> Any:
+        flight = self._flight_of(awaited) if self.flights else None
+        if flight is None:
+            return wait()
+        call = flight.call
+        any_source = call.op == "recv" and call.peer is None
+        with self.wait_in(flight, timeout):
+            result = _on_spare_thread(wait) if any_source else wait()
+        if any_source:
+            self.counts[call._slot.channel] -= 1
+            call.peer = call.members[dispatcher.source_rank(awaited)]
+            channel = call._slot.channel._replace(src=call.peer)
+            call._slot = Slot(channel, self.counts[channel])
+            self.counts[channel] += 1
+        with tensors.plain_functions():
+            self._end(flight)
+        self.land(flight)
+        return result
+
+    def _flight_of(self, awaited: Any) -> Flight | None:
+        if not isinstance(awaited, torch.Tensor):
+            return self.flights.get(awaited)
+        with tensors.plain_functions():
+            storage = awaited.untyped_storage()
+            for flight in list(self.flights.values()):
+                if any(not t.is_sparse and t.untyped_storage() is storage for t in flight.outputs):
+                    return flight
+        return None
+
+    def _on_known(self, work: dist.Work) -> None:
+        if flight := self.flights.get(work):
+            self._tell("released", flight)
+            if flight.call.end is not None:
+                self.land(flight)
+
+    def _before_group(self, group: Group, local: bool) -> None:
+        """Meet the members in Python first: nothing frees a rank from gloo's own rendezvous."""
+        if self.exempt or group.backend == "fake":
+            return
+        default = group.name == world.DEFAULT
+        call, _ = self._record("init_process_group" if default else "new_group", group)
+        call._signature = f"{call.op} {list(group.members)} {group.backend}"
+        self._enter(call, Channel(f"new {group.name if local else 'group'}"))
+        self.guard.store.add(self._arrivals(call, "all"), 1)
+        if self.rank in group.members:
+            self.await_count(call, "members", 1, len(group.members))
+        call.end = time.time()
+        if not local:
+            self.last_made = call
+
+    def _arrivals(self, call: Call, who: str) -> str:
+        return f"{self.guard.epoch}/{call._slot.channel.group}/{call._slot.number}/{who}"
+
+    def await_count(self, call: Call, who: str, add: int, wanted: int) -> None:
+        with self.wait_in(Flight(call, [], [])):
+            pause = 0.001
+            while self.guard.store.add(self._arrivals(call, who), add) < wanted:
+                if self.stopping.wait(pause):
+                    raise Stopped
+                add, pause = 0, min(2 * pause, 0.05)
+
+
+def is_transport_error(error: BaseException) -> bool:
+    network = (dist.DistNetworkError, dist.DistBackendError)
+    return isinstance(error, network) or "gloo/transport" in str(error)
+
+
+def _on_spare_thread(wait: Callable[[], Any]) -> Any:
+    """A receive from any source survives a cut, so the cell's thread must be able to leave it."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(wait())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()

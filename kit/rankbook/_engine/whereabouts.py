@@ -1,0 +1,128 @@
+"""Answers, from another thread, where a rank is and whether it can go on by itself."""
+
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+
+import torch
+
+from rankbook._engine import stacks
+from rankbook._engine.internals import tensors
+from rankbook._engine.watcher import Flight, Watcher
+from rankbook._protocol import State
+from rankbook._records import Call, Channel, Slot
+
+# With one of these innermost, a thread whose clock stands still is waiting for a collective.
+_WAITS_NATIVELY = {"autograd", "DDP", "FSDP", "DTensor", "functional", "c10d", "distributed"}
+_COMMUNICATES = {"user", "c10d", "checkpoint"}
+
+
+def locate(state: State, watcher: Watcher, queued: list[Call], running: bool) -> None:
+    """Fill in the state of the rank's threads. `queued` are the last calls put on a stream."""
+    progress: list[object] = [watcher.progress]
+    frames, waiting = sys._current_frames(), dict(watcher.waiting)
+    unfinished = [f.call for f in list(watcher.flights.values()) if f.has_future and not f.call.end]
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        if frame is None or thread is threading.current_thread():
+            continue
+        if thread is threading.main_thread():
+            if not running:
+                continue
+            state.stack = stacks.describe(frame)
+        elif not _may_communicate(thread, frame):
+            continue
+        else:
+            state.threads += [place for place in stacks.describe(frame) if place.user][-1:]
+
+        if flight := waiting.get(thread.ident or 0):
+            state.waits.append(flight.call)
+        elif thread.ident in waiting:
+            state.active = True
+        elif watcher.held and _is_in(frame, Watcher._enter):
+            state.held = watcher.held
+        elif _is_joining(frame):
+            continue
+        elif queued:
+            # The thread blocks wherever it next needs a result, and spins while it does.
+            state.maybe = queued
+            progress.append((id(frame), frame.f_lasti))
+        elif unfinished and stacks.owner(frame.f_code.co_filename) in _WAITS_NATIVELY:
+            state.maybe = unfinished
+            progress.append((id(frame), frame.f_lasti, _cpu_time(thread)))
+        else:
+            state.active = True
+    if running and not (state.waits or state.maybe or state.held):
+        state.active = True
+    state.progress = tuple(progress)
+
+
+def _may_communicate(thread: threading.Thread, frame: FrameType) -> bool:
+    """torch.compile, a DataLoader and tqdm leave idle threads behind, which must not count."""
+    return isinstance(thread, threading.Timer) or any(
+        stacks.owner(outer.f_code.co_filename) in _COMMUNICATES
+        for outer, _ in traceback.walk_stack(frame)
+    )
+
+
+def _is_in(frame: FrameType, function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return any(outer.f_code is code for outer, _ in traceback.walk_stack(frame))
+
+
+def _is_joining(frame: FrameType) -> bool:
+    """Waiting without a timeout for a thread, which speaks for itself if it can matter."""
+    for outer in (frame, frame.f_back):
+        if outer is not None and outer.f_code is threading.Thread.join.__code__:
+            joined, timeout = outer.f_locals["self"], outer.f_locals["timeout"]
+            other = sys._current_frames().get(joined.ident)
+            return timeout is None and other is not None and _may_communicate(joined, other)
+    return False
+
+
+def _cpu_time(thread: threading.Thread) -> float:
+    if hasattr(time, "pthread_getcpuclockid") and thread.ident:
+        return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    import psutil
+
+    # Without a clock per thread, take the process's, in steps that answering polls rarely crosses.
+    return float(round(sum(psutil.Process().cpu_times()[:2]) * 2))
+
+
+def look_up(state: State, watcher: Watcher, channels: set[Channel], slots: set[Slot]) -> None:
+    """Fill in how far the rank has come on `channels`, and the calls it made in `slots`."""
+    state.counts = {channel: watcher.counts.get(channel, 0) for channel in channels}
+    state.counts_at_start = {c: watcher.counts_at_start.get(c, 0) for c in channels}
+    calls = list(watcher.calls)
+    state.recent, state.step = calls[-12:], watcher.step
+    if slots:
+        calls += [flight.call for flight in list(watcher.flights.values())]
+        state.found = {call._slot: call for call in calls if call._slot in slots}
+
+
+def partial_names(watcher: Watcher, namespace: dict[str, object]) -> list[str]:
+    """The variables that unfinished calls may have half written."""
+    flights: list[Flight] = [*list(watcher.flights.values())]
+    flights += [flight for flight in list(watcher.waiting.values()) if flight]
+    flights = [flight for flight in flights if flight.call.end is None]
+    names = [
+        "the gradients" if "backward" in flight.call._via else ""
+        for flight in flights
+        if flight.call._via
+    ]
+    with tensors.plain_functions():
+        written = {_storage(t) for flight in flights for t in flight.outputs} - {0}
+        for name, value in list(namespace.items()) if written else ():
+            parts = value.values() if isinstance(value, dict) else value
+            items = list(parts)[:256] if isinstance(value, dict | list | tuple) else [value]  # type: ignore[call-overload]
+            if not name.startswith("_") and any(_storage(item) in written for item in items):
+                names.append(f"`{name}`")
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _storage(value: object) -> int:
+    if isinstance(value, torch.Tensor) and tensors.has_storage(value):
+        return value.untyped_storage().data_ptr()
+    return 0

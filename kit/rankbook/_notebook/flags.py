@@ -1,0 +1,55 @@
+"""The flags of the px magics."""
+
+import re
+from dataclasses import dataclass
+
+from IPython.core.error import UsageError
+
+_FLAG = re.compile(r"\s*(--[A-Za-z][\w-]*|-[A-Za-z](?![A-Za-z_]))")
+_TARGET = r"-?[\d:][-–\d:]*"
+_VALUES = {
+    "targets": re.compile(
+        rf"""[\s=]*((?:range)?[\[(][^\])]*[\])]|"[^"]*"|'[^']*'|{_TARGET}(?:\s*,\s*{_TARGET})*,?|\S+)"""
+    ),
+    "out": re.compile(r"[\s=]*([^\W\d]\w*)(?!\S)"),
+}
+_SHORT = {"-t": "--targets", "-o": "--out", "-b": "--block", "-a": "--noblock"}
+_SWITCHES = {
+    "--block": ("block", True),
+    "--noblock": ("block", False),
+    "--no-stream": ("stream", False),
+    **{f"--{name}": (name, True) for name in ("local", "show", "memory", "timeline")},
+}
+
+
+@dataclass
+class Flags:
+    targets: str | None = None
+    out: str | None = None
+    block: bool = True
+    stream: bool = True
+    local: bool = False
+    show: bool = False
+    memory: bool = False
+    timeline: bool = False
+
+
+def parse(line: str) -> tuple[Flags, str]:
+    """The flags at the start of a line, and the rest of it, which `%px` runs as it stands."""
+    flags = Flags()
+    while found := _FLAG.match(line):
+        flag = _SHORT.get(found[1].lower(), found[1].lower())
+        line = line[found.end() :]
+        if flag in _SWITCHES:
+            setattr(flags, *_SWITCHES[flag])
+        elif flag[2:] in _VALUES:
+            if not (value := _VALUES[flag[2:]].match(line)):
+                raise UsageError(f"{found[1]} needs {'a name' if flag == '--out' else 'ranks'}.")
+            setattr(flags, flag[2:], value[1])
+            line = line[value.end() :]
+        else:
+            raise UsageError(
+                f"rankbook's px magics have no flag {found[1]}. "
+                f"They take -t, -o, {', '.join(_SWITCHES)}."
+            )
+    return flags, line.strip()

@@ -1,0 +1,94 @@
+"""The px magics, which run cells on the current lab."""
+
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
+
+from rankbook import _arguments
+from rankbook._cluster.task import Task
+from rankbook._lab import Lab, current
+from rankbook._notebook.flags import Flags, parse
+from rankbook._output import CellView
+from rankbook._text import ranks_label
+
+
+@magics_class
+class PxMagics(Magics):
+    shell: Any
+    last: tuple[Lab, Task, Flags] | None = None
+
+    @no_var_expand
+    @line_cell_magic
+    def px(self, line: str, cell: str | None = None) -> None:
+        """Run a line or a cell on the ranks.
+
+        -t RANKS     only on these ranks: 0, or 0,2, or 1:3
+        -o NAME      keep the CellResult in this variable of the notebook
+        --show       draw the tensors before and after each collective
+        --memory     draw each rank's memory curves
+        --timeline   draw the calls on one clock
+        --noblock    return at once; %pxresult collects the result
+        --block      wait for the ranks (the default)
+        --no-stream  show output only when the cell has ended
+        --local      also run it in the notebook itself
+        """
+        flags, rest = parse(line)
+        if cell is not None and rest and not rest.startswith("#"):
+            raise UsageError(f"%%px does not understand {rest!r}. Code goes on the lines below.")
+        code = rest if cell is None else cell
+        lab = running_lab()
+        try:
+            ranks = _arguments.targets(flags.targets, lab.world_size)
+        except ValueError as error:
+            raise UsageError(f"-t {error}") from None
+        task = lab._send(code, ranks, block=flags.block, show=flags.show, memory=flags.memory)
+        self.last = lab, task, flags
+        if flags.out:
+            self.shell.user_ns[flags.out] = task.result
+        if flags.local:
+            self.shell.run_cell(code)
+        if flags.block:
+            self.pxresult()
+        else:
+            print(f"Sent to {ranks_label(ranks)}. %pxresult waits for the result.")
+
+    @line_magic
+    def pxresult(self, line: str = "") -> None:
+        """Wait for the last px cell if it is still running, and show its output."""
+        if line.strip():
+            raise UsageError(f"%pxresult takes no flags, so not {line.strip()!r}.")
+        if self.last is None:
+            raise UsageError("No px cell has run yet.")
+        lab, task, flags = self.last
+        lab._collect(task, CellView(flags.stream), timeline=flags.timeline)
+
+    @line_magic
+    def autopx(self, _line: str = "") -> None:
+        """Send every following cell to the ranks, until %autopx is run again."""
+        transformers = self.shell.input_transformers_cleanup
+        if _as_px in transformers:
+            transformers.remove(_as_px)
+            print("%autopx is off: cells run in the notebook.")
+        else:
+            running_lab()
+            transformers.append(_as_px)
+            print("%autopx is on: cells run on the ranks.")
+
+
+def _as_px(lines: list[str]) -> list[str]:
+    text = "".join(lines).strip()
+    if not text or text.startswith(("%%px", "%px")) or "%autopx" in map(str.strip, lines):
+        return lines
+    return ["%%px\n", *lines]
+
+
+def running_lab() -> Lab:
+    if lab := current():
+        return lab
+    raise UsageError("No lab is running. Start one with `lab = rankbook.start()`.")
+
+
+def activate(shell: Any) -> None:
+    """Make the px magics ours, also if ipyparallel has registered its own."""
+    shell.register_magics(shell.magics_manager.registry.get("PxMagics") or PxMagics)

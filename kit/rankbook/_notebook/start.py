@@ -1,0 +1,48 @@
+"""The one line that begins a notebook."""
+
+import sys
+from collections.abc import Iterable, Mapping
+
+from rankbook._lab import Lab, make_current
+
+
+def start(
+    ranks: int | None = None,
+    *,
+    backend: str | None = None,
+    device: str | None = None,
+    seed: int | None = None,
+    env: Mapping[str, object] | None = None,
+    watch: bool = True,
+    ignore: Iterable[str] = (),
+    preload: Iterable[str] = (),
+) -> Lab:
+    """Start ranks with a process group, in place of the last lab, and point `%%px` at them.
+
+    Args:
+        ranks: How many. The default is one per accelerator, or 4 CPU ranks with fewer than two.
+        backend: Such as "gloo" or "nccl". The default is the device's own.
+        device: A device type, such as "cpu" or "cuda".
+        seed: Rank r is seeded with `seed + r`. Without one, it is drawn and kept as `lab.seed`.
+        env: Environment variables for the ranks, on top of `os.environ`.
+        watch: False leaves torch untouched: no calls are recorded and no hang is diagnosed.
+        ignore: Warnings to turn off: "hazard", "nonfinite", "divergence" or "leak".
+        preload: Modules to import once for all ranks, such as "torch._dynamo".
+    """
+    # The last lab goes only once the new one is up, so that a mistake here loses nothing.
+    lab = Lab(
+        ranks,
+        backend=backend,
+        device=device,
+        seed=seed,
+        env=env,
+        watch=watch,
+        ignore=ignore,
+        preload=preload,
+    )
+    make_current(lab)
+    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+        from rankbook._notebook.magics import activate
+
+        activate(shell)
+    return lab

@@ -1,0 +1,206 @@
+"""Shows a cell's output: live while it runs, and in rank order once it has ended."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rankbook._cluster.task import Task
+from rankbook._diagnose.scene import alike
+from rankbook._protocol import Output
+from rankbook._records import FAILURES, CellResult
+from rankbook._text import ranks_label
+
+# Of one rank's text. `CellResult.stdout` keeps far more.
+MAX_LINES, MAX_LIVE_LINES, MAX_LINE_LENGTH = 400, 12, 2000
+
+Bundle = dict[str, Any]
+
+
+def notebook() -> Any:
+    """The IPython shell, if this process is a Jupyter kernel."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+def publish(bundle: Bundle, metadata: Bundle | None = None) -> None:
+    if shell := notebook():
+        shell.display_pub.publish(bundle, metadata)
+    elif "text/plain" in bundle:
+        print(bundle["text/plain"], flush=True)
+
+
+class Live:
+    """A piece of output that is rewritten in place, and appears only once it has content."""
+
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self.shown: Bundle = {}
+
+    def show(self, bundle: Bundle) -> None:
+        if bundle == self.shown or not notebook():
+            return
+        from IPython.display import display
+
+        self.shown = bundle
+        if self.handle is None:
+            self.handle = display(bundle, raw=True, display_id=True)
+        else:
+            # display() would skip an empty bundle.
+            transient = {"display_id": self.handle.display_id}
+            notebook().display_pub.publish(bundle, transient=transient, update=True)
+
+
+class CellView:
+    def __init__(self, stream: bool = True) -> None:
+        self.stream = stream
+        self.text, self.curve = Live(), Live()
+        self.written, self.output = 0, ""
+        self.drawn = time.monotonic()
+        self.status: list[str] = []
+        # Outside a notebook nothing can be rewritten: what has been printed, by rank.
+        self.printed: dict[int, list[Output]] = {}
+
+    def update(self, task: Task, status: list[str]) -> None:
+        now = time.monotonic()
+        if not notebook():
+            if status != self.status and status:
+                print("\n".join(status), file=sys.stderr, flush=True)
+            self.status = status
+            if self.stream and now > self.drawn + 2:
+                self.drawn = now
+                self._print({rank: each.items() for rank, each in task.transcripts.items()})
+            return
+        if self.stream and task.written != self.written:
+            self.written = task.written
+            outputs = {rank: each.items() for rank, each in task.transcripts.items()}
+            blocks = _blocks(outputs, MAX_LIVE_LINES)
+            self.output = "".join(value for _, value in blocks if isinstance(value, str))
+        heading = [f"After {now - task.began:.0f} s:"] if status else []
+        text = (self.output + "\n".join(heading + status)).rstrip()
+        self.text.show({"text/plain": text} if text else {})
+        if task.cell.memory and task.result.memory and now > self.drawn + 0.5:
+            from rankbook._figures.memory import memory_figure
+
+            self.curve.show(memory_figure(task.result)._repr_mimebundle_())
+            self.drawn = time.monotonic()
+
+    def _print(self, outputs: Mapping[int, list[Output]]) -> None:
+        fresh = {}
+        for rank, items in outputs.items():
+            seen = {id(value) for _, value in self.printed.get(rank, ())}
+            fresh[rank] = [item for item in items if id(item[1]) not in seen]
+            self.printed[rank] = items
+        for kind, value in _blocks(fresh, MAX_LINES):
+            if isinstance(value, str):
+                print(value, end="", file=getattr(sys, kind), flush=True)
+            else:
+                publish(value["data"], value["metadata"])
+
+    def clear(self) -> None:
+        self.text.show({})
+        self.curve.show({})
+
+    def finish(self, task: Task, *, timeline: bool = False, raising: bool = True) -> None:
+        """`raising` says that the failure's message is about to be shown by its exception."""
+        result = task.result
+        self.clear()
+        self._print(result._outputs)
+        if notebook():
+            for figure in _figures(task, timeline):
+                publish(figure._repr_mimebundle_())
+        _say_findings(result, raising)
+
+
+def _figures(task: Task, timeline: bool) -> list[Any]:
+    result, figures = task.result, []
+    if task.cell.show and (result.ok or any(call.after for call in result.calls)):
+        from rankbook._figures.collective import collective_figure
+
+        figures.append(collective_figure(result.calls))
+    if (task.cell.memory or task.out_of_memory) and result.memory:
+        from rankbook._figures.memory import memory_figure
+
+        figures.append(memory_figure(result))
+    if timeline:
+        from rankbook._figures.timeline import timeline_figure
+
+        figures.append(timeline_figure(result))
+    return figures
+
+
+def _say_findings(result: CellResult, raising: bool) -> None:
+    for finding in result.findings:
+        if finding.kind not in FAILURES:
+            off = f'To turn this warning off: rankbook.start(..., ignore=["{finding.kind}"])'
+            print(f"{finding.message}\n{off}", file=sys.stderr, flush=True)
+    if result.ok:
+        return
+    from rankbook._figures.grid import call_grid
+
+    if grid := call_grid(result):
+        publish(grid)
+    for finding in () if raising else result.findings:
+        if finding.kind in FAILURES:
+            print(finding.message, file=sys.stderr, flush=True)
+
+
+def _blocks(outputs: Mapping[int, list[Output]], max_lines: int) -> list[Output]:
+    """Labelled pieces in rank order, with what several ranks have in common given once."""
+    blocks: list[Output] = []
+    for stream in ("stdout", "stderr"):
+        pieces = {rank: _pieces(items, stream, max_lines) for rank, items in outputs.items()}
+        for ranks in alike({rank: repr(each) for rank, each in pieces.items() if each}).values():
+            label = f"[{ranks_label(ranks)}]"
+            first, *rest = pieces[ranks[0]]
+            if not isinstance(first, str):
+                rest = [f"{label}\n", first, *rest]
+            elif rest or first.count("\n") > 1:
+                rest = [f"{label}\n{first}", *rest]
+            else:
+                rest = [f"{label} {first}"]
+            blocks += [(stream if isinstance(piece, str) else "display", piece) for piece in rest]
+    return blocks
+
+
+def _pieces(items: list[Output], stream: str, max_lines: int) -> list[Any]:
+    """One rank's runs of text, and between them its rich displays, which go with stdout."""
+    pieces: list[Any] = []
+    for kind, value in items:
+        if kind == stream:
+            pieces.append(value)
+        elif kind == "clear":
+            pieces.clear()
+        elif stream != "stdout":
+            continue
+        elif kind == "skipped":
+            pieces.append(f"… {value:,} earlier characters left out …\n")
+        elif kind == "display" and {*value["data"]} == {"text/plain"} and not value["transient"]:
+            pieces.append(value["data"]["text/plain"] + "\n")
+        elif kind == "display":
+            pieces.append(value)
+        elif kind == "update":
+            same = [isinstance(p, dict) and p["transient"] == value["transient"] for p in pieces]
+            pieces = [value if match else p for p, match in zip(pieces, same, strict=True)]
+            pieces += [] if any(same) else [value]
+    merged: list[Any] = []
+    for piece in pieces:
+        if isinstance(piece, dict):
+            merged.append({"data": piece["data"], "metadata": piece["metadata"]})
+        elif merged and isinstance(merged[-1], list):
+            merged[-1].append(piece)
+        else:
+            merged.append([piece])
+    return [_tidy("".join(p), max_lines) if isinstance(p, list) else p for p in merged]
+
+
+def _tidy(text: str, max_lines: int) -> str:
+    """As a terminal would leave it, cut to size."""
+    lines = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    if len(lines) > max_lines:
+        head, tail = max_lines // 4, max_lines - max_lines // 4
+        left_out = f"… {len(lines) - max_lines:,} lines left out …"
+        lines = [*lines[:head], left_out, *lines[-tail:]]
+    lines = [line.rstrip("\r").rpartition("\r")[2].replace("\x1b[A", "") for line in lines]
+    cut = [line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]} …" for line in lines]
+    return "\n".join(cut) + "\n"

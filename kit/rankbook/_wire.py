@@ -1,0 +1,75 @@
+"""Pickling of users' values between the notebook and the ranks."""
+
+import io
+import pickle
+import sys
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+
+_device: ContextVar[Any] = ContextVar("device", default="cpu")
+
+
+def dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, protocol=5)
+    # cloudpickle gives functions from __main__ a fresh dict as their globals. Naming that dict
+    # here lets `loads` put `rank`, `dist` and the like into it.
+    shared = {"__name__": "__main__"}
+    pickler.globals_ref[id(vars(sys.modules["__main__"]))] = shared
+    pickler.dump((value, shared))
+    return buffer.getvalue()
+
+
+def loads(data: bytes, names: dict[str, Any] | None = None) -> Any:
+    """Tensors land on `names["device"]`, or the CPU, and functions see `names` as globals."""
+    token = _device.set(names["device"] if names else "cpu")
+    try:
+        value, shared = pickle.loads(data)
+    finally:
+        _device.reset(token)
+    shared.update(names or {})
+    return value
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """torch's own pickling would keep a tensor's device and send all the storage behind a view."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(value, torch.Tensor) or value.is_meta:
+            return super().reducer_override(value)
+        parameter = isinstance(value, torch.nn.Parameter)
+        data = value.detach()
+        if hasattr(data, "to_local"):
+            data = data.to_local()
+        if hasattr(data, "trigger_wait"):
+            data = data.trigger_wait()
+        if data.layout != torch.strided or data.is_quantized:
+            buffer = io.BytesIO()
+            torch.save(data, buffer)
+            return _load, (buffer.getvalue(),)
+        dense = torch.empty(data.shape, dtype=data.dtype, device="cpu").copy_(data)
+        raw = pickle.PickleBuffer(dense.view(-1).view(torch.uint8).numpy())
+        grad = value.grad if value.is_leaf else None
+        return _rebuild, (raw, data.dtype, tuple(data.shape), value.requires_grad, parameter, grad)
+
+
+def _rebuild(
+    raw: bytearray, dtype: Any, shape: tuple[int, ...], needs_grad: bool, parameter: bool, grad: Any
+) -> Any:
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype, device=_device.get())
+    if raw:
+        tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(raw, dtype=torch.uint8))
+    tensor = torch.nn.Parameter(tensor, needs_grad) if parameter else tensor
+    tensor.requires_grad_(needs_grad).grad = grad
+    return tensor
+
+
+def _load(data: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(data), map_location=_device.get())
