@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rankbook._cluster import limits
-from rankbook._cluster.cluster import Settings, forks
+from rankbook._cluster.cluster import forks
+from rankbook._protocol import Settings
 from rankbook._records import FAILURES, Kind
 from rankbook._text import ranks_label
 

@@ -19,6 +19,7 @@ from rankbook._cluster.task import Task
 from rankbook._output import CellView, Live, notebook
 from rankbook._protocol import CELL_PREFIX, Cell
 from rankbook._records import CellError, CellResult
+from rankbook._report.history import History
 from rankbook._text import plural, ranks_label
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class Lab:
 
     def _supervise(self) -> None:
         self._supervisor = Supervisor(self._cluster, vars(sys.modules["__main__"]))
+        self._history = History()
 
     @property
     def world_size(self) -> int:
@@ -143,18 +145,17 @@ class Lab:
         """Run `code` on the ranks `on`, or on all. Raises `CellError` if it fails, with `check`."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        task = self._send(code, on, show=show, memory=memory)
+        task = self._send(new_cell(code, show=show, memory=memory), on, timeout=timeout)
         return self._collect(task, CellView(), check=check, timeout=timeout)
 
-    def _send(self, code: str, on: Ranks, *, block: bool = True, **flags: bool) -> Task:
-        if not isinstance(code, str):
-            raise TypeError(f"A cell is a string of code, not a {type(code).__name__}.")
-        code = code.replace("\r\n", "\n").removeprefix("\ufeff")
-        scratch = flags.get("scratch")
-        cell = Cell(code, f"{CELL_PREFIX}{'' if scratch else f' {next(_cell_numbers)}'}>", **flags)
-        linecache.cache[cell.file] = len(code), None, code.splitlines(keepends=True), cell.file
+    def _send(
+        self, cell: Cell, on: Ranks, *, block: bool = True, timeout: float | None = None
+    ) -> Task:
+        lines = cell.code.splitlines(keepends=True)
+        linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
         task = self._submit("cell:run", (cell,), on, block)
-        if not scratch:
+        if not cell.scratch:
+            self._history.sent(cell, task.result, block=block, timeout=timeout)
             self._last = task
             self._last_shown = task if cell.show else self._last_shown
         return task
@@ -198,7 +199,8 @@ class Lab:
 
     def _scratch(self, code: str, *, show: bool = False, memory: bool = False) -> CellResult:
         """Run code silently, away from the user's variables and from `lab.show()`."""
-        return self._quietly(self._send(code, None, show=show, memory=memory, scratch=True)).result
+        cell = Cell(code, f"{CELL_PREFIX}>", show, memory, scratch=True)
+        return self._quietly(self._send(cell, None)).result
 
     def _call(self, function: str, *args: Any, on: Ranks = None) -> list[Any]:
         """Call `rankbook._engine.<module>:<function>` with each rank's namespace and `args`."""
@@ -229,6 +231,7 @@ class Lab:
                 f"`{name}` cannot be sent to the ranks: {error}. Make it in a %%px cell instead."
             ) from None
         self._call("values:push", name, data)
+        self._history.pushed(name, value)
 
     def show(self, name: str | None = None) -> Figure:
         """A tensor or a list of numbers across the ranks, or else the last `--show` cell."""
@@ -284,6 +287,38 @@ class Lab:
         self._check_alive()
         return _Text("\n".join(line[2:] for line in self._supervisor.stacks()))
 
+    def report(
+        self,
+        path: str | Path = "bug.ipynb",
+        *,
+        title: str | None = None,
+        expected: str | None = None,
+        include: Iterable[Any] = (),
+        verify: bool = False,
+        overwrite: bool = False,
+    ) -> str:
+        """Write a bug report: a notebook that replays, a plain script, and text for an issue.
+
+        `include` names local modules to carry along. `verify` runs the script under torchrun.
+        Returns an account of what was written, scrubbed and left out.
+        """
+        from rankbook._report.write import write_report
+
+        return _Text(
+            write_report(
+                self._history,
+                self._settings,
+                self._cluster.plan,
+                lambda function, *args: self._call(function, *args),
+                Path(path),
+                title=title,
+                expected=expected,
+                include=include,
+                verify=verify,
+                overwrite=overwrite,
+            )
+        )
+
     def restart(self) -> None:
         """Fresh ranks, with the same settings and seed and no variables."""
         self._last = self._last_shown = None
@@ -320,6 +355,13 @@ class Lab:
     def __repr__(self) -> str:
         state = ", stopped" if self._stopped else ""
         return f"<Lab: {plural(self.world_size, 'rank')} on {self.device}, {self.backend}{state}>"
+
+
+def new_cell(code: str, *, show: bool, memory: bool) -> Cell:
+    if not isinstance(code, str):
+        raise TypeError(f"A cell is a string of code, not a {type(code).__name__}.")
+    code = code.replace("\r\n", "\n").removeprefix("\ufeff")
+    return Cell(code, f"{CELL_PREFIX} {next(_cell_numbers)}>", show, memory)
 
 
 def _expression(name: object) -> str:

@@ -15,6 +15,20 @@ MAX_DISPLAYS = 100
 Output = tuple[str, Any]
 
 
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `start`, checked."""
+
+    ranks: int | None
+    backend: str | None
+    device: str | None
+    seed: int
+    env: dict[str, str]
+    watch: bool
+    ignore: tuple[str, ...]
+    preload: tuple[str, ...]
+
+
 class Frame(NamedTuple):
     file: str
     line: int
@@ -32,6 +46,15 @@ class Job(NamedTuple):
     place: tuple[str, list[str]]
 
 
+class Script(NamedTuple):
+    """How %pxrun runs a file. The cell's `code` is its source, and its `file` its absolute path."""
+
+    # The path as typed, then the arguments.
+    argv: tuple[str, ...]
+    # For a spawn-style script, such as "worker(rank, world_size)".
+    call: str = ""
+
+
 class Cell(NamedTuple):
     code: str
     file: str
@@ -39,6 +62,7 @@ class Cell(NamedTuple):
     memory: bool = False
     # Run in a throwaway namespace.
     scratch: bool = False
+    script: Script | None = None
 
 
 class Group(NamedTuple):

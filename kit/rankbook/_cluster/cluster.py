@@ -8,13 +8,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook import _devices
 from rankbook._cluster import limits
 from rankbook._cluster.helper import Helper
-from rankbook._protocol import CELL_PREFIX, Death, Frame, Group, Job, Outcome
+from rankbook._protocol import CELL_PREFIX, Death, Frame, Group, Job, Outcome, Settings
 
 if TYPE_CHECKING:
     from rankbook._cluster.link import Link
@@ -22,18 +21,6 @@ if TYPE_CHECKING:
 # A cold start from a network file system can take minutes.
 START_TIMEOUT = 600.0
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-
-
-@dataclass(frozen=True)
-class Settings:
-    ranks: int | None
-    backend: str | None
-    device: str | None
-    seed: int
-    env: dict[str, str]
-    watch: bool
-    ignore: tuple[str, ...]
-    preload: tuple[str, ...]
 
 
 class Reply(NamedTuple):

@@ -7,7 +7,7 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 
 from rankbook import _arguments
 from rankbook._cluster.task import Task
-from rankbook._lab import Lab, current
+from rankbook._lab import Lab, current, new_cell
 from rankbook._notebook.flags import Flags, parse
 from rankbook._output import CellView
 from rankbook._text import ranks_label
@@ -42,7 +42,7 @@ class PxMagics(Magics):
             ranks = _arguments.targets(flags.targets, lab.world_size)
         except ValueError as error:
             raise UsageError(f"-t {error}") from None
-        task = lab._send(code, ranks, block=flags.block, show=flags.show, memory=flags.memory)
+        task = lab._send(new_cell(code, show=flags.show, memory=flags.memory), ranks, block=flags.block)
         self.last = lab, task, flags
         if flags.out:
             self.shell.user_ns[flags.out] = task.result

@@ -1,0 +1,1 @@
+"""The bug report format: what is kept, scrubbing, writing and reading."""
