@@ -65,6 +65,7 @@ class Op:
     # The output is made of one part from each rank.
     joins: bool = False
     has_data: bool = True
+    takes_complex: bool = True
     min_ranks: int = 1
 
     @property
@@ -161,6 +162,7 @@ _TABLE = (
         bus_factor=lambda p: (p - 1) / p,
         root="dst",
         joins=True,
+        takes_complex=False,
     ),
     Op(
         "all_gather",

@@ -1,0 +1,96 @@
+"""Runs the explorer's choice on real ranks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from IPython.utils.capture import capture_output
+
+from rankbook._figures.collective import collective_figure
+from rankbook._figures.memory import memory_figure
+from rankbook._figures.theme import Figure
+from rankbook._lab import Lab, current
+from rankbook._notebook.explorer_check import Check, check_code, read_check
+from rankbook._notebook.explorer_choice import Choice, ChoiceError
+from rankbook._ops import OPS
+from rankbook._records import FAILURES, CellResult
+from rankbook._text import plural, ranks_label
+
+
+class Outcome(NamedTuple):
+    ok: bool
+    verdict: str
+    figure: Figure
+    memory: Figure
+
+
+class Labs:
+    """The user's lab where it fits the choice, and otherwise a private one."""
+
+    def __init__(self) -> None:
+        self.private: Lab | None = None
+
+    def find(self, ranks: int, device: str, backend: str) -> Lab | None:
+        for lab in (current(), self.private):
+            if lab and (lab.world_size, lab.device, lab.backend) == (ranks, device, backend):
+                return lab
+        return None
+
+    def get(self, ranks: int, device: str, backend: str) -> Lab:
+        lab = self.find(ranks, device, backend)
+        if lab is not self.private:
+            self.release()
+        if lab is None:
+            # What a widget's callback displays would end up in JupyterLab's log.
+            with capture_output():
+                lab = self.private = Lab(ranks, backend=backend, device=device)
+        return lab
+
+    def release(self) -> None:
+        lab, self.private = self.private, None
+        if lab:
+            lab.stop()
+
+
+def run(lab: Lab, choice: Choice) -> Outcome:
+    result = lab._scratch(f"{choice.code()}\n{check_code(choice)}", show=True, memory=True)
+    if not result.ok:
+        raise ChoiceError(_failure(lab, choice, result))
+    checks = {rank: read_check(text) for rank, text in result.stdout.items()}
+    # Later iterations repeat the first. Its parts are drawn joined, so the title names the whole.
+    first = {
+        call.rank: replace(call, shape=choice.shape, _splits=None, line=0)
+        for call in reversed(result.calls)
+    }
+    # What the check allocates is not the op's doing.
+    memory = {
+        rank: [sample for sample in samples if sample.time <= checks[rank].time]
+        for rank, samples in result.memory.items()
+    }
+    return Outcome(
+        *_verdict(choice, result, checks),
+        collective_figure([first[rank] for rank in sorted(first)], dim=choice.dim),
+        memory_figure(replace(result, memory=memory, _largest={})),
+    )
+
+
+def _failure(lab: Lab, choice: Choice, result: CellResult) -> str:
+    message = next(finding.message for finding in result.findings if finding.kind in FAILURES)
+    return f"{choice.op} with {lab.backend}: {message.splitlines()[0]}"
+
+
+def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:
+    if not OPS[choice.op].has_data:
+        last = max(call.start for call in result.calls)
+        if early := [rank for rank, check in checks.items() if check.time < last]:
+            return False, f"Not as expected: {ranks_label(early)} left before the last arrived."
+        return True, "As expected: no rank left before the last arrived."
+    if wrong := [rank for rank, check in checks.items() if check.wrong]:
+        count = plural(sum(check.wrong for check in checks.values()), "element")
+        return False, f"Differs from the expected result in {count} on {ranks_label(wrong)}."
+    where = ranks_label(rank for rank, check in checks.items() if check.compared)
+    if overflowed := sum(check.overflowed for check in checks.values()):
+        count = plural(overflowed, "element")
+        return False, f"{choice.dtype} overflowed in {count} on {where}: try a wider dtype."
+    return True, f"Equals the expected result on {where}."

@@ -1,0 +1,182 @@
+import pytest
+import torch
+
+import rankbook
+from rankbook._lab import current
+from rankbook._notebook import explorer as module
+from rankbook._notebook.explorer_check import compare
+from rankbook._notebook.explorer_choice import DTYPES, FILLS, Choice, ChoiceError, parse_shape
+from rankbook._ops import OPS
+
+
+@pytest.fixture(scope="module")
+def own_lab():
+    """The lab that the explorer starts when none runs."""
+    if running := current():
+        running.stop()
+    rankbook.explore(ranks=2, device="cpu").close()
+    with current() as lab:
+        yield lab
+
+
+@pytest.fixture
+def explore(own_lab):
+    made = []
+
+    def explore(**values):
+        made.append(rankbook.explore(**values))
+        return made[-1]
+
+    yield explore
+    for explorer in made:
+        explorer.close()
+
+
+def numbers(explorer):
+    return " ".join(explorer.outcome.figure.data[0].text)
+
+
+def visible(explorer):
+    return {name for name, control in explorer.controls.items() if control.layout.display is None}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2,3", "2x3", "2 X 3", "2×3", "(2, 3)", "[2, 3]", " 2 3 ", "(2,3,)", "torch.Size([2, 3])"],
+)
+def test_shapes_as_people_type_them(text):
+    assert parse_shape(text) == (2, 3)
+
+
+@pytest.mark.parametrize("text", ["", "two", "2,,3", "-1", "2.5", "(2, 3", "2x", "0", "1," * 9])
+def test_what_is_not_a_shape(text):
+    with pytest.raises(ChoiceError):
+        parse_shape(text)
+
+
+def test_a_change_runs_and_redraws(explore):
+    explorer = explore(shape=2)
+    assert numbers(explorer) == "0 1 2 4 2 3 2 4"
+    explorer.controls["op"].value = "all_gather"
+    explorer.controls["shape"].value = "2x1"
+    explorer.controls["dim"].value = 1
+    assert numbers(explorer) == "0 1 0 2 1 3 2 3 0 2 1 3"
+    assert explorer.message == "✓ Equals the expected result on ranks 0, 1."
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_op_is_as_expected_and_its_code_runs_in_a_cell(explore, own_lab, op):
+    explorer = explore(op=op, shape=(2, 4), dim=-1, root=1, async_op=True, iterations=2)
+    assert explorer.message.startswith("✓")
+    assert "rankbook" not in explorer.code
+    assert own_lab.run(explorer.code).ok
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_and_fill(explore, dtype):
+    for fill in FILLS:
+        explorer = explore(dtype=dtype, fill=fill, shape=(3, 100))
+        assert explorer.message.startswith("✓")
+        assert f"({dtype}[3, 100]" in explorer.outcome.figure.layout.title.text
+
+
+def test_arguments_as_people_type_them(explore):
+    explorer = explore(
+        backend=" GLOO",
+        op="AllReduce",
+        shape=(),
+        dtype=torch.int32,
+        reduce_op=torch.distributed.ReduceOp.MAX,
+    )
+    assert explorer.outcome.figure.layout.title.text == "all_reduce(int32[], MAX)"
+    with pytest.raises(ValueError, match=r"no dtype 'float31'\. Choose from float32"):
+        explore(dtype="float31")
+
+
+def test_only_the_controls_that_apply_are_shown(explore):
+    explorer = explore(op="barrier")
+    always = visible(explorer)
+    assert always == {"backend", "op", "ranks", "async_op", "iterations"}
+    explorer.controls["op"].value = "gather"
+    assert visible(explorer) - always == {"shape", "dtype", "fill", "root", "dim"}
+    explorer.controls["op"].value = "all_reduce"
+    assert visible(explorer) - always == {"shape", "dtype", "fill", "reduce_op"}
+
+
+@pytest.mark.parametrize(
+    ("values", "sentence"),
+    [
+        (
+            {"op": "scatter", "shape": 5},
+            "splits dim 0 among 2 ranks, but its size is 5: try 4 or 6.",
+        ),
+        ({"op": "gather", "dim": 1}, "Shape [8] has no dim 1"),
+        ({"op": "gather", "shape": ()}, "a scalar has none"),
+        ({"op": "reduce", "root": 2}, "There is no rank 2"),
+        ({"op": "send", "ranks": 1}, "needs at least 2 ranks"),
+        ({"shape": "<b>"}, "'<b>' is not a shape"),
+        ({"shape": "99999x99999"}, "try at most 4,194,304"),
+        ({"reduce_op": "band"}, "not on float32"),
+        ({"reduce_op": "avg", "dtype": "int32"}, "An average does not fit"),
+        ({"reduce_op": "max", "dtype": "complex64"}, "no MAX of complex"),
+        ({"op": "gather", "dtype": "complex64"}, "does not take complex"),
+        ({"iterations": 0}, "from 1 to 1000"),
+    ],
+)
+def test_an_impossible_choice_gets_a_sentence(explore, values, sentence):
+    explorer = explore(**values)
+    assert sentence in explorer.message
+    assert explorer.outcome is None
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="nccl may run here")
+def test_a_backend_that_cannot_run_is_listed_with_the_reason(explore):
+    explorer = explore(backend="NCCL")
+    backend = explorer.controls["backend"]
+    assert "torch sees no cuda device" in backend.label
+    assert explorer.message.startswith("nccl on cuda cannot run here: torch sees no cuda device")
+    backend.index = 0
+    assert explorer.outcome.ok
+
+
+def test_a_failure_on_the_ranks_gets_a_sentence(explore, monkeypatch):
+    explorer = explore()
+    with monkeypatch.context() as patch:
+        patch.setattr(Choice, "tensor_code", lambda self: "torch.ones(2, dtype=torch.int16)")
+        explorer.controls["shape"].value = "2"
+    assert explorer.message.startswith("all_reduce with gloo: ")
+    assert "RuntimeError: Invalid scalar type" in explorer.message
+    explorer.controls["shape"].value = "3"
+    assert explorer.outcome.ok
+
+
+def test_a_wrong_result_is_marked(explore, monkeypatch):
+    code = Choice.code
+    monkeypatch.setattr(Choice, "code", lambda self: code(self) + "\nx[-1] += 1000 * rank")
+    explorer = explore(shape=5000)
+    assert explorer.message == "✗ Differs from the expected result in 1 element on rank 1."
+
+
+def test_an_overflow_is_told_from_a_wrong_result(explore):
+    assert "float16 overflowed" in explore(dtype="float16", reduce_op="product", shape=300).message
+    nans = torch.full((8,), torch.nan)
+    assert compare(Choice(), 0, "cpu", nans) == (8, 8, 0)
+
+
+def test_the_memory_curve_holds_the_code_shown_and_not_the_check(explore):
+    curves = explore(shape=(512, 512), iterations=3).outcome.memory.data
+    peak = next(curve for curve in curves if curve.name == "rank 0 max allocated")
+    assert "MiB" in peak.hovertemplate
+    assert 1 <= max(peak.y) < 3
+
+
+def test_the_user_s_lab_is_left_alone(explore, own_lab):
+    own_lab.run("x = 'mine'; state = torch.get_rng_state()")
+    explorer = explore(fill="random")
+    explorer.controls["ranks"].value = 3
+    assert explorer.message == "✓ Equals the expected result on ranks 0–2."
+    assert module._labs.private.world_size == 3
+    explorer.controls["ranks"].value = 2
+    assert module._labs.private is None
+    assert current() is own_lab
+    own_lab.run("assert x == 'mine' and torch.equal(state, torch.get_rng_state())")
