@@ -101,6 +101,7 @@ class Lab:
     def _supervise(self) -> None:
         self._supervisor = Supervisor(self._cluster, vars(sys.modules["__main__"]))
         self._history = History()
+        self._failed: CellResult | None = None
 
     @property
     def world_size(self) -> int:
@@ -152,7 +153,8 @@ class Lab:
         self, cell: Cell, on: Ranks, *, block: bool = True, timeout: float | None = None
     ) -> Task:
         lines = cell.code.splitlines(keepends=True)
-        linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
+        if cell.script is None:
+            linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
         task = self._submit("cell:run", (cell,), on, block)
         if not cell.scratch:
             self._history.sent(cell, task.result, block=block, timeout=timeout)
@@ -186,6 +188,8 @@ class Lab:
         if not task.done:
             self._check_alive()
             self._supervisor.wait(task, timeout, view.update)
+        if not task.result.ok:
+            self._failed = task.result
         view.finish(task, timeline=timeline, raising=check)
         if check and not task.result.ok:
             raise CellError(task.result)
@@ -287,6 +291,14 @@ class Lab:
         self._check_alive()
         return _Text("\n".join(line[2:] for line in self._supervisor.stacks()))
 
+    def release(self) -> None:
+        """Let go of the frames in which the ranks last stopped, and of their locals."""
+        self._call("jobs:release")
+
+    def _complete(self, text: str) -> list[str]:
+        answers = self._supervisor.query("complete", text)
+        return sorted({name for names in answers.values() for name in names})
+
     def report(
         self,
         path: str | Path = "bug.ipynb",
@@ -351,6 +363,15 @@ class Lab:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from rankbook._figures.roster import roster
+
+        if self._cluster.lost:
+            return {}
+        vitals, alive = self._supervisor.query("vitals"), self._cluster.engines
+        title = f"{plural(self.world_size, 'rank')} with {self.backend}, seed {self.seed}"
+        return roster(title, self._cluster.plan.devices, vitals, alive)
 
     def __repr__(self) -> str:
         state = ", stopped" if self._stopped else ""

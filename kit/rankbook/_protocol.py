@@ -120,6 +120,22 @@ class Replica(NamedTuple):
     checksums: dict[str, int]
 
 
+class Prompt(NamedTuple):
+    """A debugger's request for a line, and what it has printed since the last."""
+
+    number: int
+    text: str
+
+
+class Vitals(NamedTuple):
+    machine: str
+    pid: int
+    busy: bool
+    # Allocated on an accelerator, and the process's own pages on a CPU.
+    memory: int
+    groups: list[Group]
+
+
 @dataclass
 class State:
     """A rank's answer to 'where are you?'."""
@@ -146,6 +162,7 @@ class State:
     step: int = 0
     outputs: list[Output] = field(default_factory=list)
     memory: list[MemorySample] = field(default_factory=list)
+    prompt: Prompt | None = None
 
 
 @dataclass
@@ -154,6 +171,8 @@ class Outcome:
 
     job: int
     value: Any = None
+    # Locals of stopped frames have been lent to the namespace.
+    lent: bool = False
     raised: Raised | None = None
     stopped: bool = False
     # The groups can no longer be trusted, or are gone.

@@ -75,5 +75,6 @@ def line_label(file: str, line: int, cell: str = "") -> str:
     if not line:
         return ""
     place = f"line {line}" if file == cell else f"{file_label(file)}, line {line}"
+    linecache.checkcache(file)
     source = linecache.getline(file, line).strip()
     return f"{place}: {source if len(source) <= 100 else source[:99] + '…'}" if source else place

@@ -161,7 +161,7 @@ class Cluster:
 
     def connect(self, subgroups: list[Group], count: int) -> list[str]:
         """Have every rank build its groups. Returns their remarks for the user."""
-        job = Job(next(self.tokens), "agent:connect", (next(self._epochs), subgroups, count), place())
+        job = Job(next(self.tokens), "jobs:connect", (next(self._epochs), subgroups, count), place())
         outcomes: dict[int, Outcome] = self.ask(self.ranks, "submit", job, timeout=120)
         self.watching = outcomes[0].value[0]
         return sorted({remark for outcome in outcomes.values() for remark in outcome.value[1]})
@@ -189,18 +189,28 @@ class Cluster:
         return replies
 
     def ask(
-        self, ranks: Collection[int], name: str, *args: Any, timeout: float, repeat: float = 0
+        self,
+        ranks: Collection[int],
+        name: str,
+        *args: Any,
+        timeout: float,
+        repeat: float = 0,
+        strict: bool = True,
     ) -> dict[int, Any]:
-        """Send a request and await every answer. Any failure is a ClusterError."""
+        """Send a request and await every answer. If `strict`, any failure is a ClusterError."""
         token, answers = -next(self.tokens), {}
         deadline, again = time.monotonic() + timeout, 0.0
         while missing := [rank for rank in ranks if rank not in answers]:
+            if time.monotonic() > deadline:
+                if not strict:
+                    break
+                raise ClusterError(f"Rank {missing[0]} did not answer within {timeout:.0f} s.")
             if time.monotonic() >= again:
                 self.send(missing, name, *args, token=token)
                 again = time.monotonic() + (repeat or timeout)
             self._pump(repeat or 0.1)
             for reply in self._inbox:
-                if reply.name == "died" and reply.rank in ranks:
+                if strict and reply.name == "died" and reply.rank in ranks:
                     written = reply.value[1]["stderr"][-4000:]
                     raise ClusterError(f"Rank {reply.rank} ended unexpectedly.\n{written}".strip())
                 if reply.token == token:
@@ -208,8 +218,6 @@ class Cluster:
                     if raised := getattr(reply.value, "raised", None):
                         raise ClusterError(f"Rank {reply.rank} could not join: {raised.text}")
             self._inbox = [reply for reply in self._inbox if reply.token != token]
-            if time.monotonic() > deadline:
-                raise ClusterError(f"Rank {missing[0]} did not answer within {timeout:.0f} s.")
         return answers
 
     def stop(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rankbook._cluster import recovery
 from rankbook._cluster.cluster import Cluster, place
+from rankbook._cluster.keyboard import Keyboard
 from rankbook._cluster.survey import Survey
 from rankbook._cluster.task import Task
 from rankbook._diagnose import failures, stalls, waiting
@@ -19,7 +20,7 @@ from rankbook._text import file_label, ranks_label
 
 # All in seconds. When a wait is first mentioned, and when every rank's stack is added to that.
 SLOW, LONG = 3.0, 20.0
-# How long a mismatch waits for the other members, who decide which side is the odd one.
+# How long a certain failure waits for the other ranks to come to a stop.
 QUORUM = 1.2
 # How long a rank may take to stop, when it is blocked in a call or nobody is there to interrupt.
 GRACE = 5.0
@@ -32,6 +33,7 @@ class Supervisor:
     def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
         self.cluster, self.notebook_names = cluster, notebook_names
         self.survey = Survey(cluster)
+        self.keyboard = Keyboard(cluster)
         self.tasks: list[Task] = []
         self.deaths: dict[int, Death] = {}
         self.partial: dict[int, list[str]] = {}
@@ -71,14 +73,30 @@ class Supervisor:
                         self._halt(task, f"Stopped at the timeout of {timeout:g} s.", listen, GRACE)
                     elif self.survey.advance():
                         self._judge(task, listen)
+                        deadline += self._serve_debuggers()
                 # Lets another thread's `stacks` have the lock.
                 time.sleep(0)
+
+    def _serve_debuggers(self) -> float:
+        """Returns the seconds spent at a prompt, which do not count against a timeout."""
+        began = time.monotonic()
+        try:
+            self.keyboard.serve(self.survey.states)
+        except KeyboardInterrupt:
+            self.interrupts += 1
+        return time.monotonic() - began
 
     def stacks(self) -> list[str]:
         with self.lock:
             self._look()
             task = self.tasks[-1] if self.tasks else None
             return failures.stacks(self._scene(task), self.cluster.ranks)
+
+    def query(self, name: str, *args: Any) -> dict[int, Any]:
+        """Ask the ranks something that their control threads answer. Silent ones are left out."""
+        with self.lock:
+            self._receive(0)
+            return self.cluster.ask(list(self.cluster.engines), name, *args, timeout=1, strict=False)
 
     def _look(self) -> None:
         """Two rounds: the second asks about the calls that the first found ranks blocked in."""
@@ -100,7 +118,7 @@ class Supervisor:
                 for task in self.tasks:
                     if task.job.id == value.job and rank not in task.outcomes:
                         task.note(rank, value)
-            elif name == "stop" and value:
+            elif name == "brace":
                 self.partial[rank] = value
             elif name == "died":
                 self._mourn(rank, *value)
@@ -145,6 +163,7 @@ class Supervisor:
                 continue
             outcomes = task.outcomes.values()
             raised = any(outcome.raised for outcome in outcomes)
+            self.survey.restart()
             if self.deaths or any(o.broken or (raised and o.unfinished) for o in outcomes):
                 self._fail([task], self._scene(task))
                 continue
@@ -160,28 +179,32 @@ class Supervisor:
         # While the notebook waits for this task it sends nothing, so an idle rank stays idle. A
         # --noblock cell that holds up no rank of this task may yet be helped by a later cell.
         awaited = self._running([task, *(other for other in self.tasks if other.troubled)])
-        scene = self._scene(task, stuck)
         if not awaited & {*stuck} or not self._has_quorum(stuck, still):
-            lines = stalls.slow(scene, time.time(), SLOW)
-            if lines and stalls.slow(scene, time.time(), LONG):
-                lines += ["Where each rank is:", *failures.stacks(scene, self.cluster.ranks)]
-            if scene.raised or scene.deaths:
-                scene.stuck = {}
-                lines = [failures.diagnose(scene)[0][0].message.splitlines()[0], *lines]
-            listen(task, lines)
+            listen(task, self._status(self._scene(task)))
             return
+        # The cell is lost, so those who have only just come to a stop are counted in.
+        resting = {rank for rank, state in states.items() if not state.active}
+        stuck |= waiting.stuck(states, resting, self.deaths)
         jobs = {states[rank].job for rank in stuck}
         culprits = [other for other in self.tasks if other.job.id in jobs or other.troubled]
         self._fail(culprits, self._scene(culprits[0], stuck), listen=listen)
 
     def _has_quorum(self, stuck: Collection[int], still: set[int]) -> bool:
-        states = self.survey.states
-        for rank, state in states.items():
-            if state.held and self.survey.still_for(rank) < QUORUM:
-                late = {*waiting.parties(state.held)} - {*stalls.arrived(states, state.held)}
-                if rank not in stuck or late - still:
-                    return False
-        return True
+        """Ranks that are still on their way get a moment: they decide who the odd ones are."""
+        settled = {*self.cluster.engines} <= still
+        return settled or max(map(self.survey.still_for, stuck)) >= QUORUM
+
+    def _status(self, scene: Scene) -> list[str]:
+        if any(state.prompt for state in scene.states.values()):
+            return []
+        now = time.time()
+        lines = stalls.slow(scene, now, SLOW)
+        if lines and stalls.slow(scene, now, LONG):
+            lines += ["Where each rank is:", *failures.stacks(scene, self.cluster.ranks)]
+        if any(now > raised.time + SLOW for raised in scene.raised.values()):
+            cause = failures.diagnose(scene)[0][0].message.splitlines()[0]
+            lines = [cause, "The other ranks are running on.", *lines]
+        return lines
 
     def _halt(self, task: Task, reason: str, listen: Listener, grace: float | None) -> None:
         self.interrupts = 0
@@ -212,7 +235,8 @@ class Supervisor:
         if abandoned:
             remarks.append(f"{ranks_label(abandoned).capitalize()} did not stop in time.")
         if gone or any(o.broken or o.unfinished or (o.stopped and o.calls) for o in outcomes):
-            cut = {rank: self.partial.get(rank, []) for rank in {*blocked, *self.partial}}
+            cut = {rank: self.partial.get(rank, []) for rank in blocked}
+            cut |= {rank: names for rank, names in self.partial.items() if names}
             remarks.append(recovery.recover(self.cluster, gone, cut))
         else:
             self.cluster.send(self.cluster.ranks, "resume")
@@ -236,7 +260,10 @@ class Supervisor:
         grace: float | None,
     ) -> set[int]:
         """Stop every job. Returns the ranks that had to be killed for that."""
+        self.cluster.send(self.cluster.ranks, "brace")
         began, sent = time.monotonic(), 0.0
+        while {*self.cluster.engines} - {*self.partial} and time.monotonic() < began + 0.5:
+            self._receive(0.05)
         freeing = GRACE if recovery.in_place(self.cluster) else 0.5
         while running := self._running(self.tasks):
             now = time.monotonic()
@@ -302,7 +329,7 @@ def _ending(rank: int, scene: Scene) -> str:
     if rank in scene.deaths:
         return "died"
     if rank in scene.raised:
-        return "raised"
+        return "cut off" if scene.raised[rank].transport and scene.deaths else "raised"
     if rank in scene.running:
         return "stopped"
     return "finished" if rank in scene.sent_to else "not sent"

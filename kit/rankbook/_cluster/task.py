@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rankbook._diagnose import silent
 from rankbook._diagnose.leak import find_leaks
@@ -44,6 +45,8 @@ class Task:
 
     def complete(self, failures: list[Finding], ignore: tuple[str, ...]) -> None:
         result, file = self.result, self.cell.file
+        # Several tasks may share a failure, and each adds its own last lines.
+        failures = [replace(failure) for failure in failures]
         outcomes = dict(sorted(self.outcomes.items()))
         for rank in self.ranks:
             outputs = result._outputs[rank] = self.transcripts[rank].items()
@@ -66,6 +69,13 @@ class Task:
             warnings += find_leaks(
                 samples, capacity=capacity, largest=result._largest, cell=file, exact=exact
             )
+        if failures and self.cell.script and any(o.lent for o in outcomes.values()):
+            failures[-1].message += (
+                "\nThe locals of the script's functions can be used in %%px cells until "
+                "lab.release(), and %pxdebug opens a debugger."
+            )
+        if failures and self.cell.file and not self.cell.scratch:
+            failures[-1].message += '\nTo write a bug report: lab.report("bug.ipynb")'
         result.findings = failures + [found for found in warnings if found.kind not in ignore]
         result.ok = not any(finding.kind in FAILURES for finding in result.findings)
         self.done = True

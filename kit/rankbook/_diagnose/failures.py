@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from rankbook._diagnose import stalls, waiting
 from rankbook._diagnose.scene import Scene, agree, alike, innermost, step_remark
-from rankbook._protocol import Death, Frame, Raised
+from rankbook._protocol import Frame
 from rankbook._records import Call, Finding, Kind
 from rankbook._text import call_label, ranks_label
 
@@ -34,28 +34,24 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
     # gloo tells a dead rank's peers with an error of their own.
     own = {r: e for r, e in scene.raised.items() if not (e.transport and scene.deaths)}
     own = {r: e for r, e in own.items() if not e.transport} or own
-    findings = [
-        _crash(scene, ranks, scene.deaths[ranks[0]])
-        for ranks in alike({r: (d.code, *d.stack) for r, d in scene.deaths.items()}).values()
-    ]
-    same = alike({r: (_ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
-    by_time = sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks))
-    findings += [_error(scene, ranks, own[ranks[0]]) for ranks in by_time]
-
-    marked = list(scene.stuck.values())
     abandoned = _waiting_on(scene, {*scene.deaths, *scene.raised})
-    if findings:
-        notes = _left_waiting(scene, abandoned)
-        if cut_off := sorted({*scene.raised} - {*own}):
-            where = scene.line(innermost(scene.raised[cut_off[0]].frames))
-            notes.append(f"  {ranks_label(cut_off)} then lost the connection, {where}".rstrip(", "))
-        findings[0].message = "\n".join([findings[0].message, *notes])
+    effects = _left_waiting(scene, abandoned)
+    if cut_off := sorted({*scene.raised} - {*own}):
+        where = scene.line(innermost(scene.raised[cut_off[0]].frames))
+        effects.append(f"  {ranks_label(cut_off)} then lost the connection, {where}".rstrip(", "))
+
+    findings: list[Finding] = []
+    for ranks in alike({r: (d.code, *d.stack) for r, d in scene.deaths.items()}).values():
+        findings.append(_crash(scene, ranks, [] if findings else effects))
+    same = alike({r: (_ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
+    for ranks in sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks)):
+        findings.append(_error(scene, ranks, [] if findings else effects))
     if held := next(filter(None, (scene.states[rank].held for rank in scene.stuck)), None):
         finding, calls = stalls.mismatch(scene, held)
         return [*findings, finding], calls
     if rest := {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}:
         findings.append(stalls.hang(scene, rest))
-    return findings, marked
+    return findings, list(scene.stuck.values())
 
 
 def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
@@ -79,7 +75,8 @@ def _left_waiting(scene: Scene, calls: Mapping[int, Call]) -> list[str]:
     ]
 
 
-def _error(scene: Scene, ranks: list[int], raised: Raised) -> Finding:
+def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
+    raised = scene.raised[ranks[0]]
     first, *rest = raised.text.splitlines()
     lines = [f"Error on {ranks_label(ranks)}: {first}", *(f"  {line}" for line in rest)]
     lines += [f"  {line}" for line in scene.stack(raised.frames)]
@@ -88,7 +85,7 @@ def _error(scene: Scene, ranks: list[int], raised: Raised) -> Finding:
         lines.append(f"  after {cause.text}")
         lines += [f"    {line}" for line in scene.stack(cause.frames)]
         cause = cause.cause
-    lines += step_remark([raised.step])
+    lines += [*effects, *step_remark([raised.step])]
     lines += [hint for text, hint in _ERROR_HINTS.items() if text in raised.text]
     if raised.name and raised.name in scene.notebook_names:
         lines.append(
@@ -98,8 +95,8 @@ def _error(scene: Scene, ranks: list[int], raised: Raised) -> Finding:
     return _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)
 
 
-def _crash(scene: Scene, ranks: list[int], death: Death) -> Finding:
-    hint = None
+def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
+    death, hint = scene.deaths[ranks[0]], None
     if death.code < 0:
         names = {int(member): member.name for member in signal.Signals}
         name = names.get(-death.code, "a signal")
@@ -110,6 +107,7 @@ def _crash(scene: Scene, ranks: list[int], death: Death) -> Finding:
     if death.stack:
         lines.append("  last seen at" if death.stale else "  the last line of Python was")
         lines += [f"    {line}" for line in scene.stack(death.stack)]
+    lines += effects
     lines += step_remark(scene.states[rank].step for rank in ranks if rank in scene.states)
     return _finding(Kind.CRASH, scene, ranks, innermost(death.stack), [*lines, *filter(None, [hint])])
 

@@ -11,7 +11,9 @@ import dataclasses
 import getpass
 import importlib
 import os
+import rlcompleter
 import signal
+import socket
 import sys
 import threading
 import time
@@ -19,11 +21,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import psutil
 import torch
 import torch.distributed as dist
 from tornado.ioloop import IOLoop
 
 from rankbook._engine import errors, internals, stacks, whereabouts
+from rankbook._engine.debugger import Console
+from rankbook._engine.frames import Frames
 from rankbook._engine.groups import Groups
 from rankbook._engine.hazards import Hazards
 from rankbook._engine.internals import tensors
@@ -31,9 +36,10 @@ from rankbook._engine.memory import Sampler
 from rankbook._engine.models import Models
 from rankbook._engine.nonfinite import Nonfinites
 from rankbook._engine.output import Capture
+from rankbook._engine.reloading import LocalModules
 from rankbook._engine.timing import DeviceClock
 from rankbook._engine.watcher import Stopped, Watcher
-from rankbook._protocol import Group, Job, Outcome, Raised, State
+from rankbook._protocol import Group, Job, Outcome, Raised, State, Vitals
 from rankbook._records import Channel, Slot
 
 Reply = Callable[[Outcome], None]
@@ -71,6 +77,10 @@ class Agent:
             self.nonfinites = None if "nonfinite" in self.ignore else Nonfinites()
             self.clock = None if self.device.type == "cpu" else DeviceClock(self.device)
             watcher.observers += filter(None, (self.clock, self.nonfinites, self.hazards))
+        self.frames = Frames(self.namespace, set(self.names))
+        self.modules = LocalModules()
+        self.console = Console(watcher.stopping)
+        self.answer = self.console.answer
         builtins.input = getpass.getpass = _refuse_input
 
     def submit(self, job: Job, reply: Reply) -> None:
@@ -94,28 +104,49 @@ class Agent:
         on_stream = self.clock.unfinished() if self.clock else []
         whereabouts.locate(state, self.watcher, on_stream, job is not None)
         whereabouts.look_up(state, self.watcher, channels, slots)
+        state.prompt = self.console.prompt
+        state.active = state.active or state.prompt is not None
         if job and job.function == "cell:run":
             state.outputs = self.capture.take()
         if (sampler := self.sampler) and sampler.tracker and (samples := sampler.samples):
             state.memory = [*samples[: -1 : len(samples) // 100 + 1], samples[-1]]
         return state
 
-    def stop(self) -> list[str]:
-        """Stop the running job, and drop those queued. Sent again and again until it has ended.
+    def complete(self, text: str) -> list[str]:
+        completer = rlcompleter.Completer(self.namespace)
+        with contextlib.suppress(Exception):  # An attribute's getter may raise anything.
+            matches = (completer.attr_matches if "." in text else completer.global_matches)(text)
+            return [match.rstrip("(): ") for match in matches]
+        return []
 
-        Returns the variables that may be left half written.
+    def vitals(self) -> Vitals:
+        if self.device.type == "cpu":
+            memory = psutil.Process().memory_full_info().uss
+        else:
+            memory = torch.get_device_module(self.device.type).memory_allocated(self.device)
+        groups = self.groups.describe()[0] if self.watching else []
+        return Vitals(socket.gethostname(), os.getpid(), self.job is not None, memory, groups)
+
+    def brace(self) -> list[str]:
+        """A stop is coming. Returns the variables that it may leave half written.
+
+        Every rank is braced before any is stopped, because one rank's cut reaches its peers.
         """
-        watcher, names = self.watcher, []
         self.paused = True
         while self.queue:
             job, reply = self.queue.popleft()
             reply(Outcome(job.id, stopped=True))
-        if not watcher.stopping.is_set():
-            names = whereabouts.partial_names(watcher, self.namespace)
-            watcher.stopping.set()
-            # A blocked rank is given the time to raise by itself: a signal that arrived during
-            # the unwinding could land in the `__exit__` of one of the user's contexts.
-            self._next_signal = time.monotonic() + 0.15
+        names = whereabouts.partial_names(self.watcher, self.namespace)
+        self.watcher.stopping.set()
+        self._next_signal = 0.0
+        return names
+
+    def stop(self) -> None:
+        """Stop the running job. Sent again and again until it has ended."""
+        watcher = self.watcher
+        # A blocked rank is given the time to raise by itself: a signal that arrived during the
+        # unwinding could land in the `__exit__` of one of the user's contexts.
+        self._next_signal = self._next_signal or time.monotonic() + 0.15
         unfinished = any(flight.call.end is None for flight in list(watcher.flights.values()))
         on_stream = self.clock is not None and self.clock.unfinished()
         if watcher.waiting or (self.job and (unfinished or on_stream)):
@@ -124,7 +155,6 @@ class Agent:
         if self.job and time.monotonic() >= self._next_signal:
             self._next_signal = time.monotonic() + 1
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        return names
 
     def resume(self) -> tuple[list[Group], int]:
         """Take jobs again. Returns the groups that are registered, and how many were ever made."""
@@ -158,7 +188,7 @@ class Agent:
             self._follow(job.place)
             module, name = job.function.split(":")
             function = getattr(importlib.import_module(f"rankbook._engine.{module}"), name)
-            if module in ("cell", "agent"):
+            if module in ("cell", "jobs"):
                 outcome.value = function(self, outcome, *job.args)
             else:
                 with self.interruptible(), self._unwatched():
@@ -206,6 +236,9 @@ class Agent:
             yield
         finally:
             self._armed = False
+            if self.console.asked:
+                # A debugger that was left with `next` would step on into the kit.
+                sys.settrace(None)
 
     def explain(self, error: BaseException) -> Raised:
         self._armed = False
@@ -241,23 +274,6 @@ class Agent:
         if self.watching:
             self.groups.sweep()
         outcome.outputs = self.capture.take()
-
-
-def connect(
-    agent: Agent, _: Outcome, epoch: int, subgroups: list[Group], count: int
-) -> tuple[bool, list[str]]:
-    """Build the groups, anew if need be. Returns whether the watcher is on, and any remarks."""
-    if not agent.watching:
-        agent.groups.connect(epoch)
-        return False, []
-    agent.watcher.reset(epoch)
-    if agent.clock:
-        agent.clock.forget()
-    agent.groups.rebuild(epoch, subgroups, count)
-    agent.watcher.broken = False
-    assert agent.models
-    agent.models.reset()
-    return True, list(filter(None, [agent.models.warning()]))
 
 
 def _refuse_input(*_: Any, **__: Any) -> NoReturn:

@@ -3,11 +3,12 @@
 import ast
 import contextlib
 import linecache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
-from rankbook._engine import internals, stacks
+from rankbook._engine import internals, script, stacks
 from rankbook._engine.memory import Sampler
 from rankbook._engine.snapshots import snapshots
 from rankbook._engine.tracker import Tracker
@@ -43,54 +44,80 @@ class _Camera(Observer):
 def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
     watcher = agent.watcher
     namespace = {"__name__": "__main__", **agent.names} if cell.scratch else agent.namespace
+    agent.modules.refresh(Path(cell.file).parent if cell.script else None)
+    if cell.script:
+        agent.frames.release()
     tracker = Tracker(agent.device) if cell.memory and internals.supports("memory") else None
     sampler = agent.sampler = Sampler(agent.device, tracker)
-    extra = [_Camera()] * cell.show + [sampler] * (cell.memory or "leak" not in agent.ignore)
+    wanted = (
+        (_Camera(), cell.show),
+        (sampler, cell.memory or "leak" not in agent.ignore),
+        (agent.frames, cell.script),
+    )
+    extra = [observer for observer, is_wanted in wanted if is_wanted]
     watcher.observers += extra
     watcher.prompt_release = tracker is not None
     try:
         with tracker.tracking() if tracker else contextlib.nullcontext():
             if tracker:
                 sampler.take()
-            try:
-                with agent.interruptible():
-                    _execute(agent.shell, cell, namespace)
-                    agent.await_peers()
-            except BaseException as error:
-                outcome.raised = agent.explain(error)
-                # Measured here, while the frames that hold the memory are still alive.
-                if outcome.raised.out_of_memory:
-                    if tracker is None:
-                        tracker = Tracker(agent.device)
-                        tracker.find_live()
-                    frame = stacks.last_user_frame(error)
-                    outcome.largest = tracker.largest(namespace | (frame.f_locals if frame else {}))
-                    outcome.memory = _last_sample(sampler)
-            if not outcome.memory and (tracker or sampler.samples):
-                outcome.memory = _last_sample(sampler)
-                outcome.largest = tracker.largest(namespace) if tracker else []
+            _attempt(agent, outcome, cell, namespace, sampler)
     finally:
         agent.sampler, watcher.prompt_release = None, False
         watcher.observers = [observer for observer in watcher.observers if observer not in extra]
-    outcome.exact = sampler.exact
-    if len(outcome.memory) > 4:
-        outcome.capacity = sampler.free()
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
+    agent.modules.note()
     agent.gather(outcome)
 
 
-def _last_sample(sampler: Sampler) -> list[Any]:
-    sampler.take()
-    return sampler.samples
+def _attempt(
+    agent: "Agent", outcome: Outcome, cell: Cell, namespace: dict[str, Any], sampler: Sampler
+) -> None:
+    lines = cell.code.splitlines(keepends=True)
+    # With no modification time, linecache keeps the entry although there is no such file.
+    linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
+    try:
+        with agent.interruptible():
+            if cell.script:
+                script.execute(cell, agent.names, namespace, agent.frames.note_main)
+            else:
+                _execute(agent.shell, cell, namespace)
+            agent.await_peers()
+    except BaseException as error:
+        outcome.raised = agent.explain(error)
+        full = outcome.raised.out_of_memory
+        frame = stacks.last_user_frame(error)
+        # Measured here, while the frames that hold the memory are still alive.
+        _measure(outcome, sampler, namespace | dict(frame.f_locals if frame else {}), full)
+        if full:
+            agent.frames.mains.clear()
+        if not cell.scratch:
+            # Frames that filled the device would leave no room for the next cell.
+            agent.frames.keep(None if full else error, script=bool(cell.script))
+    else:
+        if cell.script:
+            agent.frames.keep(None, script=True)
+        _measure(outcome, sampler, namespace, False)
+    outcome.lent = bool(agent.frames.lent)
+
+
+def _measure(outcome: Outcome, sampler: Sampler, names: dict[str, Any], full: bool) -> None:
+    tracker = sampler.tracker
+    if tracker or sampler.samples or full:
+        sampler.take()
+    if full and tracker is None:
+        tracker = Tracker(sampler.device)
+        tracker.find_live()
+    outcome.memory, outcome.exact = sampler.samples, sampler.exact
+    outcome.largest = tracker.largest(names) if tracker else []
+    # Too few samples show no growth, and asking costs more than a small cell does.
+    outcome.capacity = sampler.free() if len(sampler.samples) > 4 else None
 
 
 def _execute(shell: Any, cell: Cell, namespace: dict[str, Any]) -> None:
     """As IPython runs a cell, but with no history that would keep tensors alive."""
-    lines = cell.code.splitlines(keepends=True)
-    # With no modification time, linecache keeps the entry although there is no such file.
-    linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
-    blank = next((i for i, line in enumerate(lines) if line.strip()), 0)
+    blank = next((i for i, line in enumerate(cell.code.split("\n")) if line.strip()), 0)
     try:
         tree = ast.parse(cell.code, cell.file)
     except SyntaxError:

@@ -19,7 +19,7 @@ from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
 from rankbook._devices import DEVICE_TYPES
-from rankbook._engine import cell, values  # noqa: F401  Loaded once, before the fork.
+from rankbook._engine import cell, jobs, values  # noqa: F401  Loaded once, before the fork.
 from rankbook._engine.agent import Agent
 from rankbook._engine.output import Capture
 from rankbook._protocol import REPLY, REQUEST

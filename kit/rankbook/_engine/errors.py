@@ -13,10 +13,9 @@ MAX_TEXT = 4000
 
 
 def explain(error: BaseException, depth: int = 3) -> Raised:
-    frames = stacks.describe(error.__traceback__)
+    frames = [frame for frame in stacks.describe(error.__traceback__) if frame.user]
     text = "".join(traceback.format_exception_only(error)).rstrip()
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        frames = [frame for frame in frames if frame.user]
         frames.append(Frame(error.filename, error.lineno, "<module>", True))
         text = f"{type(error).__name__}: {error.msg}"
     if len(text) > MAX_TEXT:

@@ -56,7 +56,7 @@ class Sampler(Observer):
         self.visits: Counter[tuple[str, int, str]] = Counter()
         self.seq = self.peak = self.ticks = 0
         self.stride = 1
-        self.began, self.spent = time.perf_counter(), 0.0
+        self.began, self.spent = time.monotonic(), 0.0
         if self.module and tracker:
             self.module.reset_peak_memory_stats(device)
 
@@ -94,12 +94,12 @@ class Sampler(Observer):
         visit = self.visits[site] = self.visits[site] + 1
         if (visit - 1) % self.stride:
             return
-        start = time.perf_counter()
+        start = time.thread_time()
         # glibc walks its free lists for this, which can take tens of milliseconds.
-        if self.tracker or self.spent < 0.01 + BUDGET * (start - self.began):
+        if self.tracker or self.spent < 0.01 + BUDGET * (time.monotonic() - self.began):
             sample = self.take(call.file, call.line)
             sample._op, sample._visit = call.op, visit
-            self.spent += time.perf_counter() - start
+            self.spent += time.thread_time() - start
 
     def tick(self, file: str, line: int) -> None:
         self.ticks += 1

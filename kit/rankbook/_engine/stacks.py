@@ -118,7 +118,7 @@ def describe(start: FrameType | TracebackType | None) -> list[Frame]:
         if part == "user":
             frames.append(Frame(code.co_filename, line, code.co_name, True))
             callee = None
-        elif frames and not callee and part not in ("kit", "plumbing"):
+        elif frames and not callee and part not in ("kit", "plumbing", "module"):
             module = frame.f_globals.get("__name__", "")
             callee = Frame(module, line, code.co_qualname, False)
     return [*frames, callee] if callee else frames

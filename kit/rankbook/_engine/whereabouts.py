@@ -107,11 +107,11 @@ def partial_names(watcher: Watcher, namespace: dict[str, object]) -> list[str]:
     flights: list[Flight] = [*list(watcher.flights.values())]
     flights += [flight for flight in list(watcher.waiting.values()) if flight]
     flights = [flight for flight in flights if flight.call.end is None]
-    names = [
-        "the gradients" if "backward" in flight.call._via else ""
-        for flight in flights
-        if flight.call._via
-    ]
+    names = ["the gradients"] * any("backward" in flight.call._via for flight in flights)
+    main = sys._current_frames()[threading.main_thread().ident or 0]
+    for frame, _ in traceback.walk_stack(main):
+        if stacks.owner(frame.f_code.co_filename) == "user":
+            namespace = dict(frame.f_locals) | namespace
     with tensors.plain_functions():
         written = {_storage(t) for flight in flights for t in flight.outputs} - {0}
         for name, value in list(namespace.items()) if written else ():
@@ -119,7 +119,7 @@ def partial_names(watcher: Watcher, namespace: dict[str, object]) -> list[str]:
             items = list(parts)[:256] if isinstance(value, dict | list | tuple) else [value]  # type: ignore[call-overload]
             if not name.startswith("_") and any(_storage(item) in written for item in items):
                 names.append(f"`{name}`")
-    return [name for name in dict.fromkeys(names) if name]
+    return names[:8]
 
 
 def _storage(value: object) -> int:

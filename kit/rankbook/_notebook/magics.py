@@ -8,8 +8,11 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from rankbook import _arguments
 from rankbook._cluster.task import Task
 from rankbook._lab import Lab, current, new_cell
+from rankbook._notebook import completion
 from rankbook._notebook.flags import Flags, parse
 from rankbook._output import CellView
+from rankbook._protocol import Cell
+from rankbook._scripts import script_cell
 from rankbook._text import ranks_label
 
 
@@ -37,21 +40,56 @@ class PxMagics(Magics):
         if cell is not None and rest and not rest.startswith("#"):
             raise UsageError(f"%%px does not understand {rest!r}. Code goes on the lines below.")
         code = rest if cell is None else cell
-        lab = running_lab()
+        self._send(new_cell(code, show=flags.show, memory=flags.memory), flags)
+
+    @line_magic
+    def pxrun(self, line: str) -> None:
+        """Run a script on the ranks, unmodified. The flags of %px go before its name.
+
+        %pxrun train.py --lr 0.1            as torchrun would
+        %pxrun script.py:worker             call worker(rank, world_size)
+        %pxrun script.py:worker(rank, 0.1)  with other arguments, evaluated on the rank
+        """
+        flags, rest = parse(line)
+        if flags.local:
+            raise UsageError("%pxrun has no --local. Use IPython's %run for that.")
         try:
-            ranks = _arguments.targets(flags.targets, lab.world_size)
+            cell = script_cell(rest, show=flags.show, memory=flags.memory)
         except ValueError as error:
-            raise UsageError(f"-t {error}") from None
-        task = lab._send(new_cell(code, show=flags.show, memory=flags.memory), ranks, block=flags.block)
+            raise UsageError(str(error).rstrip()) from None
+        self._send(cell, flags)
+
+    def _send(self, cell: Cell, flags: Flags) -> None:
+        lab = running_lab()
+        ranks = _ranks(flags.targets, lab)
+        task = lab._send(cell, ranks, block=flags.block)
         self.last = lab, task, flags
         if flags.out:
             self.shell.user_ns[flags.out] = task.result
         if flags.local:
-            self.shell.run_cell(code)
+            self.shell.run_cell(cell.code)
         if flags.block:
             self.pxresult()
         else:
             print(f"Sent to {ranks_label(ranks)}. %pxresult waits for the result.")
+
+    @line_magic
+    def pxdebug(self, line: str = "") -> None:
+        """Open a debugger where the last failure stopped: on the rank at fault, or on this one."""
+        lab, typed = running_lab(), line.strip().removeprefix("-t").strip()
+        if (failed := lab._failed) is None:
+            raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
+        stopped = [r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")]
+        at_fault = [rank for rank in failed.findings[0].ranks if rank in stopped]
+        ranks = _ranks(typed, lab) if typed else (at_fault or stopped or [0])[:1]
+        if len(ranks) > 1:
+            raise UsageError(f"%pxdebug opens one rank at a time, not {ranks_label(ranks)}.")
+        if ranks[0] not in stopped:
+            others = f" Try {ranks_label(stopped)}." if stopped else ""
+            ending = failed._endings[ranks[0]].replace("not sent", "was not sent the cell")
+            raise UsageError(f"Rank {ranks[0]} {ending}, so it has no frames to look at.{others}")
+        if not lab._call("jobs:post_mortem", on=ranks)[0]:
+            raise UsageError(f"Rank {ranks[0]} no longer has the frames of that failure.")
 
     @line_magic
     def pxresult(self, line: str = "") -> None:
@@ -83,6 +121,13 @@ def _as_px(lines: list[str]) -> list[str]:
     return ["%%px\n", *lines]
 
 
+def _ranks(typed: str | None, lab: Lab) -> tuple[int, ...]:
+    try:
+        return _arguments.targets(typed, lab.world_size)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
 def running_lab() -> Lab:
     if lab := current():
         return lab
@@ -91,4 +136,7 @@ def running_lab() -> Lab:
 
 def activate(shell: Any) -> None:
     """Make the px magics ours, also if ipyparallel has registered its own."""
-    shell.register_magics(shell.magics_manager.registry.get("PxMagics") or PxMagics)
+    known = shell.magics_manager.registry.get("PxMagics")
+    shell.register_magics(known or PxMagics)
+    if known is None:
+        completion.install(shell, lambda: _as_px in shell.input_transformers_cleanup)

@@ -1,0 +1,37 @@
+"""The jobs that work on the agent itself, rather than on the user's variables."""
+
+from typing import TYPE_CHECKING
+
+from rankbook._protocol import Group, Outcome
+
+if TYPE_CHECKING:
+    from rankbook._engine.agent import Agent
+
+
+def connect(
+    agent: "Agent", _: Outcome, epoch: int, subgroups: list[Group], count: int
+) -> tuple[bool, list[str]]:
+    """Build the groups, anew if need be. Returns whether the watcher is on, and any remarks."""
+    if agent.models is None:
+        agent.groups.connect(epoch)
+        return False, []
+    agent.watcher.reset(epoch)
+    if agent.clock:
+        agent.clock.forget()
+    agent.groups.rebuild(epoch, subgroups, count)
+    agent.watcher.broken = False
+    agent.models.reset()
+    return True, list(filter(None, [agent.models.warning()]))
+
+
+def post_mortem(agent: "Agent", _: Outcome) -> bool:
+    """False if the rank has no stopped frames."""
+    if agent.frames.traceback is None:
+        return False
+    with agent.interruptible():
+        agent.console.post_mortem(agent.frames.traceback)
+    return True
+
+
+def release(agent: "Agent", _: Outcome) -> None:
+    agent.frames.release()

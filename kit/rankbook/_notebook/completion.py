@@ -1,0 +1,31 @@
+"""Tab completion in px cells, from the names that live on the ranks."""
+
+import re
+from typing import Any
+
+from IPython.core.completer import SimpleCompletion, context_matcher
+
+from rankbook._lab import current
+
+_NAME = re.compile(r"(?<![\w.\])'\"])[^\W\d][\w.]*$")
+
+
+def install(shell: Any, automatic: Any) -> None:
+    """`automatic` tells whether %autopx is on."""
+
+    @context_matcher(identifier="rankbook")
+    def on_ranks(context: Any) -> Any:
+        line, lab = context.text_until_cursor, current()
+        in_px = context.full_text.lstrip().startswith("%%px") and not line.startswith("%%px")
+        typed = _NAME.search(line)
+        if not (lab and typed and (in_px or line.lstrip().startswith("%px ") or automatic())):
+            return {"completions": []}
+        names = lab._complete(typed[0])
+        # The notebook's own names would only mislead.
+        return {
+            "completions": [SimpleCompletion(name) for name in names],
+            "matched_fragment": typed[0],
+            "suppress": bool(names) and "import " not in line,
+        }
+
+    shell.Completer.custom_matchers.append(on_ranks)
