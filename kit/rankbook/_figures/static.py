@@ -15,8 +15,9 @@ NO_PICTURE = "Open this notebook in JupyterLab to see the figure."
 
 
 def add_pictures(notebook: dict[str, Any]) -> str | None:
-    """Put a PNG beside the plotly data of each figure. JupyterLab still prefers the data.
+    """Put a PNG beside the plotly data of each figure.
 
+    JupyterLab shows the picture until the mouse enters it, and the interactive figure from then on.
     Where no picture can be made, each figure gets a line of text, and the reason is returned.
     """
     bundles = [

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect
+
+LESSON = min((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+
+
+def cell_with(text):
+    cells = [cell for cell in nbformat.read(LESSON, 4).cells if cell.cell_type == "code"]
+    return next(n for n, cell in enumerate(cells) if text in cell.source)
+
+
+def test_run_all_draws_tensors_before_and_after(open_notebook):
+    notebook = open_notebook(LESSON)
+    notebook.run_all()
+    rows = [[*range(10 * rank, 10 * rank + 4), 60, 64, 68, 72] for rank in range(4)]
+    numbers = notebook.plot(cell_with("dist.all_reduce(x)")).locator(".bartext")
+    expect(numbers).to_have_text([str(number) for row in rows for number in row])
+    explorer = cell_with("rankbook.explore()")
+    notebook.plot(explorer)
+    expect(notebook.output(explorer)).to_contain_text("Equals the expected result")
+
+
+def test_a_saved_figure_turns_interactive_under_the_mouse(open_notebook):
+    notebook = open_notebook(LESSON, keep_outputs=True)
+    cell = cell_with("dist.all_reduce(x)")
+    notebook.output(cell).locator("img").hover(force=True)
+    expect(notebook.plot(cell)).to_contain_text("60")
+    expect(notebook.output(cell).locator("img")).to_be_hidden()

@@ -1,0 +1,86 @@
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from rankbook._figures.static import NO_PICTURE, add_pictures
+from rankbook._figures.theme import PLOTLY_MIME, figure
+
+LESSONS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+# What belongs to the machine that ran a lesson: a path, a pid, a memory or network address.
+PRIVATE = re.compile(
+    r"(?<![\w<.:/])/[\w.-]+/[\w.-]+|\b[A-Z]:\\|site-packages|\bpid\W+\d|0x[0-9a-f]{8}"
+    r"|\b\d{1,3}(\.\d{1,3}){3}:\d"
+)
+
+each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def figures(cell):
+    return [out.data for out in cell.outputs if PLOTLY_MIME in out.get("data", {})]
+
+
+def widgets(cell):
+    return [out for out in cell.outputs if any("widget" in mime for mime in out.get("data", {}))]
+
+
+def raised(cell):
+    return any(output.output_type == "error" for output in cell.outputs)
+
+
+@each_lesson
+def test_runs_as_it_was_saved(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
+    saved, fresh = (nbformat.read(path, as_version=4) for _ in range(2))
+    NotebookClient(fresh).execute(cwd=tmp_path)
+    for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
+        assert raised(new) == ("raises-exception" in new.metadata.get("tags", [])), new.source
+        # A figure is saved in place of a widget.
+        assert len(figures(new)) + len(widgets(new)) >= len(figures(old)), new.source
+
+
+@each_lesson
+def test_reads_well_without_a_kernel(path):
+    assert path.stat().st_size < 400_000
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    cells = code_cells(notebook)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert all("image/png" in data for cell in cells for data in figures(cell))
+    assert "jupyter.widget" not in path.read_text(encoding="utf-8")
+
+
+@each_lesson
+def test_holds_nothing_of_the_machine(path):
+    def texts(value):
+        if isinstance(value, dict):
+            value = [item for key, item in value.items() if key not in ("image/png", "bdata")]
+        if isinstance(value, list):
+            return [text for item in value for text in texts(item)]
+        return [value] if isinstance(value, str) else []
+
+    outputs = [cell.outputs for cell in code_cells(nbformat.read(path, as_version=4))]
+    assert [found.group() for text in texts(outputs) if (found := PRIVATE.search(text))] == []
+
+
+@each_lesson
+def test_links_lead_somewhere(path):
+    notebook = json.loads(path.read_text(encoding="utf-8"))
+    prose = "".join(line for cell in notebook["cells"] for line in cell["source"])
+    assert all((path.parent / name).exists() for name in re.findall(r"\]\((\S+\.ipynb)\)", prose))
+
+
+def test_a_figure_falls_back_to_text_without_chrome(tmp_path, monkeypatch):
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-chrome"))
+    data = figure([{"type": "bar", "y": [1, 2]}])._repr_mimebundle_()
+    assert "Chrome" in add_pictures({"cells": [{"outputs": [{"data": data}]}]})
+    assert NO_PICTURE in data["text/plain"]
+    assert "image/png" not in data
