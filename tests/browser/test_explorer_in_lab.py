@@ -26,7 +26,7 @@ def test_changing_op_and_shape_redraws_the_numbers(open_notebook):
     joined = counting(0, 12)
     expect(drawn).to_have_text(counting(0, 6) + joined + counting(6, 12) + joined)
     expect(status).to_contain_text("Equals the expected result")
-    expect(explorer.locator("pre")).to_contain_text("dist.all_gather(parts, x)")
+    expect(explorer.locator("pre").last).to_contain_text("dist.all_gather(parts, x)")
     expect(explorer.get_by_label("dim")).to_be_visible()
     expect(explorer.locator(".js-plotly-plot")).to_have_count(2)
 

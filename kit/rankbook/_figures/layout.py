@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from rankbook._figures.numbers import short_number
 from rankbook._records import Snapshot
 
@@ -115,7 +117,7 @@ def _styles(columns: list[Column], budget: int) -> Iterator[Style]:
     whole = not any(tensor.truncated for tensor in every)
     while True:
         drawn = [
-            (tensor.values[(*map(slice, corner(tensor, cap)), ...)], column)
+            (np.asarray(tensor.values[tuple(map(slice, corner(tensor, cap)))]), column)
             for entry, column in entries
             for tensor in entry.tensors[:count]
         ]

@@ -195,6 +195,7 @@ def sheet_figure(title: str, sheets: dict[str, Sheet]) -> Figure:
         xaxis={**axis, "range": [0, WIDTH]},
         yaxis={**axis, "range": [height, 0]},
         showlegend=False,
+        modebar={"remove": ["select", "lasso"]},
         hovermode="closest",
         hoverlabel={"bgcolor": "white", "font": {"color": INK}, "align": "left"},
         updatemenus=[_selector(pages)] if len(pages) > 1 else [],

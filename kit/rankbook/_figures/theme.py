@@ -42,7 +42,7 @@ class Figure(go.Figure):  # type: ignore[misc]
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        display(self._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+        display(self._repr_mimebundle_(), raw=True)
 
 
 def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:
