@@ -4,6 +4,11 @@ from rankbook._figures.diff import diff_figure
 
 
 @pytest.fixture
+def lab(labs):
+    return labs(4)
+
+
+@pytest.fixture
 def compare(lab):
     def compare(code, expression="x"):
         lab.run(code)

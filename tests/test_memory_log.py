@@ -107,3 +107,18 @@ def test_a_missing_file():
 def test_an_unknown_unit():
     with pytest.raises(ValueError, match="'bytes'"):
         log_memory(1, "bytes")
+
+
+def test_what_a_rank_prints_is_read_back(labs):
+    code = """
+import rankbook
+kept = []
+for i in range(20):
+    kept.append(torch.zeros(2**18))
+    rankbook.log_memory(i, unit="gib" if i % 2 else "MIB")
+del kept
+"""
+    printed = labs(4).run(code, on=[1], memory=True).stdout[1]
+    assert printed.startswith("iter:  0\nmemory (MiB) | allocated: ")
+    samples = read_memory_log(printed).memory[0]
+    assert samples[19].allocated - samples[0].allocated == pytest.approx(19 * MIB, abs=1024)

@@ -8,12 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rankbook._diagnose.leak import find_leaks
-from rankbook._figures.memory import memory_figure
-from rankbook._figures.theme import Figure
 from rankbook._records import CellResult, MemorySample
 from rankbook._text import plural
+
+if TYPE_CHECKING:
+    from rankbook._figures.theme import Figure
 
 _FIGURES = ("allocated", "max allocated", "reserved", "max reserved")
 _EXAMPLE = (
@@ -67,7 +69,10 @@ class MemoryLog(CellResult):
     notes: list[str] = field(default_factory=list)
 
     @property
-    def figure(self) -> Figure:
+    def figure(self) -> "Figure":
+        # Ranks import this module for `log_memory`, and need no plotly.
+        from rankbook._figures.memory import memory_figure
+
         return memory_figure(self, by_iteration=True)
 
     def __repr__(self) -> str:
@@ -91,8 +96,7 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
     if not entries:
         found = f" Line {unreadable[0]} starts like one but breaks off." if unreadable else ""
         raise ValueError(f"The log has no memory lines.{found} They look like this:\n{_EXAMPLE}")
-    result = MemoryLog(ok=True, memory=_by_rank(entries))
-    result._device = "log"
+    result = MemoryLog(ok=True, memory=_by_rank(entries), _device="log")
     if unreadable:
         skipped = plural(len(unreadable), "unreadable memory line")
         result.notes.append(f"Skipped {skipped}, from line {unreadable[0]}.")
@@ -166,5 +170,5 @@ def _by_rank(entries: list[tuple[int | None, MemorySample]]) -> dict[int, list[M
             # The count began again, as it does in a new epoch.
             offsets[rank] = memory[rank][-1]._seq + 1 - sample._seq
         at = sample._seq + offsets[rank]
-        memory[rank].append(replace(sample, time=at, _seq=at, _visit=at + 1))
+        memory[rank].append(replace(sample, time=at, _seq=at, _visit=at + 1, _op="log"))
     return {rank: sorted(memory[rank], key=lambda s: s._seq) for rank in sorted(memory)}

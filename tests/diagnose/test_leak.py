@@ -13,9 +13,11 @@ def loop(allocated, *, reserved=None, free=None, iterations=80, calls=1, every=1
 
     def sample(time, i, visit=0):
         held, cached = int(allocated(i)), reserved(i) if reserved else 0
-        site = ("all_reduce", "<cell>", 5) if visit else ()
+        site = (
+            {"_op": "all_reduce", "_file": "<cell>", "_line": 5, "_visit": visit} if visit else {}
+        )
         left = free(i) if free else None
-        return MemorySample(time, held, held, cached, cached, left, int(time), *site, _visit=visit)
+        return MemorySample(time, held, held, cached, cached, left, int(time), **site)
 
     visits = range(1, iterations * calls + 1, every)
     samples = [sample(0, 0), *(sample(v, (v - 1) // calls, v) for v in visits)]
@@ -52,8 +54,6 @@ def growing(i):
         pytest.param(loop(lambda i: min(i, 55) * 50 * MIB), id="bounded queue"),
         pytest.param(loop(lambda i: (i > 40) * GIB), id="one step"),
         pytest.param(loop(lambda i: (i // 30) * GIB), id="two steps"),
-        pytest.param(loop(lambda i: (i % 20) * 50 * MIB), id="sawtooth"),
-        pytest.param(loop(lambda i: (i % 40) * 50 * MIB), id="long sawtooth"),
         pytest.param(loop(growing, end=64 * MIB), id="released at the end"),
         pytest.param(loop(lambda i: 512 * i, iterations=20_000, every=8), id="list of losses"),
         pytest.param(loop(lambda i: 20 * KIB * i), id="small history"),
@@ -87,6 +87,23 @@ def test_growth_is_per_iteration(exact, calls, every):
     assert "1.0 MiB per iteration" in finding.message
     assert "about 1,000 more iterations" in finding.message
     assert "--memory" in finding.message
+
+
+def test_tensors_released_late_do_not_change_the_count():
+    for seed in range(50):
+        late = random.Random(seed).choices([0, MIB], [3, 1], k=80)
+        (finding,) = leaks(loop(lambda i, late=late: growing(i) + late[i]))
+        assert "over 80 iterations" in finding.message
+
+
+def test_garbage_collected_midway_does_not_hide_a_leak():
+    (finding,) = leaks(loop(lambda i: growing(i) - (i > 41) * 12 * MIB))
+    assert "1.0 MiB per iteration" in finding.message
+
+
+@pytest.mark.parametrize("period", range(2, 70))
+def test_no_sawtooth_is_a_leak(period):
+    assert leaks(loop(lambda i: i % period * 10 * MIB)) == []
 
 
 def test_cpu_ranks_fill_one_machine_together():

@@ -11,13 +11,11 @@ CELL = "<px cell of the memory figure>"
 
 def cell(ranks=2, calls=10, device="cpu", reserved=300 * MIB, free=None):
     linecache.cache[CELL] = (0, None, ["dist.all_reduce(x)  # <b>$a$\n"], CELL)
-    result = CellResult(_file=CELL)
-    result._device = device
+    result = CellResult(_file=CELL, _device=device)
+    site = {"_op": "all_reduce", "_file": CELL, "_line": 1}
     for rank in range(ranks):
         result.memory[rank] = [
-            MemorySample(
-                i / 100, 4096, 6144, reserved, reserved, free, i + 1, "all_reduce", CELL, 1
-            )
+            MemorySample(i / 100, 4096, 6144, reserved, reserved, free, _seq=i + 1, **site)
             for i in range(calls)
         ]
     return result
@@ -48,7 +46,7 @@ def test_free_memory_is_drawn_where_it_is_reported():
 
 
 def test_a_plain_cpu_cell_is_not_labelled_as_tensor_bytes():
-    figure = memory_figure(cell(reserved=0))
+    figure = memory_figure(cell(device="heap", reserved=0))
     assert "heap in use" in words(figure)
     assert "rank 0 reserved" not in curves(figure)
 

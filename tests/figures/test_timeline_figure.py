@@ -4,7 +4,8 @@ from collections import defaultdict
 import pytest
 
 from rankbook._diagnose.timing import find_straggler, spans
-from rankbook._figures.timeline import CALLS_DRAWN, chrome_trace, timeline_figure
+from rankbook._figures.timeline import CALLS_DRAWN, timeline_figure
+from rankbook._figures.trace import chrome_trace
 from rankbook._records import Call, CellResult, Channel, Slot
 
 

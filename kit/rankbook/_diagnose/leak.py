@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
-from statistics import median
 from typing import NamedTuple
 
 from rankbook._records import Finding, Kind, LiveTensor, MemorySample
@@ -78,7 +77,8 @@ def find_leaks(
     `capacity` is the bytes left on the device. Without `exact`, `allocated` is the whole heap.
     On a CPU `reserved` is the resident size, which grows for too many innocent reasons to judge.
     """
-    meters = [_TENSORS if exact else _HEAP] + ([] if device == "cpu" else [_RESERVED, _FREE])
+    on_cpu = device == "cpu" or not exact
+    meters = [_TENSORS if exact else _HEAP] + ([] if on_cpu else [_RESERVED, _FREE])
     leaks: dict[_Meter, dict[int, _Growth]] = defaultdict(dict)
     for rank, series in sorted(samples.items()):
         for meter in meters:
@@ -90,7 +90,7 @@ def find_leaks(
         # Ranks may share a device, and then one's leak lowers what is free for the others.
         leaks.pop(_FREE, None)
     return [
-        _finding(meter, growths, capacity, largest, cell, shared=device == "cpu")
+        _finding(meter, growths, capacity, largest, cell, shared=on_cpu)
         for meter, growths in leaks.items()
     ]
 
@@ -98,7 +98,7 @@ def find_leaks(
 def _growth(series: list[MemorySample], meter: _Meter) -> _Growth | None:
     sites: dict[tuple[str, int, str], list[MemorySample]] = defaultdict(list)
     for sample in series:
-        if sample._visit:
+        if sample._op:
             sites[sample._file, sample._line, sample._op].append(sample)
     # The site that is visited least belongs to the outermost loop.
     for visits in sorted(sites.values(), key=lambda visits: visits[-1]._visit):
@@ -107,8 +107,8 @@ def _growth(series: list[MemorySample], meter: _Meter) -> _Growth | None:
             continue
         period, step = 1, slope
         # An allocator reserves in steps of its own, which say nothing about the loop.
-        if not meter.while_flat and visits[0]._op:
-            period, step = _period({s._visit: s.allocated for s in visits}) or (1, slope)
+        if not meter.while_flat and visits[0]._line:
+            period, step = _rhythm(visits, _steady_slope(series, visits, _TENSORS) or slope)
         iterations = (visits[-1]._visit - visits[0]._visit + 1) // period
         total = slope * period * iterations
         if (
@@ -125,47 +125,61 @@ def _steady_slope(
 ) -> float | None:
     """Bytes gained per visit, if they are gained all through the loop and never given back.
 
-    After the warm-up the loop is cut into five stretches, and the lowest point of each must lie
-    above that of the one before. A single step, a plateau and a sawtooth all fail that.
+    After the warm-up the loop is cut into five stretches, and both their lowest and their middle
+    points must keep rising. A single step, a plateau and a sawtooth all fail that.
     """
     settled = visits[len(visits) // 5 :]
     if len(settled) < 5:
         return None
     edges = [len(settled) * part // 5 for part in range(6)]
-    floors = [min(settled[start:stop], key=meter.read) for start, stop in pairwise(edges)]
-
-    def slope(a: MemorySample, b: MemorySample) -> float:
-        return (meter.read(b) - meter.read(a)) / max(b._visit - a._visit, 1)
-
-    slopes = [slope(a, b) for a, b in pairwise(floors)]
-    overall = slope(floors[0], floors[-1])
-    if overall <= 0 or min(slopes) < overall / 3:
+    stretches = [sorted(settled[start:stop], key=meter.read) for start, stop in pairwise(edges)]
+    floors = [stretch[0] for stretch in stretches]
+    slope = _even_rise(floors, meter)
+    if slope is None or not _even_rise([part[len(part) // 2] for part in stretches], meter):
         return None
     # A sample at a call includes the iteration's temporaries, which the cell's end does not.
     first, last = settled[0].time, floors[1].time
     base = min(meter.read(sample) for sample in series if first <= sample.time <= last)
     held = min(meter.read(sample) for sample in series if sample.time >= visits[-1].time)
     gained = meter.read(floors[-1]) - meter.read(floors[0])
-    return overall if held - base >= gained / 2 else None
+    return slope if held - base >= gained / 2 else None
 
 
-def _period(levels: dict[int, int]) -> tuple[int, float] | None:
-    """The fewest visits over which the growth is always the same, and that growth."""
+def _even_rise(points: list[MemorySample], meter: _Meter) -> float | None:
+    def slope(a: MemorySample, b: MemorySample) -> float:
+        return (meter.read(b) - meter.read(a)) / max(b._visit - a._visit, 1)
+
+    slopes, overall = [slope(a, b) for a, b in pairwise(points)], slope(points[0], points[-1])
+    if overall <= 0:
+        return None
+    if min(slopes) >= overall / 3:
+        return overall
+    # One early dip in a straight line is forgiven: Python collected an earlier cell's garbage.
+    dip, low, usual, high = sorted(slopes)
+    straight = high <= 1.25 * low and overall >= 0.6 * usual
+    return usual if straight and dip != slopes[-1] else None
+
+
+def _rhythm(visits: list[MemorySample], slope: float) -> tuple[int, float]:
+    """Visits per iteration and the growth in one: the fewest visits that usually gain their share.
+
+    Only the middle of the gains is judged, since a backend lets go of a tensor a little late.
+    """
+    levels = {sample._visit: sample.allocated for sample in visits}
     late = list(levels)[len(levels) // 5 :][:400]
-    if late[-1] - late[0] >= 2 * len(late):
-        # In thinned samples the distance found would be the thinning's.
-        return 1, (levels[late[-1]] - levels[late[0]]) / (late[-1] - late[0])
-    for period in range(1, len(late) // 3 + 1):
-        gains = [levels[v + period] - levels[v] for v in late if v + period in levels]
-        usual = median(gains or [0])
-        if usual > 0 and all(abs(gain - usual) <= usual / 4 for gain in gains):
-            return period, usual
-    return None
+    for distance in range(1, len(late) // 3 + 1):
+        gains = sorted(levels[v + distance] - levels[v] for v in late if v + distance in levels)
+        if len(gains) < 5:
+            break  # In thinned samples the distance found would be the thinning's.
+        low, high = gains[len(gains) * 2 // 5], gains[len(gains) * 3 // 5]
+        if 0.8 * slope * distance <= low and high <= 1.25 * slope * distance:
+            return round(low / slope), low
+    return 1, slope
 
 
 def _is_flat(series: list[MemorySample], name: str, growth: _Growth) -> bool:
     """Whether this figure moved too little to explain `growth`."""
-    levels: list[int] = [getattr(s, name) for s in series[len(series) // 5 :] if s._visit]
+    levels: list[int] = [getattr(s, name) for s in series[len(series) // 5 :] if s._op]
     third = len(levels) // 3 + 1
     rise = max(levels[-third:], default=0) - max(levels[:third], default=0)
     return rise < growth.step * growth.iterations / 10
@@ -219,4 +233,6 @@ def _finding(
     lines.append(meter.advice)
     if keeps_tensors and line and not largest.get(rank):
         lines.append("Run the cell with %%px --memory to see which line allocates them.")
-    return Finding(Kind.LEAK, tuple(growths), file, line, "\n".join(lines), worst.site._op)
+    return Finding(
+        Kind.LEAK, tuple(growths), file, line, "\n".join(lines), worst.site._op if line else ""
+    )

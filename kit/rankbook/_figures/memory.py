@@ -75,7 +75,8 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
     by_time = [[float(f"{sample.time - origin:.4g}") for sample in kept] for kept in points]
     for curve, x in zip(curves, by_call if by_iteration else by_time, strict=True):
         curve["x"] = x
-    if not by_iteration and any(samples[-1]._seq for samples in memory.values()):
+    has_calls = not by_iteration and any(samples[-1]._seq for samples in memory.values())
+    if has_calls:
         layout["updatemenus"] = [_axis_switch(by_time, by_call, height)]
 
     below = _largest_table(result)
@@ -87,7 +88,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
         notes.append(captions.footer(below, dy=-_AXIS, dx=12 - _LEFT))
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + (10 if below else 0)
     return figure(
-        curves + _legend(memory),
+        curves + _legend(memory, marked=has_calls),
         title=captions.title("Memory by iteration" if by_iteration else "Memory"),
         height=_TOP + height + bottom,
         margin={"l": _LEFT, "r": 130, "t": _TOP, "b": bottom, "autoexpand": False},
@@ -106,20 +107,17 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
 
 
 def _panels(memory: dict[int, list[MemorySample]], device: str) -> list[_Panel]:
-    last = [samples[-1] for samples in memory.values()]
-    if device != "cpu":
-        held, reserved = "bytes in live tensors", "bytes that the allocator took from the device"
-    elif any(sample.reserved for sample in last):
-        held, reserved = "bytes in live tensors", "resident size of the whole process"
-    else:
+    if device == "heap":
         return [_Panel("allocated", "max_allocated", "heap in use; --memory counts tensors alone")]
+    reserved = {"cpu": "resident size of the whole process", "log": "as logged"}.get(
+        device, "bytes that the allocator took from the device"
+    )
     panels = [
-        _Panel("allocated", "max_allocated", held),
+        _Panel("allocated", "max_allocated", "bytes in live tensors"),
         _Panel("reserved", "max_reserved", reserved),
     ]
-    if all(sample.free is not None for sample in last):
-        where = "machine" if device == "cpu" else "device"
-        panels.append(_Panel("free", None, f"what the {where} has left for all processes"))
+    if all(samples[-1].free is not None for samples in memory.values()):
+        panels.append(_Panel("free", None, "what the device has left for all processes"))
     return panels
 
 
@@ -200,7 +198,7 @@ def _across_ranks(memory: dict[int, list[MemorySample]], field: str) -> str:
     return f"{low} to {high} ({shorten(holders, 16)})"
 
 
-def _legend(memory: dict[int, list[MemorySample]]) -> list[dict[str, Any]]:
+def _legend(memory: dict[int, list[MemorySample]], *, marked: bool) -> list[dict[str, Any]]:
     empty: dict[str, Any] = {"type": "scatter", "x": [None], "y": [None]}
     entries = [
         empty
@@ -208,7 +206,7 @@ def _legend(memory: dict[int, list[MemorySample]]) -> list[dict[str, Any]]:
         | {"line": {"color": rank_colour(rank), "width": 3}}
         for rank in memory
     ]
-    if any(sample._op for samples in memory.values() for sample in samples):
+    if marked:
         dot = {"mode": "markers", "name": "collective", "marker": {"color": MUTED, "size": 7}}
         entries.insert(0, empty | dot)
     return entries

@@ -1,4 +1,4 @@
-"""A cell's calls on one clock, as a figure and as a Chrome trace."""
+"""A cell's calls on one clock, with a summary by op and line."""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +8,8 @@ from rankbook._diagnose.timing import Span, find_straggler, spans, totals
 from rankbook._figures import captions
 from rankbook._figures.captions import escape, muted, shorten
 from rankbook._figures.theme import MUTED, Figure, figure, rank_colour
-from rankbook._figures.trace import chrome_trace
 from rankbook._records import Call, CellResult
 from rankbook._text import bytes_label, call_label, group_label, line_label, plural
-
-__all__ = ["chrome_trace", "timeline_figure"]
 
 CALLS_DRAWN = 1000
 SITES_LISTED = 8
