@@ -1,5 +1,6 @@
 """Memory that grows with every iteration of a loop and is still held when the cell ends."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
@@ -230,7 +231,7 @@ def _finding(
             f"{'machine' if shared else 'device'} would be full in about "
             f"{plural(int(float(f'{left:.2g}')), 'more iteration')}."
         )
-    lines.append(meter.advice)
+    lines += textwrap.wrap(meter.advice, 100)
     if keeps_tensors and line and not largest.get(rank):
         lines.append("Run the cell with %%px --memory to see which line allocates them.")
     return Finding(

@@ -243,6 +243,12 @@ def _axis_switch(
     }
 
 
+def _contents(tensor: LiveTensor) -> str:
+    if tensor.tensors == 1:
+        return tensor.description
+    return f"{tensor.tensors:,} tensors, up to {tensor.description}"
+
+
 def _largest_table(result: CellResult) -> list[str]:
     holders: dict[LiveTensor, list[int]] = defaultdict(list)
     for rank, tensors in result._largest.items():
@@ -255,7 +261,7 @@ def _largest_table(result: CellResult) -> list[str]:
         (
             shorten(tensor.name or line_label(tensor.file, tensor.line, result._file) or "?", 48),
             bytes_label(tensor.nbytes),
-            shorten(tensor.description, 34),
+            shorten(_contents(tensor), 40),
             shorten(ranks_label(holders[tensor]), 18),
         )
         for tensor in ordered[:LARGEST_LISTED]
