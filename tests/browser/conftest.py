@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nbformat
+import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -76,6 +77,11 @@ class Notebook:
         return plot
 
 
+def listens(process):
+    """The server logs its address a moment before it listens there."""
+    return any(c.status == "LISTEN" for c in psutil.Process(process.pid).net_connections())
+
+
 @pytest.fixture(scope="session")
 def chromium():
     if path := next(filter(None, map(shutil.which, BROWSERS)), None):
@@ -120,7 +126,7 @@ def jupyter(chromium, tmp_path_factory):
     with log.open("w") as stream:
         process = subprocess.Popen(command, cwd=root, env=env, stdout=stream, stderr=stream)
     try:
-        while "is running at" not in log.read_text():
+        while "is running at" not in log.read_text() or not listens(process):
             assert process.poll() is None, log.read_text()
             time.sleep(0.1)
         info = json.loads((home / "runtime" / f"jpserver-{process.pid}.json").read_text())

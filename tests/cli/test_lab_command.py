@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import psutil
 import pytest
 
 from rankbook._cli import main
@@ -48,7 +49,11 @@ def test_serves_the_first_lesson_with_this_python(tmp_path):
     with log.open("w") as stream:
         server = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=stream, stderr=stream)
     try:
-        while "is running at" not in log.read_text():
+        # The server logs its address a moment before it listens there.
+        sockets = psutil.Process(server.pid).net_connections
+        while "is running at" not in log.read_text() or "LISTEN" not in [
+            s.status for s in sockets()
+        ]:
             assert server.poll() is None, log.read_text()
             time.sleep(0.1)
         info = json.loads((tmp_path / f"jpserver-{server.pid}.json").read_text())
