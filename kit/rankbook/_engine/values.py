@@ -1,14 +1,21 @@
 """Jobs that move the user's values between a rank and the notebook."""
 
+from __future__ import annotations
+
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from rankbook import _wire
+from rankbook._engine.shards import mesh_view, shard_view
 from rankbook._engine.snapshots import snapshots
 from rankbook._records import Snapshot
+
+if TYPE_CHECKING:
+    from rankbook._figures.shards import MeshView, ShardView
 
 MAX_POINTS = 2000
 _OF_THE_RANK = ("torch", "dist", "rank", "world_size", "local_rank", "device")
@@ -41,11 +48,16 @@ def push(namespace: dict[str, Any], name: str, data: bytes) -> None:
 
 def view(
     namespace: dict[str, Any], expression: str
-) -> list[Snapshot] | tuple[list[int], list[float]] | None:
-    """Snapshots of tensors, or the points of a list of numbers."""
+) -> list[Snapshot] | tuple[list[int], list[float]] | MeshView | ShardView | None:
+    """Snapshots of tensors, the points of a list of numbers, a mesh, or a DTensor's shard."""
     value = _evaluate(namespace, expression)
     if value is _Missing:
         return None
+    if isinstance(value, DeviceMesh):
+        return mesh_view(value)
+    # Asked of the object, because importing DTensor takes a second.
+    if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
+        return shard_view(value)
     items = list(value) if isinstance(value, list | tuple) else [value]
     if isinstance(value, list | tuple) and all(map(_is_number, items)):
         return _points([float(item.detach() if torch.is_tensor(item) else item) for item in items])
@@ -54,7 +66,7 @@ def view(
         if not isinstance(item, torch.Tensor | np.ndarray | numbers.Number | list | tuple):
             raise TypeError(
                 f"`{expression}` holds a {type(item).__name__}. "
-                "lab.show draws a tensor, a list of tensors or a list of numbers."
+                "lab.show draws a tensor, a list of tensors, a list of numbers or a DeviceMesh."
             )
         tensor = item if isinstance(item, torch.Tensor) else torch.as_tensor(item)
         for unwrap in ("to_local", "trigger_wait"):
