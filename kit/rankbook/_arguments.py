@@ -29,13 +29,14 @@ def settings(
     warnings = [str(kind) for kind in Kind if kind not in FAILURES]
     if unknown := [kind for kind in kinds if kind not in warnings]:
         raise ValueError(f"{unknown[0]!r} cannot be ignored. Choose from {', '.join(warnings)}.")
+    devices = device if isinstance(device, list | tuple | range) else [device]
     seed = secrets.randbelow(2**31) if seed is None else operator.index(seed)
     if not -(2**62) < seed < 2**62:
         raise ValueError(f"The seed {seed} is too large for torch.")
     return Settings(
         None if ranks is None else limits.check_ranks(ranks, forks()),
         backend,
-        None if device is None else str(device),
+        None if device is None else ",".join(map(str, devices)),
         seed,
         {str(name): str(value) for name, value in (env or {}).items()},
         bool(watch),

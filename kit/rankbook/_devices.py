@@ -1,5 +1,6 @@
 """The one table of device types and backends, and the choice among them."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -17,6 +18,9 @@ class Backend:
     env: dict[str, str] = field(default_factory=dict)
     # Names the network interface to use.
     interface_variable: str = ""
+    # Settings that turn on its own log, and those to try when it cannot communicate.
+    verbose: dict[str, str] = field(default_factory=dict)
+    workarounds: tuple[dict[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ BACKENDS = {
             tags=True,
             shares_devices=True,
             interface_variable="GLOO_SOCKET_IFNAME",
+            verbose={"GLOO_LOG_LEVEL": "INFO"},
         ),
         Backend(
             "nccl",
@@ -46,6 +51,15 @@ BACKENDS = {
             # Otherwise NCCL's watchdog answers a timeout by killing the rank.
             env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"},
             interface_variable="NCCL_SOCKET_IFNAME",
+            verbose={"NCCL_DEBUG": "INFO"},
+            workarounds=({"NCCL_P2P_DISABLE": "1"},),
+        ),
+        Backend("xccl", "restart", verbose={"CCL_LOG_LEVEL": "info"}),
+        Backend(
+            "hccl",
+            "restart",
+            interface_variable="HCCL_SOCKET_IFNAME",
+            verbose={"ASCEND_GLOBAL_LOG_LEVEL": "1", "ASCEND_SLOG_PRINT_TO_STDOUT": "1"},
         ),
     )
 }
@@ -53,7 +67,10 @@ DEVICE_TYPES = {
     device.name: device
     for device in (
         DeviceType("cpu", ("gloo",)),
+        # ROCm builds of torch answer to these same names.
         DeviceType("cuda", ("nccl", "gloo"), "CUDA_VISIBLE_DEVICES"),
+        DeviceType("xpu", ("xccl",), "ZE_AFFINITY_MASK"),
+        DeviceType("npu", ("hccl",), "ASCEND_RT_VISIBLE_DEVICES", package="torch_npu"),
     )
 }
 DEFAULT_CPU_RANKS = 4
@@ -93,16 +110,22 @@ def options(machine: Machine) -> list[Option]:
 def _obstacle(device: DeviceType, backend: str, machine: Machine) -> str | None:
     reasons = []
     if device.name != "cpu" and not machine.accelerators.get(device.name):
-        reasons.append(f"torch sees no {device.name} device")
+        hidden = os.environ.get(device.visibility_variable)
+        cause = "" if hidden is None else f" (with {device.visibility_variable}={hidden!r})"
+        reasons.append(f"torch sees no {device.name} device{cause}")
     if backend not in machine.backends:
-        reasons.append(f"this torch was built without {backend}")
+        lacking = f"{backend} needs {device.package}" if device.package else ""
+        reasons.append(lacking or f"this torch was built without {backend}")
     return " and ".join(reasons) or None
 
 
 def choose(ranks: int | None, backend: str | None, device: str | None, machine: Machine) -> Plan:
-    """Fill in what the user left open, or say what is available and why the rest is not."""
+    """Fill in what the user left open, or say what is available and why the rest is not.
+
+    `device` is a type, or particular devices such as "cuda:2,cuda:3".
+    """
     backend = None if backend is None else str(backend).strip().lower()
-    device = None if device is None else str(device).strip().lower()
+    device, picked = _particular(device, machine)
     table = options(machine)
     usable = [
         option
@@ -122,18 +145,41 @@ def choose(ranks: int | None, backend: str | None, device: str | None, machine: 
             note += f"{chosen.device} devices, and there {'is' if count == 1 else 'are'} {count}."
         chosen = usable[0]
     if chosen.device == "cpu":
-        return Plan("cpu", chosen.backend, ("cpu",) * (ranks or DEFAULT_CPU_RANKS), note)
+        return Plan(
+            "cpu", chosen.backend, ("cpu",) * (ranks or len(picked) or DEFAULT_CPU_RANKS), note
+        )
 
-    ranks = ranks or count
+    indices = picked or list(range(count))
+    ranks, count = ranks or len(indices), len(set(indices))
     if ranks > count and not BACKENDS[chosen.backend].shares_devices:
         sharing = [b for b in DEVICE_TYPES[chosen.device].backends if BACKENDS[b].shares_devices]
         way = f'device="{chosen.device}", backend="{sharing[0]}"' if sharing else 'device="cpu"'
         raise ValueError(
-            f"{chosen.backend} needs a device per rank: you asked for {ranks} ranks and torch "
-            f"sees {count} of type {chosen.device}. Try start({count}) or start({ranks}, {way})."
+            f"{chosen.backend} needs a device per rank: you asked for {ranks} ranks on "
+            f"{count} of type {chosen.device}. Try start({count}) or start({ranks}, {way})."
         )
-    devices = tuple(f"{chosen.device}:{rank % count}" for rank in range(ranks))
+    devices = tuple(f"{chosen.device}:{indices[rank % len(indices)]}" for rank in range(ranks))
     return Plan(chosen.device, chosen.backend, devices)
+
+
+def _particular(device: str | None, machine: Machine) -> tuple[str | None, list[int]]:
+    """The device type, and the indices that were picked. Bare numbers mean the accelerator's."""
+    if device is None:
+        return None, []
+    present = next((name for name, count in machine.accelerators.items() if count), "cuda")
+    names = device.lower().replace(" ", "").strip(",").split(",")
+    parts = [(f"{present}:{name}" if name.isdigit() else name).partition(":") for name in names]
+    kind, indices = parts[0][0], [index for _, _, index in parts]
+    if indices == [""]:
+        return kind, []
+    if kind == "cpu" and all(other == kind for other, _, _ in parts):
+        return kind, [0] * len(parts)
+    count = machine.accelerators.get(kind, 0)
+    if any(other != kind for other, _, _ in parts) or not all(map(str.isdigit, indices)):
+        raise ValueError(f"Devices must be of one type and numbered, unlike {device}.")
+    if count and max(map(int, indices)) >= count:
+        raise ValueError(f"torch sees only {kind}:0 to {kind}:{count - 1}, so not all of {device}.")
+    return kind, [int(index) for index in indices]
 
 
 def _refusal(backend: str | None, device: str | None, table: list[Option]) -> str:

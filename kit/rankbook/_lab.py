@@ -7,7 +7,7 @@ import json
 import keyword
 import linecache
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -39,7 +39,7 @@ def current() -> Lab | None:
 
 
 def make_current(lab: Lab) -> None:
-    global _current  # noqa: PLW0603
+    global _current
     previous, _current = _current, lab
     if previous:
         previous.stop()
@@ -62,7 +62,7 @@ class Lab:
         ranks: int | None = None,
         *,
         backend: str | None = None,
-        device: str | None = None,
+        device: str | Sequence[str | int] | None = None,
         seed: int | None = None,
         env: Mapping[str, object] | None = None,
         watch: bool = True,
@@ -173,6 +173,7 @@ class Lab:
                     print(
                         f"An earlier --noblock cell failed.\n{CellError(earlier.result)}",
                         file=sys.stderr,
+                        flush=True,
                     )
         return self._supervisor.submit(function, args, ranks)
 
@@ -238,20 +239,17 @@ class Lab:
         self._history.pushed(name, value)
 
     def show(self, name: str | None = None) -> Figure:
-        """A tensor or a list of numbers across the ranks, or else the last `--show` cell."""
-        from rankbook._figures import collective, tensor
+        """A tensor, DTensor, mesh or list of numbers on the ranks, or else the last `--show` cell."""
+        from rankbook._figures.collective import collective_figure
+        from rankbook._figures.shards import value_figure
 
         if name is None:
             missing = 'No cell has run with --show yet. For a tensor, use lab.show("x").'
-            return collective.collective_figure(self._result(self._last_shown, missing).calls)
+            return collective_figure(self._result(self._last_shown, missing).calls)
         views = dict(enumerate(self._call("values:view", _expression(name))))
         if all(view is None for view in views.values()):
             raise KeyError(_Text(f"`{name}` is not defined on any rank."))
-        if not any(isinstance(view, list) for view in views.values()):
-            return tensor.curves_figure(name, {r: view for r, view in views.items() if view})
-        return tensor.tensor_figure(
-            name, {r: view if isinstance(view, list) else None for r, view in views.items()}
-        )
+        return value_figure(name, views)
 
     def diff(self, name: str) -> Figure:
         """Where a tensor, module, state dict or plain value differs between the ranks."""
@@ -321,7 +319,7 @@ class Lab:
                 self._history,
                 self._settings,
                 self._cluster.plan,
-                lambda function, *args: self._call(function, *args),
+                self._call,
                 Path(path),
                 title=title,
                 expected=expected,

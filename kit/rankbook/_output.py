@@ -202,5 +202,7 @@ def _tidy(text: str, max_lines: int) -> str:
         left_out = f"… {len(lines) - max_lines:,} lines left out …"
         lines = [*lines[:head], left_out, *lines[-tail:]]
     lines = [line.rstrip("\r").rpartition("\r")[2].replace("\x1b[A", "") for line in lines]
-    cut = [line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]} …" for line in lines]
+    cut = [
+        line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]} …" for line in lines
+    ]
     return "\n".join(cut) + "\n"

@@ -41,7 +41,9 @@ def script_cell(line: str, *, show: bool = False, memory: bool = False) -> Cell:
     name = re.split(r"[.(]", call)[0]
     if name and not re.search(rf"\b{name}\b|import \*", source):
         defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
-        raise ValueError(f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}.")
+        raise ValueError(
+            f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}."
+        )
     return Cell(source, str(path), show, memory, script=Script(tuple(argv), call))
 
 

@@ -1,9 +1,11 @@
 """Pickling of users' values between the notebook and the ranks."""
 
 import io
+import marshal
 import pickle
 import sys
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -37,6 +39,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """torch's own pickling would keep a tensor's device and send all the storage behind a view."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # cloudpickle would drop the file name, by which findings point at the user's line.
+            return marshal.loads, (marshal.dumps(value),)
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(value, torch.Tensor) or value.is_meta:
             return super().reducer_override(value)

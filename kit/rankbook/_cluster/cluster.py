@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook import _devices
@@ -134,7 +135,7 @@ class Cluster:
         threads = self.env.get("OMP_NUM_THREADS", "")
         count = int(threads) if threads.isdigit() else max(limits.cores() // size, 1)
         loopback = next((n for _, n in socket.if_nameindex() if n in ("lo", "lo0")), "lo")
-        defaults = {}
+        defaults: dict[str, str] = {}
         for backend in _devices.BACKENDS.values():
             defaults |= backend.env | {backend.interface_variable: loopback}
         env = {name: value for name, value in defaults.items() if name and name not in self.env}
@@ -145,10 +146,17 @@ class Cluster:
         env |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
         return {
             "name": f"rank{rank}-{next(self.tokens)}",
-            **{"rank": rank, "local_rank": rank, "world_size": size},
-            **{"device": self.plan.devices[rank], "backend": self.plan.backend},
-            **{"seed": settings.seed, "watch": settings.watch, "ignore": settings.ignore},
-            **{"env": env, "threads": max(count, 1), "store_port": self.store_port},
+            "rank": rank,
+            "local_rank": rank,
+            "world_size": size,
+            "device": self.plan.devices[rank],
+            "backend": self.plan.backend,
+            "seed": settings.seed,
+            "watch": settings.watch,
+            "ignore": settings.ignore,
+            "env": env,
+            "threads": max(count, 1),
+            "store_port": self.store_port,
         }
 
     def launch(self, ranks: Collection[int]) -> None:
@@ -161,7 +169,9 @@ class Cluster:
 
     def connect(self, subgroups: list[Group], count: int) -> list[str]:
         """Have every rank build its groups. Returns their remarks for the user."""
-        job = Job(next(self.tokens), "jobs:connect", (next(self._epochs), subgroups, count), place())
+        job = Job(
+            next(self.tokens), "jobs:connect", (next(self._epochs), subgroups, count), place()
+        )
         outcomes: dict[int, Outcome] = self.ask(self.ranks, "submit", job, timeout=120)
         self.watching = outcomes[0].value[0]
         return sorted({remark for outcome in outcomes.values() for remark in outcome.value[1]})
@@ -228,5 +238,5 @@ class Cluster:
 
 
 def _is_users_file(file: str) -> bool:
-    library = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
+    library = str(Path(os.__file__).parent), str(Path(__file__).parents[1]), "<"
     return not file.startswith(library) and "-packages/" not in file

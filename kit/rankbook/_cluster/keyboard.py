@@ -2,21 +2,16 @@
 
 import signal
 import threading
-import time
 from collections.abc import Mapping
 
 from rankbook._cluster.cluster import Cluster
 from rankbook._protocol import State
 
-# How long a rank that was told to step keeps the box. It may now be waiting for another rank that
-# is at a breakpoint too.
-TURN = 1.0
-
 
 class Keyboard:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.rank, self.until = -1, 0.0
+        self.rank = -1
         self.answered: dict[str, int] = {}
 
     def serve(self, states: Mapping[int, State]) -> None:
@@ -27,15 +22,18 @@ class Keyboard:
             for rank, state in states.items()
             if state.prompt and state.prompt.number > self.answered.get(engines.get(rank, ""), 0)
         }
-        if not prompts or (self.rank not in prompts and time.monotonic() < self.until):
+        # A rank that was told to step keeps the box, unless it now waits for another rank.
+        last = states.get(self.rank)
+        stepping = last and last.job is not None and last.active and self.rank not in prompts
+        if not prompts or stepping:
             return
         self.rank = self.rank if self.rank in prompts else min(prompts)
         self.answered[engines.get(self.rank, "")] = prompts[self.rank].number
         print(prompts[self.rank].text, end="", flush=True)
         line = _read(f"(rank {self.rank}) ")
         self.cluster.send([self.rank], "answer", line)
-        leaves = line.strip() in ("c", "cont", "continue", "q", "quit", "exit")
-        self.until = 0.0 if leaves else time.monotonic() + TURN
+        if line.strip() in ("c", "cont", "continue", "q", "quit", "exit"):
+            self.rank = -1
 
 
 def _read(prompt: str) -> str:

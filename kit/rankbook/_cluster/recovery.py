@@ -60,7 +60,9 @@ def _account(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list
         new = "the new rank has" if len(gone) == 1 else "the new ranks have"
         text = agree(f"{ranks_label(gone).capitalize()} {{was}} replaced", list(gone))
         text += f", and {new} no variables. The group was rebuilt and the others keep theirs"
-    spoiled = alike({r: ", ".join(names) for r, names in partial.items() if names and r not in gone})
+    spoiled = alike(
+        {r: ", ".join(names) for r, names in partial.items() if names and r not in gone}
+    )
     for names, ranks in spoiled.items():
         text += f"; {names} may hold partial data on {ranks_label(ranks)}"
     return f"{text}."

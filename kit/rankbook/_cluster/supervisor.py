@@ -96,7 +96,9 @@ class Supervisor:
         """Ask the ranks something that their control threads answer. Silent ones are left out."""
         with self.lock:
             self._receive(0)
-            return self.cluster.ask(list(self.cluster.engines), name, *args, timeout=1, strict=False)
+            return self.cluster.ask(
+                list(self.cluster.engines), name, *args, timeout=1, strict=False
+            )
 
     def _look(self) -> None:
         """Two rounds: the second asks about the calls that the first found ranks blocked in."""
@@ -272,13 +274,16 @@ class Supervisor:
                 self.cluster.send(self.cluster.ranks, "stop")
             self._receive(0.05)
             waited = now - began
-            overdue = running if self.interrupts or (grace and waited > grace) else set()
+            # Even after a second interrupt, the ranks that can stop get a moment to.
+            overdue = waited > (1.5 if self.interrupts else grace or float("inf"))
             if overdue or (running <= blocked and waited > freeing):
                 running = self._running(self.tasks)
                 self.cluster.kill(running)
                 return running
             if listen and waited > 1:
-                text = f"{ranks_label(running)} {{is}} in native code and will stop when it returns."
+                text = (
+                    f"{ranks_label(running)} {{is}} in native code and will stop when it returns."
+                )
                 lines = [finding.message for finding in findings[:1]]
                 hint = "Interrupt again to replace it now, without its variables."
                 listen(task, [*lines, agree(text, list(running)).capitalize(), hint])
@@ -314,7 +319,9 @@ class Supervisor:
             signal.signal(signal.SIGINT, previous)
 
 
-def _bystander(task: Task, culprit: Task, causes: list[Finding], remarks: list[str]) -> list[Finding]:
+def _bystander(
+    task: Task, culprit: Task, causes: list[Finding], remarks: list[str]
+) -> list[Finding]:
     """The findings of a task that was under way or queued when another one failed."""
     outcomes = task.outcomes.values()
     if len(outcomes) == len(task.ranks) and not any(o.stopped or o.raised for o in outcomes):

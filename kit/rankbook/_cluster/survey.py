@@ -52,7 +52,7 @@ class Survey:
         if self.due() > 0 and not {*self.cluster.engines} <= {*self._answers}:
             return False
         self.states, self._token = self._answers, 0
-        still = {}
+        still: dict[int, tuple[object, float, int]] = {}
         for rank, state in self.states.items():
             if not state.active:
                 key = state.job, state.progress

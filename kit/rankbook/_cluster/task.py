@@ -67,7 +67,12 @@ class Task:
         if samples and (not failures or self.out_of_memory):
             capacity = min((o.capacity for o in outcomes.values() if o.capacity), default=None)
             warnings += find_leaks(
-                samples, capacity=capacity, largest=result._largest, cell=file, exact=exact
+                samples,
+                capacity=capacity,
+                largest=result._largest,
+                cell=file,
+                exact=exact,
+                device=result._device,
             )
         if failures and self.cell.script and any(o.lent for o in outcomes.values()):
             failures[-1].message += (

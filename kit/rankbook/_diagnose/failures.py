@@ -109,7 +109,9 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         lines += [f"    {line}" for line in scene.stack(death.stack)]
     lines += effects
     lines += step_remark(scene.states[rank].step for rank in ranks if rank in scene.states)
-    return _finding(Kind.CRASH, scene, ranks, innermost(death.stack), [*lines, *filter(None, [hint])])
+    return _finding(
+        Kind.CRASH, scene, ranks, innermost(death.stack), [*lines, *filter(None, [hint])]
+    )
 
 
 def halted(scene: Scene, reason: str) -> Finding:

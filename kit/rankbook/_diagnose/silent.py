@@ -19,7 +19,9 @@ def hazards(outcomes: Outcomes, cell: str) -> list[Finding]:
     findings = []
     for (kind, file, line, text, op), group in ranks.items():
         what, advice = text.split("\n")
-        message = f"Hazard on {ranks_label(group)}. {what}\n  {line_label(file, line, cell)}\n{advice}"
+        message = (
+            f"Hazard on {ranks_label(group)}. {what}\n  {line_label(file, line, cell)}\n{advice}"
+        )
         findings.append(Finding(kind, tuple(group), file, line, message, op))
     return findings
 
@@ -39,7 +41,9 @@ def nonfinite(outcomes: Outcomes, cell: str) -> list[Finding]:
         ranks = tuple(record.call.rank for record in sources)
         what = " and ".join(sorted({record.brought for record in sources}))
         headline = f"{ranks_label(ranks)} brought {what} into {call_label(call)}."
-        advice = "Look at how that value was computed there: an empty mean, a log of 0, an overflow."
+        advice = (
+            "Look at how that value was computed there: an empty mean, a log of 0, an overflow."
+        )
     elif {*call.members} <= {*outcomes}:
         ranks = tuple(sorted(call.members))
         headline = f"{call_label(call)} overflowed: every input was finite, and the result is not."
@@ -70,7 +74,8 @@ def divergence(outcomes: Outcomes, cell: str) -> list[Finding]:
         model = f"`{first.name}`" if first.name else "a DDP model"
         message = (
             f"Divergence: the replicas of {model} differ on {ranks_label(ranks)}, in "
-            f"{len(differing)} of {plural(len(sums), 'parameter')}. The first is `{differing[0]}`.\n"
+            f"{len(differing)} of {plural(len(sums), 'parameter')}. "
+            f"The first is `{differing[0]}`.\n"
             f"  wrapped at {line_label(first.file, first.line, cell)}\n"
             "Usual causes: a forward pass through `.module`, an optimizer step after `no_sync()`, "
             "and a learning rate, clipping or loaded state that differs between ranks."

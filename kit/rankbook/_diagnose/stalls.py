@@ -58,9 +58,10 @@ def _split_disagreements(calls: Mapping[int, Call]) -> tuple[int, ...]:
     for sender in calls.values():
         for receiver in calls.values():
             source, target = (sender.members.index(call.rank) for call in (sender, receiver))
-            if sender._splits and receiver._splits:
-                if sender._splits[0][target] != receiver._splits[1][source]:
-                    ranks |= {sender.rank, receiver.rank}
+            if not (sender._splits and receiver._splits):
+                continue
+            if sender._splits[0][target] != receiver._splits[1][source]:
+                ranks |= {sender.rank, receiver.rank}
     return tuple(sorted(ranks or calls))
 
 
@@ -110,7 +111,10 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
         return "{was} not sent the cell", ""
     channel = awaited._slot.channel
     if awaited.op in ("send", "recv"):
-        return f"finished the cell with no matching {'recv' if awaited.op == 'send' else 'send'}", ""
+        return (
+            f"finished the cell with no matching {'recv' if awaited.op == 'send' else 'send'}",
+            "",
+        )
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
     noun = "collective" if channel.group == awaited.group else "new group"
     return f"finished the cell after {plural(made, noun)}", ""

@@ -93,8 +93,10 @@ class Agent:
         if self.job is job:
             self.capture.collect()
             if (sampler := self.sampler) and sampler.tracker:
-                main = sys._current_frames()[threading.main_thread().ident or 0]
-                sampler.tick(*stacks.place(main))
+                with stacks.main_thread() as main:
+                    place = stacks.place(main)
+                del main
+                sampler.tick(*place)
         if self.job is job or any(queued is job for queued, _ in list(self.queue)):
             IOLoop.current().call_later(0.1, self._tick, job)
 
@@ -102,7 +104,8 @@ class Agent:
         queued, job = bool(self.queue) and not self.paused, self.job
         state = State(job.id if job else None, active=queued and not job)
         on_stream = self.clock.unfinished() if self.clock else []
-        whereabouts.locate(state, self.watcher, on_stream, job is not None)
+        with stacks.other_threads() as frames:
+            whereabouts.locate(state, frames, self.watcher, on_stream, job is not None)
         whereabouts.look_up(state, self.watcher, channels, slots)
         state.prompt = self.console.prompt
         state.active = state.active or state.prompt is not None

@@ -32,8 +32,7 @@ class _Camera(Observer):
             flight.call.before = snapshots(flight.inputs)
 
     def issued(self, flight: Flight) -> None:
-        collective = flight.call.op not in ("send", "recv")
-        if "shown" in flight.notes and flight.direct and collective and not flight.blocking:
+        if "shown" in flight.notes and flight.left_open:
             flight.call._in_flight = snapshots(flight.outputs)
 
     def ended(self, flight: Flight) -> None:
@@ -124,7 +123,9 @@ def _execute(shell: Any, cell: Cell, namespace: dict[str, Any]) -> None:
         # Magics, shell escapes or a uniform indent. IPython drops leading blank lines.
         tree = ast.parse("\n" * blank + shell.transform_cell(cell.code), cell.file)
     last = tree.body[-1] if tree.body else None
-    if not isinstance(last, ast.Expr) or shell.displayhook.semicolon_at_end_of_expression(cell.code):
+    if not isinstance(last, ast.Expr) or shell.displayhook.semicolon_at_end_of_expression(
+        cell.code
+    ):
         exec(compile(tree, cell.file, "exec", dont_inherit=True), namespace)
         return
     tree.body.pop()

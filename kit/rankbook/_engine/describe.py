@@ -20,10 +20,11 @@ def describe(request: Request, call: Call) -> None:
     # Each member's own share: what it receives from a scatter, and otherwise what it brings.
     scatters = op in ("scatter", "reduce_scatter", "recv")
     tensors = [as_given(tensor) for tensor in (request.outputs if scatters else request.inputs)]
-    if tensors:
-        call.shape, call.dtype = tuple(tensors[0].shape), dtype_name(tensors[0])
-        call.device = str(tensors[0].device)
-    for tensor in tensors:
+    shown = [as_given(tensor) for tensor in request.inputs] if op == "reduce_scatter" else tensors
+    if shown:
+        call.shape, call.dtype = tuple(shown[0].shape), dtype_name(shown[0])
+        call.device = str(shown[0].device)
+    for tensor in shown:
         call._count += tensor.numel()
         call.nbytes += tensor.numel() * tensor.element_size()
     call.reduce_op = request.reduce_op()
@@ -65,7 +66,10 @@ def _splits(request: Request, size: int) -> tuple[tuple[int, ...], tuple[int, ..
             return tuple(count * math.prod(tensors[0].shape[1:]) for count in rows)
         return (tensors[0].numel() // size,) * size
 
-    sent, awaited = of(request.inputs, "input_split_sizes"), of(request.outputs, "output_split_sizes")
+    sent, awaited = (
+        of(request.inputs, "input_split_sizes"),
+        of(request.outputs, "output_split_sizes"),
+    )
     if len(sent) == len(awaited) == size:
         return sent, awaited
     return None

@@ -48,7 +48,7 @@ class _Engine(IPEngine):  # type: ignore[misc]
 
             name, args = pickle.loads(message["buffers"][0])
             if name == "submit":
-                rank.submit(*args, reply)
+                rank.submit(args[0], reply)
             else:
                 send(pickle.dumps(getattr(rank, name)(*args), 5))
 
@@ -89,7 +89,7 @@ def serve(spec: dict[str, Any]) -> None:
     engine.initialize([])
     seed = spec["seed"] + spec["rank"]
     random.seed(seed)
-    np.random.seed(seed % 2**32)  # noqa: NPY002
+    np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
     engine.start()
 
@@ -110,7 +110,7 @@ def _leave_last_words(path: Path) -> None:
         return wrapper
 
     # No handler sees these two ways out.
-    os._exit = announced(os._exit, lambda *_: True)  # type: ignore[assignment]
+    os._exit = announced(os._exit, lambda *_: True)
     os.kill = announced(os.kill, lambda target, sent: target == pid and sent == signal.SIGKILL)
     _Engine.init_signal = lambda _: faulthandler.register(signal.SIGTERM, descriptor, chain=True)
     # A DataLoader worker that crashes must not write here.

@@ -91,7 +91,7 @@ class Hazards(Observer):
                 f"The tensor of {call.op} is transposed or permuted on some ranks only, and gloo "
                 "ignores strides: it pairs the wrong elements.\nPass `t.contiguous()` everywhere.",
             )
-        if flight.blocking or not flight.direct or _is_blocking_message():
+        if not flight.left_open:
             return
         outputs = [] if call.op == "broadcast" and call.root == call.rank else flight.outputs
         with self.lock:
@@ -121,9 +121,9 @@ class Hazards(Observer):
         # Hearing from a peer may be how the program knows that an earlier call is over.
         heard = (call.peer,) if call.op == "recv" else call.members
         for other in list(self.guarded):
-            if other.call.seq < call.seq and (other.call.end or other.call.peer in heard):
-                if other.call.op != "recv" or flight.blocking:
-                    self._unwatch(other)
+            over = other.call.end or other.call.peer in heard
+            if over and other.call.seq < call.seq and (flight.blocking or other.call.op != "recv"):
+                self._unwatch(other)
 
     def _unwatch(self, flight: Flight) -> None:
         with self.lock:
@@ -139,9 +139,11 @@ class Hazards(Observer):
 
     def used(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `func`, and warn if it read a buffer being written or wrote one in flight."""
-        given = [leaf for leaf in tensors.leaves((args, kwargs)) if type(leaf) is InFlight]
+        given: list[Any] = [
+            leaf for leaf in tensors.leaves((args, kwargs)) if type(leaf) is InFlight
+        ]
         uses = [(t, dict(self.buffers.get(id(t), (t, {}))[1])) for t in given]
-        for tensor in given:
+        for tensor, _ in uses:
             tensor.__class__ = torch.Tensor
         try:
             versions = [tensors.version(tensor) for tensor in given]
@@ -194,7 +196,11 @@ class Hazards(Observer):
             elif not flight.has_future and sys.getrefcount(flight.work) <= 3:
                 dropped.append(flight)
         for flight in dropped:
-            if flight.call.op in ("send", "recv") and flight.direct and not flight.notes.get("told"):
+            if (
+                flight.call.op in ("send", "recv")
+                and flight.direct
+                and not flight.notes.get("told")
+            ):
                 flight.notes["told"] = True
                 self._warn(
                     flight.call,
@@ -215,16 +221,6 @@ def _written(call: Call) -> str:
         f"The buffer of the {name} from line {call.line} is written before `wait()`, so peers may "
         "get the old values or the new.\nCall `wait()` first, or send a clone."
     )
-
-
-def _is_blocking_message() -> bool:
-    """`dist.send` and `dist.recv` are async calls with a wait straight after."""
-    frame = sys._getframe().f_back
-    while frame and stacks.owner(frame.f_code.co_filename) != "user":
-        if frame.f_code.co_name in ("send", "recv"):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _contents(flight: Flight) -> bytes:

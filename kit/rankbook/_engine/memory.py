@@ -15,13 +15,11 @@ from rankbook._records import MemorySample
 MAX_SAMPLES = 2000
 # The share of a plain cell's time that sampling may take, after the first few milliseconds.
 BUDGET = 0.02
+_MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
 class _Mallinfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks top".split()
-    )
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO.split())
 
 
 _mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)

@@ -50,7 +50,7 @@ class Models:
                 self.steps[id(optimizer)] += 1
                 watcher.step = max(watcher.step, self.steps[id(optimizer)])
 
-        DistributedDataParallel.__init__ = tracked  # type: ignore[method-assign]
+        DistributedDataParallel.__init__ = tracked  # type: ignore[method-assign, assignment]
         register_optimizer_step_post_hook(stepped)
 
     def reset(self) -> None:

@@ -87,10 +87,10 @@ class Nonfinites(Observer):
 
 
 def _extremes(group: list[torch.Tensor]) -> Extremes:
-    """The least and greatest element, which are NaN if any is. Unlike a sum, they cannot overflow."""
+    """The least and greatest element: NaN if any is, and unlike a sum they cannot overflow."""
     with tensors.unobserved():
         return [
-            tuple(torch.aminmax(torch.view_as_real(t) if t.is_complex() else t))  # type: ignore[misc]
+            tuple(torch.aminmax(torch.view_as_real(t) if t.is_complex() else t))
             for t in group
             if t.layout == torch.strided and t.numel() and t.element_size() > 1
         ]

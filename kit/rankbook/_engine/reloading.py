@@ -21,9 +21,10 @@ class LocalModules:
         self.count = len(sys.modules)
         for name in sys.modules.keys() - self.seen:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.endswith(".py") and stacks.owner(file) == "user":
-                if Path(file).is_absolute() and not name.startswith("__"):
-                    self.stamps[name] = Path(file), _stamp(Path(file))
+            if not isinstance(file, str) or not file.endswith(".py") or name.startswith("__"):
+                continue
+            if stacks.owner(file) == "user" and Path(file).is_absolute():
+                self.stamps[name] = Path(file), _stamp(Path(file))
         self.seen = set(sys.modules)
 
     def refresh(self, folder: Path | None = None) -> None:

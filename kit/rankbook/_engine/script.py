@@ -55,7 +55,7 @@ class _Run:
 
     @contextlib.contextmanager
     def surroundings(self, module: types.ModuleType) -> Iterator[None]:
-        global _run
+        global _run  # noqa: PLW0603
         # Never put back: modules that the script imports keep these, and work without a script.
         for owner in (dist, dist.distributed_c10d):
             vars(owner).update(init_process_group=_adopt, destroy_process_group=_release)
@@ -88,9 +88,9 @@ class _Run:
             return
         if caller.f_globals is vars(sys.modules[torch.multiprocessing.spawn.__module__]):
             self.refuse(caller.f_locals["fn"], len(caller.f_locals["args"]) + 1)
-        if stacks.owner(caller.f_code.co_filename) == "user" and child._target is not None:
-            if "init_process_group" in self.cell.code:
-                self.refuse(child._target, len(child._args))
+        by_user = stacks.owner(caller.f_code.co_filename) == "user"
+        if by_user and child._target is not None and "init_process_group" in self.cell.code:
+            self.refuse(child._target, len(child._args))
 
     def refuse(self, worker: Any, given: int) -> NoReturn:
         name = getattr(worker, "__name__", "worker")

@@ -1,7 +1,12 @@
 """Reading Python stacks: whose code a frame is, and who made a call for the user."""
 
+import contextlib
+import gc
+import sys
 import sysconfig
+import threading
 import traceback
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -45,6 +50,8 @@ class Origin(NamedTuple):
     via: str
     # The user's own code made the call, with no library in between.
     direct: bool
+    # It is `dist.send` or `dist.recv`, an async call with a wait straight after.
+    awaited: bool = False
 
 
 @lru_cache(maxsize=4096)
@@ -65,7 +72,7 @@ def owner(file: str) -> str:
 def origin(frame: FrameType | None) -> Origin:
     """The user's line behind a call, and the outermost part of torch that made it for them."""
     via = ""
-    direct, in_python, backward, settled = True, False, False, False
+    direct, awaited, in_python, backward, settled = True, False, False, False, False
     while frame is not None:
         code = frame.f_code
         part = owner(code.co_filename)
@@ -73,6 +80,7 @@ def origin(frame: FrameType | None) -> Origin:
             break
         if part == "c10d":
             in_python = True
+            awaited = awaited or code.co_name in ("send", "recv")
             if "_object" in code.co_name:
                 via, direct = f"{code.co_name}'s {{}}", False
         elif part not in ("kit", "plumbing"):
@@ -90,7 +98,33 @@ def origin(frame: FrameType | None) -> Origin:
         via = (via or ("{}" if in_python else "DDP gradient {}")) + " during backward"
     if frame is None:
         return Origin("", 0, via, False)
-    return Origin(frame.f_code.co_filename, frame.f_lineno, via, direct)
+    return Origin(frame.f_code.co_filename, frame.f_lineno, via, direct, awaited)
+
+
+@contextlib.contextmanager
+def other_threads() -> Iterator[dict[int, FrameType]]:
+    """The innermost frame of every other thread, by its id.
+
+    The collector is held off meanwhile: it could run a destructor that releases the GIL while
+    Python 3.11 is building another thread's frame object, which crashes the process.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    frames = sys._current_frames()
+    try:
+        # Our own frame would close a cycle, which would keep the others' tensors alive.
+        del frames[threading.get_ident()]
+        yield frames
+    finally:
+        frames.clear()
+        if collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def main_thread() -> Iterator[FrameType | None]:
+    with other_threads() as frames:
+        yield frames.get(threading.main_thread().ident or 0)
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:

@@ -24,7 +24,7 @@ class DeviceClock(Observer):
         return event
 
     def starting(self, flight: Flight) -> None:
-        if flight.backend and flight.backend.queued:
+        if flight.call.device != "cpu" or (flight.backend and flight.backend.queued):
             flight.call.stream = self.module.current_stream().stream_id
             flight.notes["start"] = self._event()
 

@@ -55,8 +55,11 @@ class Tracker:
 
         self.find_live()
         with mock.patch.object(torch.UntypedStorage, "resize_", resized):
-            with tensors.ResultMode(self._observe):
-                yield
+            try:
+                with tensors.ResultMode(self._observe):
+                    yield
+            finally:
+                self.blocks = {}
 
     def _observe(self, result: Any) -> None:
         with tensors.plain_functions():
@@ -71,11 +74,15 @@ class Tracker:
         key = id(storage)
         if (block := self.blocks.get(key)) is None:
             # A storage's Python object lives exactly as long as its memory.
-            reference = weakref.ref(storage, lambda _: self._resize(self.blocks.pop(key), 0))
+            reference = weakref.ref(storage, lambda _: self._free(key))
             place = stacks.place(sys._getframe()) if new else ("", 0)
             label = tensor_label(dtype_name(tensor), tensor.shape)
             block = self.blocks[key] = _Block(reference, 0, label, place)
         self._resize(block, storage.nbytes())
+
+    def _free(self, key: int) -> None:
+        if block := self.blocks.pop(key, None):
+            self._resize(block, 0)
 
     def _resize(self, block: _Block, nbytes: int) -> None:
         self.allocated += nbytes - block.nbytes
@@ -87,12 +94,12 @@ class Tracker:
         with tensors.plain_functions():
             # Plain variables go last, to win over a container that holds the same tensor.
             for name, value in sorted(namespace.items(), key=lambda x: torch.is_tensor(x[1])):
-                for tensor in () if name.startswith("_") else _held(value):
-                    tensor = getattr(tensor, "_local_tensor", tensor)
+                for held in () if name.startswith("_") else _held(value):
+                    tensor = getattr(held, "_local_tensor", held)
                     if tensors.has_storage(tensor):
                         names[id(tensor.untyped_storage())] = name
         grouped: dict[tuple[str, tuple[str, int]], list[_Block]] = defaultdict(list)
-        for key, block in list(self.blocks.items()):
+        for key, block in self.blocks.copy().items():
             name = names.get(key, "")
             grouped[name, ("", 0) if name else block.place].append(block)
         rows = []

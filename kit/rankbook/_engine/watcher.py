@@ -43,6 +43,8 @@ class Flight:
     direct: bool = False
     listed: bool = False
     blocking: bool = False
+    # The user's code goes on while the call is under way.
+    left_open: bool = False
     work: dist.Work | None = None
     has_future: bool = False
     # The order of dimensions in memory, here and on the first member to make the call.
@@ -113,17 +115,17 @@ class Watcher:
         for observer in self.observers:
             getattr(observer, stage)(flight)
 
-    def _record(self, op: str, group: Group) -> tuple[Call, bool]:
+    def _record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
         if self.stopping.is_set():
             raise Stopped
-        file, line, via, direct = stacks.origin(sys._getframe(2))
-        if not file and threading.current_thread() is not threading.main_thread():
+        origin = shown = stacks.origin(sys._getframe(2))
+        if not origin.file and threading.current_thread() is not threading.main_thread():
             # An accelerator's backward runs on a thread of torch's, with no line of the user's.
-            main = sys._current_frames()[threading.main_thread().ident or 0]
-            file, line, via, _ = stacks.origin(main)
-        call = Call(self.rank, 0, op, group.name, group.members, file=file, line=line)
-        call._via, call._step = via, self.step
-        return call, direct
+            with stacks.main_thread() as main:
+                shown = stacks.origin(main)
+        call = Call(self.rank, 0, op, group.name, group.members, file=shown.file, line=shown.line)
+        call._via, call._step = origin.via or shown.via, self.step
+        return call, origin
 
     def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> str:
         """Take the channel's next slot. If a peer's call there disagrees, stay until stopped."""
@@ -150,15 +152,16 @@ class Watcher:
             if known is None or self.exempt or (sample and sample[0].is_meta):
                 request.forward(self.groups.actual(request.group))
                 return
-            call, direct = self._record(request.operator.op, known.group)
+            call, origin = self._record(request.operator.op, known.group)
             describe(request, call)
             backend = self._backend(known, call.device if sample else self.groups.spec["device"])
             if backend is None:
                 request.forward(self.groups.actual(request.group))
                 return
-            flight = Flight(call, request.inputs, request.outputs, backend, direct)
+            flight = Flight(call, request.inputs, request.outputs, backend, origin.direct)
             flight.listed = request.operator.listed
             flight.blocking = not request.get("async_op", not request.operator.monitored)
+            flight.left_open = origin.direct and not (flight.blocking or origin.awaited)
             self._fly(request, flight, known)
 
     def _backend(self, known: Known, device: str) -> Backend | None:
@@ -172,8 +175,8 @@ class Watcher:
         assert flight.backend
         if call.op in ("send", "recv"):
             tag = request.get("tag") if flight.backend.tags else 0
-            ends = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
-            channel = Channel(call.group, *ends, tag)
+            src, dst = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
+            channel = Channel(call.group, src, dst, tag)
             # While a receive from any source is open, nobody knows which message is next.
             check = call.op == "send" or not (
                 call.peer is None or self.counts.get(channel._replace(src=None))

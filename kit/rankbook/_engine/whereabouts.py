@@ -1,9 +1,9 @@
 """Answers, from another thread, where a rank is and whether it can go on by itself."""
 
-import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
 import torch
@@ -15,25 +15,20 @@ from rankbook._protocol import State
 from rankbook._records import Call, Channel, Slot
 
 # With one of these innermost, a thread whose clock stands still is waiting for a collective.
-_WAITS_NATIVELY = {"autograd", "DDP", "FSDP", "DTensor", "functional", "c10d", "distributed"}
+_WAITS_NATIVELY = {"autograd", "DDP", "FSDP", "DTensor", "functional", "c10d", "distributed", "kit"}
 _COMMUNICATES = {"user", "c10d", "checkpoint"}
 
 
-def locate(state: State, watcher: Watcher, queued: list[Call], running: bool) -> None:
+def locate(
+    state: State, frames: dict[int, FrameType], watcher: Watcher, queued: list[Call], running: bool
+) -> None:
     """Fill in the state of the rank's threads. `queued` are the last calls put on a stream."""
     progress: list[object] = [watcher.progress]
-    frames, waiting = sys._current_frames(), dict(watcher.waiting)
+    waiting = dict(watcher.waiting)
     unfinished = [f.call for f in list(watcher.flights.values()) if f.has_future and not f.call.end]
-    for thread in threading.enumerate():
-        frame = frames.get(thread.ident or 0)
-        if frame is None or thread is threading.current_thread():
-            continue
+    for thread, frame in _participants(frames, running):
         if thread is threading.main_thread():
-            if not running:
-                continue
             state.stack = stacks.describe(frame)
-        elif not _may_communicate(thread, frame):
-            continue
         else:
             state.threads += [place for place in stacks.describe(frame) if place.user][-1:]
 
@@ -43,7 +38,7 @@ def locate(state: State, watcher: Watcher, queued: list[Call], running: bool) ->
             state.active = True
         elif watcher.held and _is_in(frame, Watcher._enter):
             state.held = watcher.held
-        elif _is_joining(frame):
+        elif _is_joining(frame, frames):
             continue
         elif queued:
             # The thread blocks wherever it next needs a result, and spins while it does.
@@ -59,6 +54,16 @@ def locate(state: State, watcher: Watcher, queued: list[Call], running: bool) ->
     state.progress = tuple(progress)
 
 
+def _participants(
+    frames: dict[int, FrameType], running: bool
+) -> Iterator[tuple[threading.Thread, FrameType]]:
+    for thread in threading.enumerate():
+        if frame := frames.get(thread.ident or 0):
+            main = thread is threading.main_thread()
+            if running if main else _may_communicate(thread, frame):
+                yield thread, frame
+
+
 def _may_communicate(thread: threading.Thread, frame: FrameType) -> bool:
     """torch.compile, a DataLoader and tqdm leave idle threads behind, which must not count."""
     return isinstance(thread, threading.Timer) or any(
@@ -72,12 +77,12 @@ def _is_in(frame: FrameType, function: object) -> bool:
     return any(outer.f_code is code for outer, _ in traceback.walk_stack(frame))
 
 
-def _is_joining(frame: FrameType) -> bool:
+def _is_joining(frame: FrameType, frames: dict[int, FrameType]) -> bool:
     """Waiting without a timeout for a thread, which speaks for itself if it can matter."""
     for outer in (frame, frame.f_back):
         if outer is not None and outer.f_code is threading.Thread.join.__code__:
             joined, timeout = outer.f_locals["self"], outer.f_locals["timeout"]
-            other = sys._current_frames().get(joined.ident)
+            other = frames.get(joined.ident)
             return timeout is None and other is not None and _may_communicate(joined, other)
     return False
 
@@ -108,10 +113,10 @@ def partial_names(watcher: Watcher, namespace: dict[str, object]) -> list[str]:
     flights += [flight for flight in list(watcher.waiting.values()) if flight]
     flights = [flight for flight in flights if flight.call.end is None]
     names = ["the gradients"] * any("backward" in flight.call._via for flight in flights)
-    main = sys._current_frames()[threading.main_thread().ident or 0]
-    for frame, _ in traceback.walk_stack(main):
-        if stacks.owner(frame.f_code.co_filename) == "user":
-            namespace = dict(frame.f_locals) | namespace
+    with stacks.main_thread() as main:
+        for frame, _ in traceback.walk_stack(main) if main and flights else ():
+            if stacks.owner(frame.f_code.co_filename) == "user":
+                namespace = dict(frame.f_locals) | namespace
     with tensors.plain_functions():
         written = {_storage(t) for flight in flights for t in flight.outputs} - {0}
         for name, value in list(namespace.items()) if written else ():

@@ -8,7 +8,7 @@ from rankbook._diagnose import waiting
 from rankbook._diagnose.scene import alike
 from rankbook._figures.theme import rank_colour
 from rankbook._records import Call, CellResult, Slot
-from rankbook._text import call_label, line_label, ranks_label
+from rankbook._text import call_label, columns, line_label, ranks_label
 
 MAX_COLUMNS = 7
 
@@ -58,16 +58,16 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
             return _Box("no call", "missing")
         return _Box()
 
-    grouped = alike({r: (end, *(box(r, s) for s in slots)) for r, end in result._endings.items()})
-    rows = [
-        (ranks_label(ranks), rank_colour(ranks[0]), boxes, ending)
-        for (ending, *boxes), ranks in grouped.items()
-    ]
+    boxes = {rank: tuple(box(rank, slot) for slot in slots) for rank in result._endings}
+    grouped = alike({rank: (boxes[rank], ending) for rank, ending in result._endings.items()})
+    rows = [(ranks_label(r), rank_colour(r[0]), own, end) for (own, end), r in grouped.items()]
     earlier = len(order) > len(slots)
     lines = [
-        [label, *"…" * earlier, *(f"[{b.text}]" if b.mark else b.text for b in boxes), ending]  # type: ignore[attr-defined]
-        for label, _, boxes, ending in rows
+        [label, *"…" * earlier, *(f"[{b.text}]" if b.mark else b.text for b in own), ending]
+        for label, _, own, ending in rows
     ]
-    widths = [max(len(line[i]) for line in lines) for i in range(len(lines[0]))]
-    text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return {"text/html": _HTML.render(rows=rows, earlier=earlier, styles=_STYLES), "text/plain": text}
+    text = columns(lines)
+    return {
+        "text/html": _HTML.render(rows=rows, earlier=earlier, styles=_STYLES),
+        "text/plain": text,
+    }

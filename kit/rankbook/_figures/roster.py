@@ -6,7 +6,7 @@ import jinja2
 
 from rankbook._figures.theme import rank_colour
 from rankbook._protocol import Vitals
-from rankbook._text import bytes_label
+from rankbook._text import bytes_label, columns
 
 _HEADER = ["rank", "machine", "device", "pid", "state", "memory", "groups"]
 _HTML = jinja2.Environment(autoescape=True).from_string(
@@ -31,11 +31,8 @@ def roster(
         state = "busy" if own.busy else "idle"
         facts = own.machine, device, str(own.pid), state, bytes_label(own.memory)
         rows.append([str(rank), *facts, ", ".join(groups)])
-    lines = [_HEADER, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     coloured = [(rank_colour(rank), row) for rank, row in enumerate(rows)]
     return {
         "text/html": _HTML.render(title=title, header=_HEADER, rows=coloured),
-        "text/plain": f"{title}\n{text}",
+        "text/plain": f"{title}\n{columns([_HEADER, *rows])}",
     }

@@ -13,7 +13,7 @@ _NAME = re.compile(r"(?<![\w.\])'\"])[^\W\d][\w.]*$")
 def install(shell: Any, automatic: Any) -> None:
     """`automatic` tells whether %autopx is on."""
 
-    @context_matcher(identifier="rankbook")
+    @context_matcher(identifier="rankbook")  # type: ignore[untyped-decorator]
     def on_ranks(context: Any) -> Any:
         line, lab = context.text_until_cursor, current()
         in_px = context.full_text.lstrip().startswith("%%px") and not line.startswith("%%px")

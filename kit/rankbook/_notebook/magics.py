@@ -69,7 +69,7 @@ class PxMagics(Magics):
         if flags.local:
             self.shell.run_cell(cell.code)
         if flags.block:
-            self.pxresult()
+            lab._collect(task, CellView(flags.stream), timeline=flags.timeline)
         else:
             print(f"Sent to {ranks_label(ranks)}. %pxresult waits for the result.")
 
@@ -79,7 +79,9 @@ class PxMagics(Magics):
         lab, typed = running_lab(), line.strip().removeprefix("-t").strip()
         if (failed := lab._failed) is None:
             raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
-        stopped = [r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")]
+        stopped = [
+            r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")
+        ]
         at_fault = [rank for rank in failed.findings[0].ranks if rank in stopped]
         ranks = _ranks(typed, lab) if typed else (at_fault or stopped or [0])[:1]
         if len(ranks) > 1:

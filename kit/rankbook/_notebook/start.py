@@ -1,7 +1,7 @@
 """The one line that begins a notebook."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from rankbook._lab import Lab, make_current
 
@@ -10,7 +10,7 @@ def start(
     ranks: int | None = None,
     *,
     backend: str | None = None,
-    device: str | None = None,
+    device: str | Sequence[str | int] | None = None,
     seed: int | None = None,
     env: Mapping[str, object] | None = None,
     watch: bool = True,
@@ -22,7 +22,7 @@ def start(
     Args:
         ranks: How many. The default is one per accelerator, or 4 CPU ranks with fewer than two.
         backend: Such as "gloo" or "nccl". The default is the device's own.
-        device: A device type, such as "cpu" or "cuda".
+        device: A device type, such as "cpu" or "cuda", or a list of particular devices.
         seed: Rank r is seeded with `seed + r`. Without one, it is drawn and kept as `lab.seed`.
         env: Environment variables for the ranks, on top of `os.environ`.
         watch: False leaves torch untouched: no calls are recorded and no hang is diagnosed.

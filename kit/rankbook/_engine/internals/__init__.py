@@ -35,5 +35,5 @@ def supports(feature: str) -> bool:
 
 
 def _reduce_ops_have_names() -> bool:
-    schemas = torch._C._jit_get_custom_class_schemas()
+    schemas = torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
     return any(schema.name == "op" and "c10d.ReduceOp" in str(schema) for schema in schemas)

@@ -35,7 +35,7 @@ _OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
 }
 # The operators that take a list with a tensor for each member.
 _LISTED = {"allgather_", "reduce_scatter_", "alltoall_"}
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _libraries: list[torch.library.Library] = []
 
 
@@ -89,7 +89,8 @@ class Request:
         """Give the caller of a finished call a work that holds no tensors."""
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result([])
-        done = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        native: Any = torch._C._distributed_c10d
+        done = native._create_work_from_future(future).boxed()
         self.result = (self.args[0], done) if isinstance(self.result, tuple) else done
 
 
@@ -146,7 +147,15 @@ def install(
         return completed
 
     work_class.wait, work_class.get_future, work_class.is_completed = wait, get_future, is_completed
-    hide_from_dynamo(wait_tensor, wait, get_future, is_completed)
+    future_class: Any = torch._C.Future
+    plain_future_wait = future_class.wait
+
+    def future_wait(self: Any) -> Any:
+        """This frame on its stack is what shows that a thread waits for a future."""
+        return plain_future_wait(self)
+
+    future_class.wait = future_wait
+    hide_from_dynamo(future_wait, wait_tensor, wait, get_future, is_completed)
 
 
 plain_wait = dist.Work.wait

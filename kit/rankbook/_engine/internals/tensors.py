@@ -20,7 +20,7 @@ def unobserved() -> Iterator[None]:
 
 def plain_functions() -> contextlib.AbstractContextManager[Any]:
     """Inside, tensor subclasses' `__torch_function__` is not called."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -36,7 +36,7 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def uses(tensors: Sequence[torch.Tensor]) -> int:
+def uses(tensors: Sequence[Any]) -> int:
     return sum(tensor._use_count() for tensor in tensors)
 
 
@@ -53,7 +53,7 @@ class ResultMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observe: Callable[[Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.observe = observe
 
     @classmethod

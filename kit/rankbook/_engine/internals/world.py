@@ -87,7 +87,7 @@ def forget_all() -> None:
 def new_group(group: Group) -> Any:
     """`dist.new_group`, under the name that the group had."""
     with mock.patch.object(_c10d, "_process_group_name", return_value=group.name):
-        return dist.new_group(
+        return _c10d.new_group(
             list(group.members),
             None if group.timeout is None else timedelta(seconds=group.timeout),
             group.backend,

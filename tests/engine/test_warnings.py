@@ -1,0 +1,92 @@
+"""Silent bugs beyond those of cases/, and their innocent look-alikes."""
+
+import pytest
+from helpers import passes, run
+
+START = "x = torch.ones(2, 2); peer = 1 - rank\n"
+DDP = "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))"
+WARNED = {
+    "read through a view made afterwards": (
+        "w = dist.all_reduce(x, async_op=True); first = x[0]\nfirst.sum(); w.wait()",
+        ("hazard", (0, 1), 3),
+    ),
+    "irecv read early": (
+        "if rank: dist.send(x, 0)\nelse: w = dist.irecv(x, 1); print(x); w.wait()",
+        ("hazard", (0,), 3),
+    ),
+    "input written in flight": (
+        "w = dist.all_gather([x.clone(), x.clone()], x, async_op=True)\nx += 1; w.wait()",
+        ("hazard", (0, 1), 3),
+    ),
+    "sent buffer written through its base": (
+        "if rank: dist.recv(x[0], 0)\nelse: w = dist.isend(x[0], 1); x.zero_(); w.wait()",
+        ("hazard", (0,), 3),
+    ),
+    "dropped handle": (
+        "dist.recv(x, 0) if rank else dist.isend(x, 1);\ndist.barrier()",
+        ("hazard", (0,), 2),
+    ),
+    "overlapping outputs": (
+        "flat = torch.zeros(3)\ndist.all_gather([flat[:2], flat[1:]], x[0])",
+        ("hazard", (0, 1), 3),
+    ),
+    "transposed on one rank": ("dist.all_reduce(x.t() if rank else x)", ("hazard", None, 2)),
+    "infinity brought in": ("dist.all_reduce(x / rank)", ("nonfinite", (0,), 2)),
+    "the first NaN, not its spread": (
+        "for i in range(5):\n    x /= 1 if i * rank != 2 else torch.nan\n    dist.all_reduce(x)",
+        ("nonfinite", (1,), 4),
+    ),
+    "NaN in an async gather": (
+        "dist.all_gather([x.clone(), x.clone()], (x * rank) / rank, async_op=True).wait()",
+        ("nonfinite", (0,), 2),
+    ),
+    "a learning rate per rank": (
+        f"m = {DDP}\nm(x).sum().backward()\nfor p in m.parameters(): p.data -= rank * p.grad",
+        ("divergence", (0, 1), 2),
+    ),
+}
+INNOCENT = {
+    "metadata in flight": "w = dist.all_reduce(x, async_op=True)\n"
+    "x.shape, x.dtype, len(x), x.view(-1), torch.zeros_like(x); w.wait(); x.sum()",
+    "a sibling view in flight": "w = dist.all_reduce(x[0], async_op=True); x[1] += 1; w.wait()",
+    "reading what is being sent": "w = dist.broadcast(x, 0, async_op=True)\n"
+    "rank or x.sum(); w.wait()",
+    "a barrier in place of wait": "dist.all_reduce(x, async_op=True); dist.barrier(); x.sum()",
+    "polling": "w = dist.all_reduce(x, async_op=True)\nwhile not w.is_completed(): pass\nx.sum()",
+    "a future": "dist.all_reduce(x, async_op=True).get_future().then(lambda _: x.div_(2)).wait()",
+    "transposed everywhere": "dist.all_reduce(x.t())",
+    "a strided view that gloo copies": "dist.all_gather([x[:, 0], x[:, 1]], torch.ones(4)[::2])",
+    "a mask": "dist.broadcast(x * -torch.inf, 0)",
+    "garbage about to be overwritten": "dist.broadcast(x * torch.nan if rank else x, 0)",
+    "large halves whose sum is fine": "dist.all_reduce(torch.full((100,), 3e4).half())",
+}
+
+
+@pytest.mark.parametrize("name", WARNED)
+def test_warning(labs, name):
+    code, (kind, ranks, line) = WARNED[name]
+    result = run(labs(2), START + code)
+    assert result.ok
+    (finding,) = result.findings
+    assert (finding.kind, finding.line) == (kind, line)
+    assert ranks in (None, finding.ranks)
+    assert passes(labs(2), "assert type(x) is torch.Tensor").findings == []
+
+
+@pytest.mark.parametrize("name", INNOCENT)
+def test_no_warning(labs, name):
+    passes(labs(2), f"{START}{INNOCENT[name]}\nassert type(x) is torch.Tensor")
+
+
+def test_a_warning_is_said_once_and_leaves_values_alone(labs):
+    code = "for _ in range(5): w = dist.all_reduce(x, async_op=True); x.sum(); w.wait()"
+    assert len(run(labs(2), START + code).findings) == 1
+    assert labs(2)["x.sum().item()"] == [4 * 2**5] * 2
+
+
+def test_warnings_can_be_turned_off_while_calls_are_still_recorded(labs):
+    lab = labs(1, ignore=["Hazard ", "nonfinite"])
+    result = passes(
+        lab, START + "w = dist.all_reduce(x / 0, async_op=True); dist.all_reduce(x[:, 0])"
+    )
+    assert len(result.calls) == 2

@@ -1,0 +1,118 @@
+"""What several test modules share."""
+
+import contextlib
+import textwrap
+import time
+
+import psutil
+from jupyter_client.manager import start_new_kernel
+
+
+def run(lab, code, **options):
+    """Run an indented cell whose first line is line 1, and return its result even if it fails."""
+    options.setdefault("timeout", 120)
+    return lab.run(textwrap.dedent(code).lstrip("\n"), check=False, **options)
+
+
+def passes(lab, code, **options):
+    result = run(lab, code, **options)
+    assert [finding.message for finding in result.findings] == []
+    return result
+
+
+def fails(lab, code, kind, **options):
+    """The first finding of a cell that must fail, after which the lab must work."""
+    result = run(lab, code, **options)
+    assert not result.ok
+    assert result.findings[0].kind == kind, result.findings[0].message
+    assert_healthy(lab)
+    return result.findings[0]
+
+
+def assert_healthy(lab):
+    passes(lab, "probe = torch.tensor([rank + 1.0], device=device); dist.all_reduce(probe)")
+    size = lab.world_size
+    assert lab["probe.item()"] == [size * (size + 1) / 2] * size
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def alive(processes):
+    def running(process):
+        with contextlib.suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if running(process)]
+
+
+class Kernel:
+    """A real Jupyter kernel, whose outputs are kept as a front end would keep them."""
+
+    def __init__(self, folder):
+        self.manager, self.client = start_new_kernel(cwd=str(folder), startup_timeout=120)
+        self.process = psutil.Process(self.manager.provisioner.pid)
+        self.outputs, self.seen, self.prompts = [], [], []
+
+    def run(self, code, *, answers=None, watch=None):
+        """The cell's final text. `watch` is called with each text that is shown on the way."""
+        self.outputs, self.seen, self.prompts = [], [], []
+        pending = list(answers or ())
+
+        def on_output(message):
+            kind, content = message["msg_type"], message["content"]
+            if kind == "update_display_data":
+                for output in self.outputs:
+                    if output.get("transient") == content["transient"]:
+                        output["data"] = content["data"]
+            elif kind in ("stream", "display_data", "execute_result", "error"):
+                self.outputs.append(dict(content))
+            else:
+                return
+            self.seen.append(content)
+            if watch:
+                watch(_text(content))
+
+        def on_input(message):
+            self.prompts.append(message["content"]["prompt"])
+            self.client.input(pending.pop(0))
+
+        reply = self.client.execute_interactive(
+            textwrap.dedent(code).lstrip("\n"),
+            output_hook=on_output,
+            stdin_hook=on_input,
+            allow_stdin=answers is not None,
+            stop_on_error=False,
+            timeout=200,
+        )
+        self.status = reply["content"]["status"]
+        return "".join(map(_text, self.outputs))
+
+    def ok(self, code, **options):
+        text = self.run(code, **options)
+        assert self.status == "ok", text
+        return text
+
+    def error(self, code, **options):
+        text = self.run(code, **options)
+        assert self.status == "error", text
+        return text
+
+    def shown(self, mime):
+        return [output["data"][mime] for output in self.outputs if mime in output.get("data", {})]
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=not self.manager.is_alive())
+
+
+def _text(output):
+    if "traceback" in output:
+        return "\n".join(output["traceback"]) + "\n"
+    plain = output.get("data", {}).get("text/plain")
+    return output.get("text") or (f"{plain}\n" if plain else "")

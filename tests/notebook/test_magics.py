@@ -1,0 +1,229 @@
+"""The magics, in a real kernel."""
+
+import pytest
+from helpers import Kernel
+
+PLOTLY = "application/vnd.plotly.v1+json"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("notebook")
+
+
+@pytest.fixture(scope="module")
+def kernel(folder):
+    kernel = Kernel(folder)
+    assert "3 ranks ready" in kernel.ok("import rankbook; lab = rankbook.start(3, device='cpu')")
+    assert any("Starting" in str(content) for content in kernel.seen)
+    yield kernel
+    kernel.close()
+
+
+def test_line_and_cell_magics(kernel):
+    assert kernel.ok("%px -t 1,2 print(f'{world_size}')") == "[ranks 1, 2] 3\n"
+    assert kernel.ok("%%px -o result --local\nboth = 5\nboth").endswith("[ranks 0–2] 5\n")
+    assert kernel.ok("both, result.ok") == "(5, True)\n"
+    assert kernel.ok("%pxresult") == "[ranks 0–2] 5\n"
+    assert "no flag --group-outputs" in kernel.error("%%px --group-outputs=engine\n1")
+    assert "has ranks 0–2" in kernel.error("%%px -t 3\n1")
+
+
+def test_autopx(kernel):
+    kernel.ok("%autopx")
+    assert kernel.ok("print(world_size)") == "[ranks 0–2] 3\n"
+    kernel.ok("%autopx")
+    assert kernel.ok("print('world_size' in globals())") == "False\n"
+
+
+def test_output_streams_and_ends_in_rank_order(kernel, folder):
+    def release(text):
+        if "[rank 2] early" in text:
+            (folder / "go").touch()
+
+    text = kernel.ok(
+        """
+        %%px
+        import os, time
+        if rank == 2: print("early")
+        while not os.path.exists("go"): time.sleep(0.02)
+        if rank == 0: print("late")
+        """,
+        watch=release,
+    )
+    assert text == "[rank 0] late\n[rank 2] early\n"
+
+
+def test_rich_output_and_progress_bars(kernel):
+    text = kernel.ok(
+        """
+        %%px
+        from IPython.display import HTML
+        from tqdm.auto import tqdm
+        from tqdm.notebook import trange
+        for _ in tqdm(range(3), bar_format="{n}/{total}"): pass
+        for _ in trange(2, bar_format="{n}/{total}"): pass
+        display(HTML("<b>same</b>"))
+        """
+    )
+    assert kernel.shown("text/html") == ["<b>same</b>"]
+    assert "[ranks 0–2]\n3/3\n2/2\n" in text
+
+
+def test_figures(kernel):
+    kernel.ok("%%px --show --memory --timeline\nx = torch.ones(2) * rank\ndist.all_reduce(x)")
+    assert len(kernel.shown(PLOTLY)) == 3
+    for call in ("show()", "show('x')", "diff('x')", "memory()", "timeline()"):
+        kernel.ok(f"lab.{call}")
+        assert len(kernel.shown(PLOTLY)) == 1
+
+
+def test_memory_is_drawn_while_the_cell_runs(kernel, folder):
+    def release(text):
+        if "Figure" in text:
+            (folder / "drawn").touch()
+
+    code = "%%px --memory\nimport os, time\nwhile not os.path.exists('drawn'): time.sleep(0.02)"
+    kernel.ok(code, watch=release)
+    assert len(kernel.shown(PLOTLY)) == 1
+
+
+def test_functions_classes_and_instances_can_be_pushed(kernel):
+    kernel.ok(
+        """
+        import torch
+        SCALE = 10
+        def helper(x): return x * SCALE
+        def total(x):
+            x = torch.tensor(helper(x + rank))
+            dist.all_reduce(x)
+            return x.item()
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(1))
+            def forward(self, x): return helper(self.weight * x)
+        """
+    )
+    assert 'lab["total"] = total' in kernel.error("%px total(1)")
+    kernel.ok("lab['total'], lab['Net'], lab['net'] = total, Net, Net()")
+    code = "%px total(1), net(2).item(), Net()(3).item(), isinstance(net, Net)"
+    assert kernel.ok(code) == "[ranks 0–2] (60, 20.0, 30.0, True)\n"
+    assert "a notebook cell, line 3: def helper" in kernel.error("%px net(None) + helper")
+
+
+def test_a_hang_comes_with_a_grid_in_which_text_stays_text(kernel):
+    text = kernel.error("%%px\ndist.barrier()\nif rank != 1: dist.barrier()  # <img src=x>")
+    assert "Hang at collective 2 of the default group." in text
+    assert text.endswith('lab.report("bug.ipynb")\n')
+    (grid,) = kernel.shown("text/html")
+    assert "no call" in grid
+    assert "<img" not in grid
+
+
+def test_a_slow_rank_is_named_and_can_be_interrupted(kernel):
+    pressed = []
+
+    def press(text):
+        if "wait for rank 1" in text and "line 2: time.sleep(600)" in text and not pressed:
+            pressed.append(kernel.manager.interrupt_kernel())
+
+    code = "%%px\nimport time; kept = rank\ntime.sleep(600) if rank == 1 else dist.barrier()"
+    assert "Interrupted." in kernel.error(code, watch=press)
+    assert (
+        kernel.ok("%px k = torch.tensor(kept); dist.all_reduce(k); k.item()") == "[ranks 0–2] 3\n"
+    )
+
+
+def test_a_noblock_cell_may_wait_for_a_later_one(kernel):
+    kernel.ok("%%px --noblock -t 0 -o waiting\ninbox = torch.zeros(1); dist.recv(inbox, 1)")
+    kernel.ok("%px -t 2 import time; time.sleep(2)")
+    assert "rank 0: waits in recv(float32[1], src=1)" in kernel.ok("lab.stacks()")
+    assert "busy" in kernel.ok("lab")
+    kernel.ok("%px -t 1 dist.send(torch.tensor([4.0]), 0)")
+    assert kernel.ok("%px -t 0 inbox.item()") == "[rank 0] 4.0\n"
+    assert kernel.ok("waiting.ok") == "True\n"
+
+
+def test_a_noblock_hang_is_named_and_does_not_spoil_the_next_cell(kernel):
+    hang = "%%px --noblock\nif rank: dist.all_reduce(torch.tensor([100.0]))"
+    kernel.ok(hang)
+    assert "Hang at" in kernel.error("%pxresult")
+    kernel.ok(hang)
+    text = kernel.ok("%px y = torch.tensor([1.0]); dist.all_reduce(y); y.item()")
+    assert "An earlier --noblock cell failed" in text
+    assert text.endswith("[ranks 0–2] 3.0\n")
+
+
+def test_displaying_the_lab_lists_its_ranks(kernel):
+    kernel.ok("%px pair = dist.new_group([0, 2])")
+    _, header, first, second, _ = kernel.ok("lab").splitlines()
+    assert header.split() == ["rank", "machine", "device", "pid", "state", "memory", "groups"]
+    assert first.endswith("default, [0, 2]")
+    assert second.endswith("default")
+
+
+def test_completion_offers_the_ranks_names(kernel):
+    kernel.ok("%px -t 2 lives_on_a_rank = torch.ones(1)")
+
+    def completed(code):
+        content = kernel.client.complete(code, reply=True, timeout=60)["content"]
+        return [code[: content["cursor_start"]] + match for match in content["matches"]]
+
+    assert completed("%%px\nx = lives_on") == ["%%px\nx = lives_on_a_rank"]
+    assert "%px lives_on_a_rank.shape" in completed("%px lives_on_a_rank.sha")
+    assert completed("x = lives_on") == []
+
+
+def test_pxdebug_opens_where_a_rank_waited(kernel, folder):
+    (folder / "job.py").write_text(
+        "import torch.distributed as dist\n"
+        "def main():\n"
+        "    dist.init_process_group('gloo')\n"
+        "    secret = 40 + dist.get_rank()\n"
+        "    if secret > 40:\n"
+        "        dist.barrier()\n"
+        "main()\n"
+    )
+    assert "job.py, line 6" not in kernel.ok("1")
+    assert "line 6: dist.barrier()" in kernel.error("%pxrun job.py")
+    text = kernel.ok("%pxdebug", answers=["p secret", "where", "q"])
+    assert kernel.prompts == ["(rank 1) "] * 3
+    assert "-> dist.barrier()\n41\n" in text
+    assert "rankbook" not in text
+    assert "42" in kernel.ok("%pxdebug 2", answers=["secret", "c"])
+    assert "Rank 0 finished" in kernel.error("%pxdebug 0")
+    assert kernel.ok("lab['secret']") == "[40, 41, 42]\n"
+    kernel.ok("lab.release()")
+    assert "NameError" in kernel.error("%px secret")
+
+
+def test_breakpoints_take_turns_and_waiting_peers_are_no_hang(kernel):
+    code = """
+        %%px
+        import time
+        z = torch.tensor(rank)
+        if rank: breakpoint()
+        dist.all_reduce(z)
+        z.item()
+        """
+    text = kernel.ok(code, answers=["time.sleep(2)", "z += 10", "c", "z += 100", "c"])
+    assert len(set(kernel.prompts[:3])) == len(set(kernel.prompts[3:])) == 1
+    assert set(kernel.prompts) == {"(rank 1) ", "(rank 2) "}
+    assert text.endswith("[ranks 0–2] 113\n")
+    assert "no input box" in kernel.ok(code)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("missing.py", "no file missing.py"),
+        ("broken.py", "broken.py, line 2"),
+        ("fine.py:wroker", "Its functions: worker"),
+        ("", "Name a script"),
+    ],
+)
+def test_a_script_that_cannot_run_gets_one_message(kernel, folder, line, said):
+    (folder / "broken.py").write_text("x = 1\ndef (")
+    (folder / "fine.py").write_text("def worker(rank, size): pass")
+    assert kernel.error(f"%pxrun {line}").count(said) == 1
