@@ -1,0 +1,169 @@
+"""Writes the three files of a report, and gives an account of them."""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from rankbook._devices import Plan
+from rankbook._figures.static import add_pictures
+from rankbook._protocol import Settings
+from rankbook._report import environment, files, prose, selection
+from rankbook._report.history import History
+from rankbook._report.model import Report, Symptom
+from rankbook._report.notebook import notebook
+from rankbook._report.script import patience, script
+from rankbook._report.scrub import Scrubber
+from rankbook._report.verify import verify as run_script
+from rankbook._text import plural
+
+SUFFIXES = (".ipynb", ".py", ".md")
+# GitHub's limit on the text of an issue.
+MAX_ISSUE = 65_536
+
+
+def targets(path: Path, overwrite: bool, switch: str = "overwrite=True") -> list[Path]:
+    path = path.expanduser()
+    if path.is_dir():
+        path /= "bug"
+    stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
+    paths = [path.with_name(stem + suffix) for suffix in SUFFIXES]
+    if not overwrite and (taken := [str(file) for file in paths if file.exists()]):
+        verb = "exists" if len(taken) == 1 else "exist"
+        raise FileExistsError(
+            f"{', '.join(taken)} already {verb}. Choose another name, or pass {switch}."
+        )
+    return paths
+
+
+def write_report(
+    history: History,
+    settings: Settings,
+    plan: Plan,
+    call: Callable[..., list[Any]],
+    path: Path,
+    *,
+    title: str | None = None,
+    expected: str | None = None,
+    include: Iterable[Any] = (),
+    verify: bool = False,
+    overwrite: bool = False,
+    about: Symptom | None = None,
+    missing: Iterable[str] = (),
+) -> str:
+    """`about` chooses the finding, and `missing` adds to what the report says that it lacks."""
+    paths = targets(path, overwrite)
+    if not history.entries:
+        raise RuntimeError("Nothing has run on these ranks since they started. Run the cell first.")
+    # This also waits for --noblock cells, whose findings belong in the report.
+    places = environment.gather(call, plan, thorough=True)
+    search = [
+        *(str(file.parent) for file in history.scripts),
+        str(Path.cwd()),
+        *sys.path,
+        *places[0].path,
+    ]
+    sources = files.included(include, search)
+    for file in {*map(Path.resolve, paths)} & {*sources.values(), *history.scripts}:
+        raise ValueError(
+            f"The report would replace {file.name}, which it is about. Name it otherwise."
+        )
+    modules = [(name, files.read(file)) for name, file in sources.items()]
+    cells, subject, symptom, notes = selection.choose(history, about)
+    if not cells:
+        raise RuntimeError("No cell with code in it has run on these ranks. Run the cell first.")
+    notes += [
+        *missing,
+        *(cell.missing for cell in cells),
+        *files.left_behind(cells, modules, search),
+    ]
+    raw = Report(
+        " ".join(str(title or (symptom.headline if symptom else "Unexpected output")).split()),
+        str(expected or "").strip(),
+        _start(settings, plan),
+        modules,
+        cells,
+        symptom,
+        subject,
+        environment.facts(places, plan),
+        environment.account(places, plan),
+        list(dict.fromkeys(filter(None, notes))),
+    )
+    scrub = Scrubber([*(cell.code for cell in cells), *(text for _, text in modules)], settings.env)
+    report = scrub(raw)
+    report.missing += _changed_by_scrubbing(raw, report)
+    lines, warnings = _save(report, paths, scrub, verify)
+    warnings += [
+        f"`{word}` is a name in the code, so it was not scrubbed." for word in scrub.spared
+    ]
+    lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
+    lines += _section("Warnings:", [*report.missing, *warnings])
+    return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _start(settings: Settings, plan: Plan) -> dict[str, Any]:
+    start = {"ranks": len(plan.devices), "backend": plan.backend, "device": plan.device}
+    start |= {"seed": settings.seed, "env": settings.env} | (
+        {} if settings.watch else {"watch": False}
+    )
+    lists = {"ignore": settings.ignore, "preload": settings.preload}
+    return start | {name: list(names) for name, names in lists.items() if names}
+
+
+def _changed_by_scrubbing(raw: Report, report: Report) -> list[str]:
+    def programs(each: Report) -> list[tuple[str, object]]:
+        cells = [(f"cell {n}", (c.code, c.script)) for n, c in enumerate(each.cells, 1)]
+        return [("the start call", each.start), *each.modules, *cells]
+
+    pairs = zip(programs(raw), programs(report), strict=True)
+    changed = [name for (_, before), (name, after) in pairs if before != after]
+    if not changed:
+        return []
+    names = ", ".join(changed[:10]) + " and more" * (len(changed) > 10)
+    return [
+        f"Scrubbing changed text in {names}. If the program depends on it, it may act otherwise."
+    ]
+
+
+def _save(
+    report: Report, paths: list[Path], scrub: Scrubber, verify: bool
+) -> tuple[list[str], list[str]]:
+    """The opening lines of the account, and the warnings that only the writer needs."""
+    names = [shlex.quote(scrub(path.name)) for path in paths]
+    ranks = report.start["ranks"]
+    command = f"torchrun --nproc-per-node {ranks} {names[1]}"
+    plain, notes = script(report, command)
+    book = notebook(report, names[0])
+    warnings = [*notes, *filter(None, [add_pictures(book)])]
+    about = (
+        f"It is about the {report.symptom}."
+        if report.symptom
+        else "It has no finding: a replay compares the output."
+    )
+    lines = [
+        f"Wrote {paths[0]}, {paths[1].name} and {paths[2].name}.",
+        about,
+    ]
+    failed = [n for n, cell in enumerate(report.cells) if cell.failure and n != report.subject]
+    if failed:
+        lines.append(f"It keeps {plural(len(failed), 'other failed cell')}, for what came of them.")
+    trial = ""
+    if verify:
+        limit = 120 + 4 * patience(report) + 4 * sum(cell.seconds for cell in report.cells)
+        ending, output = scrub(run_script(plain, paths[1].name, ranks, limit))
+        trial = f"`{command}` {ending}.\n\n{prose.fenced(output or '(no output)')}"
+        lines.append(f"Under torchrun, {paths[1].name} {ending}. Its output is in {paths[2].name}.")
+    text = prose.issue(report, plain, command, notes, trial)
+    if len(text) > MAX_ISSUE:
+        warnings.append(f"{paths[2].name} is too long for a GitHub issue. Try `rankbook shrink`.")
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    for path, content in zip(paths, (nbformat.writes(book) + "\n", plain, text), strict=True):
+        path.write_text(content, encoding="utf-8", errors="replace")
+    return lines, warnings
+
+
+def _section(heading: str, items: list[str]) -> list[str]:
+    return [heading, *(f"  {item}" for item in items)] if items else []

@@ -1,0 +1,142 @@
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from rankbook._cli import main
+from rankbook._cli.reading import read
+
+# Every later release must replay this file as it is. As an .ipynb, ruff would reformat it.
+FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
+
+
+@pytest.fixture
+def edited(tmp_path):
+    def edit(*pairs):
+        text = FORMAT_1.read_text(encoding="utf-8")
+        for old, new in pairs:
+            assert old in text
+            text = text.replace(old, new)
+        path = tmp_path / "bug.ipynb"
+        path.write_text(text, encoding="utf-8")
+        return path
+
+    return edit
+
+
+@pytest.fixture
+def replay(capsys):
+    def run(path, *options):
+        code = main(["replay", str(path), *options])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_format_1_replays_again_and_again_once_allowed(replay, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+    code, output = replay(FORMAT_1, "--repeat", "2")
+    assert code == 0
+    assert "is code" in output
+    assert "Reproduced in 2 of 2 runs (100%): the same hang in all_reduce" in output
+
+
+@pytest.mark.parametrize("answer", ["", "\n", "no\n"])
+def test_nothing_runs_without_consent(replay, edited, tmp_path, monkeypatch, answer):
+    monkeypatch.setattr("sys.stdin", io.StringIO(answer))
+    mark = tmp_path / "ran"
+    code, output = replay(edited(("import rankbook", f"open('{mark}', 'w')")))
+    assert (code, mark.exists()) == (2, False)
+    assert "--yes" in output
+
+
+def test_an_nccl_report_on_gloo(replay, edited):
+    path = edited(
+        ("backend='gloo', device='cpu'", "backend='nccl', device='cuda'"),
+        ('\\"gloo\\"', '\\"nccl\\"'),
+    )
+    code, output = replay(path, "--yes", "--device", "cpu", "--ranks", "3")
+    assert code == 0
+    assert re.search(r"ranks +2 +3\n", output)
+    assert re.search(r"backend +nccl +gloo\n", output)
+
+
+def test_a_fixed_program_does_not_reproduce(replay, edited):
+    code, output = replay(edited(("range(steps)", "range(2)")), "--yes")
+    assert code == 1
+    assert "ran to its end" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "options", "expected", "said"),
+    [
+        (("range(steps)", "range(1 // 0)"), [], 1, "Another finding came instead"),
+        (("range(steps)", "iter(int, 1)"), ["--timeout", "2"], 1, "stopped at its timeout"),
+        (("import sizes", "import absent"), [], 2, "No module named 'absent'"),
+        (("'gloo'", "'pigeon'"), [], 2, "There is no backend 'pigeon'"),
+    ],
+)
+def test_other_endings(replay, edited, change, options, expected, said):
+    code, output = replay(edited(change), "--yes", *options)
+    assert code == expected
+    assert said in output
+
+
+def cleared(book):
+    for cell in book["cells"]:
+        cell.update({"outputs": [], "execution_count": None} if "outputs" in cell else {})
+    return json.dumps(book).encode()
+
+
+def colab(book):
+    book.update(metadata={"colab": {"provenance": []}}, nbformat_minor=0)
+    for cell in book["cells"]:
+        cell["metadata"] = {"id": cell.pop("id")}
+    book["cells"].append({"cell_type": "code", "source": [], "metadata": {}, "outputs": []})
+    return json.dumps(book, indent=2).encode()
+
+
+def windows(book):
+    for cell in book["cells"]:
+        cell["source"] = "".join(cell["source"]).replace("\n", "\r\n")
+    return json.dumps(book, indent="\t").replace("\n", "\r\n").encode("utf-8-sig")
+
+
+@pytest.mark.parametrize("save", [cleared, colab, windows])
+def test_saving_again_changes_nothing(save, edited):
+    path = edited()
+    original = read(path)
+    path.write_bytes(save(json.loads(path.read_bytes())))
+    assert read(path) == original
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ([('"cells": [', '"cells": ')], "not valid JSON"),
+        ([('"cells"', '"rows"')], "no list of cells"),
+        ([("rankbook_report", "x"), ('"rankbook": {', '"x": {')], "an ordinary notebook"),
+        ([("rankbook_report", "x")], "the record of what happened, is gone"),
+        ([('"format": 1', '"format": 2')], "format 2, which is newer"),
+        ([('rankbook_report\\": 1', 'rankbook_report\\": 3')], "format 3, which is newer"),
+        ([('\\"finding\\"', '\\"x\\"')], "its record lacks 'finding'"),
+        ([("rankbook.start", "begin")], "no cell calls rankbook.start"),
+        ([("seed=", "seed=int() + ")], "must be plain values"),
+        ([("%%px -t 1", "%%px --fast")], "no flag --fast"),
+        ([("rankbook_files/sizes.py", "rankbook_files/../sizes.py")], "is not a file in"),
+    ],
+)
+def test_a_file_that_cannot_run_names_the_cause(replay, edited, changes, said):
+    code, output = replay(edited(*changes), "--yes")
+    assert code == 2
+    assert said in output
+
+
+def test_a_missing_file(replay, tmp_path):
+    assert replay(tmp_path / "no.ipynb") == (
+        2,
+        f"{tmp_path}/no.ipynb cannot be read: No such file or directory.\n",
+    )
