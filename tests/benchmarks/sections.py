@@ -1,0 +1,213 @@
+"""What is measured. A section is a generator of the readings of one round."""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from contenders import Ipyparallel, JupyterDistributed, Rankbook, peer_env
+
+
+class Reading(NamedTuple):
+    """The target bounds the first value over the second, or the first if it is alone."""
+
+    measure: str
+    unit: str
+    values: dict[str, float]
+    at_most: float
+    at_least: float = 0
+
+
+ALL_REDUCE = "x = torch.ones(4); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
+DDP = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1000))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+batch = torch.randn(32, 1000)
+def step():
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+step()
+"""
+TIMED = """
+import time
+def timed(function, count):
+    seconds = []
+    for _ in range(count):
+        began = time.perf_counter()
+        function()
+        seconds.append(time.perf_counter() - began)
+    return sorted(seconds)
+small, large = torch.zeros(4), torch.zeros(2**22)
+"""
+
+
+def _in_turn(ranks, measure, contenders=(Rankbook, JupyterDistributed, Ipyparallel), **options):
+    """For each number that `measure` returns, its value by contender."""
+    results = {}
+    for contender in contenders:
+        with contender(ranks, **options) as kernel:
+            results[kernel.name] = measure(kernel)
+    return [dict(zip(results, each, strict=True)) for each in zip(*results.values(), strict=True)]
+
+
+def _basics(kernel):
+    return kernel.since_launch(ALL_REDUCE), kernel.empty_cell_ms(), kernel.pss_mib()
+
+
+def four():
+    """Start, empty cell and pull at 4 ranks, against both peers."""
+
+    def measure(kernel):
+        start, cell = kernel.since_launch(ALL_REDUCE), kernel.empty_cell_ms()
+        if isinstance(kernel, JupyterDistributed):
+            return start, cell, None
+        kernel.on_ranks("big = torch.rand(2**24)")
+        kernel.run("import torch")
+        return start, cell, min(kernel.run("assert len(lab['big']) == 4") for _ in range(2))
+
+    start, cell, pull = _in_turn(4, measure)
+    del pull[JupyterDistributed.name]
+    yield Reading("kernel launch to first all_reduce, 4 ranks", "s", start, 0.6)
+    yield Reading("empty cell, 4 ranks", "ms", cell, 1)
+    yield Reading("pulling 64 MiB from each of 4 ranks", "s", pull, 1)
+
+
+def eight():
+    """Start, empty cell and memory at 8 ranks, against both peers."""
+    start, cell, memory = _in_turn(8, _basics)
+    yield Reading("kernel launch to first all_reduce, 8 ranks", "s", start, 0.45)
+    yield Reading("empty cell, 8 ranks", "ms", cell, 1)
+    yield Reading("memory (PSS) of all processes, 8 ranks", "MiB", memory, 0.5)
+
+
+def ddp():
+    """Kernel launch to the first DDP step."""
+    contenders, preload = (Rankbook, JupyterDistributed), ["torch._dynamo"]
+    (start,) = _in_turn(4, lambda kernel: [kernel.since_launch(DDP)], contenders, preload=preload)
+    yield Reading("kernel launch to first DDP step, 4 ranks", "s", start, 0.7)
+
+
+def lab():
+    """One lab of 4 ranks against itself: start, idling, restart and the explorer."""
+
+    class Timed(Rankbook):
+        def start(self):
+            self.seconds = self.run("import rankbook\nlab = rankbook.start(4, device='cpu')")
+
+    code = "import time; t = time.time(); import torch.distributed; print(time.time() - t)"
+    importing = float(subprocess.check_output([sys.executable, "-c", code]))
+    with Timed(4) as kernel:
+        ready = {"rankbook": kernel.seconds, "import torch.distributed": importing}
+        yield Reading("4 ranks ready", "s", ready, 1.5)
+        cell = kernel.empty_cell_ms()
+        time.sleep(1)
+        used, began = kernel.cpu_seconds(), time.perf_counter()
+        time.sleep(5)
+        share = 100 * (kernel.cpu_seconds() - used) / (time.perf_counter() - began)
+        yield Reading("an idle lab of 4 ranks, kernel included", "% of a core", {"idle": share}, 2)
+        restart = {"restart": kernel.run("lab.restart()"), "first start": kernel.seconds}
+        yield Reading("lab.restart(), 4 ranks", "s", restart, 0.3)
+        explorer = {"explorer": _explorer_ms(kernel), "empty cell": cell}
+        yield Reading("explorer change to figure sent, 4 ranks", "ms", explorer, 5)
+
+
+def _explorer_ms(kernel):
+    """Chooses each op in turn with the message that a browser would send."""
+    kernel.run("explorer = rankbook.explore(); menu = explorer.controls['op']")
+    menu, figure, count = kernel.value(
+        "[menu.model_id, explorer._figure.model_id, len(menu.options)]"
+    )
+    client, seconds = kernel.client, []
+    for index in 2 * list(range(count)):
+        data = {"method": "update", "state": {"index": index}, "buffer_paths": []}
+        began = time.perf_counter()
+        client.shell_channel.send(client.session.msg("comm_msg", {"comm_id": menu, "data": data}))
+        while client.get_iopub_msg(timeout=120)["content"].get("comm_id") != figure:
+            pass
+        seconds.append(time.perf_counter() - began)
+        kernel.run("assert explorer.outcome.ok, explorer.message")
+    return 1000 * statistics.median(seconds[count:])
+
+
+def watcher():
+    """The watcher with all its warnings, against watch=False, at 2 ranks."""
+    cases = {
+        "16-byte all_reduce (10th percentile)": ("lambda: dist.all_reduce(small)", 400, 0.1, 1.6),
+        "16 MiB all_reduce": ("lambda: dist.all_reduce(large)", 20, 0.5, 1.15),
+        "DDP step, a million parameters": ("step", 30, 0.5, 1.15),
+    }
+    with Rankbook(2, preload=["torch._dynamo"]) as kernel:
+        kernel.run(
+            "plain = rankbook.Lab(2, device='cpu', watch=False, preload=['torch._dynamo'])\n"
+            f"for each in lab, plain: each.run({TIMED + DDP!r})"
+        )
+        for measure, (function, count, quantile, target) in cases.items():
+            turns = {"lab": [], "plain": []}
+            for name in 3 * list(turns):
+                kernel.run(f"{name}.run('seconds = timed({function}, {count})')")
+                turns[name].append(max(kernel.value(f"{name}['seconds[{int(count * quantile)}]']")))
+            watched, plain = (1e6 * statistics.median(each) for each in turns.values())
+            yield Reading(measure, "µs", {"watched": watched, "watch=False": plain}, target)
+
+
+def ranks():
+    """Start, empty cell and memory from 2 to 32 ranks."""
+    results = {}
+    for count in (2, 4, 8, 16, 32):
+        with Rankbook(count) as kernel:
+            results[count] = _basics(kernel)
+    for column, (measure, unit) in enumerate([("start", "s"), ("cell", "ms"), ("memory", "MiB")]):
+        for few, many in pairwise(results):
+            values = {f"{count} ranks": results[count][column] for count in (many, few)}
+            yield Reading(f"{measure}, {few} to {many} ranks", unit, values, 2)
+
+
+def tenfold():
+    """Ten times the calls, the text and the tensor, at 2 ranks."""
+    # Each smaller amount already reaches the kit's limit on what it keeps.
+    cases = {
+        "calls": ("%%px\nfor _ in range({}): dist.all_reduce(x)", 10_000),
+        "printed text": ("%%px\nfor _ in range({}): print(99 * 'x')", 50_000),
+        "tensor size": ("lab.show('big[:{}]')", 2**23),
+    }
+    with Rankbook(2) as kernel:
+        kernel.on_ranks("x, big = torch.zeros(4), torch.ones(10 * 2**23)")
+        for measure, (code, amount) in cases.items():
+            kernel.run(code.format(amount))
+            once = kernel.seconds_and_peak_mib(code.format(amount))
+            more = kernel.seconds_and_peak_mib(code.format(10 * amount))
+            seconds, memory = ({"10×": a, "1×": b} for a, b in zip(more, once, strict=True))
+            yield Reading(f"ten times the {measure}: time", "s", seconds, 10)
+            # The 5% is the allocator's slack.
+            yield Reading(f"ten times the {measure}: peak memory", "MiB", memory, 1.05)
+
+
+def sweep():
+    """lab.sweep against a plain loop under torchrun, at 2 ranks."""
+    calls = {1024: 40, 2**20: 10, 2**24: 1}
+    with Rankbook(2) as kernel:
+        ours = kernel.value(f"[row.time for row in lab.sweep(sizes={list(calls)}).rows]")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={port}"),
+        str(Path(__file__).with_name("plain_loop.py")),
+        *(f"{size}:{count}" for size, count in calls.items()),
+    ]
+    plain = json.loads(subprocess.check_output(command, env=os.environ | peer_env(2), timeout=600))
+    for size, mine, theirs in zip(calls, ours, plain, strict=True):
+        values = {"sweep": 1e6 * mine, "torchrun": 1e6 * theirs}
+        yield Reading(f"all_reduce of {size // 1024:,} KiB", "µs", values, 1.25, at_least=0.8)
+
+
+SECTIONS = {
+    section.__name__: section for section in (four, eight, ddp, lab, watcher, ranks, tenfold, sweep)
+}
