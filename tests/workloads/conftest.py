@@ -1,0 +1,40 @@
+import pytest
+
+import rankbook
+from rankbook._output import CellView
+from rankbook._scripts import script_cell
+
+
+@pytest.fixture(scope="module")
+def cuda_labs():
+    """Like `labs`, with NCCL where each rank can have a GPU, and gloo where they must share."""
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, and torch finds none")
+    running = {}
+
+    def get(ranks):
+        if ranks not in running:
+            backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
+            running[ranks] = rankbook.Lab(ranks, device="cuda", backend=backend, seed=0)
+        return running[ranks]
+
+    yield get
+    for lab in running.values():
+        lab.stop()
+
+
+@pytest.fixture(params=["labs", pytest.param("cuda_labs", marks=pytest.mark.gpu)])
+def device_labs(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def pxrun():
+    """Does what `%pxrun` does with a line, on any lab."""
+
+    def run(lab, line, **flags):
+        return lab._collect(lab._send(script_cell(line, **flags), None), CellView(), timeout=280)
+
+    return run

@@ -1,0 +1,53 @@
+"""Real training code gives the same numbers on forked ranks as under torchrun, and no finding."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rankbook
+
+TRAINING = Path(__file__).parent / "training"
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def numbers(text):
+    return json.loads(re.search(r"^numbers (.*)", text, re.MULTILINE)[1])
+
+
+def under_torchrun(script, folder):
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *("--redirects=1", f"--log-dir={folder}", str(script), str(folder)),
+    ]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        command, env=os.environ | OFFLINE | loopback, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return [numbers(log.read_text()) for log in sorted(folder.rglob("stdout.log"))]
+
+
+@pytest.mark.parametrize("name", ["loader", "compiled", "checkpoint", "functional", "accelerated"])
+def test_same_numbers_as_under_torchrun(name, pxrun, tmp_path):
+    if name == "accelerated":
+        pytest.importorskip("accelerate")
+        pytest.importorskip("transformers")
+    script = TRAINING / f"{name}.py"
+    # A cache of its own, so that the forked ranks really compile.
+    env = OFFLINE | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    with rankbook.Lab(2, device="cpu", preload=["torch._dynamo"], env=env) as lab:
+        # Running a script again is the usual thing in a notebook, and libraries keep state.
+        results = [pxrun(lab, f"{script} {tmp_path / run}") for run in ("first", "again")]
+    expected = under_torchrun(script, tmp_path / "torchrun")
+    for result in results:
+        assert [finding.message for finding in result.findings] == []
+        assert [numbers(result.stdout[rank]) for rank in range(2)] == expected
+        assert any(call.op == "all_reduce" for call in result.calls)
