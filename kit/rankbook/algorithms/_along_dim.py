@@ -7,6 +7,8 @@ back makes a view, not a copy, which is why it may be done before the data has a
 import torch.distributed as dist
 from torch import Tensor
 
+from rankbook.algorithms._peers import place
+
 # torch 2.13 renamed these two, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -20,7 +22,7 @@ def all_gather(
     Returns the new tensor and the work handle. The tensor's contents are undefined until
     `work.wait()`; with `async_op=False` they are ready and the handle is None.
     """
-    ranks = _group_size("all_gather", group)
+    _, ranks = place("all_gather", group)
     mine = _dim_first("all_gather", tensor, dim)
     joined = mine.new_empty(len(mine) * ranks, *mine.shape[1:])
     work = _all_gather(joined, mine, group=group, async_op=async_op)
@@ -39,7 +41,7 @@ def reduce_scatter(
 
     Returns the new tensor and the work handle, as `all_gather` does.
     """
-    ranks = _group_size("reduce_scatter", group)
+    _, ranks = place("reduce_scatter", group)
     mine = _dim_first("reduce_scatter", tensor, dim)
     size, spare = divmod(len(mine), ranks)
     if spare:
@@ -62,12 +64,3 @@ def _dim_first(name: str, tensor: Tensor, dim: int) -> Tensor:
             f"Try a dim from {-tensor.ndim} to {tensor.ndim - 1}."
         )
     return tensor.detach().movedim(dim, 0).contiguous()
-
-
-def _group_size(name: str, group: dist.ProcessGroup | None) -> int:
-    if dist.get_rank(group) < 0:
-        raise ValueError(
-            f"Rank {dist.get_rank()} called {name} on a group that it is not in. "
-            "Call it on the group's members only."
-        )
-    return dist.get_world_size(group)
