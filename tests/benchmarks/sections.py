@@ -24,6 +24,7 @@ class Reading(NamedTuple):
     at_least: float = 0
 
 
+RANK_COUNTS = 2, 4, 8, 16, 32
 ALL_REDUCE = "x = torch.ones(4); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
 DDP = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1000))
@@ -160,7 +161,7 @@ def watcher():
 def ranks():
     """Start, empty cell and memory from 2 to 32 ranks."""
     results = {}
-    for count in (2, 4, 8, 16, 32):
+    for count in RANK_COUNTS:
         with Rankbook(count) as kernel:
             results[count] = _basics(kernel)
     for column, (measure, unit) in enumerate([("start", "s"), ("cell", "ms"), ("memory", "MiB")]):
@@ -171,21 +172,23 @@ def ranks():
 
 def tenfold():
     """Ten times the calls, the text and the tensor, at 2 ranks."""
-    # Each smaller amount already reaches the kit's limit on what it keeps.
+    # The code, the amount, and an amount that reaches the kit's limit on what it keeps.
     cases = {
-        "calls": ("%%px\nfor _ in range({}): dist.all_reduce(x)", 10_000),
-        "printed text": ("%%px\nfor _ in range({}): print(99 * 'x')", 50_000),
-        "tensor size": ("lab.show('big[:{}]')", 2**23),
+        "calls": ("%%px\nfor _ in range({}): dist.all_reduce(x)", 3_000, 10_000),
+        "printed text": ("%%px\nfor _ in range({}): print(99 * 'x')", 30_000, 30_000),
+        "tensor size": ("lab.show('big[:{}]')", 2**23, 2**23),
     }
     with Rankbook(2) as kernel:
         kernel.on_ranks("x, big = torch.zeros(4), torch.ones(10 * 2**23)")
-        for measure, (code, amount) in cases.items():
-            kernel.run(code.format(amount))
-            once = kernel.seconds_and_peak_mib(code.format(amount))
-            more = kernel.seconds_and_peak_mib(code.format(10 * amount))
-            seconds, memory = ({"10×": a, "1×": b} for a, b in zip(more, once, strict=True))
-            yield Reading(f"ten times the {measure}: time", "s", seconds, 10)
+        for measure, (code, amount, limit) in cases.items():
+            # The notebook keeps the last cell's result while the next one arrives.
+            kernel.run(code.format(limit))
+            _, full = kernel.seconds_and_peak_mib(code.format(limit))
+            more, peak = kernel.seconds_and_peak_mib(code.format(10 * amount))
+            once, _ = kernel.seconds_and_peak_mib(code.format(amount))
+            yield Reading(f"ten times the {measure}: time", "s", {"10×": more, "1×": once}, 10)
             # The 5% is the allocator's slack.
+            memory = {"10×": peak, "at the limit": full}
             yield Reading(f"ten times the {measure}: peak memory", "MiB", memory, 1.05)
 
 

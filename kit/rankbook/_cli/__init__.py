@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from rankbook._cli import lab, replay, shrink
+from rankbook._cli import check, join, lab, replay, shrink
 
-COMMANDS = {"lab": lab, "replay": replay, "shrink": shrink}
+COMMANDS = {"lab": lab, "join": join, "check": check, "replay": replay, "shrink": shrink}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
