@@ -2,6 +2,7 @@
 # make test         the tests, less the slow ones       (ARGS="-k broadcast")
 # make test-all     every test
 # make lint         ruff, mypy and the import rules
+# make bench        speed beside the peers, as ratios   (ARGS="watcher --repeat 5")
 # make notebooks    rerun the lessons and save outputs  (ARGS="01 04")
 
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
@@ -9,7 +10,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: lab test test-all lint notebooks check-wheel
+.PHONY: lab test test-all lint bench notebooks check-wheel
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
@@ -25,6 +26,10 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/has-tools
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python tests/benchmarks/run.py $(ARGS)
 
 notebooks: .venv/has-tools
 	$(BIN)/python tools/rebuild_lessons.py $(ARGS)

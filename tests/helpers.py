@@ -1,11 +1,12 @@
 """What several test modules share."""
 
 import contextlib
+import sys
 import textwrap
 import time
 
 import psutil
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 
 def run(lab, code, **options):
@@ -54,8 +55,14 @@ def alive(processes):
 class Kernel:
     """A real Jupyter kernel, whose outputs are kept as a front end would keep them."""
 
-    def __init__(self, folder):
-        self.manager, self.client = start_new_kernel(cwd=str(folder), startup_timeout=120)
+    def __init__(self, folder, prefix=()):
+        # Unix sockets also reach a kernel that `prefix` puts in a network namespace.
+        self.manager = KernelManager(transport="ipc", ip=str(folder / "kernel"))
+        self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
+        self.manager.start_kernel(cwd=str(folder))
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
         self.process = psutil.Process(self.manager.provisioner.pid)
         self.outputs, self.seen, self.prompts = [], [], []
 

@@ -8,7 +8,9 @@ from rankbook._records import Call, CellError, CellResult, Finding, MemorySample
 
 if TYPE_CHECKING:
     from rankbook._memory_log import log_memory, read_memory_log
+    from rankbook._notebook.exercise import check_exercise
     from rankbook._notebook.explorer import explore
+    from rankbook._sweep import Sweep
 
 __all__ = [
     "Call",
@@ -18,6 +20,8 @@ __all__ = [
     "Lab",
     "MemorySample",
     "Snapshot",
+    "Sweep",
+    "check_exercise",
     "explore",
     "log_memory",
     "read_memory_log",
@@ -26,6 +30,8 @@ __all__ = [
 
 # These bring in ipywidgets or plotly, which a start should not wait for.
 _LAZY = {
+    "Sweep": "_sweep",
+    "check_exercise": "_notebook.exercise",
     "explore": "_notebook.explorer",
     "log_memory": "_memory_log",
     "read_memory_log": "_memory_log",

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rankbook._cluster import limits
-from rankbook._cluster.cluster import forks
+from rankbook._cluster import limits, network
+from rankbook._cluster.helper import forks
 from rankbook._protocol import Settings
 from rankbook._records import FAILURES, Kind
 from rankbook._text import ranks_label
@@ -24,6 +24,9 @@ def settings(
     watch: bool,
     ignore: Iterable[str],
     preload: Iterable[str],
+    machines: int,
+    address: str | None,
+    launcher: Any,
 ) -> Settings:
     kinds = tuple(kind.lower() for kind in _names(ignore))
     warnings = [str(kind) for kind in Kind if kind not in FAILURES]
@@ -33,8 +36,12 @@ def settings(
     seed = secrets.randbelow(2**31) if seed is None else operator.index(seed)
     if not -(2**62) < seed < 2**62:
         raise ValueError(f"The seed {seed} is too large for torch.")
+    if not isinstance(machines, int) or machines < 1:
+        raise ValueError(f"machines must be a whole number from 1, not {machines!r}.")
+    if machines == 1 and (address or launcher):
+        raise ValueError("address and launcher are for several machines: pass machines= too.")
     return Settings(
-        None if ranks is None else limits.check_ranks(ranks, forks()),
+        None if ranks is None else limits.check_ranks(ranks, forks(), machines),
         backend,
         None if device is None else ",".join(map(str, devices)),
         seed,
@@ -42,6 +49,9 @@ def settings(
         bool(watch),
         kinds,
         _names(preload),
+        machines,
+        network.own_address(address) if machines > 1 else network.LOOPBACK,
+        launcher,
     )
 
 

@@ -16,7 +16,7 @@ from rankbook._cluster import recovery
 from rankbook._cluster.cluster import Cluster, ClusterError
 from rankbook._cluster.supervisor import Supervisor
 from rankbook._cluster.task import Task
-from rankbook._output import CellView, Live, notebook
+from rankbook._output import CellView, Progress, notebook
 from rankbook._protocol import CELL_PREFIX, Cell
 from rankbook._records import CellError, CellResult
 from rankbook._report.history import History
@@ -25,6 +25,8 @@ from rankbook._text import plural, ranks_label
 if TYPE_CHECKING:
     import ipyparallel
     from plotly.graph_objects import Figure
+
+    from rankbook._sweep import Sweep
 
 Ranks = int | str | slice | Iterable[int] | None
 
@@ -68,9 +70,12 @@ class Lab:
         watch: bool = True,
         ignore: Iterable[str] = (),
         preload: Iterable[str] = (),
+        machines: int = 1,
+        address: str | None = None,
+        launcher: Any = None,
     ) -> None:
         self._settings = _arguments.settings(
-            ranks, backend, device, seed, env, watch, ignore, preload
+            ranks, backend, device, seed, env, watch, ignore, preload, machines, address, launcher
         )
         self._client: ipyparallel.Client | None = None
         self._last: Task | None = None
@@ -78,16 +83,11 @@ class Lab:
         self._start()
 
     def _start(self) -> None:
-        progress = Live()
-        try:
-            self._cluster = Cluster(
-                self._settings, lambda stage: progress.show({"text/plain": f"Starting: {stage} …"})
-            )
-        finally:
-            progress.show({})
+        with Progress() as progress:
+            self._cluster = Cluster(self._settings, progress)
         self._stopped = False
         self._supervise()
-        notes = [self._cluster.plan.note]
+        notes = [self._cluster.plan.note, *(self._cluster.door.notes if self._cluster.door else ())]
         if self._settings.watch and not self._cluster.watching:
             notes.append(
                 "The watcher is off: this torch lacks the hooks it needs. Cells run, but calls "
@@ -165,6 +165,8 @@ class Lab:
     def _submit(self, function: str, args: tuple[Any, ...], on: Ranks, block: bool = True) -> Task:
         self._check_alive()
         ranks = _arguments.targets(on, self.world_size)
+        if {*ranks} - {*self._cluster.engines, *self._supervisor.deaths}:
+            self._refill()
         # A rank that skipped a call in a --noblock cell must not answer it from this one.
         for earlier in list(self._supervisor.tasks) if block else ():
             if earlier.ranks == ranks and not earlier.done:
@@ -176,6 +178,12 @@ class Lab:
                         flush=True,
                     )
         return self._supervisor.submit(function, args, ranks)
+
+    def _refill(self) -> None:
+        """Wait for a machine to take the place of one that vanished."""
+        with Progress() as progress:
+            self._cluster.await_machines(progress)
+        print(recovery.recover(self._cluster, [], {}), flush=True)
 
     def _collect(
         self,
@@ -239,7 +247,7 @@ class Lab:
         self._history.pushed(name, value)
 
     def show(self, name: str | None = None) -> Figure:
-        """A tensor, DTensor, mesh or list of numbers on the ranks, or else the last `--show` cell."""
+        """A tensor, mesh or list of numbers across the ranks, or else the last `--show` cell."""
         from rankbook._figures.collective import collective_figure
         from rankbook._figures.shards import value_figure
 
@@ -250,6 +258,12 @@ class Lab:
         if all(view is None for view in views.values()):
             raise KeyError(_Text(f"`{name}` is not defined on any rank."))
         return value_figure(name, views)
+
+    def steps(self, name: str | None = None) -> Figure:
+        """The sends and receives of the last `--show` cell, step by step, on the buffer `name`."""
+        from rankbook._figures.steps import steps_figure
+
+        return steps_figure(self._result(self._last_shown, "No cell has run with --show yet."), name)
 
     def diff(self, name: str) -> Figure:
         """Where a tensor, module, state dict or plain value differs between the ranks."""
@@ -275,6 +289,24 @@ class Lab:
         if trace is not None:
             Path(trace).expanduser().write_text(json.dumps(chrome_trace(result)))
         return timeline_figure(result)
+
+    def sweep(
+        self,
+        op: str | Iterable[str] = "all_reduce",
+        sizes: Any = None,
+        *,
+        dtype: object = "float32",
+        using: str | Iterable[str] | None = None,
+        warmup: int = 5,
+        repeats: int = 20,
+        label: str = "",
+    ) -> Sweep:
+        """Measure an op's latency and bandwidth over `sizes`, such as ["1K", "64MiB"]."""
+        from rankbook._sweep import sweep
+
+        return sweep(
+            self, op, sizes, dtype=dtype, using=using, warmup=warmup, repeats=repeats, label=label
+        )
 
     def _result(self, task: Task | None, missing: str) -> CellResult:
         if task is None:
@@ -335,6 +367,8 @@ class Lab:
         self._close_client()
         try:
             self._check_alive()
+            with Progress() as progress:
+                self._cluster.await_machines(progress)
             recovery.restart(self._cluster)
             self._supervise()
         except ClusterError:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from rankbook._cluster.task import Task
 from rankbook._diagnose.scene import alike
@@ -49,6 +49,25 @@ class Live:
             # display() would skip an empty bundle.
             transient = {"display_id": self.handle.display_id}
             notebook().display_pub.publish(bundle, transient=transient, update=True)
+
+
+class Progress(Live):
+    """The stages of a start. They are gone afterwards, and with them the key for `join`."""
+
+    stage = ""
+
+    def __call__(self, stage: str) -> None:
+        self.show({"text/plain": f"Starting: {stage}"})
+        # A script is only told what someone has to act on.
+        if "\n" in stage and stage != self.stage and not notebook():
+            print(f"Starting: {stage}", file=sys.stderr, flush=True)
+        self.stage = stage
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.show({})
 
 
 class CellView:

@@ -27,6 +27,10 @@ class Settings:
     watch: bool
     ignore: tuple[str, ...]
     preload: tuple[str, ...]
+    machines: int = 1
+    # Where the other machines reach this one, and what starts `rankbook join` on them.
+    address: str = "127.0.0.1"
+    launcher: Any = None
 
 
 class Frame(NamedTuple):
@@ -198,6 +202,8 @@ class Death(NamedTuple):
     stack: list[Frame]
     # The stack is the last that was seen, not one dumped at the moment of death.
     stale: bool = False
+    # The name of the machine, if that is what was lost.
+    machine: str = ""
 
 
 class Transcript:

@@ -54,6 +54,18 @@ class Snapshot:
     truncated: bool
 
 
+class Buffer(NamedTuple):
+    """A variable that holds a tensor or a list of them, read as one row of `size` elements."""
+
+    label: str
+    size: int
+    nbytes: int
+    # The elements that were kept, and for each whether the call's message lies over it.
+    positions: list[int]
+    values: list[complex]
+    in_message: list[bool]
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     """One collective or point-to-point call on one rank. Ranks are global; times are Unix times."""
@@ -79,6 +91,9 @@ class Call:
     after: list[Snapshot] = field(default_factory=list, repr=False)
     # The outputs as they stood when a call that the user made with async_op=True returned.
     _in_flight: list[Snapshot] = field(default_factory=list, repr=False)
+    # For a send or recv, the buffers by name: as it began, and at the next call or the cell's end.
+    _buffers: dict[str, Buffer] | None = field(default=None, repr=False)
+    _buffers_later: dict[str, Buffer] | None = field(default=None, repr=False)
     _slot: Slot = field(default=Slot(Channel(""), 0), repr=False)
     # Elements in the call: `shape` is that of one tensor, and a call may carry several.
     _count: int = field(default=0, repr=False)

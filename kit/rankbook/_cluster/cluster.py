@@ -4,19 +4,20 @@ import itertools
 import os
 import re
 import select
-import socket
-import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook import _devices
-from rankbook._cluster import limits
-from rankbook._cluster.helper import Helper
+from rankbook._cluster import limits, network
+from rankbook._cluster.helper import Helper, place
+from rankbook._cluster.placement import Placement
 from rankbook._protocol import CELL_PREFIX, Death, Frame, Group, Job, Outcome, Settings
+from rankbook._text import plural
 
 if TYPE_CHECKING:
+    from rankbook._cluster.door import Door
     from rankbook._cluster.link import Link
 
 # A cold start from a network file system can take minutes.
@@ -36,33 +37,21 @@ class ClusterError(RuntimeError):
     """A process that the lab needs did not start, or is gone."""
 
 
-def forks() -> bool:
-    """Forking after torch is loaded is safe on Linux only."""
-    default = "fork" if sys.platform == "linux" else "spawn"
-    return os.environ.get("RANKBOOK_START_METHOD", default).strip().lower() == "fork"
-
-
-def place() -> tuple[str, list[str]]:
-    return os.getcwd(), [str(entry) for entry in sys.path]  # noqa: PTH109
-
-
 class Cluster:
     def __init__(self, settings: Settings, progress: Callable[[str], None]) -> None:
         self.settings = settings
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("IPP_")} | settings.env
         self.engines: dict[int, str] = {}
         self.pids: dict[str, int] = {}
         self.watching = settings.watch
         self.lost = ""
         self.tokens = itertools.count(1)
+        self.door: Door | None = None
         self._epochs = itertools.count()
         self._inbox: list[Reply] = []
         self._link: Link | None = None
-        threads = str(max(limits.cores() // (settings.ranks or _devices.DEFAULT_CPU_RANKS), 1))
-        self.helper = Helper(
-            {"fork": forks(), "preload": settings.preload, "path": place()[1]},
-            {"OMP_NUM_THREADS": threads} | self.env,
-        )
+        self._clocks_set = 0.0
+        shared = settings.machines > 1
+        self.helper = Helper(settings.preload, settings.env, settings.address, shared)
         try:
             self._start(progress)
         except BaseException:
@@ -72,19 +61,43 @@ class Cluster:
     def _start(self, progress: Callable[[str], None]) -> None:
         progress("loading torch")
         # Imported while the helper is busy with its own imports.
+        from rankbook._cluster.door import Door
         from rankbook._cluster.link import Link
 
-        self.connection = self._await_service("controller")
-        self._link = Link(self.connection, self.helper.descriptor)
-        self.machine = _devices.Machine(*self._await_service("probe"))
         settings = self.settings
-        self.plan = _devices.choose(settings.ranks, settings.backend, settings.device, self.machine)
+        self.connection, self._engine_connection = self._await_service("controller")
+        self._link = Link(self.connection, self.helper.descriptor)
+        if settings.machines > 1:
+            self.door = Door(settings.address, settings)
+            if settings.launcher:
+                self.door.launch(settings.launcher, str(self.helper.folder))
+        self.machine = _devices.Machine(*self._await_service("probe"))
+        self.placement = Placement(settings, self.machine)
+        self.plan = self.placement.plan
         self.ranks = tuple(range(len(self.plan.devices)))
-        self.store_port = self._await_service("store")
+        self._store = settings.address, self._await_service("store")
+        self.await_machines(progress)
         progress(f"starting {len(self.ranks)} engines")
         self.launch(self.ranks)
         progress("joining the process group")
         self.connect([], 1)
+
+    def vacant(self) -> list[int]:
+        """The ranks whose machine is not there."""
+        numbers = self.door.vacant() if self.door else []
+        return [rank for number in numbers for rank in self.placement.ranks_on(number)]
+
+    def await_machines(self, progress: Callable[[str], None]) -> None:
+        """For as long as it takes: a person or a batch queue is involved."""
+        if self.door is None:
+            return
+        while missing := len(self.door.vacant()):
+            lines = [f"waiting for {plural(missing, 'more machine')}. Run this on each:"]
+            progress("\n".join([*lines, f"  {self.door.command}", *self.door.notes]))
+            self._pump(0.1)
+        for guest in self.door.guests.values():
+            assert guest.machine
+            self.placement.check(guest.about["name"], guest.machine)
 
     def _await_service(self, name: str) -> Any:
         deadline = time.monotonic() + START_TIMEOUT
@@ -96,31 +109,27 @@ class Cluster:
         return value
 
     def _read_events(self) -> None:
-        for event in self.helper.events():
+        for event in self.helper.events() + (self.door.events() if self.door else []):
             name = event["name"]
             if "pid" in event:
                 self.pids[name] = event["pid"]
-                continue
-            self.pids.pop(name, None)
-            if (rank := self._rank_of(name)) is not None:
-                del self.engines[rank]
-                self.link.unregister(rank)
-                self._inbox.append(Reply(rank, "died", 0, self._last_words(name, event["code"])))
-            elif name != "probe" or event["code"]:
+            elif "vanished" in event:
+                for rank in list(self.engines):
+                    if self.placement.machine_of(rank) == event["vanished"]:
+                        self._bury(rank, Death(0, [], machine=name), {})
+            elif (dead := self._rank_of(name)) is not None:
+                written = {stream: event[stream] for stream in ("stdout", "stderr")}
+                self._bury(dead, Death(event["code"], _frames(event["stack"])), written)
+            elif name == "probe" and not event["code"]:
+                self.pids.pop(name)
+            else:
                 self.lost = f"The lab's {name} process has ended.\n{self.helper.log()}".strip()
                 raise ClusterError(self.lost)
 
-    def _last_words(self, name: str, code: int) -> tuple[Death, dict[str, str]]:
-        dump = self.helper.read(f"{name}.stack").split("Current thread")[-1].split("\n\n")[0]
-        frames = [
-            Frame(file, int(line), function, True)
-            for file, line, function in reversed(_FRAME.findall(dump))
-            if file.startswith(CELL_PREFIX) or _is_users_file(file)
-        ]
-        written = {stream: self.helper.read(f"{name}.{stream}") for stream in ("stdout", "stderr")}
-        for path in self.helper.folder.glob(f"{name}.*"):
-            path.unlink()
-        return Death(code, frames), written
+    def _bury(self, rank: int, death: Death, written: dict[str, str]) -> None:
+        self.pids.pop(self.engines.pop(rank), None)
+        self.link.unregister(rank)
+        self._inbox.append(Reply(rank, "died", 0, (death, written)))
 
     def _rank_of(self, engine: str) -> int | None:
         return next((rank for rank, name in self.engines.items() if name == engine), None)
@@ -130,56 +139,55 @@ class Cluster:
         assert self._link
         return self._link
 
-    def _spec(self, rank: int) -> dict[str, Any]:
-        size, settings = len(self.ranks), self.settings
-        threads = self.env.get("OMP_NUM_THREADS", "")
-        count = int(threads) if threads.isdigit() else max(limits.cores() // size, 1)
-        loopback = next((n for _, n in socket.if_nameindex() if n in ("lo", "lo0")), "lo")
-        defaults: dict[str, str] = {}
-        for backend in _devices.BACKENDS.values():
-            defaults |= backend.env | {backend.interface_variable: loopback}
-        env = {name: value for name, value in defaults.items() if name and name not in self.env}
-        env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": str(count)}
-        env |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "GROUP_RANK": "0"}
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.store_port)}
-        # As under torchrun, the store is already being served.
-        env |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
-        return {
-            "name": f"rank{rank}-{next(self.tokens)}",
-            "rank": rank,
-            "local_rank": rank,
-            "world_size": size,
-            "device": self.plan.devices[rank],
-            "backend": self.plan.backend,
-            "seed": settings.seed,
-            "watch": settings.watch,
-            "ignore": settings.ignore,
-            "env": env,
-            "threads": max(count, 1),
-            "store_port": self.store_port,
-        }
+    def _command(self, rank: int, command: dict[str, Any]) -> None:
+        """To the helper on the rank's machine."""
+        if self.door and (number := self.placement.machine_of(rank)):
+            self.door.send(number, command)
+        else:
+            self.helper.send(command)
 
     def launch(self, ranks: Collection[int]) -> None:
+        here = {"cores": limits.cores(), "interface": network.interface_of(self.settings.address)}
         for rank in ranks:
-            spec = self._spec(rank)
-            self.engines[rank] = spec["name"]
-            self.helper.send(spec)
+            number = self.placement.machine_of(rank)
+            host = self.door.guests[number].about if self.door and number else here
+            name = self.engines[rank] = f"rank{rank}-{next(self.tokens)}"
+            spec = self.placement.spec(rank, host, self._store)
+            self._command(rank, spec | {"name": name, "connection": self._engine_connection})
         # The controller drops what is sent to an engine that has not connected yet.
         self.ask(ranks, "poll", set(), set(), timeout=START_TIMEOUT, repeat=0.02)
+        self._clocks_set = 0.0
 
     def connect(self, subgroups: list[Group], count: int) -> list[str]:
         """Have every rank build its groups. Returns their remarks for the user."""
-        job = Job(
-            next(self.tokens), "jobs:connect", (next(self._epochs), subgroups, count), place()
-        )
+        local = self.placement.groups()
+        subgroups = local + [g for g in subgroups if g.name not in {own.name for own in local}]
+        args = next(self._epochs), subgroups, count
+        job = Job(next(self.tokens), "jobs:connect", args, place())
         outcomes: dict[int, Outcome] = self.ask(self.ranks, "submit", job, timeout=120)
         self.watching = outcomes[0].value[0]
         return sorted({remark for outcome in outcomes.values() for remark in outcome.value[1]})
 
+    def set_clocks(self) -> None:
+        """Put the other machines' ranks on the notebook's clock, at most once a minute."""
+        if self.door is None or time.time() < self._clocks_set + 60:
+            return
+        self._clocks_set = time.time()
+        for number in list(self.door.guests):
+            ranks, readings = self.placement.ranks_on(number), []
+            for _ in range(8):
+                before = time.time()
+                answers = self.ask(ranks[:1], "adjust_clock", None, timeout=0.25, strict=False)
+                trip = time.time() - before
+                readings += [(trip, before + trip / 2 - theirs) for theirs in answers.values()]
+            if readings:
+                # The quickest round trip leaves the least doubt about when the clock was read.
+                self.send(ranks, "adjust_clock", min(readings)[1])
+
     def kill(self, ranks: Collection[int]) -> None:
         """End these ranks' processes, and forget whatever they still had to say."""
         for rank in {*ranks} & {*self.engines}:
-            self.helper.send({"kill": self.engines[rank]})
+            self._command(rank, {"kill": self.engines[rank]})
         while {*ranks} & {*self.engines}:
             self._pump(0.05)
         self._inbox = [reply for reply in self._inbox if reply.rank not in ranks]
@@ -221,7 +229,7 @@ class Cluster:
             self._pump(repeat or 0.1)
             for reply in self._inbox:
                 if strict and reply.name == "died" and reply.rank in ranks:
-                    written = reply.value[1]["stderr"][-4000:]
+                    written = reply.value[1].get("stderr", "")[-4000:]
                     raise ClusterError(f"Rank {reply.rank} ended unexpectedly.\n{written}".strip())
                 if reply.token == token:
                     answers[reply.rank] = reply.value
@@ -234,9 +242,17 @@ class Cluster:
         self.lost = self.lost or "The lab has been stopped."
         if self._link:
             self._link.close()
+        if self.door:
+            self.door.close()
         self.helper.stop()
 
 
-def _is_users_file(file: str) -> bool:
+def _frames(dump: str) -> list[Frame]:
+    """The user's frames in what faulthandler wrote of the thread that died."""
+    entries = _FRAME.findall(dump.rpartition("Current thread")[2].partition("\n\n")[0])
     library = str(Path(os.__file__).parent), str(Path(__file__).parents[1]), "<"
-    return not file.startswith(library) and "-packages/" not in file
+    return [
+        Frame(file, int(line), function, True)
+        for file, line, function in reversed(entries)
+        if file.startswith(CELL_PREFIX) or not (file.startswith(library) or "-packages/" in file)
+    ]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,25 @@ _BOOT = (
 )
 
 
+def forks() -> bool:
+    """Forking after torch is loaded is safe on Linux only."""
+    default = "fork" if sys.platform == "linux" else "spawn"
+    return os.environ.get("RANKBOOK_START_METHOD", default).strip().lower() == "fork"
+
+
+def place() -> tuple[str, list[str]]:
+    return os.getcwd(), [str(entry) for entry in sys.path]  # noqa: PTH109
+
+
 class Helper:
-    def __init__(self, settings: dict[str, Any], env: dict[str, str]) -> None:
+    def __init__(
+        self, preload: Sequence[str], env: dict[str, str], address: str | None, shared: bool = False
+    ) -> None:
+        """It serves the controller and the store on `address`, if any; `shared` encrypts."""
+        env = {k: v for k, v in os.environ.items() if not k.startswith("IPP_")} | env
+        # Each rank sets its own share of the cores. Until then, no library starts a pool.
+        settings = {"own_threads": "OMP_NUM_THREADS" not in env, "fork": forks()}
+        env.setdefault("OMP_NUM_THREADS", "1")
         self.folder = Path(tempfile.mkdtemp(prefix="rankbook-"))
         # Still readable after the helper has removed the folder.
         self._log = (self.folder / "helper.log").open("a+", errors="replace")
@@ -39,7 +57,10 @@ class Helper:
         os.set_blocking(self.descriptor, False)
         self._pending = b""
         self.stop = weakref.finalize(self, _end, self._process, self.folder, self._log, os.getpid())
-        self.send(settings | {"folder": str(self.folder), "parent": os.getpid()})
+        self.send(
+            {"folder": str(self.folder), "parent": os.getpid(), "path": place()[1]}
+            | {"preload": preload, "address": address, "shared": shared, **settings}
+        )
 
     def send(self, command: dict[str, Any]) -> None:
         assert self._process.stdin
@@ -54,14 +75,22 @@ class Helper:
         if not data:
             return [{"name": "helper", "code": 1}]
         *lines, self._pending = (self._pending + data).split(b"\n")
-        return [json.loads(line) for line in lines]
+        return [self._with_last_words(json.loads(line)) for line in lines]
+
+    def _with_last_words(self, event: dict[str, Any]) -> dict[str, Any]:
+        if "code" in event and event["name"].startswith("rank"):
+            for part in ("stack", "stdout", "stderr"):
+                event[part] = self._read(f"{event['name']}.{part}")
+            for path in self.folder.glob(f"{event['name']}.*"):
+                path.unlink()
+        return event
 
     def published(self, name: str) -> Any:
         """What one of the services beside the ranks has said of itself, or None."""
         path = self.folder / f"{name}.json"
         return json.loads(path.read_text()) if path.exists() else None
 
-    def read(self, name: str) -> str:
+    def _read(self, name: str) -> str:
         """The end of a file that a rank wrote, less what the rank has marked as read."""
         bookmark = self.folder / f"{name}-read"
         start = int(bookmark.read_text() or 0) if bookmark.exists() else 0

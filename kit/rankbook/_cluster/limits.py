@@ -37,7 +37,7 @@ def free_memory() -> int:
     return int(min(psutil.virtual_memory().available, *(limit - own for limit in limits), 2**62))
 
 
-def check_ranks(ranks: Any, fork: bool) -> int:
+def check_ranks(ranks: Any, fork: bool, machines: int = 1) -> int:
     try:
         count = int(ranks) if isinstance(ranks, str) else operator.index(ranks)
     except (TypeError, ValueError):
@@ -46,7 +46,9 @@ def check_ranks(ranks: Any, fork: bool) -> int:
     most = min(max((free - _SHARED) // (_FORKED if fork else _SPAWNED), 0), MAX_RANKS)
     if count < 1 or isinstance(ranks, bool):
         raise ValueError(f"ranks must be a whole number from 1 to {most} here, not {ranks!r}.")
-    if count > most:
+    if count % machines:
+        raise ValueError(f"{count} ranks cannot be shared evenly among {machines} machines.")
+    if count > most * machines:
         why = "that is the kit's limit" if most == MAX_RANKS else f"{bytes_label(free)} is free"
         raise ValueError(f"{count} ranks are too many. This machine can run up to {most}: {why}.")
     return count

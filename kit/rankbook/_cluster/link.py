@@ -26,6 +26,9 @@ class Link:
         for socket, port in ((self.control, "control"), (self.hub, "registration")):
             socket.set_hwm(0)
             socket.linger = 0
+            if connection["curve_serverkey"]:
+                socket.curve_serverkey = connection["curve_serverkey"].encode()
+                socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
             socket.connect(f"{connection['interface']}:{connection[port]}")
         self.poller = zmq.Poller()
         self.poller.register(self.control, zmq.POLLIN)

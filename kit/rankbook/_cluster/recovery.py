@@ -21,6 +21,13 @@ def restart(cluster: Cluster) -> None:
 
 def recover(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list[str]]) -> str:
     """Replace the ranks that are `gone` and rebuild the groups. No rank may be in a job."""
+    if cluster.door and (vacant := cluster.vacant()):
+        cluster.send(cluster.ranks, "resume")
+        return (
+            "The other ranks keep their variables, and cells sent to them alone (-t) can read "
+            f"them. A cell for {ranks_label(vacant)} waits until a machine has joined again."
+        )
+    gone = {*gone, *(rank for rank in cluster.ranks if rank not in cluster.engines)}
     why = f"{cluster.plan.backend} cannot be repaired in place"
     if not cluster.watching:
         why = "without the watcher a group cannot be repaired in place"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
 from rankbook._cluster import recovery
-from rankbook._cluster.cluster import Cluster, place
+from rankbook._cluster.cluster import Cluster
+from rankbook._cluster.helper import place
 from rankbook._cluster.keyboard import Keyboard
 from rankbook._cluster.survey import Survey
 from rankbook._cluster.task import Task
@@ -38,6 +39,7 @@ class Supervisor:
         self.deaths: dict[int, Death] = {}
         self.partial: dict[int, list[str]] = {}
         self.interrupts = 0
+        self._abandoned = 0.0
         self.lock = threading.RLock()
 
     def submit(self, function: str, args: tuple[Any, ...], ranks: tuple[int, ...]) -> Task:
@@ -49,6 +51,7 @@ class Supervisor:
                 return task
             if not self.tasks:
                 self.survey.last.clear()
+                self.cluster.set_clocks()
             self.tasks.append(task)
             self.cluster.send(ranks, "submit", task.job)
             return task
@@ -60,6 +63,7 @@ class Supervisor:
     def wait(self, task: Task, timeout: float | None, listen: Listener) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         self.survey.restart()
+        self._abandoned = 0.0
         with self._counting_interrupts():
             while not task.done:
                 with self.lock:
@@ -129,7 +133,7 @@ class Supervisor:
         last = self.survey.last.get(rank)
         if not death.stack and last and last.stack:
             stack: list[Frame] = [frame for frame in last.stack if frame.user]
-            death = Death(death.code, stack, stale=True)
+            death = death._replace(stack=stack, stale=True)
         self.deaths[rank] = death
         for task in self.tasks:
             if rank in task.ranks and rank not in task.outcomes:
@@ -175,6 +179,12 @@ class Supervisor:
             self.cluster.send(list(scene.raised), "resume")
 
     def _judge(self, task: Task, listen: Listener) -> None:
+        if not task.cell.file and (task.troubled or self.deaths):
+            # The kit's own jobs go unwatched, so the peers of a rank that failed would wait unseen.
+            self._abandoned = self._abandoned or time.monotonic()
+            if time.monotonic() > self._abandoned + SLOW:
+                self._fail([task], self._scene(task), listen=listen)
+                return
         states = self.survey.states
         still = self.survey.still(self.deaths)
         stuck = waiting.stuck(states, still, self.deaths)

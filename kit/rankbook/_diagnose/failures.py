@@ -41,7 +41,9 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
         effects.append(f"  {ranks_label(cut_off)} then lost the connection, {where}".rstrip(", "))
 
     findings: list[Finding] = []
-    for ranks in alike({r: (d.code, *d.stack) for r, d in scene.deaths.items()}).values():
+    for ranks in alike(
+        {r: d.machine or (d.code, *d.stack) for r, d in scene.deaths.items()}
+    ).values():
         findings.append(_crash(scene, ranks, [] if findings else effects))
     same = alike({r: (_ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
     for ranks in sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks)):
@@ -97,7 +99,9 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
 
 def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     death, hint = scene.deaths[ranks[0]], None
-    if death.code < 0:
+    if death.machine:
+        how = f"the machine {death.machine} no longer answers"
+    elif death.code < 0:
         names = {int(member): member.name for member in signal.Signals}
         name = names.get(-death.code, "a signal")
         how, hint = f"killed by {name} (signal {-death.code})", _SIGNAL_HINTS.get(name)

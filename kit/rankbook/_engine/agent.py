@@ -19,6 +19,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -26,7 +27,7 @@ import torch
 import torch.distributed as dist
 from tornado.ioloop import IOLoop
 
-from rankbook._engine import errors, internals, stacks, whereabouts
+from rankbook._engine import clock, errors, internals, stacks, whereabouts
 from rankbook._engine.debugger import Console
 from rankbook._engine.frames import Frames
 from rankbook._engine.groups import Groups
@@ -56,7 +57,7 @@ class Agent:
         self.namespace.update(self.names)
         self.queue: deque[tuple[Job, Reply]] = deque()
         self.job: Job | None = None
-        self.place: tuple[str, list[str]] | None = None
+        self.place: tuple[str, list[str]] = "", []
         self.sampler: Sampler | None = None
         # After a failure no queued job starts, or its calls could pair with abandoned ones.
         self.paused = False
@@ -80,7 +81,9 @@ class Agent:
         self.frames = Frames(self.namespace, set(self.names))
         self.modules = LocalModules()
         self.console = Console(watcher.stopping)
-        self.answer = self.console.answer
+        self.answer, self.adjust_clock = self.console.answer, clock.adjust
+        # Where addresses have no names, joining the store warns; that is no part of the first cell.
+        capture.take()
         builtins.input = getpass.getpass = _refuse_input
 
     def submit(self, job: Job, reply: Reply) -> None:
@@ -152,7 +155,7 @@ class Agent:
         self._next_signal = self._next_signal or time.monotonic() + 0.15
         unfinished = any(flight.call.end is None for flight in list(watcher.flights.values()))
         on_stream = self.clock is not None and self.clock.unfinished()
-        if watcher.waiting or (self.job and (unfinished or on_stream)):
+        if watcher.waiting or (self.job and (unfinished or on_stream or watcher.exempt)):
             watcher.broken = True
             self.groups.cut()
         if self.job and time.monotonic() >= self._next_signal:
@@ -208,9 +211,11 @@ class Agent:
     def _follow(self, place: tuple[str, list[str]]) -> None:
         """Follow the notebook's directory and path when they change, not when the rank's do."""
         directory, path = place
-        if self.place is None or directory != self.place[0]:
+        # Another machine has a Python of its own, and may not have the directory.
+        remote = self.groups.spec["remote"]
+        if directory != self.place[0] and (not remote or Path(directory).is_dir()):
             os.chdir(directory)
-        if self.place is None or path != self.place[1]:
+        if path != self.place[1] and not remote:
             sys.path[:] = path
         self.place = place
 

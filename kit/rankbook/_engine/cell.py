@@ -9,35 +9,13 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import display
 
 from rankbook._engine import internals, script, stacks
+from rankbook._engine.camera import Camera
 from rankbook._engine.memory import Sampler
-from rankbook._engine.snapshots import snapshots
 from rankbook._engine.tracker import Tracker
-from rankbook._engine.watcher import Flight, Observer
 from rankbook._protocol import Cell, Outcome
 
 if TYPE_CHECKING:
     from rankbook._engine.agent import Agent
-
-MAX_SHOWN_CALLS = 100
-
-
-class _Camera(Observer):
-    def __init__(self) -> None:
-        self.left = MAX_SHOWN_CALLS
-
-    def starting(self, flight: Flight) -> None:
-        if self.left:
-            self.left -= 1
-            flight.notes["shown"] = True
-            flight.call.before = snapshots(flight.inputs)
-
-    def issued(self, flight: Flight) -> None:
-        if "shown" in flight.notes and flight.left_open:
-            flight.call._in_flight = snapshots(flight.outputs)
-
-    def ended(self, flight: Flight) -> None:
-        if "shown" in flight.notes:
-            flight.call.after = snapshots(flight.outputs)
 
 
 def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
@@ -48,8 +26,10 @@ def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
         agent.frames.release()
     tracker = Tracker(agent.device) if cell.memory and internals.supports("memory") else None
     sampler = agent.sampler = Sampler(agent.device, tracker)
+    # Following buffers keeps them alive for longer, which memory curves would show.
+    camera = Camera(buffers=not cell.memory)
     wanted = (
-        (_Camera(), cell.show),
+        (camera, cell.show),
         (sampler, cell.memory or "leak" not in agent.ignore),
         (agent.frames, cell.script),
     )
@@ -64,6 +44,7 @@ def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
     finally:
         agent.sampler, watcher.prompt_release = None, False
         watcher.observers = [observer for observer in watcher.observers if observer not in extra]
+    camera.finish()
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
     agent.modules.note()

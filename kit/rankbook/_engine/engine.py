@@ -3,6 +3,7 @@
 import faulthandler
 import functools
 import importlib
+import json
 import os
 import pickle
 import random
@@ -67,11 +68,14 @@ def serve(spec: dict[str, Any]) -> None:
     files = Path(spec["folder"], spec["name"])
     capture = Capture(files)
     _leave_last_words(files.with_suffix(".stack"))
-    os.environ.update(spec["env"])
+    if spec["own_threads"]:
+        del os.environ["OMP_NUM_THREADS"]
+    os.environ.update(spec["defaults"] | dict(os.environ) | spec["env"])
     sys.path[:] = spec["path"]
     for module in spec["preload"]:
         importlib.import_module(module)
-    torch.set_num_threads(spec["threads"])
+    if spec["own_threads"]:
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     kind = spec["device"].partition(":")[0]
     if package := DEVICE_TYPES[kind].package:
         importlib.import_module(package)
@@ -85,6 +89,7 @@ def serve(spec: dict[str, Any]) -> None:
         HistoryManager={"enabled": False},
     )
     engine = _Engine.instance(config=config, log_level="ERROR", timeout=600)
+    engine.connection_info_env = json.dumps(spec["connection"])
     engine.spec, engine.capture = spec, capture
     engine.initialize([])
     seed = spec["seed"] + spec["rank"]

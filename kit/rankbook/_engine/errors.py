@@ -1,11 +1,10 @@
 """Turns an exception into a record that the notebook can show without torch."""
 
-import time
 import traceback
 
 import torch
 
-from rankbook._engine import stacks
+from rankbook._engine import clock, stacks
 from rankbook._engine.watcher import is_transport_error
 from rankbook._protocol import Frame, Raised
 
@@ -25,7 +24,7 @@ def explain(error: BaseException, depth: int = 3) -> Raised:
     return Raised(
         text,
         frames if len(frames) <= 30 else frames[:10] + frames[-20:],
-        time.time(),
+        clock.now(),
         name=error.name if type(error) is NameError else None,
         transport=is_transport_error(error) or bool(explained and explained.transport),
         out_of_memory=isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -41,10 +41,10 @@ class Groups:
         self.epoch = self.inits = 0
         self.rebuilding = False
         # ZeroMQ may have opened a connection to the controller while a group was being made.
-        self.spare_ports = {spec["store_port"], *spec["controller_ports"]}
+        self.spare_ports = {spec["store"][1], *spec["controller_ports"]}
 
     def connect_store(self) -> dist.Store:
-        return dist.TCPStore("127.0.0.1", self.spec["store_port"])
+        return dist.TCPStore(*self.spec["store"])
 
     def watch(self, before: Callable[[Group, bool], None]) -> None:
         @contextlib.contextmanager
@@ -120,7 +120,8 @@ class Groups:
         }
         self.known = {swaps[fresh]: known for fresh, known in self.known.items()}
         world.substitute(swaps, count)
-        world.clear_sharding_cache()
+        if old:
+            world.clear_sharding_cache()
         for known in old.values():
             # The group goes first, so that `backends` holds the last references.
             known.actual = None

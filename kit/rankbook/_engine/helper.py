@@ -59,7 +59,9 @@ class Helper:
         # Importing the debugger would cost every start 0.1 s, and an engine cannot use it.
         sys.modules["debugpy"] = None  # type: ignore[assignment]
         self.load("ipyparallel.controller.app")
-        self.launch("controller", "services:controller", {})
+        # A machine that has joined a lab runs only ranks.
+        if self.settings["address"]:
+            self.launch("controller", "services:controller", {})
         self.load("rankbook._engine.engine")
         del sys.modules["debugpy"]
         sys.path[:] = self.settings["path"]
@@ -67,7 +69,8 @@ class Helper:
             self.load(module)
         # Frozen objects are never scanned, so their pages stay shared with the ranks.
         gc.freeze()
-        self.launch("store", "services:store", {})
+        if self.settings["address"]:
+            self.launch("store", "services:store", {})
         self.launch("probe", "services:probe", {})
 
     def load(self, module: str) -> None:

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
+
 from rankbook._protocol import Group, Outcome
 
 if TYPE_CHECKING:
@@ -14,14 +16,23 @@ def connect(
     """Build the groups, anew if need be. Returns whether the watcher is on, and any remarks."""
     if agent.models is None:
         agent.groups.connect(epoch)
+        for group in subgroups:
+            _offer(agent, group, dist.new_group(list(group.members)))
         return False, []
     agent.watcher.reset(epoch)
     if agent.clock:
         agent.clock.forget()
     agent.groups.rebuild(epoch, subgroups, count)
+    for handle, known in agent.groups.known.items():
+        _offer(agent, known.group, handle)
     agent.watcher.broken = False
     agent.models.reset()
     return True, list(filter(None, [agent.models.warning()]))
+
+
+def _offer(agent: "Agent", group: Group, handle: object) -> None:
+    if group.name.startswith("machine") and agent.names["rank"] in group.members:
+        agent.names["local_group"] = agent.namespace["local_group"] = handle
 
 
 def post_mortem(agent: "Agent", _: Outcome) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from rankbook._engine import clock
 from rankbook._engine.tracker import Tracker
 from rankbook._engine.watcher import Flight, Observer
 from rankbook._records import MemorySample
@@ -59,7 +60,7 @@ class Sampler(Observer):
             self.module.reset_peak_memory_stats(device)
 
     def read(self) -> MemorySample:
-        now = time.time()
+        now = clock.now()
         if self.module:
             stats = self.module.memory_stats(self.device)
             figures = [

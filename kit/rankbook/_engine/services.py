@@ -18,7 +18,10 @@ def controller(spec: dict[str, Any]) -> None:
     app.initialize(
         [
             f"--profile-dir={spec['folder']}",
-            "--ip=127.0.0.1",
+            f"--IPController.engine_ip={spec['address']}",
+            "--IPController.client_ip=127.0.0.1",
+            "--IPController.monitor_ip=127.0.0.1",
+            f"--IPController.enable_curve={spec['shared']}",
             "--location=127.0.0.1",
             "--usethreads",
             "--nodb",
@@ -31,8 +34,9 @@ def controller(spec: dict[str, Any]) -> None:
             f"--HeartMonitor.max_heartmonitor_misses={2**62}",
         ]
     )
-    connection = Path(app.profile_dir.security_dir, app.client_json_file)
-    _publish(spec, "controller", json.loads(connection.read_text()))
+    files = app.client_json_file, app.engine_json_file
+    folder = Path(app.profile_dir.security_dir)
+    _publish(spec, "controller", [json.loads((folder / file).read_text()) for file in files])
     app.start()
 
 
@@ -42,10 +46,11 @@ def store(spec: dict[str, Any]) -> None:
 
     # Left to bind for itself, TCPStore listens on every interface. A bound socket also ends the
     # race for a free port.
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server((spec["address"], 0))
     port = listener.getsockname()[1]
+    descriptor = listener.detach()
     server = dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        spec["address"], port, None, True, wait_for_workers=False, master_listen_fd=descriptor
     )
     _publish(spec, "store", server.port)
     while True:

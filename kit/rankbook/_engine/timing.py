@@ -1,11 +1,11 @@
 """Times calls on an accelerator, where the host only sees them being queued."""
 
-import time
 from collections import deque
 from typing import Any
 
 import torch
 
+from rankbook._engine import clock
 from rankbook._engine.watcher import MAX_CALLS, Flight, Observer, Stopped, Watcher
 from rankbook._records import Call, Channel
 
@@ -57,7 +57,7 @@ class DeviceClock(Observer):
         with self.module.stream(self.module.Stream()):
             anchor = self._event()
         anchor.synchronize()
-        now = time.time()
+        now = clock.now()
         for call, start, end in self.events:
             if end.query():
                 call.start = now - start.elapsed_time(anchor) / 1000

@@ -92,8 +92,10 @@ class Tracker:
     def largest(self, namespace: dict[str, Any], count: int = 8) -> list[LiveTensor]:
         names: dict[int, str] = {}
         with tensors.plain_functions():
-            # Plain variables go last, to win over a container that holds the same tensor.
-            for name, value in sorted(namespace.items(), key=lambda x: torch.is_tensor(x[1])):
+            # A plain variable wins over a container of the same tensor, and an older name over
+            # a newer, such as a loop's.
+            newest_first = reversed(list(namespace.items()))
+            for name, value in sorted(newest_first, key=lambda entry: torch.is_tensor(entry[1])):
                 for held in () if name.startswith("_") else _held(value):
                     tensor = getattr(held, "_local_tensor", held)
                     if tensors.has_storage(tensor):
@@ -107,7 +109,8 @@ class Tracker:
             top = max(blocks, key=lambda block: block.nbytes)
             if total := sum(block.nbytes for block in blocks):
                 rows.append(LiveTensor(name, total, len(blocks), top.description, *top.place))
-        return sorted(rows, key=lambda row: -row.nbytes)[:count]
+        rows.sort(key=lambda row: -row.nbytes)
+        return [row for row in rows[:count] if row.nbytes >= rows[0].nbytes / 1000]
 
 
 def _held(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
@@ -117,7 +120,7 @@ def _held(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
         yield from (*value.parameters(), *value.buffers())
         yield from (p.grad for p in value.parameters() if p.grad is not None)
     elif isinstance(value, torch.optim.Optimizer):
-        yield from _held(value.state)
+        yield from _held(getattr(value, "optim", value).state)
     elif depth and isinstance(value, dict | list | tuple):
         for item in list(value.values() if isinstance(value, dict) else value)[:10_000]:
             yield from _held(item, depth - 1)

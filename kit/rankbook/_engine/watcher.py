@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._devices import Backend
-from rankbook._engine import stacks
+from rankbook._engine import clock, stacks
 from rankbook._engine.describe import describe
 from rankbook._engine.groups import Groups, Known
 from rankbook._engine.guard import Guard
@@ -129,7 +128,7 @@ class Watcher:
 
     def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> str:
         """Take the channel's next slot. If a peer's call there disagrees, stay until stopped."""
-        call.start = time.time()
+        call.start = clock.now()
         call._slot = Slot(channel, self.counts[channel])
         self.counts[channel] += 1
         self.seq = call.seq = self.seq + 1
@@ -235,7 +234,7 @@ class Watcher:
 
     def _end(self, flight: Flight) -> None:
         if flight.call.end is None:
-            flight.call.end = time.time()
+            flight.call.end = clock.now()
             self.progress += 1
             self._tell("ended", flight)
 
@@ -304,7 +303,7 @@ class Watcher:
         self.guard.store.add(self._arrivals(call, "all"), 1)
         if self.rank in group.members:
             self.await_count(call, "members", 1, len(group.members))
-        call.end = time.time()
+        call.end = clock.now()
         if not local:
             self.last_made = call
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rankbook._lab import Lab, make_current
 
@@ -16,6 +17,9 @@ def start(
     watch: bool = True,
     ignore: Iterable[str] = (),
     preload: Iterable[str] = (),
+    machines: int = 1,
+    address: str | None = None,
+    launcher: Any = None,
 ) -> Lab:
     """Start ranks with a process group, in place of the last lab, and point `%%px` at them.
 
@@ -28,6 +32,9 @@ def start(
         watch: False leaves torch untouched: no calls are recorded and no hang is diagnosed.
         ignore: Warnings to turn off: "hazard", "nonfinite", "divergence" or "leak".
         preload: Modules to import once for all ranks, such as "torch._dynamo".
+        machines: With more than one, listen beyond loopback and wait for `rankbook join`.
+        address: This machine's address or interface on the network that the machines share.
+        launcher: An ipyparallel engine launcher (SSH, Slurm) that runs `rankbook join` for you.
     """
     # The last lab goes only once the new one is up, so that a mistake here loses nothing.
     lab = Lab(
@@ -39,6 +46,9 @@ def start(
         watch=watch,
         ignore=ignore,
         preload=preload,
+        machines=machines,
+        address=address,
+        launcher=launcher,
     )
     make_current(lab)
     if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):

@@ -1,5 +1,6 @@
 """torch's registry of process groups."""
 
+import importlib
 import inspect
 import os
 import sys
@@ -129,9 +130,11 @@ def abort(group: dist.ProcessGroup) -> None:
 def clear_sharding_cache() -> None:
     """A replaced rank has an empty cache, and a miss can make collectives that a hit does not."""
     if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
-
-        _clear_sharding_prop_cache()
+        debug = vars(importlib.import_module("torch.distributed.tensor.debug"))
+        # One function in torch 2.13, and one for each of two caches before.
+        for name, clear in debug.items():
+            if name.startswith("_clear_") and name.endswith("sharding_prop_cache"):
+                clear()
 
 
 def reset_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:

@@ -1,0 +1,104 @@
+"""Lend this machine to a lab that was started with machines=N, until that lab ends."""
+
+import contextlib
+import os
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from rankbook._cluster import door, network
+from rankbook._cluster.helper import Helper
+
+_ENDED = zmq.EVENT_DISCONNECTED
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("address", help="host:port, as the notebook printed it")
+    parser.epilog = f"The lab's key is read from {door.KEY_VARIABLE}, which ps does not show."
+
+
+def run(args: Namespace) -> int:
+    host, _, port = args.address.strip().removeprefix("tcp://").rpartition(":")
+    if not host or not port.isdigit():
+        raise SystemExit(f"{args.address!r} is not host:port. Copy the command from the notebook.")
+    try:
+        key = bytes.fromhex(os.environ.pop(door.KEY_VARIABLE, ""))
+    except ValueError:
+        key = b""
+    if len(key) != 32:
+        raise SystemExit(f"Set {door.KEY_VARIABLE} to the 64 characters that the notebook printed.")
+    try:
+        interface = network.interface_towards(host)
+    except OSError as error:
+        raise SystemExit(f"There is no way to {host} from here: {error.strerror}.") from None
+
+    with zmq.Context() as context, context.socket(zmq.DEALER) as lab:
+        lab.curve_serverkey = z85.encode(key)
+        lab.curve_publickey, lab.curve_secretkey = zmq.curve_keypair()
+        door.keep_alive(lab, door.GRACE)
+        lab.reconnect_ivl, lab.connect_timeout = -1, 10_000
+        with lab.get_monitor_socket() as monitor, contextlib.suppress(KeyboardInterrupt):
+            lab.connect(f"tcp://{host}:{port}")
+            _await_handshake(monitor, args.address)
+            lab.send_json({"hello": door.about(interface)})
+            welcome = _next_message(lab, monitor)
+            if welcome is None or "refused" in welcome:
+                raise SystemExit(welcome["refused"] if welcome else "The lab has ended.")
+            print(f"Joined as machine {welcome['number']}. {welcome['note']}".strip(), flush=True)
+            _relay(lab, monitor, welcome)
+            print("The lab has ended, or can no longer be reached.")
+    return 0
+
+
+def _await_handshake(monitor: Any, address: str) -> None:
+    connected, deadline = False, time.monotonic() + door.GRACE
+    while monitor.poll(max(deadline - time.monotonic(), 0) * 1000):
+        event = recv_monitor_message(monitor)["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            return
+        connected = connected or event == zmq.EVENT_CONNECTED
+        if event in (_ENDED, zmq.EVENT_CLOSED):
+            break
+    if connected:
+        raise SystemExit(f"The lab at {address} refused the key. Each start has a new one.")
+    raise SystemExit(f"No lab answers at {address}. Is it still waiting, and is the port open?")
+
+
+def _next_message(lab: Any, monitor: Any, also: int | None = None) -> Any:
+    """None once the lab is gone. With `also`, {} when that descriptor may have news."""
+    while True:
+        ready, _, _ = zmq.select([lab, monitor, *filter(None, [also])], [], [], 0.1)
+        if lab in ready:
+            return lab.recv_json()
+        if monitor in ready and recv_monitor_message(monitor)["event"] == _ENDED:
+            return None
+        if also:
+            return {}
+
+
+def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
+    helper = Helper(welcome["preload"], welcome["env"], address=None)
+    probed = False
+    try:
+        while (command := _next_message(lab, monitor, helper.descriptor)) is not None:
+            if command:
+                helper.send(command)
+            if not probed and (found := helper.published("probe")):
+                probed = True
+                lab.send_json({"probe": found})
+            for event in helper.events():
+                if event["name"].startswith("rank"):
+                    lab.send_json(event, zmq.NOBLOCK)
+                elif event.get("code"):
+                    lab.linger = 1000
+                    lab.send_json({"failed": helper.log()}, zmq.NOBLOCK)
+                    sys.exit(f"The ranks could not start here.\n{helper.log()}")
+    except zmq.Again:  # The connection has just ended.
+        pass
+    finally:
+        helper.stop()

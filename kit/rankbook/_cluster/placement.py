@@ -1,0 +1,71 @@
+"""Which machine and device each rank gets, and what it is told at birth."""
+
+from typing import Any
+
+from rankbook import _devices
+from rankbook._protocol import Group, Settings
+
+
+class Placement:
+    """Every machine has as many ranks, numbered one after another."""
+
+    def __init__(self, settings: Settings, machine: _devices.Machine) -> None:
+        self.settings = settings
+        each = settings.ranks and settings.ranks // settings.machines
+        local = _devices.choose(each, settings.backend, settings.device, machine)
+        self.each = len(local.devices)
+        self.plan = local._replace(devices=local.devices * settings.machines)
+
+    def check(self, name: str, machine: _devices.Machine) -> None:
+        """Another machine must be able to do what the notebook's does."""
+        device = self.plan.device if self.settings.device is None else self.settings.device
+        try:
+            _devices.choose(self.each, self.plan.backend, device, machine)
+        except ValueError as error:
+            raise ValueError(f"On {name}: {error}") from None
+
+    def machine_of(self, rank: int) -> int:
+        return rank // self.each
+
+    def ranks_on(self, number: int) -> tuple[int, ...]:
+        return tuple(range(number * self.each, (number + 1) * self.each))
+
+    def groups(self) -> list[Group]:
+        """Each machine's `local_group`, if there are several."""
+        numbers = range(self.settings.machines) if self.settings.machines > 1 else ()
+        backend = self.plan.backend
+        return [Group(f"machine{n}", self.ranks_on(n), backend, None, "local") for n in numbers]
+
+    def spec(self, rank: int, host: dict[str, Any], store: tuple[str, int]) -> dict[str, Any]:
+        settings, size = self.settings, len(self.plan.devices)
+        number, local_rank = divmod(rank, self.each)
+        defaults = {"OMP_NUM_THREADS": str(max(host["cores"] // self.each, 1))}
+        for backend in _devices.BACKENDS.values():
+            defaults |= backend.env
+            if backend.interface_variable:
+                defaults[backend.interface_variable] = host["interface"]
+        env = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "GROUP_RANK": number,
+            "WORLD_SIZE": size,
+            "LOCAL_WORLD_SIZE": self.each,
+            "MASTER_ADDR": store[0],
+            "MASTER_PORT": store[1],
+            # As under torchrun, the store is already being served.
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+        }
+        return {
+            "rank": rank,
+            "local_rank": local_rank,
+            "world_size": size,
+            "remote": number > 0,
+            "device": self.plan.devices[rank],
+            "backend": self.plan.backend,
+            "seed": settings.seed,
+            "watch": settings.watch,
+            "ignore": settings.ignore,
+            "store": store,
+            "env": {name: str(value) for name, value in env.items()},
+            "defaults": defaults,
+        }
