@@ -2,10 +2,11 @@ import csv
 import os
 import signal
 import threading
+from collections import Counter
 
 import pytest
 import torch
-from helpers import assert_healthy, eventually, passes
+from helpers import assert_healthy, eventually, fails, passes
 
 import rankbook
 from rankbook._ops import OPS
@@ -115,6 +116,28 @@ def test_a_faulty_function_is_diagnosed(labs, using, kind):
         sweep(labs(3), sizes="1K", using=using, **QUICK)
     assert raised.value.result.findings[0].kind == kind
     assert_healthy(labs(3))
+
+
+def test_timed_calls_skip_the_hook_even_on_a_rebuilt_group(labs):
+    lab = labs(3)
+    fails(lab, "rank and dist.barrier()", "hang")
+    passes(
+        lab,
+        """
+        from unittest import mock
+        from rankbook._engine.internals import dispatcher
+        patch = mock.patch.object(dispatcher, "Request", wraps=dispatcher.Request)
+        hook = patch.start()
+        """,
+    )
+    try:
+        sweep(lab, [name for name, op in OPS.items() if op.has_data], "1K", **QUICK)
+    finally:
+        passes(lab, "patch.stop(); hooked = [call.args[0].op for call in hook.call_args_list]")
+    # What is left is the call whose result is checked, and an all_reduce that sets the burst.
+    counts = Counter(lab["hooked"][0])
+    assert counts.pop("all_reduce") == len(OPS)
+    assert {count for op, count in counts.items() if op != "barrier"} == {1}
 
 
 def test_an_interrupt_keeps_the_variables(labs, tmp_path):

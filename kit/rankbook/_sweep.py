@@ -144,9 +144,12 @@ def sweep(
         points += [(curve, each, count, count * step) for count in sorted(counts)]
         if function:
             _try_watched(lab, function, kind, min(counts) * (ranks if each.splits else 1))
+    # Curves take turns, so that a change in the machine's load does not favour one of them.
+    points.sort(key=lambda point: point[-1])
     for curve, each, count, size in _with_progress(points):
-        arguments = devices, each.name, curve.using, curve.dtype, count, warmup, repeats
-        curve.rows.append(_row(each, size, count, lab._call("sweep:measure", *arguments)))
+        arguments = each.name, curve.using, curve.dtype, count, warmup, repeats
+        by_rank = lab._call("sweep:measure", devices, lab._cluster.watching, *arguments)
+        curve.rows.append(_row(each, size, count, by_rank))
     return Sweep(tuple(curves))
 
 

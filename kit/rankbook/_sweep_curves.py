@@ -69,8 +69,8 @@ class Curve:
         return notes
 
     def traits(self) -> tuple[str, ...]:
-        where = f"{plural(self.ranks, 'rank')}", f"{self.backend} on {self.device}"
-        return self.label, self.using or self.op, self.dtype, *where
+        where = plural(self.ranks, "rank"), f"{self.backend} on {self.device}"
+        return self.label, self.op, self.using or "", self.dtype, *where
 
     def arguments(self, row: Row) -> tuple[object, ...]:
         """The columns size, count, type, redop and root."""

@@ -66,12 +66,12 @@ class _Worker:
         # Before any collective: a barrier on a device that was not chosen is a known hang.
         if package := DEVICE_TYPES[self.attempt["device"]].package:
             importlib.import_module(package)
-        index = None if self.attempt["device"] == "cpu" else self.rank % self.spec["ranks"]
-        self.device = torch.device(self.attempt["device"], index)
+        kind, index = self.attempt["device"], self.rank % self.spec["ranks"]
+        self.device = torch.device(kind if kind == "cpu" else f"{kind}:{index}")
         self.module = torch.get_device_module(self.device.type)
         self.module.set_device(self.device)
         _expect("1 + 1", (torch.ones(1, device=self.device) + 1).item(), 2)
-        return "cpu" if index is None else str(self.module.get_device_name(self.device))
+        return "cpu" if kind == "cpu" else str(self.module.get_device_name(self.device))
 
     def rendezvous(self, _: None) -> None:
         dist.init_process_group(

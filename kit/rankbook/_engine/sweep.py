@@ -1,5 +1,6 @@
 """Checks and times one op of the table at one size. Every rank makes the same calls."""
 
+import contextlib
 import math
 import signal
 import textwrap
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rankbook._engine.internals.direct import straight_to_backend
 from rankbook._ops import OPS, Array, Given, Op
 
 # A sample is a burst of calls that lasts about this long, so that the ranks' uneven starts and the
@@ -20,6 +22,8 @@ SAMPLE_SECONDS = 0.01
 MAX_BURST = 200
 # Inputs repeat a pattern of this many elements, so the expected result is never computed in full.
 _PERIOD = 61
+
+Burst = Callable[[int], None]
 
 
 def free_memory(namespace: dict[str, Any], device_name: str) -> int:
@@ -30,6 +34,7 @@ def free_memory(namespace: dict[str, Any], device_name: str) -> int:
 def measure(
     namespace: dict[str, Any],
     devices: list[str],
+    watching: bool,
     name: str,
     using: str | None,
     dtype: str,
@@ -51,7 +56,10 @@ def measure(
         wrong = count_wrong(op, scope, getattr(torch, dtype), count, device)
         call = replace(op, prepare="", finish="").code(ranks)
         exec(f"def burst(n):\n for _ in range(n):\n{textwrap.indent(call, '  ')}", scope)
-        return _time(scope["burst"], device, warmup, repeats), wrong
+        burst = scope["burst"]
+        if watching and op.has_data and not using:
+            burst = _past_the_hook(burst, device)
+        return _time(burst, device, warmup, repeats), wrong
     finally:
         signal.signal(signal.SIGINT, handler)
         # `burst` and its globals refer to each other, which would keep the tensors.
@@ -82,9 +90,21 @@ def count_wrong(op: Op, scope: dict[str, Any], dtype: Any, count: int, device: t
     return wrong
 
 
-def _time(
-    burst: Callable[[int], None], device: torch.device, warmup: int, repeats: int
-) -> list[float]:
+def _past_the_hook(burst: Burst, device: torch.device) -> Burst:
+    """Even with nothing to record, the hook would add a tenth or more to a small call."""
+
+    def direct(calls: int) -> None:
+        with straight_to_backend(device):
+            burst(calls)
+
+    # Another torch may want more of a group than its backend has. Then the hook stays.
+    with contextlib.suppress(AttributeError, TypeError):
+        direct(1)
+        return direct
+    return burst
+
+
+def _time(burst: Burst, device: torch.device, warmup: int, repeats: int) -> list[float]:
     synchronize = torch.get_device_module(device.type).synchronize
 
     def sample(calls: int) -> float:

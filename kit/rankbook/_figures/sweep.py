@@ -17,7 +17,7 @@ from rankbook._text import bytes_label
 # Curves are not ranks, so they keep away from the colours of the first eight.
 _COLOURS = [rank_colour(n) for n in (8, 13, 14, 15, 9, 10, 12, 11)]
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
-_PLOT_HEIGHT, _LEFT, _TOP, _BELOW_AXIS = 280, 76, 64, 54
+_PLOT_HEIGHT, _LEFT, _TOP, _BELOW_AXIS = 280, 76, 64, 62
 _KEY = (
     "Points: median of the slowest rank. Bands: 10th to 90th percentile. "
     "Dashed: the model, latency + size / bandwidth."
@@ -75,7 +75,8 @@ def _traces(curve: Curve, name: str, n: int) -> list[dict[str, Any]]:
         for row in rows
     ]
     band = {"fill": "toself", "fillcolor": colour, "opacity": 0.15, "line": {"width": 0}}
-    points = {"mode": "lines+markers", "name": name, "hovertext": hover, "hoverinfo": "text"}
+    points: dict[str, Any] = {"mode": "lines+markers", "name": name}
+    points |= {"hovertext": hover, "hoverinfo": "text"}
     points |= {"line": {"color": colour, "width": 1.5}}
     points |= {"marker": {"symbol": _SYMBOLS[n % len(_SYMBOLS)], "size": 7}}
     quiet = {"mode": "lines", "hoverinfo": "skip"}
@@ -121,7 +122,8 @@ def _size_axis(sizes: Sequence[int]) -> dict[str, Any]:
     ticks = [2**power for power in range(low, high + 1, max(math.ceil((high - low) / 5), 1))]
     text = [bytes_label(tick).replace(".0 ", " ") for tick in ticks]
     span = [math.log10(2) * power for power in (low - 0.5, high + 0.5)]
-    return {"type": "log", "title": "size", "range": span, "tickvals": ticks, "ticktext": text}
+    axis = {"type": "log", "title": {"text": "size", "standoff": 4}, "range": span}
+    return axis | {"tickvals": ticks, "ticktext": text}
 
 
 def _decades(title: str, values: Sequence[float], label: Any) -> dict[str, Any]:
