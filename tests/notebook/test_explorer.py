@@ -2,10 +2,18 @@ import pytest
 import torch
 
 import rankbook
+from rankbook._figures.theme import PLOTLY_MIME
 from rankbook._lab import current
 from rankbook._notebook import explorer as module
 from rankbook._notebook.explorer_check import compare
-from rankbook._notebook.explorer_choice import DTYPES, FILLS, Choice, ChoiceError, parse_shape
+from rankbook._notebook.explorer_choice import (
+    ALGORITHMS,
+    DTYPES,
+    FILLS,
+    Choice,
+    ChoiceError,
+    parse_shape,
+)
 from rankbook._ops import OPS
 
 
@@ -100,7 +108,40 @@ def test_only_the_controls_that_apply_are_shown(explore):
     explorer.controls["op"].value = "gather"
     assert visible(explorer) - always == {"shape", "dtype", "fill", "root", "dim"}
     explorer.controls["op"].value = "all_reduce"
-    assert visible(explorer) - always == {"shape", "dtype", "fill", "reduce_op"}
+    assert visible(explorer) - always == {"shape", "dtype", "fill", "reduce_op", "algorithm"}
+    explorer.controls["algorithm"].value = "tree"
+    assert visible(explorer) ^ always == {"shape", "dtype", "fill", "algorithm", "async_op"}
+
+
+@pytest.mark.parametrize(
+    ("op", "algorithm"), [(o, a) for o in ALGORITHMS for a in ALGORITHMS[o][1:]]
+)
+def test_every_algorithm_is_as_expected_and_drawn_in_steps(explore, own_lab, op, algorithm):
+    explorer = explore(op=op, algorithm=algorithm.replace("_", " "), shape=(2, 3), iterations=2)
+    assert explorer.message.startswith("✓")
+    steps = 2 if op == "all_reduce" and algorithm != "recursive_doubling" else 1
+    assert explorer.outcome.figure.layout.title.text.startswith(f"{steps} step")
+    assert own_lab.run(explorer.code).ok
+
+
+def test_the_algorithm_menu_follows_the_op(explore):
+    explorer = explore(algorithm="ring_all_reduce", dtype="complex64")
+    assert explorer.outcome.ok
+    for op, algorithm in [("all_gather", "ring"), ("broadcast", "built-in")]:
+        explorer.controls["op"].value = op
+        assert explorer.controls["algorithm"].value == algorithm
+        assert explorer.outcome.ok
+    with pytest.raises(ValueError, match="no all_gather algorithm 'tree'"):
+        explore(op="all_gather", algorithm="tree")
+
+
+def test_a_plain_figure_where_widgets_cannot_run(explore):
+    bundle = explore()._repr_mimebundle_()
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+    figure = rankbook.explore(controls=False)
+    assert bundle[PLOTLY_MIME] == figure._repr_mimebundle_()[PLOTLY_MIME]
+    with pytest.raises(ValueError, match="its size is 5"):
+        rankbook.explore(op="scatter", shape=5, controls=False)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +161,7 @@ def test_only_the_controls_that_apply_are_shown(explore):
         ({"reduce_op": "avg", "dtype": "int32"}, "An average does not fit"),
         ({"reduce_op": "max", "dtype": "complex64"}, "no MAX of complex"),
         ({"op": "gather", "dtype": "complex64"}, "does not take complex"),
+        ({"algorithm": "halving-doubling", "ranks": 3}, "a power of two of ranks, not 3"),
         ({"iterations": 0}, "from 1 to 1000"),
     ],
 )

@@ -44,7 +44,9 @@ def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
     finally:
         agent.sampler, watcher.prompt_release = None, False
         watcher.observers = [observer for observer in watcher.observers if observer not in extra]
-    camera.finish()
+    # After a failure, reading a device's memory could wait for ever.
+    if not (outcome.raised and agent.clock):
+        camera.finish()
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
     agent.modules.note()

@@ -11,15 +11,27 @@ import ipywidgets as widgets
 from rankbook._figures.layout import WIDTH
 from rankbook._figures.theme import Figure
 from rankbook._lab import current
-from rankbook._notebook.explorer_choice import DTYPES, FILLS, Choice, ChoiceError, parse_shape, pick
+from rankbook._notebook.exercise_verdict import BAD, GOOD
+from rankbook._notebook.explorer_choice import (
+    ALGORITHMS,
+    BUILT_IN,
+    DTYPES,
+    FILLS,
+    Choice,
+    ChoiceError,
+    parse_shape,
+    pick,
+)
 from rankbook._notebook.explorer_run import Labs, Outcome, run
 from rankbook._notebook.start import start
 from rankbook._ops import OPS, REDUCTIONS, find_op
+from rankbook._output import publish
 
 _ALWAYS = {"backend", "op", "ranks", "async_op", "iterations"}
 _RANKS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
-# Both read on a light and on a dark theme.
-_GOOD, _BAD = "#2a9d55", "#e0533d"
+# The algorithms sum, work along dim 0, and return when they are done.
+_BUILT_IN_ONLY = {"reduce_op", "dim", "async_op"}
+_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
 # Shared, so that running the explorer's cell again does not leave a private lab behind each time.
 _labs = Labs()
@@ -39,14 +51,20 @@ def explore(
     fill: str = "count",
     async_op: bool = False,
     iterations: int = 1,
-) -> Explorer:
+    algorithm: str = BUILT_IN,
+    controls: bool = True,
+) -> Explorer | Figure:
     """Widgets that run one collective on real ranks and draw it. The arguments set the controls.
 
     Uses the current lab, or starts one. A backend or a rank count other than the lab's runs in a
-    private lab, and in either case the variables on your ranks are left alone.
+    private lab, and in either case the variables on your ranks are left alone. With
+    `controls=False` it returns the figure alone.
     """
+    op = find_op(op).name
+    algorithm = str(algorithm).strip().removesuffix(f"_{op}")
     values = {
-        "op": find_op(op).name,
+        "op": op,
+        "algorithm": pick(f"{op} algorithm", algorithm, ALGORITHMS.get(op, [BUILT_IN])),
         "shape": shape if isinstance(shape, str) else _shape_text(shape),
         "dtype": pick("dtype", dtype, DTYPES),
         "reduce_op": pick("reduce op", reduce_op, REDUCTIONS),
@@ -69,7 +87,13 @@ def explore(
         asked, key=lambda o: (not o.reason, o.device == lab.device, o.backend == lab.backend)
     )
     values["ranks"] = lab.world_size if ranks is None else ranks
-    return Explorer(_controls(values, options))
+    explorer = Explorer(_controls(values, options))
+    if controls:
+        return explorer
+    explorer.close()
+    if explorer.outcome is None:
+        raise ValueError(explorer.message)
+    return explorer.outcome.figure
 
 
 def _shape_text(shape: object) -> str:
@@ -98,6 +122,7 @@ def _controls(values: dict[str, Any], options: Sequence[Any]) -> dict[str, Any]:
             control(menu, "backend", 210, options=backends),
             control(menu, "ranks", 110, options=sorted({*_RANKS, values["ranks"]})),
             control(widgets.Checkbox, "async_op", 80, "async", indent=False),
+            control(menu, "algorithm", 220, options=ALGORITHMS.get(values["op"], [BUILT_IN])),
             control(menu, "dtype", 150, options=DTYPES),
             control(menu, "fill", 115, options=FILLS),
             control(number, "iterations", 130),
@@ -135,6 +160,16 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"<Explorer of {self.controls['op'].value}: {self.message}>"
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """A front end that cannot run widgets takes the figure that lies beside them."""
+        figure = self.outcome.figure._repr_mimebundle_() if self.outcome else {}
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        return figure | {"text/plain": repr(self), _WIDGET_MIME: view}
+
+    def _ipython_display_(self, **_: Any) -> None:
+        # ipywidgets 7 has one of these, which would pass over the bundle.
+        publish(self._repr_mimebundle_())
+
     def close(self) -> None:
         """Removes the widgets, and stops the private lab if there is one."""
         # ipywidgets also closes a widget that is collected, and another may need the lab by then.
@@ -144,28 +179,42 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
 
     def _refresh(self, change: object = None) -> None:
         op = OPS[self.controls["op"].value]
+        applying = _ALWAYS | op.controls | self._offer(ALGORITHMS.get(op.name, (BUILT_IN,)))
+        if self.controls["algorithm"].value != BUILT_IN:
+            applying -= _BUILT_IN_ONLY
         for name, control in self.controls.items():
-            control.layout.display = None if name in _ALWAYS | op.controls else "none"
+            control.layout.display = None if name in applying else "none"
         self._summary.value = html.escape(op.summary)
-        values = {name: self.controls[name].value for name in _ALWAYS | op.controls}
+        values = {name: self.controls[name].value for name in applying}
         self.outcome, self.code = None, ""
         try:
             self.outcome = self._run(values)
         except ChoiceError as error:
-            self._say(str(error), _BAD)
+            self._say(str(error), BAD)
         except KeyboardInterrupt:
-            self._say("Interrupted: change a control to run again.", _BAD)
+            self._say("Interrupted: change a control to run again.", BAD)
         # Jupyter hides what a widget's callback raises, so every failure has to be said here.
         except Exception as error:
             # The user cannot restart a private lab, so the next change gets a new one.
             _labs.release()
-            self._say(" ".join(str(error).split()) or repr(error), _BAD)
+            self._say(" ".join(str(error).split()) or repr(error), BAD)
         else:
-            mark, colour = ("✓", _GOOD) if self.outcome.ok else ("✗", _BAD)
+            mark, colour = ("✓", GOOD) if self.outcome.ok else ("✗", BAD)
             self._say(f"{mark} {self.outcome.verdict}", colour)
         self._figure.outputs = _outputs(self.outcome and self.outcome.figure)
         self._memory.outputs = _outputs(self.outcome and self.outcome.memory)
         self._code.value = _code_block(self.code)
+
+    def _offer(self, algorithms: tuple[str, ...]) -> set[str]:
+        """Fit the algorithm menu to the op. Returns the menu's name if there is a choice."""
+        menu = self.controls["algorithm"]
+        if tuple(menu.options) != algorithms:
+            kept = menu.value if menu.value in algorithms else BUILT_IN
+            menu.unobserve(self._refresh, "value")
+            menu.options = algorithms
+            menu.value = kept
+            menu.observe(self._refresh, "value")
+        return {"algorithm"} if len(algorithms) > 1 else set()
 
     def _run(self, values: dict[str, Any]) -> Outcome:
         device, backend, reason = values.pop("backend")

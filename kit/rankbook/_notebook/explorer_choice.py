@@ -13,6 +13,13 @@ from rankbook._ops import OPS
 INEXACT = ("float32", "float64", "float16", "bfloat16", "complex64")
 DTYPES = (*INEXACT, "int64", "int32", "int8", "uint8", "bool")
 FILLS = ("count", "rank", "ones", "random")
+BUILT_IN = "built-in"
+# By op. The function for a pair is `rankbook.algorithms.<algorithm>_<op>`.
+ALGORITHMS = {
+    "all_reduce": (BUILT_IN, "ring", "tree", "recursive_doubling", "halving_doubling"),
+    "all_gather": (BUILT_IN, "ring"),
+    "reduce_scatter": (BUILT_IN, "ring"),
+}
 MAX_DIMS = 8
 MAX_ITERATIONS = 1000
 # To check its result, every rank builds every rank's tensor: this bounds them all together.
@@ -34,6 +41,7 @@ class Choice(NamedTuple):
     fill: str = "count"
     async_op: bool = False
     iterations: int = 1
+    algorithm: str = BUILT_IN
 
     def code(self) -> str:
         """The cell that runs it. Raises `ChoiceError` if it cannot run."""
@@ -49,10 +57,15 @@ class Choice(NamedTuple):
             reduce_op=self.reduce_op,
             async_op=self.async_op,
         )
+        function = f"{self.algorithm}_{self.op}"
+        if self.algorithm != BUILT_IN:
+            code = f"{function}(x)" if op.result == "x" else f"y = {function}(x)"
         if op.has_data:
             code = f"x = {self.tensor_code()}\n{code}"
         if self.iterations > 1:
             code = f"for _ in range({self.iterations}):\n{textwrap.indent(code, '    ')}"
+        if self.algorithm != BUILT_IN:
+            code = f"from rankbook.algorithms import {function}\n\n{code}"
         return code
 
     def tensor_code(self) -> str:
@@ -80,6 +93,8 @@ class Choice(NamedTuple):
         op = OPS[self.op]
         if self.ranks < op.min_ranks:
             return f"{op.name} needs at least {op.min_ranks} ranks, but there is {self.ranks}."
+        if self.algorithm.endswith("doubling") and self.ranks.bit_count() != 1:
+            return f"{self.algorithm} needs a power of two of ranks, not {self.ranks}: try ring."
         if op.root and not 0 <= self.root < self.ranks:
             return f"There is no rank {self.root}: choose a root from 0 to {self.ranks - 1}."
         return ""
@@ -136,8 +151,8 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 def pick(what: str, value: object, options: Iterable[str]) -> str:
     """The option that `value` names, in any case, with or without 'torch.' or 'ReduceOp.'."""
-    names = {option.lower(): option for option in options}
-    name = str(value).strip().lower().rpartition(".")[2]
+    names = {re.sub("[ _-]", "", option.lower()): option for option in options}
+    name = re.sub("[ _-]", "", str(value).strip().lower().rpartition(".")[2])
     if name not in names:
         raise ValueError(f"There is no {what} {value!r}. Choose from {', '.join(names.values())}.")
     return names[name]

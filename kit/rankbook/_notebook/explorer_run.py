@@ -9,10 +9,11 @@ from IPython.utils.capture import capture_output
 
 from rankbook._figures.collective import collective_figure
 from rankbook._figures.memory import memory_figure
+from rankbook._figures.steps import steps_figure
 from rankbook._figures.theme import Figure
 from rankbook._lab import Lab, current
 from rankbook._notebook.explorer_check import Check, check_code, read_check
-from rankbook._notebook.explorer_choice import Choice, ChoiceError
+from rankbook._notebook.explorer_choice import BUILT_IN, Choice, ChoiceError
 from rankbook._ops import OPS
 from rankbook._records import FAILURES, CellResult
 from rankbook._text import plural, ranks_label
@@ -54,15 +55,8 @@ class Labs:
 
 
 def run(lab: Lab, choice: Choice) -> Outcome:
-    result = lab._scratch(f"{choice.code()}\n{check_code(choice)}", show=True, memory=True)
-    if not result.ok:
-        raise ChoiceError(_failure(lab, choice, result))
+    result = _run(lab, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
     checks = {rank: read_check(text) for rank, text in result.stdout.items()}
-    # Later iterations repeat the first. Its parts are drawn joined, so the title names the whole.
-    first = {
-        call.rank: replace(call, shape=choice.shape, _splits=None, line=0)
-        for call in reversed(result.calls)
-    }
     # What the check allocates is not the op's doing.
     memory = {
         rank: [sample for sample in samples if sample.time <= checks[rank].time]
@@ -70,14 +64,29 @@ def run(lab: Lab, choice: Choice) -> Outcome:
     }
     return Outcome(
         *_verdict(choice, result, checks),
-        collective_figure([first[rank] for rank in sorted(first)], dim=choice.dim),
+        _figure(lab, choice, result),
         memory_figure(replace(result, memory=memory, _largest={})),
     )
 
 
-def _failure(lab: Lab, choice: Choice, result: CellResult) -> str:
+def _figure(lab: Lab, choice: Choice, result: CellResult) -> Figure:
+    if choice.algorithm != BUILT_IN:
+        # A run of its own, since buffers are not followed while memory is measured.
+        return steps_figure(_run(lab, choice, choice._replace(iterations=1).code(), memory=False))
+    # Later iterations repeat the first. Its parts are drawn joined, so the title names the whole.
+    first = {
+        call.rank: replace(call, shape=choice.shape, _splits=None, line=0)
+        for call in reversed(result.calls)
+    }
+    return collective_figure([first[rank] for rank in sorted(first)], dim=choice.dim)
+
+
+def _run(lab: Lab, choice: Choice, code: str, *, memory: bool) -> CellResult:
+    result = lab._scratch(code, show=True, memory=memory)
+    if result.ok:
+        return result
     message = next(finding.message for finding in result.findings if finding.kind in FAILURES)
-    return f"{choice.op} with {lab.backend}: {message.splitlines()[0]}"
+    raise ChoiceError(f"{choice.op} with {lab.backend}: {message.splitlines()[0]}")
 
 
 def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:

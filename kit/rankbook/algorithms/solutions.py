@@ -1,0 +1,122 @@
+"""One solution to each exercise of the course. In a notebook, read one with `solutions.ring??`."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rankbook.algorithms._along_dim import all_gather, reduce_scatter
+
+
+def average(x: Tensor) -> Tensor:
+    dist.all_reduce(x)
+    return x / dist.get_world_size()
+
+
+def sum_by_parity(x: Tensor) -> None:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    # Every rank makes both groups, also the one that it is not in.
+    groups = [dist.new_group(list(range(first, world_size, 2))) for first in (0, 1)[:world_size]]
+    dist.all_reduce(x, group=groups[rank % 2])
+
+
+def broadcast(x: Tensor, src: int) -> None:
+    if dist.get_rank() == src:
+        for other in range(dist.get_world_size()):
+            if other != src:
+                dist.send(x, dst=other)
+    else:
+        dist.recv(x, src=src)
+
+
+def all_reduce(x: Tensor) -> None:
+    chunks = list(x.chunk(dist.get_world_size()))
+    mine = torch.empty_like(chunks[0])
+    dist.reduce_scatter(mine, chunks)
+    dist.all_gather(chunks, mine)
+
+
+def shift(x: Tensor) -> Tensor:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    if world_size == 1:
+        return x
+    received = torch.empty_like(x)
+    send = dist.P2POp(dist.isend, x, (rank + 1) % world_size)
+    recv = dist.P2POp(dist.irecv, received, (rank - 1) % world_size)
+    # Both are started before either is waited for.
+    for work in dist.batch_isend_irecv([send, recv]):
+        work.wait()
+    return received
+
+
+def tree_broadcast(x: Tensor) -> None:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    informed = 1
+    while informed < world_size:
+        if rank < informed and rank + informed < world_size:
+            dist.send(x, dst=rank + informed)
+        elif informed <= rank < 2 * informed:
+            dist.recv(x, src=rank - informed)
+        informed *= 2
+
+
+def ring(x: Tensor) -> None:
+    rank, p = dist.get_rank(), dist.get_world_size()
+    chunks = x.tensor_split(p)
+    for step in range(2 * (p - 1)):
+        outgoing, mine = chunks[(rank - step) % p], chunks[(rank - step - 1) % p]
+        incoming = torch.empty_like(mine)
+        send = dist.P2POp(dist.isend, outgoing, (rank + 1) % p)
+        recv = dist.P2POp(dist.irecv, incoming, (rank - 1) % p)
+        for work in dist.batch_isend_irecv([send, recv]):
+            work.wait()
+        if step < p - 1:
+            mine += incoming
+        else:
+            mine.copy_(incoming)
+
+
+def sum_in_one_call(tensors: list[Tensor]) -> None:
+    bucket = torch.cat([tensor.flatten() for tensor in tensors])
+    dist.all_reduce(bucket)
+    for tensor, total in zip(tensors, bucket.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(total.view_as(tensor))
+
+
+def ddp_step(model: nn.Module, x: Tensor, y: Tensor) -> None:
+    nn.functional.mse_loss(model(x), y).backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.grad is not None:
+                dist.all_reduce(weight.grad)
+                weight.sub_(0.1 * weight.grad / dist.get_world_size())
+
+
+def column_parallel_linear(x: Tensor, shard: Tensor) -> Tensor:
+    # The shard's rows are columns of the output.
+    y, _ = all_gather(x @ shard.T, dim=-1, async_op=False)
+    return y
+
+
+def gradient_shard(grad: Tensor) -> Tensor:
+    mine, _ = reduce_scatter(grad, async_op=False)
+    return mine / dist.get_world_size()
+
+
+def find_the_hang(losses: list[Tensor]) -> float:
+    # A rank with more batches made more calls. One call, after the loop, is the same for all.
+    mine = torch.cat(losses)
+    totals = torch.stack([mine.sum(), mine.new_tensor(len(mine))])
+    dist.all_reduce(totals)
+    return (totals[0] / totals[1]).item()
+
+
+def gather_ragged(x: Tensor) -> Tensor:
+    lengths, _ = all_gather(torch.tensor([len(x)], device=x.device), async_op=False)
+    padded = nn.functional.pad(x, (0, int(lengths.max()) - len(x)))
+    rows, _ = all_gather(padded[None], async_op=False)
+    return torch.cat([row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)])
+
+
+def slowest_rank(seconds: Tensor) -> int:
+    everyone, _ = all_gather(seconds, async_op=False)
+    return int(everyone.argmax())

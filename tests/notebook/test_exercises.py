@@ -1,0 +1,145 @@
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import assert_healthy, passes
+
+import rankbook
+from rankbook._engine.exercise_compare import compare
+from rankbook._engine.exercise_course import EXERCISES
+from rankbook.algorithms import solutions
+
+SUM = {
+    "inputs": lambda rank, world_size: [torch.arange(n) + rank for n in (2, 5)],
+    "expected": lambda given, rank: sum(given),
+}
+
+
+@pytest.fixture
+def lab(labs):
+    return labs(2)
+
+
+@pytest.fixture
+def check(lab):
+    return lambda *args, **options: rankbook.check_exercise(*args, lab=lab, **options)
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+@pytest.mark.parametrize(
+    "ranks", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3, 5))]
+)
+def test_the_solution_solves_it(labs, name, ranks):
+    verdict = rankbook.check_exercise(name, getattr(solutions, name), lab=labs(ranks))
+    assert verdict, str(verdict)
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_the_starter_does_not_and_raises_nothing(labs, name):
+    lab = labs(4)
+    passes(lab, EXERCISES[name].starter)
+    verdict = rankbook.check_exercise(name, lab=lab)
+    passes(lab, f"del {name}")
+    assert not verdict
+    assert "Error" not in str(verdict)
+
+
+def test_with_no_function_it_gives_the_task_and_the_starter(check):
+    text = str(check("Find the hang"))
+    assert "no function called `find_the_hang` on ranks 0, 1" in text
+    assert EXERCISES["find_the_hang"].starter in text
+
+
+def test_got_is_shown_beside_expected(check):
+    lines = [" ".join(line.split()) for line in str(check("average", lambda x: x)).splitlines()]
+    assert lines[0] == "✗ average: not solved yet, at input 1 of 4."
+    assert "rank 1 [10 11 12 13] [5 6 7 8] 4 of 4 wrong; [0] is 10, not 5" in lines
+
+
+def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab, check):
+    passes(lab, EXERCISES["find_the_hang"].starter)
+    passes(lab, "inputs = 'mine'; state = torch.get_rng_state(); names = set(globals())")
+    text = str(check("find_the_hang"))
+    assert "✓  input 1" in text
+    assert "Hang at" in text
+    assert "line 4: dist.all_reduce(loss)" in text
+    check("average", lambda x: torch.rand_like(x))
+    passes(lab, "assert inputs == 'mine' and torch.equal(state, torch.get_rng_state())")
+    passes(lab, "assert set(globals()) == names | {'names'}; del find_the_hang")
+    assert_healthy(lab)
+
+
+@pytest.mark.parametrize(
+    ("rules", "complaint"),
+    [
+        ({}, "✓ total: solved, on 2 inputs"),
+        ({"forbid": "broadcast, send", "max_bytes": 40, "max_calls": 1}, "✓ total"),
+        ({"forbid": "AllReduce"}, "all_reduce is not allowed"),
+        ({"forbid": [dist.all_reduce]}, "all_reduce is not allowed"),
+        ({"forbid": "collectives"}, "dist.all_reduce(x)"),
+        ({"max_bytes": 39}, "sent 40 B, and the limit is 39 B"),
+        ({"max_bytes": lambda given: given[0].nbytes / 2}, "sent 16 B, and the limit is 8 B"),
+        ({"max_calls": 0}, "and the limit is 0."),
+    ],
+)
+def test_a_teacher_s_own_exercise(check, rules, complaint):
+    def total(x):
+        dist.all_reduce(x)
+
+    assert complaint in str(check(total, **SUM, **rules))
+
+
+def test_a_function_from_an_ordinary_cell_sees_the_rank_s_names(lab, check, monkeypatch):
+    main = vars(sys.modules["__main__"])
+    monkeypatch.setitem(main, "average", None)
+    exec("def average(x):\n    dist.all_reduce(x)\n    return x / world_size", main)
+    assert check("average").ok
+    passes(lab, "def average(x): return x")
+    assert "For the notebook's own, use answer=average" in str(check("average"))
+    passes(lab, "del average")
+
+
+def test_an_error_and_a_print_are_shown_as_text(check):
+    def average(x):
+        print("<i>hello</i>")
+        raise ValueError("<b>no</b>")
+
+    shown = check(average)._bundle()["text/html"]
+    assert "ValueError: &lt;b&gt;no" in shown
+    assert "[ranks 0, 1] &lt;i&gt;hello" in shown
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "message"),
+    [
+        (["rnig"], {}, "no exercise called 'rnig'. Choose from average"),
+        (["ring", 3], {}, "a function or its name, not 3"),
+        (["ring"], {"forbid": "send"}, "needs two functions"),
+        ([abs], SUM | {"forbid": "reduce_all"}, "no op called 'reduce_all'"),
+        ([abs], SUM | {"max_bytes": "1 KB"}, "max_bytes is a number"),
+        ([abs], SUM | {"inputs": lambda rank, p: torch.ones(2)}, "put it in a list"),
+        ([abs], SUM | {"inputs": lambda rank, p: [1] * rank}, "the same number of items"),
+    ],
+)
+def test_a_mistake_in_the_call_raises(check, args, options, message):
+    with pytest.raises((ValueError, TypeError, rankbook.CellError), match=message):
+        check(*args, **options)
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "difference"),
+    [
+        (torch.tensor([1.00001]), torch.tensor([1.0]), ""),
+        (torch.tensor([torch.nan]), torch.tensor([1.0]), "1 of 1 wrong; [0] is nan, not 1"),
+        (torch.ones(2, 1), torch.ones(2), "float32[2, 1], not float32[2]"),
+        (torch.ones(2).long(), torch.ones(2), "int64[2], not float32[2]"),
+        (None, torch.ones(2), "a NoneType, not a tensor"),
+        ((torch.ones(1), 2), [torch.ones(1), 3], "item 1: differs"),
+        ([1], [1, 2], "1 item, not 2"),
+        (torch.tensor(1.0), 1.0, "a Tensor, not a Python number"),
+        ("whatever", None, ""),
+    ],
+)
+def test_differences(got, expected, difference):
+    assert compare(got, expected)[2] == difference
