@@ -35,10 +35,6 @@ def lab(labs):
     return labs(4)
 
 
-def show(lab, name):
-    return value_figure(name, dict(enumerate(lab._call("values:view", name))))
-
-
 def words(figure):
     return re.sub(r"<[^>]*>", "", " ".join(figure.data[1].text))
 
@@ -75,7 +71,7 @@ def assert_tidy(figure):
 )
 def test_every_element_is_drawn_for_each_rank_that_holds_it(lab, shape, layout):
     passes(lab, f"w = spread({shape}, {layout})")
-    figure = show(lab, "w")
+    figure = lab.show("w")
     drawn = elements(figure)
     whole = np.arange(np.prod(shape)).reshape(shape)
     assert {index: value for index, value, _ in drawn} == dict(np.ndenumerate(whole))
@@ -97,7 +93,7 @@ def test_every_element_is_drawn_for_each_rank_that_holds_it(lab, shape, layout):
 )
 def test_an_excerpt_shows_every_shard(lab, shape, layout):
     passes(lab, f"w = spread({shape}, {layout})")
-    figure = show(lab, "w")
+    figure = lab.show("w")
     drawn = elements(figure)
     assert all(value == np.ravel_multi_index(index, shape) for index, value, _ in drawn)
     assert {source for *_, source in drawn} == {f"rank {rank}" for rank in range(4)}
@@ -109,7 +105,7 @@ def test_an_excerpt_shows_every_shard(lab, shape, layout):
 def test_a_tensor_that_no_machine_could_gather(lab):
     local = "torch.tensor(rank).expand(2**40)"
     passes(lab, f"w = DTensor.from_local({local}, line, [Shard(0)])")
-    assert ((3 * 2**40,), 3, "rank 3") in elements(show(lab, "w"))
+    assert ((3 * 2**40,), 3, "rank 3") in elements(lab.show("w"))
 
 
 @pytest.mark.parametrize(
@@ -123,13 +119,13 @@ def test_a_tensor_that_no_machine_could_gather(lab):
 )
 def test_the_terms_of_a_partial_tensor_give_its_value(lab, layout):
     passes(lab, f"w = DTensor.from_local(torch.tensor([1.0, 10]) * (rank + 1), {layout})")
-    computed = [value for _, value, source in elements(show(lab, "w")) if "computed" in source]
+    computed = [value for _, value, source in elements(lab.show("w")) if "computed" in source]
     assert computed == lab["w.full_tensor().tolist()"][0]
 
 
 def test_replicas_that_differ_are_drawn_as_they_are(lab):
     passes(lab, "w = DTensor.from_local(1 / torch.tensor([rank]), line, [Replicate()])")
-    cells = show(lab, "w").data[0]
+    cells = lab.show("w").data[0]
     assert cells.text == ("inf", "1", "0.5", "0.333")
     assert cells.marker.color[0] == NONFINITE
 
@@ -145,7 +141,7 @@ def test_an_fsdp2_parameter_over_tensor_parallel(lab):
         fully_shard(parallelize_module(layer, square["tp"], ColwiseParallel()), mesh=square["dp"])
         """,
     )
-    figure = show(lab, "layer.weight")
+    figure = lab.show("layer.weight")
     assert all(value == 2 * row + column for (row, column), value, _ in elements(figure))
     assert "strided Shard(0) over dp, Shard(0) over tp" in words(figure)
     assert "rank 1 holds [4:6, 0:2]" in words(figure)
@@ -153,27 +149,27 @@ def test_an_fsdp2_parameter_over_tensor_parallel(lab):
 
 def test_ranks_with_nothing_to_draw(lab):
     passes(lab, "w = spread((5,), line, Shard(0))")
-    assert "rank 3 holds nothing" in words(show(lab, "w"))
-    text = words(show(lab, "w if rank < 2 else torch.ones(1) if rank == 2 else undefined"))
+    assert "rank 3 holds nothing" in words(lab.show("w"))
+    text = words(lab.show("w if rank < 2 else torch.ones(1) if rank == 2 else undefined"))
     assert "Not defined on rank 3. On rank 2 it is neither" in text
-    assert "[4] has no data yet (rank 2)" in show(lab, "w.to('meta')").data[0].hovertext[-1]
-    assert "holds nothing" in words(show(lab, "spread((0, 3), line, Shard(1))"))
+    assert "[4] has no data yet (rank 2)" in lab.show("w.to('meta')").data[0].hovertext[-1]
+    assert "holds nothing" in words(lab.show("spread((0, 3), line, Shard(1))"))
     assert "rank 2 is not in the mesh" in words(
-        show(lab, "spread((2,), DeviceMesh('cpu', [0, 1]), Shard(0))")
+        lab.show("spread((2,), DeviceMesh('cpu', [0, 1]), Shard(0))")
     )
 
 
 def test_a_shard_that_does_not_fit_its_placement(lab):
     local = "torch.ones(rank + 1), line, [Shard(0)], shape=(10,), stride=(1,)"
     with pytest.raises(CellError, match=r"shape \[3\] here, but this rank holds \[1\]"):
-        show(lab, f"DTensor.from_local({local})")
+        lab.show(f"DTensor.from_local({local})")
 
 
 def test_a_mesh_and_its_slices(lab):
-    figure = show(lab, "square")
+    figure = lab.show("square")
     assert figure.data[0].hovertext[2] == "rank 2: dp = 1, tp = 0"
     assert "dp groups: [0, 2], [1, 3] tp groups: [0, 1], [2, 3]" in words(figure)
-    assert show(lab, "square['dp']").data[0].text == ("rank 0", "rank 2", "rank 1", "rank 3")
+    assert lab.show("square['dp']").data[0].text == ("rank 0", "rank 2", "rank 1", "rank 3")
 
 
 def test_a_large_mesh_fits_and_its_names_stay_text():

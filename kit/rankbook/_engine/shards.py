@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Elements drawn, over all copies of the tensor.
 MAX_CELLS = 1024
 # Rows and columns of a tensor that is drawn whole, and of the excerpt of a larger one.
-WHOLE, EXCERPT = (32, 32), (16, 12)
+WHOLE, EXCERPT = (32, 32), (16, 8)
 
 
 def mesh_view(mesh: Any) -> MeshView:

@@ -59,14 +59,6 @@ class _Cell(NamedTuple):
     hover: str
 
 
-class _Grid(NamedTuple):
-    """Cells by their index. The last dim runs across, and the others down."""
-
-    title: str
-    drawn: tuple[tuple[int, ...], ...]
-    cells: dict[Index, _Cell]
-
-
 def value_figure(name: str, views: dict[int, Any]) -> Figure:
     """Draws what `values.view` returned on each rank; None where the name is not defined."""
     if any(isinstance(view, dict) for view in views.values()):
@@ -118,7 +110,7 @@ def _add_mesh(sheet: Sheet, mesh: MeshView) -> None:
         text = f"rank {rank}" if sizes[-1] <= 12 else str(rank)
         cells[at] = _Cell(tint(rank_colour(rank), 0.5), text, hover)
     title = f"{', '.join(names[:-1])} down, {names[-1]} across" if names[1:] else ""
-    _add_grids(sheet, [_Grid(title, tuple(tuple(range(size)) for size in sizes), cells)])
+    _add_grids(sheet, {title: cells}, tuple(tuple(range(size)) for size in sizes), sizes)
     ranks = np.reshape(mesh["ranks"], sizes)
     for dim, name in enumerate(names if names[1:] else ()):
         groups = np.moveaxis(ranks, dim, -1).reshape(-1, sizes[dim]).tolist()
@@ -152,7 +144,7 @@ def _add_tensor(sheet: Sheet, label: str, views: dict[int, ShardView]) -> None:
                 with np.errstate(all="ignore"):
                     cell = _cell(label, index, _REDUCTIONS[op](values), COMBINED, "computed here")
                 copies[f"their {op}, computed here"][index] = cell
-    _add_grids(sheet, [_Grid(title, drawn, cells) for title, cells in copies.items()])
+    _add_grids(sheet, copies, drawn, shape)
     _add_key(sheet, views)
     if tuple(map(len, drawn)) != shape:
         excerpt = f"{list(map(len, drawn))} of {list(shape)}"
@@ -212,19 +204,20 @@ def _offsets(indices: list[Index], step: int) -> tuple[dict[Index, int], int]:
     return offsets, offsets[indices[-1]] + step
 
 
-def _add_grids(sheet: Sheet, grids: list[_Grid]) -> None:
-    """Grids of one shape side by side, in as many lines as they need."""
+def _add_grids(
+    sheet: Sheet, grids: dict[str, dict[Index, _Cell]], drawn: tuple[Index, ...], shape: Index
+) -> None:
+    """Titled grids side by side. The last dim runs across, and the others down."""
     if not grids:
         return
-    drawn = grids[0].drawn
     rows, columns = list(product(*drawn[:-1])), list(product(*drawn[-1:]))
     row_names = {row: ",".join(map(str, row)) for row in rows}
     indent = max(map(len, row_names.values())) * CHARACTER + (8 if drawn[1:] else 0)
-    longest = max(2, *(len(cell.text) for grid in grids for cell in grid.cells.values()))
+    longest = max(2, *(len(cell.text) for grid in grids.values() for cell in grid.values()))
     wanted = longest * CHARACTER + 11
-    step = max(3, min(wanted, (_ROOM - indent - _offsets(columns, 0)[1]) // len(columns)))
+    step = max(3, min(wanted, (_ROOM - indent - _GAP - _offsets(columns, 0)[1]) // len(columns)))
     (lefts, width), (tops, height) = _offsets(columns, step), _offsets(rows, LINE)
-    titles = [shorten(grid.title, 60) for grid in grids]
+    titles = [shorten(title, 60) for title in grids]
     pitch = max(indent + width, *(len(title) * CHARACTER for title in titles)) + COLUMN_GAP
     across = max(1, (_ROOM + COLUMN_GAP) // pitch)
     header = (LINE if any(titles) else 4) + (18 if drawn else 0)
@@ -232,18 +225,20 @@ def _add_grids(sheet: Sheet, grids: list[_Grid]) -> None:
     def label(x: int, top: int, text: str) -> None:
         sheet.labels.append((x, top + LINE // 2, text))
 
-    for n, grid in enumerate(grids):
+    for n, grid in enumerate(grids.values()):
         left = MARGIN + n % across * pitch
         top = sheet.height + 2 + n // across * (header + height + 8) + header
         label(left, top - header, f"<b>{escape(titles[n])}</b>")
         for row, name in row_names.items():
             label(left, top + tops[row], muted(name))
+            if drawn and drawn[-1][-1] < shape[-1] - 1:
+                label(left + indent + width + 2, top + tops[row], muted("…"))
         free = 0
         for column, x in lefts.items():
             if column and x >= free:
                 label(left + indent + x, top - 19, muted(str(column[0])))
                 free = x + (len(str(column[0])) + 1) * CHARACTER
-        for index, (colour, text, hover) in grid.cells.items():
+        for index, (colour, text, hover) in grid.items():
             x, y = left + indent + lefts[index[-1:]] + step // 2 - 1, top + tops[index[:-1]] + 1
             sheet.cells.append((x, y, step - 2, LINE - 2, colour, text * (step == wanted), hover))
     sheet.height += math.ceil(len(grids) / across) * (header + height + 8)
