@@ -263,7 +263,9 @@ class Lab:
         """The sends and receives of the last `--show` cell, step by step, on the buffer `name`."""
         from rankbook._figures.steps import steps_figure
 
-        return steps_figure(self._result(self._last_shown, "No cell has run with --show yet."), name)
+        return steps_figure(
+            self._result(self._last_shown, "No cell has run with --show yet."), name
+        )
 
     def diff(self, name: str) -> Figure:
         """Where a tensor, module, state dict or plain value differs between the ranks."""

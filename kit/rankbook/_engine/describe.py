@@ -1,6 +1,7 @@
 """Turns a call's arguments into its record, and into what its members must agree on."""
 
 import math
+from functools import lru_cache
 
 import torch
 
@@ -8,7 +9,6 @@ from rankbook._engine.internals.dispatcher import Request
 from rankbook._engine.internals.tensors import as_given
 from rankbook._engine.snapshots import dtype_name
 from rankbook._records import Call
-from rankbook._text import tensor_label
 
 
 def describe(request: Request, call: Call) -> None:
@@ -19,14 +19,16 @@ def describe(request: Request, call: Call) -> None:
         return
     # Each member's own share: what it receives from a scatter, and otherwise what it brings.
     scatters = op in ("scatter", "reduce_scatter", "recv")
-    tensors = [as_given(tensor) for tensor in (request.outputs if scatters else request.inputs)]
-    shown = [as_given(tensor) for tensor in request.inputs] if op == "reduce_scatter" else tensors
-    if shown:
-        call.shape, call.dtype = tuple(shown[0].shape), dtype_name(shown[0])
-        call.device = str(shown[0].device)
+    tensors = [*map(as_given, request.outputs if scatters else request.inputs)]
+    shown = [*map(as_given, request.inputs)] if op == "reduce_scatter" else tensors
     for tensor in shown:
-        call._count += tensor.numel()
-        call.nbytes += tensor.numel() * tensor.element_size()
+        count = tensor.numel()
+        call._count += count
+        call.nbytes += count * tensor.element_size()
+    if shown:
+        first = shown[0]
+        call.shape, call.dtype = tuple(first.shape), dtype_name(first)
+        call.device = "cpu" if first.is_cpu else str(first.device)
     call.reduce_op = request.reduce_op()
     # A rank outside the group is left for torch to refuse.
     if (root := request.get("root_rank")) is not None and 0 <= root < len(members):
@@ -49,12 +51,17 @@ def describe(request: Request, call: Call) -> None:
             shares = [as_given(t) for t in (request.inputs if scatters else request.outputs)]
             if len({share.shape for share in shares}) > 1:
                 tensors = shares
-        agreed = ", ".join([tensor_label(dtype_name(t), t.shape) for t in tensors])
-        if tensors and tensors[0].is_sparse:
-            agreed = f"sparse {agreed}"
+        agreed = ""
+        for tensor in tensors:
+            agreed += _label(tensor.dtype, tensor.shape, tensor.layout)
     # gloo moves data differently for the list forms of these two, so the forms do not mix.
     form = " of a list" if listed and op != "all_gather" else ""
     call._signature = f"{op}{form} {agreed} {call.reduce_op} {call.root}"
+
+
+@lru_cache(maxsize=1024)
+def _label(dtype: torch.dtype, shape: torch.Size, layout: torch.layout) -> str:
+    return f"{dtype}{list(shape)}{layout}"
 
 
 def _splits(request: Request, size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

@@ -1,76 +1,104 @@
 """Keeps calls that disagree from the transport, where gloo would abort or add the wrong things.
 
-The first rank to reach a slot writes its call's signature to the store, and the others compare
-theirs with it. Nobody waits unless there is a disagreement.
+The first rank to reach a slot writes its call's signature where all can see it, and the others
+compare theirs with it. Nobody waits unless there is a disagreement.
 """
 
+import hashlib
 import json
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
 
 import torch.distributed as dist
 
+from rankbook._engine.board import Board
 from rankbook._records import Call
 
-# Keys are reused in a ring, so that a long loop leaves the store no larger. A rank that lags a
-# peer by more calls than this goes unchecked.
+# Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
+# more calls than this goes unchecked.
 RING = 1024
+_NOBODY = "-1:0||"
+
+
+@lru_cache(maxsize=1024)
+def _short(text: str) -> str:
+    return text and hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 class Guard:
-    """Entries read 'epoch:number|signature|layout|splits'."""
+    """Entries read 'epoch:number|signature|layout', or for splits 'epoch:number|rows|'."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: dist.Store, shared_file: Path | None) -> None:
         self.store = store
+        self.swap = (Board(shared_file, store) if shared_file else store).compare_set
         self.epoch = 0
         # The last value seen under each key, which a write must name.
         self.seen: dict[str, str] = {}
 
-    def claim(self, call: Call, layout: str = "") -> str | None:
-        """None if the call disagrees with a peer's, and otherwise the first caller's layout."""
+    def claim(self, call: Call, layout: str = "") -> bool | None:
+        """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
         key, stamp = self._address(call)
-        rows = {} if call._splits is None else {str(call.members.index(call.rank)): call._splits}
-        mine = f"{stamp}|{call._signature}|{layout}|{json.dumps(rows) if rows else ''}"
+        signature, layout = _short(call._signature), _short(layout)
+        if first := self._write(self.swap, key, stamp, f"{stamp}|{signature}|{layout}"):
+            _, their_signature, their_layout = first.split("|")
+            if their_signature != signature:
+                return False if self._is_withdrawn(call) else None
+        if call._splits and not self._splits_agree(call, f"{key}/splits", stamp):
+            return None
+        return bool(first) and their_layout != layout
+
+    def _write(
+        self, swap: Callable[[str, str, str], bytes], key: str, stamp: str, mine: str
+    ) -> str:
+        """Write over an older call's entry. Returns this call's entry if that is not `mine`."""
         expected = self.seen.get(key, "")
         if expected.startswith(f"{stamp}|"):
             expected = ""
-        while (found := self._swap(key, expected, mine)) != mine:
-            expected = found
-            their_stamp, signature, their_layout, splits = found.split("|")
-            if their_stamp != stamp:
-                epoch, number = map(int, their_stamp.split(":"))
-                if (epoch, number) > (self.epoch, call._slot.number):
-                    break
-                continue
-            if signature != call._signature:
-                return layout if self._is_withdrawn(call) else None
-            if not rows:
-                return their_layout
-            theirs = json.loads(splits)
-            me, (sent, awaited) = next(iter(rows.items()))
-            for other, (their_sent, their_awaited) in theirs.items():
-                ours = (sent[int(other)], awaited[int(other)])
-                if other != me and ours != (their_awaited[int(me)], their_sent[int(me)]):
-                    return None
-            mine = f"{stamp}|{signature}|{their_layout}|{json.dumps(theirs | rows)}"
-        return layout
+        elif len(self.seen) > 16 * RING:
+            self.seen.clear()
+        while True:
+            expected = self.seen[key] = swap(key, expected, mine).decode()
+            if expected == mine:
+                return ""
+            theirs = expected.partition("|")[0]
+            if theirs == stamp:
+                return expected
+            if [*map(int, theirs.split(":"))] > [*map(int, stamp.split(":"))]:
+                return ""
+
+    def _splits_agree(self, call: Call, key: str, stamp: str) -> bool:
+        """Each member checks its splits against those of the members before it, and adds them."""
+        assert call._splits
+        me, (sent, awaited) = call.members.index(call.rank), call._splits
+        mine = {str(me): call._splits}
+        entry = self._write(self.store.compare_set, key, stamp, f"{stamp}|{json.dumps(mine)}|")
+        while entry.startswith(f"{stamp}|"):
+            rows = json.loads(entry.split("|")[1])
+            for other, (their_sent, their_awaited) in rows.items():
+                ours = sent[int(other)], awaited[int(other)]
+                if int(other) != me and ours != (their_awaited[me], their_sent[me]):
+                    return False
+            wanted = f"{stamp}|{json.dumps(rows | mine)}|"
+            entry = self.seen[key] = self.store.compare_set(key, entry, wanted).decode()
+            if entry == wanted:
+                break
+        return True
 
     def withdraw(self, call: Call) -> None:
         """The call failed on its own arguments, so its slot is free again."""
         key, stamp = self._address(call)
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
-        if self.seen.get(key, "").startswith(f"{stamp}|{call._signature}|"):
-            self._swap(key, self.seen[key], "-1:0|||")
+        if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}|"):
+            self.swap(key, self.seen.pop(key), _NOBODY)
+        if splits := self.seen.pop(f"{key}/splits", ""):
+            self.store.compare_set(f"{key}/splits", splits, _NOBODY)
 
     def _is_withdrawn(self, call: Call) -> bool:
         """A peer made this very call, saw it fail and went on. Let it fail here too."""
         key, stamp = self._address(call)
         key = f"{key}/withdrawn/{call._signature}"
         return self.store.check([key]) and self.store.get(key).decode() == stamp
-
-    def _swap(self, key: str, expected: str, value: str) -> str:
-        if len(self.seen) > 16 * RING:
-            self.seen.clear()
-        found = self.seen[key] = self.store.compare_set(key, expected, value).decode()
-        return found
 
     def _address(self, call: Call) -> tuple[str, str]:
         (group, src, dst, tag), number = call._slot

@@ -67,7 +67,10 @@ class Hazards(Observer):
                 "`[torch.empty_like(t) for _ in range(n)]`.",
             )
         if call.device == "cpu":
-            self._check_layout(flight)
+            for tensor in flight.inputs + flight.outputs:
+                if _layout(tensor) != "":
+                    self._check_layout(flight)
+                    break
 
     def _check_layout(self, flight: Flight) -> None:
         op = flight.call.op
@@ -85,7 +88,7 @@ class Hazards(Observer):
 
     def issued(self, flight: Flight) -> None:
         call = flight.call
-        if flight.layout != flight.peer_layout:
+        if flight.layouts_differ:
             self._warn(
                 call,
                 f"The tensor of {call.op} is transposed or permuted on some ranks only, and gloo "
@@ -111,12 +114,14 @@ class Hazards(Observer):
             tensor.__class__ = InFlight
 
     def released(self, flight: Flight) -> None:
+        if not self.guarded:
+            return
         sent = flight.notes.pop("sent", None)
         if sent is not None and flight in self.guarded and sent != _contents(flight):
             self._warn(flight.call, _written(flight.call))
         self._unwatch(flight)
         call = flight.call
-        if not self.guarded or call.end is None or not (flight.blocking or call.op == "recv"):
+        if call.end is None or not (flight.blocking or call.op == "recv"):
             return
         # Hearing from a peer may be how the program knows that an earlier call is over.
         heard = (call.peer,) if call.op == "recv" else call.members

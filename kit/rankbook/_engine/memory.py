@@ -93,9 +93,9 @@ class Sampler(Observer):
         visit = self.visits[site] = self.visits[site] + 1
         if (visit - 1) % self.stride:
             return
-        start = time.thread_time()
         # glibc walks its free lists for this, which can take tens of milliseconds.
         if self.tracker or self.spent < 0.01 + BUDGET * (time.monotonic() - self.began):
+            start = time.thread_time()
             sample = self.take(call.file, call.line)
             sample._op, sample._visit = call.op, visit
             self.spent += time.thread_time() - start

@@ -1,5 +1,6 @@
 """Notes where NaN or infinity enters a call, or comes out of one."""
 
+import cmath
 import math
 from collections import Counter
 from typing import Any
@@ -71,6 +72,8 @@ class Nonfinites(Observer):
             self.deferred.append((call, brought, received))
 
     def _judge(self, call: Call, brought: Extremes, received: Extremes) -> None:
+        if not (brought or received):
+            return
         verdicts = _verdict(call, brought), _verdict(call, received)
         if any(verdicts):
             self.first.setdefault((call.file, call.line), Nonfinite(call, *verdicts))
@@ -87,13 +90,21 @@ class Nonfinites(Observer):
 
 
 def _extremes(group: list[torch.Tensor]) -> Extremes:
-    """The least and greatest element: NaN if any is, and unlike a sum they cannot overflow."""
-    with tensors.unobserved():
-        return [
-            tuple(torch.aminmax(torch.view_as_real(t) if t.is_complex() else t))
-            for t in group
-            if t.layout == torch.strided and t.numel() and t.element_size() > 1
-        ]
+    """The least and greatest element of each tensor that may not be finite; NaN if any is."""
+    found: Extremes = []
+    for tensor in group:
+        if tensor.layout is not torch.strided or tensor.element_size() < 2:
+            continue
+        # An operator costs as much as reading a few hundred numbers into Python.
+        few = tensor.is_cpu and tensor.dim() < 2 and tensor.numel() <= 128
+        if few and cmath.isfinite(sum(tensor.tolist()) if tensor.dim() else tensor.item()):
+            continue
+        with tensors.unobserved():
+            # A sum is the quickest pass, but it can overflow by itself.
+            if tensor.numel() and not (tensor.is_cpu and cmath.isfinite(tensor.sum().item())):
+                real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                found.append(torch.aminmax(real))
+    return found
 
 
 def _verdict(call: Call, extremes: Extremes) -> str:

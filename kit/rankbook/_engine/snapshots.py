@@ -1,6 +1,7 @@
 """Small copies of tensors, for drawing."""
 
 import math
+from functools import cache
 
 import torch
 
@@ -13,7 +14,12 @@ _WIDER = {"bfloat16": torch.float32, "complex32": torch.complex64}
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return _name(tensor.dtype)
+
+
+@cache
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def snapshots(tensors: list[torch.Tensor]) -> list[Snapshot]:

@@ -1,13 +1,14 @@
 """Records every call, checks it against the peers', and knows what each thread is waiting for."""
 
-import contextlib
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ from rankbook._engine.internals import dispatcher, tensors, world
 from rankbook._engine.internals.dispatcher import Request, Tensors
 from rankbook._protocol import Group
 from rankbook._records import Call, Channel, Slot
+
+Result = TypeVar("Result")
 
 MAX_CALLS = 10_000
 # A wait with a timeout this short will end by itself, and the program may have plans for that.
@@ -46,9 +49,9 @@ class Flight:
     left_open: bool = False
     work: dist.Work | None = None
     has_future: bool = False
-    # The order of dimensions in memory, here and on the first member to make the call.
+    # The order of dimensions in memory, and whether the first member to call has another.
     layout: str = ""
-    peer_layout: str = ""
+    layouts_differ: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -72,8 +75,10 @@ class Watcher:
     def __init__(self, rank: int, groups: Groups) -> None:
         self.rank, self.groups = rank, groups
         # The guard has a connection of its own, since a client serves one thread at a time.
-        self.guard = Guard(dist.PrefixStore("guard", groups.connect_store()))
-        self.observers: list[Observer] = []
+        store = dist.PrefixStore("guard", groups.connect_store())
+        alone = not (groups.spec["shared"] or groups.spec["remote"])
+        self.guard = Guard(store, Path(groups.spec["folder"], "board") if alone else None)
+        self.observers = []
         self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
         self.seq = self.progress = self.step = 0
         self.counts: Counter[Channel] = Counter()
@@ -89,6 +94,22 @@ class Watcher:
         # Whether a blocking call must have let go of its tensors by the time it returns.
         self.prompt_release = False
         self._backends: dict[tuple[str, str], Backend | None] = {}
+
+    @property
+    def observers(self) -> list[Observer]:
+        return list(self._observers)
+
+    @observers.setter
+    def observers(self, observers: list[Observer]) -> None:
+        self._observers = observers
+        self._listeners = {
+            stage: [
+                getattr(observer, stage)
+                for observer in observers
+                if getattr(type(observer), stage) is not getattr(Observer, stage)
+            ]
+            for stage in ("starting", "issued", "ended", "released")
+        }
 
     def install(self) -> None:
         dispatcher.install(self._on_call, self._on_wait, self._on_known)
@@ -111,8 +132,8 @@ class Watcher:
         self.broken = False
 
     def _tell(self, stage: str, flight: Flight) -> None:
-        for observer in self.observers:
-            getattr(observer, stage)(flight)
+        for listener in self._listeners[stage]:
+            listener(flight)
 
     def _record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
         if self.stopping.is_set():
@@ -126,23 +147,24 @@ class Watcher:
         call._via, call._step = origin.via or shown.via, self.step
         return call, origin
 
-    def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> str:
-        """Take the channel's next slot. If a peer's call there disagrees, stay until stopped."""
+    def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> bool:
+        """Take the channel's next slot. If a peer's call there disagrees, stay until stopped.
+
+        Returns whether the peer's tensor has another layout.
+        """
         call.start = clock.now()
-        call._slot = Slot(channel, self.counts[channel])
-        self.counts[channel] += 1
+        number = self.counts[channel]
+        call._slot, self.counts[channel] = Slot(channel, number), number + 1
         self.seq = call.seq = self.seq + 1
         self.progress += 1
         self.calls.append(call)
-        if not check:
-            return layout
-        while (first := self.guard.claim(call, layout)) is None:
+        while (differs := check and self.guard.claim(call, layout)) is None:
             self.held = call
             if self.stopping.wait(0.05):
                 raise Stopped
         if self.held is call:
             self.held = None
-        return first
+        return differs
 
     def _on_call(self, request: Request) -> None:
         known = self.groups.known.get(request.group)
@@ -181,13 +203,12 @@ class Watcher:
                 call.peer is None or self.counts.get(channel._replace(src=None))
             )
         self._tell("starting", flight)
-        flight.peer_layout = self._enter(call, channel, flight.layout, check)
-        held = [*flight.inputs, *flight.outputs] if self.prompt_release else []
-        uses = tensors.uses(held)
-        actual = self.groups.actual(request.group)
+        flight.layouts_differ = self._enter(call, channel, flight.layout, check)
+        held = [*flight.inputs, *flight.outputs] if self.prompt_release else None
+        uses = tensors.uses(held) if held else 0
+        actual = known.actual or request.group
         if request.operator.monitored:
-            with self.wait_in(flight, request.get("timeout") / 1000):
-                work = request.forward(actual)
+            work = self.block(flight, request.get("timeout") / 1000, request.forward, actual)
         else:
             try:
                 work = request.forward(actual)
@@ -197,8 +218,7 @@ class Watcher:
         self._tell("issued", flight)
         if work is None or flight.blocking:
             if work is not None:
-                with self.wait_in(flight):
-                    dispatcher.plain_wait(work)
+                self.block(flight, None, dispatcher.plain_wait, work)
                 if held and not flight.backend.queued:
                     del work
                     request.forget_work()
@@ -244,12 +264,14 @@ class Watcher:
             self._tell("released", flight)
             flight.work = None
 
-    @contextlib.contextmanager
-    def wait_in(self, flight: Flight, timeout: float | None = None) -> Iterator[None]:
+    def block(
+        self, flight: Flight, timeout: float | None, wait: Callable[..., Result], *args: Any
+    ) -> Result:
+        """Call `wait`, with this thread known to be waiting for `flight` meanwhile."""
         thread = threading.get_ident()
         self.waiting[thread] = None if timeout and timeout <= SHORT_TIMEOUT else flight
         try:
-            yield
+            return wait(*args)
         except BaseException:
             self.broken = True
             raise
@@ -263,8 +285,9 @@ class Watcher:
             return wait()
         call = flight.call
         any_source = call.op == "recv" and call.peer is None
-        with self.wait_in(flight, timeout):
-            result = _on_spare_thread(wait) if any_source else wait()
+        result = self.block(
+            flight, timeout, partial(_on_spare_thread, wait) if any_source else wait
+        )
         if any_source:
             self.counts[call._slot.channel] -= 1
             call.peer = call.members[dispatcher.source_rank(awaited)]
@@ -311,12 +334,13 @@ class Watcher:
         return f"{self.guard.epoch}/{call._slot.channel.group}/{call._slot.number}/{who}"
 
     def await_count(self, call: Call, who: str, add: int, wanted: int) -> None:
-        with self.wait_in(Flight(call, [], [])):
-            pause = 0.001
+        def wait(add: int, pause: float = 0.001) -> None:
             while self.guard.store.add(self._arrivals(call, who), add) < wanted:
                 if self.stopping.wait(pause):
                     raise Stopped
                 add, pause = 0, min(2 * pause, 0.05)
+
+        self.block(Flight(call, [], []), None, wait, add)
 
 
 def is_transport_error(error: BaseException) -> bool:
