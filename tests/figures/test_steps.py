@@ -111,8 +111,8 @@ def test_a_hang_is_drawn_as_far_as_it_got(labs):
 
 
 def test_what_is_left_out_is_said(labs):
-    code = "x = torch.ones(1000, device=device)\nfor _ in range(40): ring_all_reduce(x)\ndist.barrier()"
-    text = footer(steps_figure(passes(labs(2), DIGITS + code, show=True)))
+    code = "x = torch.ones(1000, device=device)\nfor _ in range(40): ring_all_reduce(x)"
+    text = footer(steps_figure(passes(labs(2), f"{DIGITS}{code}\ndist.barrier()", show=True)))
     assert "16 evenly spaced elements of 1,000" in text
     assert "the first 50 of 80 steps" in text
     assert "Neither drawn nor counted" in text
@@ -129,7 +129,7 @@ sparse, meta, lazy = odd
 nothing, scalar, half = torch.ones(0, 3), torch.tensor(True), torch.ones(3, 2).bfloat16().t()
 conjugate, learned = torch.ones(2, dtype=torch.cfloat).conj(), torch.nn.Parameter(torch.ones(2)) * 2
 x[0] = torch.nan
-ring_all_reduce(x)"""
+y = ring_all_reduce(x)"""
     result = run(labs(2), code, show=True)
     assert result.ok
     for name in (None, "nothing", "scalar", "half", "conjugate", "learned"):

@@ -64,7 +64,7 @@ def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab, check):
     assert "✓  input 1" in text
     assert "Hang at" in text
     assert "line 4: dist.all_reduce(loss)" in text
-    check("average", lambda x: torch.rand_like(x))
+    check("average", lambda x: x + torch.rand(1))
     passes(lab, "assert inputs == 'mine' and torch.equal(state, torch.get_rng_state())")
     passes(lab, "assert set(globals()) == names | {'names'}; del find_the_hang")
     assert_healthy(lab)

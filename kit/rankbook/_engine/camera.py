@@ -1,6 +1,7 @@
 """What `--show` keeps: each call's tensors and, around a message, the buffers in view."""
 
 import sys
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -27,13 +28,17 @@ class Camera(Observer):
         self.buffers = buffers
         # The last message and its frames, which keep their variables even once they have returned.
         self.last: tuple[Call, list[FrameType]] | None = None
+        # Kept from call to call, because a cell's last line is compiled apart from the others.
+        self.mentioned: dict[str, None] = {}
 
     def starting(self, flight: Flight) -> None:
         call = flight.call
         filmed = self.buffers and self.left and call.op in ("send", "recv")
         if filmed:
             frames = _program(sys._getframe())
-            call._buffers = _buffers(frames, [*flight.inputs, *flight.outputs][0])
+            self.mentioned |= {name: None for frame in frames for name in frame.f_code.co_names}
+            message = [*flight.inputs, *flight.outputs][0]
+            call._buffers = _buffers(frames, self.mentioned, message)
             if self.last and self.last[1] == frames:
                 self.last[0]._buffers_later, self.last = call._buffers, None
         self.finish()
@@ -56,7 +61,7 @@ class Camera(Observer):
         """Look at what the program has made of its last message."""
         last, self.last = self.last, None
         if last:
-            last[0]._buffers_later = _buffers(last[1], None)
+            last[0]._buffers_later = _buffers(last[1], self.mentioned, None)
 
 
 def _program(frame: FrameType | None) -> list[FrameType]:
@@ -70,12 +75,14 @@ def _program(frame: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
-def _buffers(frames: list[FrameType], message: torch.Tensor | None) -> dict[str, Buffer]:
+def _buffers(
+    frames: list[FrameType], mentioned: Iterable[str], message: torch.Tensor | None
+) -> dict[str, Buffer]:
     """A message is often a copy or a temporary, so any tensor in view may be the buffer."""
     named: dict[str, Any] = {}
     for frame in frames:
         scope = frame.f_globals
-        named |= {name: scope[name] for name in frame.f_code.co_names if name in scope}
+        named |= {name: scope[name] for name in mentioned if name in scope and name not in named}
         if frame.f_locals is not scope:
             named |= frame.f_locals
     found: dict[str, Buffer] = {}

@@ -160,7 +160,7 @@ EXERCISES = {
     ),
     "gradient_shard": Exercise(
         _even_lengths,
-        lambda xs, rank: (sum(xs) / len(xs)).chunk(len(xs))[rank],
+        lambda xs, rank: torch.stack(xs).mean(0).chunk(len(xs))[rank],
         forbid=_all_but("reduce_scatter"),
         task="Return, on rank r, chunk r of the ranks' mean gradient, without any rank holding "
         "the whole mean.",

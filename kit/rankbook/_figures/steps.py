@@ -101,7 +101,7 @@ def _rows(steps: list[list[Message]], ranks: list[int], name: str) -> list[dict[
     seen: dict[int, Buffer | None] = {}
     for call in (call for step in calls for call in step):
         seen.setdefault(call.rank, (call._buffers or {}).get(name))
-    pages = []
+    pages: list[dict[int, _Row]] = []
     for step in calls:
         if name and pages and any(call._buffers is None for call in step):
             break

@@ -37,7 +37,7 @@ def ring_reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
     """Return, on the r-th of p ranks, `sum.tensor_split(p)[r]`. `tensor` is left as it is."""
     me, p = place("ring_reduce_scatter", group)
     total = torch.atleast_1d(tensor.detach()).clone(memory_format=torch.contiguous_format)
-    chunks = total.tensor_split(p)
+    chunks = torch.tensor_split(total, p)
     _add_around(chunks, me, p, group)
     return chunks[me]
 
@@ -45,7 +45,7 @@ def ring_reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
 def ring_all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     """Return every rank's `tensor`, joined along dim 0 in rank order. Their shapes must agree."""
     me, p = place("ring_all_gather", group)
-    mine = torch.atleast_1d(tensor.detach())
+    mine: Tensor = torch.atleast_1d(tensor.detach())
     joined = mine.new_zeros(p * len(mine), *mine.shape[1:])
     chunks = joined.tensor_split(p)
     chunks[me].copy_(mine)
