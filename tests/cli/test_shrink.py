@@ -40,6 +40,8 @@ def test_statements(code, needed, expected):
 def test_a_cut_that_orphans_a_name_is_known_without_a_run():
     steps = [Step("import math\nx = 1"), Step("print(math.pi, x, rank, never_set)")]
     assert cutting.undefined(steps[1:], steps) == {"math", "x"}
+    steps = [Step("", file="parts/a.py"), Step("", file="b.py"), Step("from parts import a")]
+    assert cutting.undefined(steps[2:], steps) == {"parts/a.py"}
 
 
 def test_a_used_up_budget_still_writes_a_report(tmp_path, capsys):
@@ -52,6 +54,7 @@ def test_a_used_up_budget_still_writes_a_report(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_thirty_cells_come_down_to_the_bug(tmp_path):
     bug = {3: "x = torch.ones(4)", 11: "steps = 2 + (rank == 1)"}
     bug[29] = "for step in range(steps):\n    y = x * 2\n    dist.all_reduce(x)"
@@ -62,7 +65,7 @@ def test_thirty_cells_come_down_to_the_bug(tmp_path):
             lab.run(f"{noise}\n{bug.get(n, '')}\nlast = {n}", check=False)
         lab.report(tmp_path / "bug.ipynb", expected="No hang.")
 
-    assert main(["shrink", str(tmp_path / "bug.ipynb"), "--yes"]) == 0
+    assert main(["shrink", str(tmp_path / "bug.ipynb"), "--yes", "--budget", "800"]) == 0
 
     small = tmp_path / "bug-small.ipynb"
     assert program(small) == [

@@ -65,6 +65,7 @@ def test_removes(template, secret):
         "pad_token = '<pad>'; tokenizer = 'bert-base-uncased'; sort_key = 'loss'",
         "tokens = 4096; token = 'hello'; num_tokens=123456789",
         "revision='" + "0123456789abcdef" * 2 + "01234567'",
+        'print("secret:",value,"!"); state_key = "layer1_weight"',
         "Qwen2VLForConditionalGenerationWithValueHead",
         "https://github.com/pytorch/pytorch/issues/1",
         "/home/user1 someone1 host1.invalid 192.0.2.1 SCRUBBED_1",

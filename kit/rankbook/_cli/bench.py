@@ -30,6 +30,8 @@ class Bench:
 
     def __init__(self, program: Program, beside: Path, folder: Path) -> None:
         self.program, self.beside, self.folder = program, beside, folder
+        # Whether files beside the report are within reach.
+        self.linking = True
         self.lab: Lab | None = None
         self.start: dict[str, Any] = {}
 
@@ -68,7 +70,7 @@ class Bench:
             shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
         (self.folder / FOLDER).mkdir()
         text = repr(self.program.steps)
-        for entry in self.beside.iterdir():
+        for entry in self.beside.iterdir() if self.linking else ():
             if entry.name in text and entry.name != FOLDER:
                 (self.folder / entry.name).symlink_to(entry)
         for step in steps:

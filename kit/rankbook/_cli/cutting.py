@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from rankbook._cli.reading import Step
 from rankbook._report import source
+from rankbook._report.files import imports
 
 T = TypeVar("T")
 Test = Callable[[list[Step]], bool]
@@ -37,9 +38,13 @@ def drop_statements(steps: list[Step], test: Test) -> list[Step]:
 
 
 def undefined(steps: Sequence[Step], original: Sequence[Step]) -> set[str]:
-    """Names that are still read, though every line that set them has gone."""
+    """Names that are still read and files that are still imported, though they have gone."""
     (read, bound), (_, once_bound) = _names(steps), _names(original)
-    return (read & once_bound) - bound - _OF_THE_RANK
+    # A run would not tell, if the reporter's own copy of the file lies beside the report.
+    imported = {*imports(node for step in steps for node in source.nodes(step.code))}
+    gone = {step.file for step in original} - {step.file for step in steps}
+    files = {file for file in gone if re.split(r"[./]", file)[0] in imported}
+    return ((read & once_bound) - bound - _OF_THE_RANK) | files
 
 
 def lines(steps: Sequence[Step]) -> int:

@@ -80,8 +80,12 @@ class Search:
 
     def begin(self) -> str:
         """Run the report as it is. Returns what was different, if it does not reproduce."""
-        outcome = self._run(self.steps, self.start)
-        if problem := replay.difference(self.program, outcome):
+        # A file left by the original run would make the cell that wrote it look needless.
+        for self.bench.linking in (False, True):
+            outcome = self._run(self.steps, self.start)
+            if not (problem := replay.difference(self.program, outcome)):
+                break
+        else:
             replay.check_needs(self.program, outcome)
             return problem
         assert self.bench.lab
@@ -95,6 +99,10 @@ class Search:
 
     def run(self) -> None:
         try:
+            # Often all that matters is the line and what defines its names.
+            needed = cutting.drop_cells(self.steps, self._may_hold)
+            if not self._test(cutting.drop_statements(needed, self._may_hold)):
+                self._test(needed)
             before = None
             while self.steps != before:
                 before = self.steps

@@ -18,7 +18,7 @@ from rankbook._diagnose.scene import alike
 from rankbook._text import ranks_label
 
 TOPOLOGY = ("nvidia-smi topo -m", "rocm-smi --showtopo", "xpu-smi topology -m")
-_VARIABLE = re.compile(r"(NCCL|TORCH|GLOO|PYTORCH)_|OMP_NUM_THREADS|\w+_VISIBLE_DEVICES")
+_VARIABLE = re.compile(r"([NH]?CCL|TORCH|GLOO|PYTORCH)_|OMP_NUM_THREADS|ZE_AFF|\w+_VISIBLE_DEVICES")
 
 
 class Place(NamedTuple):

@@ -57,7 +57,7 @@ def left_behind(cells: list[Entry], modules: list[tuple[str, str]], path: list[s
     carried |= {cell.name.removesuffix(".py") for cell in cells if cell.script}
     notes = [
         f'`{name}` is a local module and is not carried. Add it: include=["{name}"].'
-        for name in sorted({*_imports(nodes)} - carried - {"torch", "rankbook"})
+        for name in sorted({*imports(nodes)} - carried - {"torch", "rankbook"})
         if (found := _locate(name, path)) and not str(found).startswith(_INSTALLED)
     ]
     texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
@@ -66,7 +66,7 @@ def left_behind(cells: list[Entry], modules: list[tuple[str, str]], path: list[s
     return notes + [f"`{name}` is on disk and is not carried." for name in names]
 
 
-def _imports(nodes: Iterable[ast.AST]) -> Iterator[str]:
+def imports(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)

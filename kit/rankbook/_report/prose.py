@@ -12,7 +12,8 @@ def escape(text: str) -> str:
     """Text stays text, except that `code` in backticks stays code."""
     parts = re.split(r"((?<!`)`[^`\n]+`(?!`))", text)
     marks = r"([\\`*_\[\]#|~!]|^ *[-+=]|(?<=^\d)\.)"
-    entities = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "<span>$</span>"})
+    # Two dollar signs in one element would be typeset as mathematics.
+    entities = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "<span>&#36;</span>"})
     for index in range(0, len(parts), 2):
         escaped = re.sub(
             marks, lambda m: f"{m[0][:-1]}\\{m[0][-1]}", parts[index], flags=re.MULTILINE

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 
-from rankbook._devices import BACKENDS
+from rankbook._devices import BACKENDS, DEVICE_TYPES
 from rankbook._report import evidence, source
 from rankbook._report.model import STOPPED, Entry, Report
 
@@ -79,7 +79,8 @@ def script(report: Report, command: str) -> tuple[str, list[str]]:
         body = f"display = print\n\n{body}"
     if re.search(r"^\s*(from|import) rankbook", body, re.MULTILINE):
         notes.append("The script imports rankbook, as a cell did.")
-    heading = "\n".join(f"# {line}" for line in [report.title, f"Run with: {command}"])
+    # In the first two lines, Python would take "decoding: x" in a title for the file's encoding.
+    heading = f"# Run with: {command}\n#\n# {report.title}"
     future = "\n".join(dict.fromkeys(_FUTURE.findall(body)))
     ending = "if dist.is_initialized():\n    dist.destroy_process_group()\n"
     parts = [heading, future, *_setup(report, body), _FUTURE.sub("", body), ending]
@@ -90,6 +91,8 @@ def _setup(report: Report, body: str) -> list[str]:
     start = report.start
     env = start["env"] | evidence.variables(report.symptom, start["env"])
     parts = ["import os\nimport sys", f"os.environ.update({env!r})" * bool(env), _IMPORTS]
+    if package := DEVICE_TYPES[start["device"]].package:
+        parts[-1] += f"\nimport {package}"
     cpu = start["device"] == "cpu"
     parts[-1] += "\n" + (
         'device = torch.device("cpu")' if cpu else _ACCELERATOR.format(start["device"])

@@ -189,15 +189,19 @@ def _suspects(text: str) -> Iterator[tuple[str, str]]:
 
 def _is_secret(name: str, value: str, quoted: bool) -> bool:
     """`pad_token = "<pad>"` and `sort_key = "loss"` hold none."""
-    if value.startswith(("/", "{", "$", "<")):
+    # Also not the code between two strings, as in `print("secret:", value, "!")`.
+    if value.startswith(tuple("/{$<, +%).")):
         return False
     if quoted and re.search("(?i)secret|passw|passphrase|(api|access).?key", name):
         return len(value) >= 6
     random = re.search(r"\d", value) and re.search("[A-Za-z]", value) and "." not in value[:12]
     if re.search("(?i)passw", name):
         return bool(random) and len(value) >= 6
-    named = quoted and name.isupper() and "TOKEN" in name and "_" in name
-    return len(value) >= 8 and " " not in value and bool(random or (named and len(value) >= 12))
+    if quoted and name.isupper() and "_TOKEN" in name and len(value) >= 12:
+        return " " not in value
+    # A key into a dict, such as "layer1_weight", has words in it.
+    wordy = "token" not in name.lower() and re.search("[a-z]{5}", value) and len(value) < 20
+    return len(value) >= 8 and " " not in value and bool(random) and not wordy
 
 
 def _names_a_machine(text: str) -> bool:

@@ -15,7 +15,7 @@ MAX_LINES = 120
 def verify(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     """How it ended, and what it printed. It runs in an empty folder, so what is missing shows."""
     loopback = next((n for _, n in socket.if_nameindex() if n in ("lo", "lo0")), "lo")
-    env = {backend.interface_variable: loopback for backend in BACKENDS.values()}
+    env = {name: loopback for each in BACKENDS.values() if (name := each.interface_variable)}
     env |= {"OMP_NUM_THREADS": "1"} | dict(os.environ)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", name]
