@@ -191,7 +191,7 @@ def test_the_fit_recovers_a_model_and_needs_both_of_its_terms():
 
 def test_sweeps_add_up_and_say_when_ranks_outnumber_cores():
     two, many = Sweep((modelled(),)), Sweep((modelled(ranks=16),))
-    assert two.notes == []
+    assert two.notes == modelled(ranks=16, machines=2).notes == []
     both = sum([two, many, two])
     assert labels(both.curves) == ["2 ranks (1)", "16 ranks", "2 ranks (2)"]
     layout = both.figure().layout

@@ -9,6 +9,7 @@ import math
 import operator
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,7 +138,7 @@ def sweep(
     curves, points = [], []
     for each, kind, function in itertools.product(ops, dtypes, functions):
         setting = ranks, limits.cores(), lab.backend, lab.device, str(label)
-        curve = Curve(each.name, function, kind, *setting)
+        curve = Curve(each.name, function, kind, *setting, machines=lab._settings.machines)
         curves.append(curve)
         step = _ITEM_SIZES[kind] * (ranks if each.splits or each.joins else 1)
         counts = {max(size // step, 1) for size in wanted} if each.has_data else {0}
@@ -170,17 +171,19 @@ def _try_watched(lab: Lab, function: str, dtype: str, count: int) -> None:
 
 
 def _check_room(lab: Lab, devices: list[str], size: int) -> None:
-    for device in dict.fromkeys(devices):
-        if lab.device == "cpu":
-            free = limits.free_memory()
-        else:
-            (free,) = lab._call("sweep:free_memory", device, on=devices.index(device))
-        copies = _COPIES * devices.count(device)
+    places = [(lab._cluster.placement.machine_of(rank), name) for rank, name in enumerate(devices)]
+    for place, sharing in Counter(places).items():
+        machine, device = place
+        (free,) = lab._call("sweep:free_memory", device, on=places.index(place))
+        if place == (0, "cpu"):
+            free = min(free, limits.free_memory())
+        device += f" of machine {machine}" if machine else ""
+        copies = _COPIES * sharing
         if size * copies > free:
             most = 2 ** int(math.log2(max(free // copies, 1)))
             raise ValueError(
                 f"A size of {bytes_label(size)} needs about {bytes_label(size * copies)} on "
-                f"{device}, for {plural(devices.count(device), 'rank')}, and {bytes_label(free)} "
+                f"{device}, for {plural(sharing, 'rank')}, and {bytes_label(free)} "
                 f"is free. Try sizes up to {bytes_label(most)}."
             )
 

@@ -37,10 +37,12 @@ class Curve:
     using: str | None
     dtype: str
     ranks: int
+    # Of the notebook's machine.
     cores: int
     backend: str
     device: str
     label: str = ""
+    machines: int = 1
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -61,15 +63,16 @@ class Curve:
         if wrong := [bytes_label(row.size) for row in self.rows if row.wrong]:
             sizes = wrong[0] if len(wrong) == 1 else f"{len(wrong)} sizes from {wrong[0]}"
             notes.append(f"{self.using or self.op} gave wrong results in {self.dtype}, at {sizes}.")
-        if self.ranks > self.cores:
+        if (local := self.ranks // self.machines) > self.cores:
             notes.append(
-                f"{self.ranks} ranks share {plural(self.cores, 'core')}, so the times include "
+                f"{local} ranks share {plural(self.cores, 'core')}, so the times include "
                 "waiting for a core."
             )
         return notes
 
     def traits(self) -> tuple[str, ...]:
-        where = plural(self.ranks, "rank"), f"{self.backend} on {self.device}"
+        spread = f" on {self.machines} machines" if self.machines > 1 else ""
+        where = plural(self.ranks, "rank") + spread, f"{self.backend} on {self.device}"
         return self.label, self.op, self.using or "", self.dtype, *where
 
     def arguments(self, row: Row) -> tuple[object, ...]:

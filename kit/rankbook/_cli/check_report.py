@@ -1,9 +1,17 @@
 """What `rankbook check` has found so far: printed as it comes, and kept for --json."""
 
+import re
 import textwrap
 from typing import Any
 
 Event = dict[str, Any]
+
+
+def _wrap(line: str) -> list[str]:
+    """Flags, addresses and durations stay in one piece."""
+    glued = re.sub(r"(?<=\d) (?=s\b)", "\0", line)
+    parts = textwrap.wrap(glued, 72, break_on_hyphens=False, break_long_words=False)
+    return [part.replace("\0", " ") for part in parts]
 
 
 class Report:
@@ -62,7 +70,7 @@ class Report:
     def _on_stage(self, name: str, ok: bool, text: str, **more: Any) -> str:
         stage = {"name": name, "ok": ok, "text": text, "seconds": None, "ranks": [], "pairs": []}
         self._stages.append(stage | more)
-        lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 72)]
+        lines = [part for line in text.splitlines() for part in _wrap(line)]
         head = f"  {'ok' if ok else 'FAILED':6}  {name:14}  "
         return (head + ("\n" + " " * len(head)).join(lines)).rstrip()
 

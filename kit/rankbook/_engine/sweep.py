@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -28,6 +29,8 @@ Burst = Callable[[int], None]
 
 def free_memory(namespace: dict[str, Any], device_name: str) -> int:
     device = torch.device(device_name)
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
     return int(torch.get_device_module(device.type).mem_get_info(device)[0])
 
 
