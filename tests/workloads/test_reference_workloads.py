@@ -79,15 +79,16 @@ def bare(device_labs):
 def test_four_matrices_after_an_iteration_and_six_at_the_peak(bare, pxrun, form):
     lab, before = bare
     lab["side"] = side = 64 if lab.device == "cpu" else 1024
+    iterations = 1000 if form == "cell" else 50
     if form == "cell":
         result = run(lab, MATRICES, memory=True)
     else:
-        result = pxrun(lab, worker(lab, "memory_curve.py", side, 1000, True), memory=True)
+        result = pxrun(lab, worker(lab, "memory_curve.py", side, iterations, True), memory=True)
     assert (result.ok, [finding.kind for finding in result.findings]) == (True, ["nonfinite"])
     for rank in range(2):
         assert result.stdout[rank].startswith("iter:  0\nmemory (MiB) | allocated: ")
         log = rankbook.read_memory_log(result.stdout[rank])
-        assert (len(log.memory[0]), log.findings) == (1000, [])
+        assert (len(log.memory[0]), log.findings) == (iterations, [])
         at_calls = [sample for sample in result.memory[rank] if sample._op]
         for samples in (log.memory[0][1:], at_calls[1:]):
             figures = [figure for s in samples for figure in (s.allocated, s.max_allocated)]

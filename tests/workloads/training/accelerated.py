@@ -7,8 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
 
-def main():
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+def train(accelerator):
     assert accelerator.num_processes == 2
     set_seed(0)
     sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
@@ -25,8 +24,11 @@ def main():
             optimizer.zero_grad()
         numbers += accelerator.gather(loss.detach()).tolist()
     print("numbers", numbers)
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
-    main()
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    train(accelerator)
+    # Under torchrun, a DDP model that outlives its gloo group can deadlock when it is freed.
+    accelerator.free_memory()
+    accelerator.end_training()
