@@ -107,6 +107,7 @@ def test_a_rank_sends_one_message_a_step_and_in_any_order_of_posting(labs):
 
 def test_a_hang_is_drawn_as_far_as_it_got(labs):
     result = run(labs(2), f"{DIGITS}{NEIGHBOURS}dist.send(x, right)", show=True)
+    assert [finding.kind for finding in result.findings] == ["hang"]
     assert steps_figure(result).data[1].text.count("its message never arrived") == 2
 
 
