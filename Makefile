@@ -1,6 +1,7 @@
 # make lab          open the lessons in JupyterLab      (ARGS="--no-browser --port 9000")
 # make test         the tests, less the slow ones       (ARGS="-k broadcast")
 # make test-all     every test
+# make test-oldest  the first lessons on the oldest supported versions; needs micromamba
 # make lint         ruff, mypy and the import rules
 # make bench        speed beside the peers, as ratios   (ARGS="watcher --repeat 5")
 # make notebooks    rerun the lessons and save outputs  (ARGS="01 04")
@@ -10,7 +11,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: lab test test-all lint bench notebooks check-wheel
+.PHONY: lab test test-all test-oldest lint bench notebooks check-wheel
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
@@ -20,6 +21,18 @@ test: .venv/has-tools
 
 test-all: .venv/has-tools
 	$(BIN)/pytest $(ARGS)
+
+# Installing the kit must leave the old versions in place, or it would break Colab.
+test-oldest:
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	micromamba create --yes --quiet --prefix "$$work/env" --file environment-oldest.yml; \
+	python="$$work/env/bin/python"; \
+	"$$python" -m pip list --format freeze > "$$work/before"; \
+	"$$python" -m pip install --quiet . hypothesis nbclient "pytest>=9" pytest-timeout; \
+	"$$python" -m pip list --format freeze > "$$work/after"; \
+	if grep -vxFf "$$work/after" "$$work/before"; then echo "The kit replaced these."; exit 1; fi; \
+	"$$python" -m pytest tests/test_notebooks.py tests/notebook/test_magics.py \
+		-k "test_magics and not completion or runs_as and (01- or 02- or 03- or 04- or 05-)" $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check

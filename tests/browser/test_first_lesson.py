@@ -11,13 +11,18 @@ def cell_with(text):
     return next(n for n, cell in enumerate(cells) if text in cell.source)
 
 
-def test_run_all_draws_tensors_before_and_after(open_notebook):
+def test_run_all_gets_through_the_tour(open_notebook):
     notebook = open_notebook(LESSON)
-    notebook.run_all()
+    notebook.run_all(check=False)
+    [error] = notebook.errors()
+    assert "Hang at collective 1" in error
+    expect(notebook.output(cell_with("x.tolist()"))).to_contain_text("x: [60, 64, 68, 72]")
+    expect(notebook.output(cell_with("check_exercise"))).to_contain_text("not solved yet")
+    expect(notebook.plot(cell_with("--memory"))).to_contain_text("20.0 MiB on every rank")
     rows = [[*range(10 * rank, 10 * rank + 4), 60, 64, 68, 72] for rank in range(4)]
     numbers = notebook.plot(cell_with("dist.all_reduce(x)")).locator(".bartext")
     expect(numbers).to_have_text([str(number) for row in rows for number in row])
-    explorer = cell_with("rankbook.explore()")
+    explorer = cell_with("rankbook.explore(")
     notebook.plot(explorer)
     expect(notebook.output(explorer)).to_contain_text("Equals the expected result")
 

@@ -36,6 +36,9 @@ class _Engine(IPEngine):  # type: ignore[misc]
         """Called once the kernel exists, before it takes its first message."""
         kernel = self.kernel
         self.capture.attach(kernel)
+        hook = kernel.shell.displayhook
+        if not hasattr(hook, "semicolon_at_end_of_expression"):  # IPython 7
+            hook.semicolon_at_end_of_expression = lambda code: code.rstrip().endswith(";")
         ports = [*self.connection_info.values(), *self.connection_info["broadcast"]]
         self.spec["controller_ports"] = [port for port in ports if isinstance(port, int)]
         rank = Agent(self.spec, kernel.shell, self.capture, self.loop)

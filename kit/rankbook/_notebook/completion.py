@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
+import IPython
 
 from rankbook._lab import current
 
@@ -12,6 +12,10 @@ _NAME = re.compile(r"(?<![\w.\])'\"])[^\W\d][\w.]*$")
 
 def install(shell: Any, automatic: Any) -> None:
     """`automatic` tells whether %autopx is on."""
+    # An older matcher sees one line, and cannot tell a px cell from another.
+    if IPython.version_info < (8, 6):
+        return
+    from IPython.core.completer import SimpleCompletion, context_matcher
 
     @context_matcher(identifier="rankbook")  # type: ignore[untyped-decorator]
     def on_ranks(context: Any) -> Any:
