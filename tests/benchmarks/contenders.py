@@ -17,6 +17,8 @@ from jupyter_client import KernelManager
 from rankbook._cluster.limits import cores
 
 MIB = 2**20
+# Installed the ordinary way, the peer would add its extensions to JupyterLab.
+PEER = Path(sys.prefix, "peer")
 # A file for the rendezvous, because torch's TCP store would listen on every interface.
 JOIN = """
 import os, torch, torch.distributed as dist
@@ -167,7 +169,8 @@ class JupyterDistributed(Kernel):
     magic = ""
 
     def env(self):
-        return super().env() | {"JUPYTER_DISTRIBUTED_WORLD_SIZE": str(self.ranks)}
+        size = {"JUPYTER_DISTRIBUTED_WORLD_SIZE": str(self.ranks)}
+        return super().env() | size | {"PYTHONPATH": str(PEER)}
 
     def start(self):
         rank = "int(os.environ['RANK'])"

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from statistics import median
 
 import psutil
+from contenders import PEER
 from sections import SECTIONS
 
 from rankbook._cluster.limits import cores
@@ -61,8 +62,10 @@ def main():
         parser.error(f"--repeat must be at least 1, not {args.repeat}")
     packages = ["rankbook", "torch", "ipyparallel"]
     if WITH_PEER & {*names}:
+        sys.path.append(str(PEER))
         if not importlib.util.find_spec("jupyter_distributed"):
-            parser.error("the peer is missing: pip install jupyter-distributed==0.1.1")
+            command = f"pip install --no-deps --target {PEER} jupyter-distributed==0.1.1"
+            parser.error(f"the peer is missing: {command}")
         packages.append("jupyter-distributed")
 
     print(", ".join(f"{package} {version(package)}" for package in packages))
