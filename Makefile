@@ -40,8 +40,9 @@ lint: .venv/has-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The peer stays out of the environment proper, where it would add itself to JupyterLab.
 bench: .venv/has-tools
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/peer jupyter-distributed==0.1.1
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)
 
 notebooks: .venv/has-tools
