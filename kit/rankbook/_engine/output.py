@@ -9,6 +9,7 @@ import codecs
 import ctypes
 import io
 import os
+import re
 import sys
 import threading
 import types
@@ -22,6 +23,8 @@ from rankbook._protocol import MAX_CHARACTERS, Output, Transcript
 
 _libc = ctypes.CDLL(None)
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+# Older torch prints this for every new group, also for those that the kit makes.
+_GLOO_BANNER = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. .*\n")
 
 
 class _File:
@@ -46,7 +49,7 @@ class _File:
             skipped += os.fstat(self.file).st_size - size
             os.ftruncate(self.file, 0)
             self.offset = 0
-        return skipped, self.decoder.decode(data)
+        return skipped, self.decoder.decode(_GLOO_BANNER.sub(b"", data))
 
     def mark(self) -> None:
         if self.marked != self.offset:
