@@ -26,6 +26,7 @@ def fails(lab, code, kind, **options):
     result = run(lab, code, **options)
     assert not result.ok
     assert result.findings[0].kind == kind, result.findings[0].message
+    assert [f.kind for f in result.findings if f.kind == "hazard"] == []
     assert_healthy(lab)
     return result.findings[0]
 

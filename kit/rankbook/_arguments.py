@@ -1,6 +1,8 @@
 """Reads the arguments that people type, and says what is wrong with them."""
 
+import contextlib
 import operator
+import os
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -32,6 +34,13 @@ def settings(
     warnings = [str(kind) for kind in Kind if kind not in FAILURES]
     if unknown := [kind for kind in kinds if kind not in warnings]:
         raise ValueError(f"{unknown[0]!r} cannot be ignored. Choose from {', '.join(warnings)}.")
+    # What the keeper of a shared machine has set.
+    if ranks is None and (default := _number("RANKBOOK_RANKS", int)):
+        ranks = int(default) * machines
+    if device is None and backend is None:
+        device = os.environ.get("RANKBOOK_DEVICE", "").strip() or None
+    if threads := _number("RANKBOOK_THREADS", int):
+        env = {"OMP_NUM_THREADS": threads, **(env or {})}
     devices = device if isinstance(device, list | tuple | range) else [device]
     seed = secrets.randbelow(2**31) if seed is None else operator.index(seed)
     if not -(2**62) < seed < 2**62:
@@ -52,7 +61,18 @@ def settings(
         machines,
         network.own_address(address) if machines > 1 else network.LOOPBACK,
         launcher,
+        _number("RANKBOOK_IDLE_MINUTES", float),
     )
+
+
+def _number(variable: str, kind: type[int] | type[float]) -> float:
+    """0 if the variable is not set."""
+    text = os.environ.get(variable, "").strip() or "0"
+    with contextlib.suppress(ValueError):
+        if 0 <= kind(text) < 1e6:
+            return kind(text)
+    whole = "whole " if kind is int else ""
+    raise ValueError(f"{variable} must be a positive {whole}number, not {text!r}.")
 
 
 def _names(given: Iterable[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from rankbook._cluster.task import Task
 from rankbook._diagnose.scene import alike
 from rankbook._protocol import Output
-from rankbook._records import FAILURES, CellResult
+from rankbook._records import FAILURES, CellResult, wrapped
 from rankbook._text import ranks_label
 
 # Of one rank's text. `CellResult.stdout` keeps far more.
@@ -152,7 +152,7 @@ def _say_findings(result: CellResult, raising: bool) -> None:
     for finding in result.findings:
         if finding.kind not in FAILURES:
             off = f'To turn this warning off: rankbook.start(..., ignore=["{finding.kind}"])'
-            print(f"{finding.message}\n{off}", file=sys.stderr, flush=True)
+            print(f"{wrapped(finding.message)}\n{off}", file=sys.stderr, flush=True)
     if result.ok:
         return
     from rankbook._figures.grid import call_grid

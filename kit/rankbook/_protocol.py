@@ -31,6 +31,7 @@ class Settings:
     # Where the other machines reach this one, and what starts `rankbook join` on them.
     address: str = "127.0.0.1"
     launcher: Any = None
+    idle_minutes: float = 0
 
 
 class Frame(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -105,6 +106,8 @@ class Call:
     _via: str = field(default="", repr=False)
     # Optimizer steps that the rank had completed in the cell, once it has completed any.
     _step: int = field(default=0, repr=False)
+    # The exception, as a `Raised`, in whose `finally` or `except` block the call was made.
+    _handling: Any = field(default=None, repr=False)
     # The ranks that must make the call, when those are not its members.
     _awaits: tuple[int, ...] = field(default=(), repr=False)
 
@@ -123,6 +126,8 @@ class MemorySample:
     _seq: int = field(default=0, repr=False)
     # How many times the call's line had been reached, this time included.
     _visit: int = field(default=0, repr=False)
+    # Whether reaching the call again means that a loop of the user's has gone round.
+    _loops: bool = field(default=True, repr=False)
     # The op, when the sample was taken at a call, and the user's line.
     _op: str = field(default="", repr=False)
     _file: str = field(default="", repr=False)
@@ -193,4 +198,12 @@ class CellError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of the kit's own frames."""
-        return str(self).splitlines()
+        return wrapped(str(self)).splitlines()
+
+
+def wrapped(message: str) -> str:
+    """Prose broken between words, which JupyterLab does not do. Indented lines are tables."""
+    return "\n".join(
+        line if line.startswith(" ") else textwrap.fill(line, 110, break_long_words=False)
+        for line in message.splitlines()
+    )

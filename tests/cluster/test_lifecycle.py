@@ -88,6 +88,21 @@ def test_one_lab_from_start_to_stop(monkeypatch):
         lab.run("1")
 
 
+def test_a_hub_sets_defaults_and_stops_an_idle_lab(monkeypatch):
+    for name, value in {"RANKS": " 1", "DEVICE": "CPU", "THREADS": 1, "IDLE_MINUTES": 0.02}.items():
+        monkeypatch.setenv(f"RANKBOOK_{name}", str(value))
+    with rankbook.Lab() as lab:
+        ours = processes(lab)
+        code = "import time; time.sleep(2); print(device, torch.get_num_threads())"
+        assert passes(lab, code).stdout == {0: "cpu 1\n"}
+        eventually(lambda: not alive(ours))
+        with pytest.raises(RuntimeError, match="idle minutes"):
+            lab.run("1")
+    monkeypatch.setenv("RANKBOOK_RANKS", "many")
+    with pytest.raises(ValueError, match="RANKBOOK_RANKS must be"):
+        rankbook.Lab()
+
+
 def test_without_fork(monkeypatch):
     monkeypatch.setenv("RANKBOOK_START_METHOD", "spawn")
     with rankbook.Lab(2) as lab:

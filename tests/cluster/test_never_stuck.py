@@ -63,6 +63,16 @@ HANGS = {
         (0,),
         "barrier",
     ),
+    "ranks that got unequally far": (
+        "for _ in range(2 * (rank < 2)): dist.broadcast(torch.ones(1), 0)",
+        (2,),
+        "broadcast",
+    ),
+    "a ring of blocking sends": (
+        "dist.send(torch.ones(1), (rank + 1) % 3)",
+        (0, 1, 2),
+        "other way",
+    ),
     "monitored_barrier": ("if rank != 1: dist.monitored_barrier()", (1,), "barrier"),
 }
 
@@ -103,6 +113,40 @@ def test_mismatch(labs, differs):
 def test_the_odd_rank_may_be_the_first_to_call(labs):
     code = "import time; time.sleep(0.3 * rank); dist.all_reduce(torch.ones(1 + (rank == 0)))"
     assert fails(labs(3), code, "mismatch").ranks == (0,)
+
+
+def test_an_error_behind_a_finally_is_the_cause(labs):
+    code = (
+        "try:\n    dist.all_reduce(torch.ones(1) * (1 / (rank - 1)))\nfinally:\n    dist.barrier()"
+    )
+    finding = fails(labs(3), code, "error")
+    assert (finding.ranks, finding.line) == ((1,), 2)
+    assert "ZeroDivisionError" in finding.message
+
+
+@pytest.mark.parametrize("call", ["dist.send(x, rank + 2)", "dist.recv(x, rank - 2)"])
+def test_a_peer_that_does_not_exist_is_an_error(labs, call):
+    finding = fails(labs(3), f"x = torch.ones(1)\nif rank == 1: {call}", "error")
+    assert (finding.ranks, finding.line) == ((1,), 2)
+
+
+def test_a_groups_own_timeout_is_one_finding(labs):
+    code = """
+        import datetime, time
+        hasty = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        time.sleep(3 * (rank == 1))
+        dist.all_reduce(torch.ones(1), group=hasty)
+        """
+    (finding,) = run(labs(3), code).findings
+    assert 1 not in finding.ranks
+    assert "own timeout" in finding.message
+    passes(labs(3), "dist.destroy_process_group(hasty)")
+    assert_healthy(labs(3))
+
+
+def test_a_difference_that_the_label_hides_is_shown(labs):
+    code = "x = torch.ones(3); dist.all_reduce(x.to_sparse() if rank == 1 else x)"
+    assert "sparse float32[3]" in fails(labs(3), code, "mismatch").message
 
 
 CORRECT = {
@@ -189,7 +233,7 @@ def test_a_second_interrupt_replaces_a_rank_that_ignores_the_first(labs):
     def press_twice():
         eventually(lambda: "no answer" in lab.stacks())
         _thread.interrupt_main()
-        eventually(lambda: lab._supervisor.partial)
+        eventually(lambda: lab._supervisor.ledger.partial)
         _thread.interrupt_main()
 
     thread = threading.Thread(target=press_twice)

@@ -22,6 +22,15 @@ WARNED = {
         "if rank: dist.recv(x[0], 0)\nelse: w = dist.isend(x[0], 1); x.zero_(); w.wait()",
         ("hazard", (0,), 3),
     ),
+    "a gradient averaged through .data": (
+        "p = torch.nn.Parameter(x); p.grad = x.clone()\n"
+        "w = dist.all_reduce(p.grad.data, async_op=True); p.grad.data /= 2; w.wait()",
+        ("hazard", (0, 1), 3),
+    ),
+    "a view made beforehand": (
+        "def f(row): w = dist.all_reduce(x, async_op=True); row.sum(); w.wait()\nf(x[0])",
+        ("hazard", (0, 1), 2),
+    ),
     "dropped handle": (
         "dist.recv(x, 0) if rank else dist.isend(x, 1);\ndist.barrier()",
         ("hazard", (0,), 2),
@@ -40,6 +49,11 @@ WARNED = {
         "dist.all_gather([x.clone(), x.clone()], (x * rank) / rank, async_op=True).wait()",
         ("nonfinite", (0,), 2),
     ),
+    "outputs kept in a DDP loop": (
+        f"m, kept = {DDP}, []\nfor _ in range(40):\n"
+        "    kept.append(m(torch.ones(300_000, 2))); kept[-1].mean().backward()",
+        ("leak", (0, 1), 4),
+    ),
     "a learning rate per rank": (
         f"m = {DDP}\nm(x).sum().backward()\nfor p in m.parameters(): p.data -= rank * p.grad",
         ("divergence", (0, 1), 2),
@@ -56,6 +70,12 @@ INNOCENT = {
     "a future": "dist.all_reduce(x, async_op=True).get_future().then(lambda _: x.div_(2)).wait()",
     "transposed everywhere": "dist.all_reduce(x.t())",
     "a strided view that gloo copies": "dist.all_gather([x[:, 0], x[:, 1]], torch.ones(4)[::2])",
+    "padding": "dist.all_gather(list(x), torch.tensor([1, torch.nan]))",
+    "building a model": "m = []\nfor _ in range(30):\n"
+    "    m.append(torch.nn.Linear(700, 700)); dist.broadcast(m[-1].bias.data, 0)",
+    "sharding a checkpoint": "from torch.distributed import tensor as t\n"
+    "mesh = t.init_device_mesh('cpu', (2,))\n"
+    "m = [t.distribute_tensor(torch.ones(900, 900), mesh, [t.Shard(0)]) for _ in range(30)]",
     "a mask": "dist.broadcast(x * -torch.inf, 0)",
     "garbage about to be overwritten": "dist.broadcast(x * torch.nan if rank else x, 0)",
     "large halves whose sum is fine": "dist.all_reduce(torch.full((100,), 3e4).half())",

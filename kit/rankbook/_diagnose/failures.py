@@ -3,10 +3,11 @@
 import re
 import signal
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from rankbook._diagnose import stalls, waiting
 from rankbook._diagnose.scene import Scene, agree, alike, innermost, step_remark
-from rankbook._protocol import Frame
+from rankbook._protocol import Frame, Raised, State
 from rankbook._records import Call, Finding, Kind
 from rankbook._text import call_label, ranks_label
 
@@ -16,7 +17,9 @@ _SIGNAL_HINTS = {
     "SIGSEGV": "Native code touched memory that it does not own.",
     "SIGBUS": "This often means that shared memory (/dev/shm) or the disk is full.",
 }
+_TIMEOUT = "Timed out waiting"
 _ERROR_HINTS = {
+    _TIMEOUT: "The program's own timeout ran out while a peer was still on its way.",
     "initialize the default process group twice": (
         "The default group already exists: rankbook.start() made it. Leave the call out, or put "
         "it under `if not dist.is_initialized():`."
@@ -31,9 +34,7 @@ _ERROR_HINTS = {
 
 def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
     """The findings, and the calls at which the ranks part."""
-    # gloo tells a dead rank's peers with an error of their own.
-    own = {r: e for r, e in scene.raised.items() if not (e.transport and scene.deaths)}
-    own = {r: e for r, e in own.items() if not e.transport} or own
+    own = _causes(scene)
     abandoned = _waiting_on(scene, {*scene.deaths, *scene.raised})
     effects = _left_waiting(scene, abandoned)
     if cut_off := sorted({*scene.raised} - {*own}):
@@ -45,15 +46,35 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
         {r: d.machine or (d.code, *d.stack) for r, d in scene.deaths.items()}
     ).values():
         findings.append(_crash(scene, ranks, [] if findings else effects))
-    same = alike({r: (_ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
+    same = alike({r: (e.transport or _ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
     for ranks in sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks)):
         findings.append(_error(scene, ranks, [] if findings else effects))
+    marked, stall = list(scene.stuck.values()), None
     if held := next(filter(None, (scene.states[rank].held for rank in scene.stuck)), None):
-        finding, calls = stalls.mismatch(scene, held)
-        return [*findings, finding], calls
-    if rest := {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}:
-        findings.append(stalls.hang(scene, rest))
-    return findings, list(scene.stuck.values())
+        stall, marked = stalls.mismatch(scene, held)
+    elif rest := {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}:
+        stall = stalls.hang(scene, rest)
+    if stall:
+        findings.append(_behind_clean_up(scene, stall, marked) or stall)
+    return findings, marked
+
+
+def _causes(scene: Scene) -> dict[int, Raised]:
+    """The exceptions that do not just follow from a peer's death, error or timeout."""
+    own = {rank: raised for rank, raised in scene.raised.items() if not raised.transport}
+    if own or scene.deaths:
+        return own
+    timed_out = {rank: raised for rank, raised in scene.raised.items() if _TIMEOUT in raised.text}
+    return timed_out or dict(scene.raised)
+
+
+def _behind_clean_up(scene: Scene, stall: Finding, calls: list[Call]) -> Finding | None:
+    """An exception that sent some ranks into a `finally` or `except` with a call of its own."""
+    raised = {call.rank: call._handling for call in calls if call._handling}
+    if not raised or len(raised) == len(scene.sent_to) or not {*raised} <= {*stall.ranks}:
+        return None
+    effects = ["While it was being handled:", *stall.message.splitlines()[:-1]]
+    return _error(replace(scene, raised=raised), sorted(raised), [f"  {line}" for line in effects])
 
 
 def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
@@ -107,6 +128,9 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         how, hint = f"killed by {name} (signal {-death.code})", _SIGNAL_HINTS.get(name)
     else:
         how = f"exited with code {death.code}"
+    last = [call for rank in ranks if rank in scene.states for call in scene.states[rank].recent]
+    if death.code == -signal.SIGABRT and any(c.op == "recv" and c.peer is None for c in last):
+        hint = "gloo aborts when a recv from any source gets a message larger than its buffer."
     lines = [f"Crash of {ranks_label(ranks)}: {how}."]
     if death.stack:
         lines.append("  last seen at" if death.stale else "  the last line of Python was")
@@ -121,10 +145,9 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
 def halted(scene: Scene, reason: str) -> Finding:
     """The finding for a cell that the user, or their timeout, stopped."""
     ranks = [rank for rank in scene.sent_to if rank in scene.running] or list(scene.sent_to)
-    # The rank to look at is one that the others were waiting for.
-    states = [scene.states[rank] for rank in ranks if rank in scene.states]
-    states.sort(key=lambda state: bool(waiting.blocked_in(state)))
-    place = innermost(states[0].stack) if states else None
+    # The ranks to look at are those that the others were waiting for.
+    ranks = [r for r in ranks if not waiting.blocked_in(scene.states.get(r, State()))] or ranks
+    place = innermost(scene.states.get(ranks[0], State()).stack)
     return _finding(Kind.ERROR, scene, ranks, place, [reason, *stacks(scene, scene.sent_to)])
 
 

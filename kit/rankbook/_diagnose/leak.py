@@ -99,7 +99,7 @@ def find_leaks(
 def _growth(series: list[MemorySample], meter: _Meter) -> _Growth | None:
     sites: dict[tuple[str, int, str], list[MemorySample]] = defaultdict(list)
     for sample in series:
-        if sample._op:
+        if sample._op and sample._loops:
             sites[sample._file, sample._line, sample._op].append(sample)
     # The site that is visited least belongs to the outermost loop.
     for visits in sorted(sites.values(), key=lambda visits: visits[-1]._visit):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from rankbook._protocol import Death, Frame, Raised, State
 from rankbook._records import Call
-from rankbook._text import line_label, ranks_label
+from rankbook._text import line_label, plural, ranks_label
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -82,5 +82,5 @@ def agree(text: str, ranks: Sequence[int]) -> str:
 
 def step_remark(steps: Iterable[int]) -> list[str]:
     if done := max(steps, default=0):
-        return [f"This is optimizer step {done}, counting from 0."]
+        return [f"It came after {plural(done, 'step')}: at optimizer step {done}, counting from 0."]
     return []

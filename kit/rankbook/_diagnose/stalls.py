@@ -1,6 +1,8 @@
 """Findings for ranks that are stuck: a hang, or a mismatch that the guard is holding back."""
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rankbook._diagnose import waiting
 from rankbook._diagnose.scene import Scene, agree, innermost, odd_ones, step_remark, table
@@ -27,8 +29,9 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
         advice = "A message needs a buffer of its own dtype and number of elements."
     elif len({call._signature for call in calls.values()}) == 1:
-        odd, differs = _split_disagreements(calls), "splits"
-        advice = "What a rank sends to a peer must be what that peer expects from it."
+        pairs, differs = _split_disagreements(calls), "splits"
+        odd = tuple(sorted({rank for pair in pairs for rank in pair} or calls))
+        advice = next(iter(pairs.values()), "") + "The two numbers must be the same."
     else:
         differs, advice = next(
             (
@@ -38,7 +41,11 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
             ),
             ("their tensors or their form", "Every rank must use the same function and shapes."),
         )
-    rows = {rank: (f"call{{s}} {call_label(c)}", scene.line(c)) for rank, c in calls.items()}
+    advice = _on_behalf(list(calls.values())) or advice
+    labels = {rank: call_label(call) for rank, call in calls.items()}
+    if len({*labels.values()}) == 1:
+        labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
+    rows = {rank: (f"call{{s}} {labels[rank]}", scene.line(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in waiting.parties(held) if r not in calls}
     lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
     lines += [*step_remark(call._step for call in calls.values()), advice]
@@ -53,24 +60,43 @@ def arrived(states: waiting.States, held: Call) -> dict[int, Call]:
     return {rank: call for rank, call in found.items() if call} | {held.rank: held}
 
 
-def _split_disagreements(calls: Mapping[int, Call]) -> tuple[int, ...]:
-    ranks: set[int] = set()
-    for sender in calls.values():
-        for receiver in calls.values():
-            source, target = (sender.members.index(call.rank) for call in (sender, receiver))
-            if not (sender._splits and receiver._splits):
-                continue
-            if sender._splits[0][target] != receiver._splits[1][source]:
-                ranks |= {sender.rank, receiver.rank}
-    return tuple(sorted(ranks or calls))
+def _on_behalf(calls: list[Call]) -> str:
+    """Advice for calls that a library made, whose tensors are not the user's to mend."""
+    vias = [call._via for call in calls]
+    if any("join()" in via for via in vias):
+        return "Under join(), a rank that has finished answers only DDP's own calls, not yours."
+    if all("object_list" in via for via in vias):
+        return "Every rank must pass a list of the same length, and name the same root."
+    if len({call.op for call in calls}) == 1 and all("DDP" in via for via in vias):
+        return "Every rank must wrap the same model, with the same options and hooks."
+    return _SAME_CALLS if any(vias) else ""
+
+
+def _split_disagreements(calls: Mapping[int, Call]) -> dict[tuple[int, int], str]:
+    pairs = {}
+    for sender, receiver in itertools.product(calls.values(), repeat=2):
+        if sender._splits and receiver._splits:
+            sent = sender._splits[0][sender.members.index(receiver.rank)]
+            awaited = receiver._splits[1][sender.members.index(sender.rank)]
+            if sent != awaited:
+                pairs[sender.rank, receiver.rank] = (
+                    f"Rank {sender.rank} sends {plural(sent, 'element')} to rank {receiver.rank}, "
+                    f"which expects {awaited}. "
+                )
+    return pairs
 
 
 def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
-    needed = {r for c in stuck.values() for r in waiting.absent(c, scene.states, scene.deaths)}
+    needed: set[int] = set()
+    for own in stuck.values():
+        # Only its members wait in new_group, but every rank has to call it.
+        everyone = tuple(scene.states) if own._slot.channel.group == "new group" else ()
+        needed |= waiting.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
     # A needed rank that is still on its way is shown, but is no part of the fault.
     involved = {*stuck, *(rank for rank in needed if rank not in scene.running)}
-    odd = odd_ones({rank: stuck[rank]._slot if rank in stuck else None for rank in involved})
     idle = involved - {*stuck}
+    # Beside a rank that has left, it does not matter how far each of the others has come.
+    odd = odd_ones({r: r in stuck and (bool(idle) or stuck[r]._slot.channel) for r in involved})
     # The call to point at is the nearest to the cause: one that a finished rank left unanswered.
     call = min(
         stuck.values(),
@@ -116,7 +142,7 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
             "",
         )
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
-    noun = "collective" if channel.group == awaited.group else "new group"
+    noun = "collective" if channel.group == awaited.group else f"{awaited.op} call"
     return f"finished the cell after {plural(made, noun)}", ""
 
 
@@ -140,18 +166,20 @@ def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int])
             return f"The tags never meet: the send has tag {tags[0]} and the recv tag {tags[1]}."
     if messages and not idle and all(c.op == call.op for c in calls):
         return (
-            f"Every one of them blocks in {call.op} first. Let one side go the other way round, "
-            "or use isend and irecv."
+            f"Each waits in {call.op} for a peer that has made no matching call. If the peers are "
+            "right, let one side go the other way round, or wait only once all calls are made."
         )
     if not idle:
         return "The ranks wait for each other. Make these calls in the same order on every rank."
     if call.op in messages:
         return "Every send needs a recv with the same peer, group and tag."
-    if "DDP" in call._via:
+    if "DDP" in call._via and "wrapping" not in call._via:
         return (
-            "Every rank must run as many forward and backward passes as the others. "
-            "For uneven inputs, use `with model.join():`."
+            "Every rank must run as many forward and backward passes as the others. For uneven "
+            "inputs use `with model.join():`, and to evaluate on one rank call `model.module(x)`."
         )
+    if "FSDP" in call._via:
+        return "Every rank must run the same forward and backward passes, in evaluation too."
     return _SAME_CALLS
 
 

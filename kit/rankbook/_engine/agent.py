@@ -33,7 +33,7 @@ from rankbook._engine.frames import Frames
 from rankbook._engine.groups import Groups
 from rankbook._engine.hazards import Hazards
 from rankbook._engine.internals import tensors
-from rankbook._engine.memory import Sampler
+from rankbook._engine.memory import Sampler, count_parameters
 from rankbook._engine.models import Models
 from rankbook._engine.nonfinite import Nonfinites
 from rankbook._engine.output import Capture
@@ -73,6 +73,7 @@ class Agent:
         self.clock: DeviceClock | None = None
         if self.watching:
             watcher.install()
+            count_parameters()
             self.models = Models(watcher)
             self.hazards = None if "hazard" in self.ignore else Hazards(watcher)
             self.nonfinites = None if "nonfinite" in self.ignore else Nonfinites()
@@ -274,11 +275,13 @@ class Agent:
         )
         watcher.last_made = None
         if self.hazards:
-            outcome.notices = self.hazards.finish_cell()
+            outcome.notices = self.hazards.finish_cell(outcome.raised is None)
         if self.nonfinites:
             outcome.nonfinite = self.nonfinites.finish_cell(sound)
         if self.models and "divergence" not in self.ignore and (sound or not self.clock):
             outcome.replicas = self.models.replicas(self.namespace)
+        if self.models and outcome.raised is None:
+            self.models.settle()
         if self.watching:
             self.groups.sweep()
         outcome.outputs = self.capture.take()

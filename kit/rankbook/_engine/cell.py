@@ -100,11 +100,11 @@ def _measure(outcome: Outcome, sampler: Sampler, names: dict[str, Any], full: bo
 def _execute(shell: Any, cell: Cell, namespace: dict[str, Any]) -> None:
     """As IPython runs a cell, but with no history that would keep tensors alive."""
     blank = next((i for i, line in enumerate(cell.code.split("\n")) if line.strip()), 0)
-    try:
+    tree = None
+    with contextlib.suppress(SyntaxError):
         tree = ast.parse(cell.code, cell.file)
-    except SyntaxError:
-        # Magics, shell escapes or a uniform indent. IPython drops leading blank lines.
-        tree = ast.parse("\n" * blank + shell.transform_cell(cell.code), cell.file)
+    # Magics, shell escapes or a uniform indent. IPython drops leading blank lines.
+    tree = tree or ast.parse("\n" * blank + shell.transform_cell(cell.code), cell.file)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr) or shell.displayhook.semicolon_at_end_of_expression(
         cell.code

@@ -9,6 +9,7 @@ from rankbook._engine.internals.dispatcher import Request
 from rankbook._engine.internals.tensors import as_given
 from rankbook._engine.snapshots import dtype_name
 from rankbook._records import Call
+from rankbook._text import ranks_label
 
 
 def describe(request: Request, call: Call) -> None:
@@ -36,7 +37,12 @@ def describe(request: Request, call: Call) -> None:
     if op in ("send", "recv"):
         peer = request.get("dst" if op == "send" else "src")
         if peer is not None:
-            call.peer = members[peer] if 0 <= peer < len(members) else -1
+            # gloo does not check this, and waits where nothing can free it.
+            if not 0 <= peer < len(members):
+                raise ValueError(
+                    f"{op} names rank {peer}, but the group has {ranks_label(members)}."
+                )
+            call.peer = members[peer]
         # Receiving into another shape is a common way to flatten or unflatten.
         call._signature = f"{call._count} {call.dtype} values"
         return
@@ -44,7 +50,7 @@ def describe(request: Request, call: Call) -> None:
     listed = request.operator.listed
     if op == "all_to_all":
         call._splits = _splits(request, len(members))
-        agreed = call.dtype
+        agreed = f" {call.dtype}"
     else:
         if listed:
             # NCCL lets the members' shares differ, as long as all list the same ones.
@@ -55,13 +61,14 @@ def describe(request: Request, call: Call) -> None:
         for tensor in tensors:
             agreed += _label(tensor.dtype, tensor.shape, tensor.layout)
     # gloo moves data differently for the list forms of these two, so the forms do not mix.
-    form = " of a list" if listed and op != "all_gather" else ""
-    call._signature = f"{op}{form} {agreed} {call.reduce_op} {call.root}"
+    form = " in list form" if listed and op != "all_gather" else ""
+    call._signature = f"{op}{form} of{agreed} {call.reduce_op} {call.root}"
 
 
 @lru_cache(maxsize=1024)
 def _label(dtype: torch.dtype, shape: torch.Size, layout: torch.layout) -> str:
-    return f"{dtype}{list(shape)}{layout}"
+    kind = "" if layout is torch.strided else "sparse "
+    return f" {kind}{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 def _splits(request: Request, size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

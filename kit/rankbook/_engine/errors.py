@@ -3,12 +3,17 @@
 import traceback
 
 import torch
+import torch.distributed as dist
 
 from rankbook._engine import clock, stacks
-from rankbook._engine.watcher import is_transport_error
 from rankbook._protocol import Frame, Raised
 
 MAX_TEXT = 4000
+
+
+def is_transport_error(error: BaseException) -> bool:
+    network = (dist.DistNetworkError, dist.DistBackendError)
+    return isinstance(error, network) or "gloo/transport" in str(error)
 
 
 def explain(error: BaseException, depth: int = 3) -> Raised:

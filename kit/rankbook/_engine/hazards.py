@@ -1,18 +1,16 @@
 """Warns of buffers that are misused around a call."""
 
-import itertools
 import sys
 import threading
 from typing import Any, ClassVar
 
 import torch
 
-from rankbook._engine import stacks
+from rankbook._engine import buffers, stacks
 from rankbook._engine.internals import tensors
 from rankbook._engine.watcher import Flight, Observer, Watcher
 from rankbook._protocol import Notice
 from rankbook._records import Call, Kind
-from rankbook._text import call_label
 
 # A sent buffer up to this size is also compared, which catches writes through any alias.
 MAX_COMPARED = 1 << 16
@@ -59,7 +57,7 @@ class Hazards(Observer):
 
     def starting(self, flight: Flight) -> None:
         call = flight.call
-        if len(flight.outputs) > 1 and _overlap(flight.outputs):
+        if len(flight.outputs) > 1 and buffers.overlap(flight.outputs):
             self._warn(
                 call,
                 f"The outputs of {call.op} share memory, so the results overwrite each other.\n"
@@ -68,7 +66,7 @@ class Hazards(Observer):
             )
         if call.device == "cpu":
             for tensor in flight.inputs + flight.outputs:
-                if _layout(tensor) != "":
+                if buffers.layout(tensor) != "":
                     self._check_layout(flight)
                     break
 
@@ -76,8 +74,8 @@ class Hazards(Observer):
         op = flight.call.op
         raw = [*flight.inputs, *flight.outputs] if op in _RAW else []
         if op == ("reduce_scatter" if flight.listed else "all_to_all"):
-            raw = flight.outputs + [t for t in flight.inputs if _layout(t) is not None]
-        layouts = {_layout(tensor) for tensor in raw}
+            raw = flight.outputs + [t for t in flight.inputs if buffers.layout(t) is not None]
+        layouts = {buffers.layout(tensor) for tensor in raw}
         if None in layouts or len(layouts) > 1:
             self._warn(
                 flight.call,
@@ -100,12 +98,12 @@ class Hazards(Observer):
         with self.lock:
             flight.notes["guarded"] = True
             self.guarded[flight] = []
-            for tensor in flight.inputs:
-                self._watch(tensor, flight, False)
-            for tensor in outputs:
-                self._watch(tensor, flight, True)
+            named = buffers.in_scope(sys._getframe())
+            for group, written in ((flight.inputs, False), (outputs, True)):
+                for tensor in [*group, *buffers.within(named, group)]:
+                    self._watch(tensor, flight, written)
         if call.op == "send" and call.device == "cpu" and call.nbytes <= MAX_COMPARED:
-            flight.notes["sent"] = _contents(flight)
+            flight.notes["sent"] = buffers.contents(flight.inputs[0])
 
     def _watch(self, tensor: torch.Tensor, flight: Flight, written: bool) -> None:
         if type(tensor) in (torch.Tensor, InFlight):
@@ -117,7 +115,11 @@ class Hazards(Observer):
         if not self.guarded:
             return
         sent = flight.notes.pop("sent", None)
-        if sent is not None and flight in self.guarded and sent != _contents(flight):
+        if (
+            sent is not None
+            and flight in self.guarded
+            and sent != buffers.contents(flight.inputs[0])
+        ):
             self._warn(flight.call, _written(flight.call))
         self._unwatch(flight)
         call = flight.call
@@ -156,7 +158,7 @@ class Hazards(Observer):
             name = getattr(func, "__name__", "")
             for (tensor, flights), version in zip(uses, versions, strict=True):
                 wrote = tensors.version(tensor) != version
-                views = [] if wrote else _views(result, tensor)
+                views = [] if wrote else buffers.views(result, tensor)
                 looked = views or name in _LOOKS or name.endswith("_like")
                 for flight, written in flights.items():
                     self._judge(flight, wrote, written and not looked, func, views, written)
@@ -183,7 +185,7 @@ class Hazards(Observer):
             text = _written(call)
         elif wrote or read:
             text = (
-                f"The result of the async {call_label(call)} from line {call.line} is used before "
+                f"The result of the async {call.op} from line {call.line} is used before "
                 "`wait()`, while its contents are undefined.\nCall `wait()` on the handle first."
             )
         else:
@@ -191,7 +193,8 @@ class Hazards(Observer):
         self._warn(call, text, stacks.place(sys._getframe()))
         self._unwatch(flight)
 
-    def finish_cell(self) -> list[Notice]:
+    def finish_cell(self, completed: bool) -> list[Notice]:
+        """A cell that was not `completed` may just not have come to its waits."""
         dropped = []
         for flight in list(self.watcher.flights.values()):
             call = flight.call
@@ -201,11 +204,8 @@ class Hazards(Observer):
             elif not flight.has_future and sys.getrefcount(flight.work) <= 3:
                 dropped.append(flight)
         for flight in dropped:
-            if (
-                flight.call.op in ("send", "recv")
-                and flight.direct
-                and not flight.notes.get("told")
-            ):
+            message = flight.call.op in ("send", "recv") and flight.left_open
+            if message and completed and not flight.notes.get("told"):
                 flight.notes["told"] = True
                 self._warn(
                     flight.call,
@@ -226,41 +226,3 @@ def _written(call: Call) -> str:
         f"The buffer of the {name} from line {call.line} is written before `wait()`, so peers may "
         "get the old values or the new.\nCall `wait()` first, or send a clone."
     )
-
-
-def _contents(flight: Flight) -> bytes:
-    with tensors.unobserved():
-        return flight.inputs[0].detach().reshape(-1).view(torch.uint8).numpy().tobytes()
-
-
-def _views(result: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
-    with tensors.plain_functions():
-        return [
-            leaf
-            for leaf in tensors.leaves(result)
-            if isinstance(leaf, torch.Tensor) and tensors.has_storage(leaf)
-            if tensors.has_storage(tensor) and leaf.untyped_storage() is tensor.untyped_storage()
-        ]
-
-
-def _layout(tensor: torch.Tensor) -> str | None:
-    """'' if contiguous, the order of dimensions if merely permuted, None if there are gaps."""
-    if tensor.layout != torch.strided or tensor.is_contiguous():
-        return ""
-    dims = [dim for dim in range(tensor.dim()) if tensor.size(dim) > 1]
-    order, expected = sorted(dims, key=tensor.stride), 1
-    for dim in order:
-        if tensor.stride(dim) != expected:
-            return None
-        expected *= tensor.size(dim)
-    return str(order)
-
-
-def _overlap(outputs: list[torch.Tensor]) -> bool:
-    # Views with gaps may interleave without touching, so only their first elements count.
-    spans = sorted(
-        (t.data_ptr(), t.data_ptr() + (t.nbytes if _layout(t) is not None else 1))
-        for t in outputs
-        if t.layout == torch.strided and t.numel()
-    )
-    return any(second[0] < first[1] for first, second in itertools.pairwise(spans))

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from rankbook._engine import clock
+from rankbook._engine.internals import tensors
 from rankbook._engine.tracker import Tracker
 from rankbook._engine.watcher import Flight, Observer
 from rankbook._records import MemorySample
@@ -27,6 +28,16 @@ _mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
 if _mallinfo:
     _mallinfo.restype = _Mallinfo
 _sampler: "Sampler | None" = None
+# How many have been put into modules so far.
+_parameters = [0]
+
+
+def _count_parameter(*_: Any) -> None:
+    _parameters[0] += 1
+
+
+def count_parameters() -> None:
+    torch.nn.modules.module.register_module_parameter_registration_hook(_count_parameter)
 
 
 def current() -> MemorySample:
@@ -52,9 +63,10 @@ class Sampler(Observer):
         self.exact = bool(self.module or tracker)
         self.process = psutil.Process() if tracker else None
         self.samples: list[MemorySample] = []
-        self.visits: Counter[tuple[str, int, str]] = Counter()
+        self.visits: Counter[tuple[str, int, str, bool]] = Counter()
         self.seq = self.peak = self.ticks = 0
         self.stride = 1
+        self.parameters, self.backward = _parameters[0], -1
         self.began, self.spent = time.monotonic(), 0.0
         if self.module and tracker:
             self.module.reset_peak_memory_stats(device)
@@ -89,7 +101,8 @@ class Sampler(Observer):
     def starting(self, flight: Flight) -> None:
         call = flight.call
         self.seq += 1
-        site = call.file, call.line, call.op
+        loops = self._marks_iteration(flight)
+        site = call.file, call.line, call.op, loops
         visit = self.visits[site] = self.visits[site] + 1
         if (visit - 1) % self.stride:
             return
@@ -97,8 +110,20 @@ class Sampler(Observer):
         if self.tracker or self.spent < 0.01 + BUDGET * (time.monotonic() - self.began):
             start = time.thread_time()
             sample = self.take(call.file, call.line)
-            sample._op, sample._visit = call.op, visit
+            sample._op, sample._visit, sample._loops = call.op, visit, loops
             self.spent += time.thread_time() - start
+
+    def _marks_iteration(self, flight: Flight) -> bool:
+        """A call repeats, with memory rightly growing, also when a library works through a
+        model's layers, when a model is being built, and when a pipeline fills."""
+        building, self.parameters = self.parameters != _parameters[0], _parameters[0]
+        call = flight.call
+        if building or call.op in ("send", "recv"):
+            return False
+        if "backward" not in call._via:
+            return not call._via or "_object" in call._via
+        earlier, self.backward = self.backward, tensors.backward_pass()
+        return earlier != self.backward
 
     def tick(self, file: str, line: int) -> None:
         self.ticks += 1

@@ -28,6 +28,7 @@ class _Tracked:
     place: tuple[str, int]
     checksums: dict[str, int] = field(default_factory=dict)
     version: int = -1
+    settled: bool = False
 
 
 class Models:
@@ -61,12 +62,20 @@ class Models:
         world.reset_fsdp()
 
     def warning(self) -> str:
-        if any(model.static_graph for model in list(self.ddp)):
-            return (
-                "A DDP model with static_graph=True that was stopped in its first iteration must "
-                "be wrapped again."
-            )
-        return ""
+        doubtful = [
+            tracked
+            for model, tracked in list(self.ddp.items())
+            if model.static_graph and not tracked.settled and world.has_run_backward(model)
+        ]
+        for tracked in doubtful:
+            tracked.settled = True
+        text = "If the static_graph DDP model was stopped in its first iteration, wrap it again."
+        return text if doubtful else ""
+
+    def settle(self) -> None:
+        """A cell has run to its end, so no model is in the middle of its first iteration."""
+        for model, tracked in list(self.ddp.items()):
+            tracked.settled = tracked.settled or world.has_run_backward(model)
 
     def replicas(self, namespace: dict[str, Any]) -> list[Replica]:
         found = []

@@ -58,7 +58,10 @@ class Nonfinites(Observer):
             if self.spent[channel] > BUDGET and self.spent[channel._replace(tag=1)] % STRIDE != 1:
                 return
         if len(self.deferred) < MAX_DEFERRED and len(self.first) < 100:
-            flight.notes["brought"] = _extremes(flight.inputs)
+            brought = _extremes(flight.inputs)
+            if brought and "gather" in call.op and call.device == "cpu" and _is_padded(flight):
+                return
+            flight.notes["brought"] = brought
 
     def ended(self, flight: Flight) -> None:
         if (brought := flight.notes.pop("brought", None)) is None:
@@ -105,6 +108,15 @@ def _extremes(group: list[torch.Tensor]) -> Extremes:
                 real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
                 found.append(torch.aminmax(real))
     return found
+
+
+def _is_padded(flight: Flight) -> bool:
+    """Tensors of uneven lengths are gathered with padding at the end, which may be anything."""
+    with tensors.unobserved():
+        missing = flight.inputs[0].isnan().reshape(-1)
+        return bool(
+            missing[-1] and not missing[0] and missing[int(missing.byte().argmax()) :].all()
+        )
 
 
 def _verdict(call: Call, extremes: Extremes) -> str:

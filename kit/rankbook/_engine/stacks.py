@@ -33,13 +33,16 @@ _TORCH_PARTS = {
     "distributed/_functional_collectives": "functional",
     "distributed/algorithms/ddp_comm_hooks/": "DDP gradient",
     "distributed/algorithms/join.py": "join()",
+    "distributed/optim/zero_": "ZeroRedundancyOptimizer",
     "distributed/": "distributed",
     "futures/": "distributed",
     "nn/parallel/distributed.py": "DDP",
     "nn/modules/module.py": "module",
+    "autograd/function.py": "distributed",
     "autograd/": "autograd",
 }
 _MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gradient", "join()"}
+_MAKERS |= {"ZeroRedundancyOptimizer"}
 _DDP_STAGES = {"__init__": "while wrapping the model", "forward": "during forward"}
 
 
@@ -90,7 +93,7 @@ def origin(frame: FrameType | None) -> Origin:
             settled = settled or part == "module"
             if part in _MAKERS and not settled:
                 via = f"{part} {{}}"
-            elif part == "DDP" and not settled:
+            elif part == "DDP" and not (settled or via.startswith("join")):
                 via = f"DDP {{}} {_DDP_STAGES.get(code.co_name, '')}".strip()
         frame = frame.f_back
     if backward:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._devices import Backend
-from rankbook._engine import clock, stacks
+from rankbook._engine import clock, errors, stacks
 from rankbook._engine.describe import describe
 from rankbook._engine.groups import Groups, Known
 from rankbook._engine.guard import Guard
@@ -145,6 +145,8 @@ class Watcher:
                 shown = stacks.origin(main)
         call = Call(self.rank, 0, op, group.name, group.members, file=shown.file, line=shown.line)
         call._via, call._step = origin.via or shown.via, self.step
+        if (error := sys.exception()) is not None:
+            call._handling = errors.explain(error)
         return call, origin
 
     def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> bool:
@@ -234,7 +236,7 @@ class Watcher:
 
     def _refused(self, call: Call, error: Exception) -> None:
         """The call never started: its arguments were wrong, or a peer is gone."""
-        self.broken = self.broken or is_transport_error(error)
+        self.broken = self.broken or errors.is_transport_error(error)
         self.guard.withdraw(call)
         self.counts[call._slot.channel] -= 1
         if self.calls and self.calls[-1] is call:
@@ -341,11 +343,6 @@ class Watcher:
                 add, pause = 0, min(2 * pause, 0.05)
 
         self.block(Flight(call, [], []), None, wait, add)
-
-
-def is_transport_error(error: BaseException) -> bool:
-    network = (dist.DistNetworkError, dist.DistBackendError)
-    return isinstance(error, network) or "gloo/transport" in str(error)
 
 
 def _on_spare_thread(wait: Callable[[], Any]) -> Any:

@@ -36,6 +36,11 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def backward_pass() -> int:
+    """A number that is the same all through one backward pass."""
+    return int(torch._C._current_graph_task_id())
+
+
 def uses(tensors: Sequence[Any]) -> int:
     return sum(tensor._use_count() for tensor in tensors)
 

@@ -141,6 +141,11 @@ def reset_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
     model._update_process_group(model.process_group)
 
 
+def has_run_backward(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Only kept up for a model with a static graph."""
+    return bool(getattr(model, "_static_graph_delay_allreduce_enqueued", False))
+
+
 def averages_elsewhere(model: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Local SGD lets replicas drift on purpose."""
     hooks = getattr(model, "_comm_hooks", ())

@@ -1,0 +1,93 @@
+"""What the notebook knows of the ranks and their jobs, kept up from their replies."""
+
+from collections.abc import Collection, Container
+
+from rankbook._cluster.cluster import Cluster
+from rankbook._cluster.survey import Survey
+from rankbook._cluster.task import Task
+from rankbook._diagnose.scene import Scene
+from rankbook._protocol import Death, Frame
+from rankbook._records import Call, Finding
+
+
+class Ledger:
+    def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
+        self.cluster, self.notebook_names = cluster, notebook_names
+        self.survey = Survey(cluster)
+        self.tasks: list[Task] = []
+        self.deaths: dict[int, Death] = {}
+        # The variables that a stop may leave half written, from the ranks that are braced for it.
+        self.partial: dict[int, list[str]] = {}
+        # Presses of the interrupt button that have not been acted on.
+        self.interrupts = 0
+
+    def receive(self, timeout: float) -> None:
+        for rank, name, token, value in self.cluster.receive(timeout):
+            if name == "submit":
+                for task in self.tasks:
+                    if task.job.id == value.job:
+                        task.end(rank, value)
+            elif name == "poll":
+                self.survey.answer(rank, token, value)
+                for task in self.tasks:
+                    if task.job.id == value.job and rank not in task.outcomes:
+                        task.note(rank, value)
+            elif name == "brace":
+                self.partial[rank] = value
+            elif name == "died":
+                self._mourn(rank, *value)
+
+    def _mourn(self, rank: int, death: Death, written: dict[str, str]) -> None:
+        last = self.survey.last.get(rank)
+        if not death.stack and last and last.stack:
+            stack: list[Frame] = [frame for frame in last.stack if frame.user]
+            death = death._replace(stack=stack, stale=True)
+        self.deaths[rank] = death
+        for task in self.tasks:
+            if rank in task.ranks and rank not in task.outcomes:
+                task.write(rank, [(stream, text) for stream, text in written.items() if text])
+                break
+
+    def running(self, tasks: Collection[Task]) -> set[int]:
+        ranks = {rank for task in tasks for rank in task.ranks if rank not in task.outcomes}
+        return ranks & {*self.cluster.engines}
+
+    def scene(self, task: Task | None, stuck: dict[int, Call] | None = None) -> Scene:
+        raised = {
+            rank: outcome.raised
+            for other in self.tasks
+            for rank, outcome in other.outcomes.items()
+            if outcome.raised
+        }
+        return Scene(
+            task.cell.file if task else "",
+            task.ranks if task else (),
+            {r: s for r, s in self.survey.last.items() if r in self.deaths} | self.survey.states,
+            raised,
+            dict(self.deaths),
+            stuck or {},
+            self.running(self.tasks),
+            self.notebook_names,
+        )
+
+    def complete(self, task: Task, found: list[Finding], scene: Scene, marked: list[Call]) -> None:
+        task.complete(found, self.cluster.settings.ignore)
+        if found:
+            result = task.result
+            for rank in {*task.ranks} - {*task.outcomes}:
+                result.calls += self.survey.last[rank].recent if rank in self.survey.last else []
+            result.calls.sort(key=lambda call: call.rank)
+            result._marked = marked
+            result._endings = {rank: _ending(rank, scene) for rank in self.cluster.ranks}
+        if task in self.tasks:
+            self.tasks.remove(task)
+
+
+def _ending(rank: int, scene: Scene) -> str:
+    if rank in scene.deaths:
+        return "died"
+    if rank in scene.raised:
+        return "cut off" if scene.raised[rank].transport and scene.deaths else "raised"
+    if rank in scene.running:
+        return "stopped"
+    return "finished" if rank in scene.sent_to else "not sent"

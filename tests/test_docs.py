@@ -1,0 +1,42 @@
+"""The manual's links lead somewhere, and its `python` examples run, in order, in a real kernel."""
+
+import re
+from pathlib import Path
+
+import pytest
+from helpers import Kernel
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+START = """
+import rankbook
+if "lab" not in globals() or lab.world_size != 4:
+    lab = rankbook.start(4)
+"""
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("docs"))
+    yield kernel
+    kernel.close()
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples(page, kernel):
+    """An example may fail only if a `text` block after it has the message."""
+    examples = EXAMPLE.findall(page.read_text())
+    if "rankbook.start(" not in examples[0][0]:
+        kernel.ok(START)
+    for code, shown in examples:
+        text = kernel.run(code)
+        assert kernel.status == "ok" or (shown and shown in text), f"{code}\n{text}"
