@@ -1,7 +1,7 @@
 # make lab          open the lessons in JupyterLab      (ARGS="--no-browser --port 9000")
 # make test         the tests, less the slow ones       (ARGS="-k broadcast")
 # make test-all     every test
-# make test-oldest  the first lessons on the oldest supported versions; needs micromamba
+# make test-oldest  the first lessons on the oldest supported versions (needs micromamba)
 # make lint         ruff, mypy and the import rules
 # make bench        speed beside the peers, as ratios   (ARGS="watcher --repeat 5")
 # make notebooks    rerun the lessons and save outputs  (ARGS="01 04")

@@ -78,6 +78,13 @@ def test_links_lead_somewhere(path):
     assert all((path.parent / name).exists() for name in re.findall(r"\]\((\S+\.ipynb)\)", prose))
 
 
+def test_a_figure_is_html_too_on_hosted_notebooks(monkeypatch):
+    drawn = figure([{"type": "bar", "y": [1, 2]}], title="</iframe>")
+    assert "text/html" not in drawn._repr_mimebundle_()
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert drawn._repr_mimebundle_()["text/html"].count("<") == 2
+
+
 def test_a_figure_falls_back_to_text_without_chrome(tmp_path, monkeypatch):
     monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-chrome"))
     data = figure([{"type": "bar", "y": [1, 2]}])._repr_mimebundle_()

@@ -1,6 +1,9 @@
 """The look that every figure shares."""
 
+import html
 import json
+import os
+import sys
 from functools import cache
 from typing import Any
 
@@ -34,10 +37,16 @@ class Figure(go.Figure):  # type: ignore[misc]
     """A plotly figure that displays as its data alone, with no upload button."""
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {
+        bundle = {
             PLOTLY_MIME: {**json.loads(self.to_json()), "config": CONFIG},
             "text/plain": f"<Figure: {self.layout.title.text or 'untitled'}>",
         }
+        # On these two, plotly itself falls back to HTML and a script from its CDN.
+        if "google.colab" in sys.modules or "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+            page = html.escape(self.to_html(config=CONFIG, include_plotlyjs="cdn"))
+            style = f"width:100%; height:{(self.layout.height or 450) + 20}px; border:0"
+            bundle["text/html"] = f'<iframe style="{style}" srcdoc="{page}"></iframe>'
+        return bundle
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
