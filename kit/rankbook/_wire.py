@@ -10,29 +10,49 @@ from typing import Any
 
 import cloudpickle
 
+Packed = tuple[bytes, list[Any]]
+
 _device: ContextVar[Any] = ContextVar("device", default="cpu")
 
 
-def dumps(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    pickler = _Pickler(buffer, protocol=5)
+def dumps(value: Any) -> Packed:
+    """The buffers share memory with `value`, which must stay as it is until they are sent."""
+    buffer, large = io.BytesIO(), list[Any]()
+    pickler = _Pickler(buffer, protocol=5, buffer_callback=large.append)
     # cloudpickle gives functions from __main__ a fresh dict as their globals. Naming that dict
     # here lets `loads` put `rank`, `dist` and the like into it.
     shared = {"__name__": "__main__"}
     pickler.globals_ref[id(vars(sys.modules["__main__"]))] = shared
     pickler.dump((value, shared))
-    return buffer.getvalue()
+    return buffer.getvalue(), large
 
 
-def loads(data: bytes, names: dict[str, Any] | None = None) -> Any:
+def loads(data: Packed, names: dict[str, Any] | None = None) -> Any:
     """Tensors land on `names["device"]`, or the CPU, and functions see `names` as globals."""
     token = _device.set(names["device"] if names else "cpu")
     try:
-        value, shared = pickle.loads(data)
+        value, shared = pickle.loads(data[0], buffers=data[1])
     finally:
         _device.reset(token)
     shared.update(names or {})
     return value
+
+
+def frames(message: Any) -> list[Any]:
+    """A request or a reply, with the buffers of any packed value left uncopied."""
+    large: list[Any] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < 1 << 16:
+            return True
+        large.append(buffer.raw())
+        return False
+
+    return [pickle.dumps(message, 5, buffer_callback=in_band), *large]
+
+
+def unframe(parts: list[Any]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -55,19 +75,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             buffer = io.BytesIO()
             torch.save(data, buffer)
             return _load, (buffer.getvalue(),)
-        dense = torch.empty(data.shape, dtype=data.dtype, device="cpu").copy_(data)
-        raw = pickle.PickleBuffer(dense.view(-1).view(torch.uint8).numpy())
+        flat = data.cpu().resolve_conj().resolve_neg().contiguous().as_strided([data.numel()], [1])
+        raw = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
         grad = value.grad if value.is_leaf else None
         return _rebuild, (raw, data.dtype, tuple(data.shape), value.requires_grad, parameter, grad)
 
 
 def _rebuild(
-    raw: bytearray, dtype: Any, shape: tuple[int, ...], needs_grad: bool, parameter: bool, grad: Any
+    raw: Any, dtype: Any, shape: tuple[int, ...], needs_grad: bool, parameter: bool, grad: Any
 ) -> Any:
     import torch
 
     tensor = torch.empty(shape, dtype=dtype, device=_device.get())
-    if raw:
+    if tensor.numel():
         tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(raw, dtype=torch.uint8))
     tensor = torch.nn.Parameter(tensor, needs_grad) if parameter else tensor
     tensor.requires_grad_(needs_grad).grad = grad

@@ -77,7 +77,8 @@ class Ledger:
             for rank in {*task.ranks} - {*task.outcomes}:
                 result.calls += self.survey.last[rank].recent if rank in self.survey.last else []
             result.calls.sort(key=lambda call: call.rank)
-            result._marked = marked
+            cut_off = {rank for rank, raised in scene.raised.items() if raised.transport}
+            result._marked = marked + [c for c in result.calls if c.rank in cut_off and not c.end]
             result._endings = {rank: _ending(rank, scene) for rank in self.cluster.ranks}
         if task in self.tasks:
             self.tasks.remove(task)

@@ -4,12 +4,12 @@
 makes every start wait for a heartbeat.
 """
 
-import pickle
 from typing import Any
 
 import zmq
 from jupyter_client.session import Session
 
+from rankbook import _wire
 from rankbook._protocol import REQUEST
 
 
@@ -35,22 +35,23 @@ class Link:
         self.poller.register(also_wake_on, zmq.POLLIN)
 
     def send(self, engines: list[str], name: str, args: tuple[Any, ...], token: int) -> None:
-        data = pickle.dumps((name, args), 5)
+        data = _wire.frames((name, args))
         for engine in engines:
             content = {"engine": engine, "name": name, "token": token}
-            self.session.send(self.control, REQUEST, content, ident=engine.encode(), buffers=[data])
+            self.session.send(self.control, REQUEST, content, ident=engine.encode(), buffers=data)
 
     def receive(self, timeout: float) -> list[tuple[dict[str, Any], Any]]:
         """Each reply, with the content of its request."""
         self.poller.poll(max(round(timeout * 1000), 0))
         replies = []
         while self.control.poll(0):
-            _, frames = self.session.feed_identities(self.control.recv_multipart())
+            received = self.control.recv_multipart(copy=False)
             try:
-                message = self.session.deserialize(frames)
+                _, frames = self.session.feed_identities(received, copy=False)
+                message = self.session.deserialize(frames, copy=False)
             except (ValueError, TypeError):  # Not signed with the lab's key.
                 continue
-            replies.append((message["content"], pickle.loads(message["buffers"][0])))
+            replies.append((message["content"], _wire.unframe(message["buffers"])))
         return replies
 
     def unregister(self, engine_id: int) -> None:

@@ -5,7 +5,6 @@ import functools
 import importlib
 import json
 import os
-import pickle
 import random
 import signal
 import sys
@@ -19,6 +18,7 @@ import torch
 from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
+from rankbook import _wire
 from rankbook._devices import DEVICE_TYPES
 from rankbook._engine import cell, jobs, values  # noqa: F401  Loaded once, before the fork.
 from rankbook._engine.agent import Agent
@@ -44,17 +44,17 @@ class _Engine(IPEngine):  # type: ignore[misc]
         rank = Agent(self.spec, kernel.shell, self.capture, self.loop)
 
         def handle(stream: Any, ident: Any, message: dict[str, Any]) -> None:
-            def send(data: bytes) -> None:
-                kernel.session.send(stream, REPLY, message["content"], ident=ident, buffers=[data])
+            def send(data: list[Any]) -> None:
+                kernel.session.send(stream, REPLY, message["content"], ident=ident, buffers=data)
 
             def reply(value: Any) -> None:
-                kernel.control_thread.io_loop.add_callback(send, pickle.dumps(value, 5))
+                kernel.control_thread.io_loop.add_callback(send, _wire.frames(value))
 
-            name, args = pickle.loads(message["buffers"][0])
+            name, args = _wire.unframe(message["buffers"])
             if name == "submit":
                 rank.submit(args[0], reply)
             else:
-                send(pickle.dumps(getattr(rank, name)(*args), 5))
+                send(_wire.frames(getattr(rank, name)(*args)))
 
         kernel.control_handlers[REQUEST] = handle
         publish = kernel._publish_status

@@ -28,7 +28,7 @@ _trials: list[_Trial] = []
 
 
 def prepare(
-    namespace: dict[str, Any], name: str, answer: str | bytes, rules: bytes | None
+    namespace: dict[str, Any], name: str, answer: str | _wire.Packed, rules: _wire.Packed | None
 ) -> dict[str, Any]:
     """Get ready to check `answer`, a name here or a pickle. Returns what the notebook must know."""
     names = {key: namespace[key] for key in _OF_THE_RANK if key in namespace}

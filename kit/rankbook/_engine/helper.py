@@ -63,6 +63,9 @@ class Helper:
         if self.settings["address"]:
             self.launch("controller", "services:controller", {})
         self.load("rankbook._engine.engine")
+        # Every kernel imports these as it starts.
+        for module in ("ipykernel.debugger", "IPython.core.completerlib", "IPython.core.oinspect"):
+            self.load(module)
         del sys.modules["debugpy"]
         sys.path[:] = self.settings["path"]
         for module in self.settings["preload"]:

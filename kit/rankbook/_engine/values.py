@@ -32,7 +32,7 @@ def _evaluate(namespace: dict[str, Any], expression: str) -> Any:
         return _Missing
 
 
-def pull(namespace: dict[str, Any], expression: str) -> bytes | None:
+def pull(namespace: dict[str, Any], expression: str) -> _wire.Packed | None:
     value = _evaluate(namespace, expression)
     if isinstance(value, torch.nn.parallel.DistributedDataParallel):
         raise TypeError(
@@ -41,7 +41,7 @@ def pull(namespace: dict[str, Any], expression: str) -> bytes | None:
     return None if value is _Missing else _wire.dumps(value)
 
 
-def push(namespace: dict[str, Any], name: str, data: bytes) -> None:
+def push(namespace: dict[str, Any], name: str, data: _wire.Packed) -> None:
     names = {key: namespace[key] for key in _OF_THE_RANK if key in namespace}
     namespace[name] = _wire.loads(data, {"device": "cpu"} | names)
 

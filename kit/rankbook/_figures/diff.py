@@ -44,7 +44,7 @@ def diff_figure(expression: str, results: Sequence[Comparison]) -> Figure:
     heading = escape(_verdict(name, values, results))
     if not values:
         if good[0].compared:
-            same = plural(good[0].compared, "value")
+            same = plural(good[0].compared, "item")
             notes.insert(0, muted(f"{same} compared exactly on {ranks_label(ranks)}: all equal."))
         return captions.notice(heading, notes)
 

@@ -54,9 +54,12 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
             if slot in marked:
                 return _Box(call_label(call) if len(marked) < 3 else call.op, "here", hover)
             return _Box(call.op, "", hover)
-        if slot in marked and rank in waiting.parties(first[slot]):
+        if rank not in waiting.parties(first[slot]):
+            return _Box()
+        if slot in marked:
             return _Box("no call", "missing")
-        return _Box()
+        # A rank's latest records die with it.
+        return _Box("?", "", "not recorded") if result._endings[rank] == "died" else _Box()
 
     boxes = {rank: tuple(box(rank, slot) for slot in slots) for rank in result._endings}
     grouped = alike({rank: (boxes[rank], ending) for rank, ending in result._endings.items()})

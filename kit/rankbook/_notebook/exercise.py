@@ -72,7 +72,7 @@ def _built_in(lab: Lab, name: str) -> str:
     return spelled
 
 
-def _rules(inputs: Any, expected: Any, forbid: str | Iterable[str], *limits: Limit) -> bytes:
+def _rules(inputs: Any, expected: Any, forbid: str | Iterable[str], *limits: Limit) -> _wire.Packed:
     if not (callable(inputs) and callable(expected)):
         raise TypeError(
             "An exercise of your own needs two functions: inputs(rank, world_size), which lists a "
@@ -90,7 +90,7 @@ def _rules(inputs: Any, expected: Any, forbid: str | Iterable[str], *limits: Lim
     return _pickled(rules, "The exercise")
 
 
-def _pickled(value: Any, what: str) -> bytes:
+def _pickled(value: Any, what: str) -> _wire.Packed:
     try:
         return _wire.dumps(value)
     except Exception as error:
