@@ -109,7 +109,7 @@ def test_functions_classes_and_instances_can_be_pushed(kernel):
     kernel.ok("lab['total'], lab['Net'], lab['net'] = total, Net, Net()")
     code = "%px total(1), net(2).item(), Net()(3).item(), isinstance(net, Net)"
     assert kernel.ok(code) == "[ranks 0–2] (60, 20.0, 30.0, True)\n"
-    assert "a notebook cell, line 3: def helper" in kernel.error("%px net(None) + helper")
+    assert "a notebook cell, line 12: def forward" in kernel.error("%px net(None)")
 
 
 def test_a_hang_comes_with_a_grid_in_which_text_stays_text(kernel):

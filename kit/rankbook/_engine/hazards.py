@@ -65,7 +65,8 @@ class Hazards(Observer):
                 "`[torch.empty_like(t) for _ in range(n)]`.",
             )
         if call.device == "cpu":
-            for tensor in flight.inputs + flight.outputs:
+            in_place = flight.inputs is flight.outputs
+            for tensor in flight.inputs if in_place else flight.inputs + flight.outputs:
                 if buffers.layout(tensor) != "":
                     self._check_layout(flight)
                     break

@@ -259,7 +259,9 @@ def _largest_table(result: CellResult) -> list[str]:
         return []
     rows = [("Largest live tensors", "size", "holds", "on")] + [
         (
-            shorten(tensor.name or line_label(tensor.file, tensor.line, result._file) or "unnamed", 48),
+            shorten(
+                tensor.name or line_label(tensor.file, tensor.line, result._file) or "unnamed", 48
+            ),
             bytes_label(tensor.nbytes),
             shorten(_contents(tensor), 40),
             shorten(ranks_label(holders[tensor]), 18),

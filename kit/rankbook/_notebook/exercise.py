@@ -99,7 +99,7 @@ def _pickled(value: Any, what: str) -> _wire.Packed:
         ) from None
 
 
-def _locate(lab: Lab, answer: Any, notes: list[str]) -> str | bytes:
+def _locate(lab: Lab, answer: Any, notes: list[str]) -> str | _wire.Packed:
     """A name on the ranks, or a function of the notebook's, pickled."""
     if not isinstance(answer, str):
         if not callable(answer):
@@ -118,7 +118,7 @@ def _locate(lab: Lab, answer: Any, notes: list[str]) -> str | bytes:
     return answer
 
 
-def _check(lab: Lab, name: str, answer: Any, rules: bytes | None) -> Verdict:
+def _check(lab: Lab, name: str, answer: Any, rules: _wire.Packed | None) -> Verdict:
     verdict = Verdict(name)
     facts = lab._call("exercise:prepare", name, _locate(lab, answer, verdict._notes), rules)
     first = facts[0]

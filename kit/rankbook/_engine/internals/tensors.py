@@ -27,6 +27,10 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def as_given(tensor: torch.Tensor) -> torch.Tensor:
     """Undo the `view_as_real` with which torch.distributed passes on a complex tensor."""
     base = tensor._base
