@@ -15,7 +15,7 @@ from rankbook._records import Call, Channel
 # Small tensors are always checked. Larger ones are until a channel has carried BUDGET bytes in
 # the cell, and then at every STRIDE-th call. Every member decides alike, as no clock is involved.
 SMALL = 1 << 16
-BUDGET = 1 << 28
+BUDGET = 1 << 26
 STRIDE = 13
 # An accelerator's answers are read when the cell ends, so that no loop is made to synchronise.
 MAX_DEFERRED = 4096

@@ -30,7 +30,7 @@ def controller(spec: dict[str, Any]) -> None:
             "--IPController.registration_timeout=600",
             # The hub unregisters an engine for good when it misses beats, as a busy one does.
             # The helper reports deaths instead.
-            "--HeartMonitor.period=500",
+            "--HeartMonitor.period=1500",
             f"--HeartMonitor.max_heartmonitor_misses={2**62}",
         ]
     )
