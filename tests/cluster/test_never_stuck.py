@@ -25,6 +25,7 @@ HANGS = {
         "recv(float32[1], src=0)",
     ),
     "a recv from any source": ("if rank == 0: dist.recv(torch.ones(1))", (0,), "src=any"),
+    "an irecv from any source": ("if rank == 0: dist.irecv(torch.ones(1)).wait()", (0,), "src=any"),
     "a member skips new_group": ("if rank: dist.new_group([0, 1])", (0,), "new_group"),
     "an outsider skips new_group": ("if rank < 2: dist.new_group([0, 1])", (2,), "member or not"),
     "a wait on an async call": (
@@ -108,6 +109,14 @@ def test_mismatch(labs, differs):
     finding = fails(labs(3), setup + code, "mismatch")
     assert (finding.ranks, finding.line) == (ranks, 2)
     assert f"differ in {differs}" in finding.message
+
+
+def test_a_message_too_large_for_a_recv_from_any_source(labs):
+    code = (
+        "dist.send(torch.ones(4 * rank), 0) if rank else [dist.recv(x) for x in torch.ones(2, 4)]"
+    )
+    assert fails(labs(3), code, "mismatch").ranks == (0, 2)
+    passes(labs(3), code.replace("(2, 4)", "(2, 8)"))
 
 
 def test_the_odd_rank_may_be_the_first_to_call(labs):

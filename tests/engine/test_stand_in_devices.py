@@ -18,10 +18,10 @@ import torch
 from rankbook._devices import BACKENDS, DEVICE_TYPES, Machine, choose
 from rankbook._diagnose import waiting
 from rankbook._engine import clock, services
+from rankbook._engine.flight import Flight, Stopped
 from rankbook._engine.memory import Sampler
 from rankbook._engine.timing import DeviceClock
 from rankbook._engine.tracker import Tracker
-from rankbook._engine.watcher import Flight, Stopped
 from rankbook._protocol import State
 from rankbook._records import Call, Channel, Slot
 

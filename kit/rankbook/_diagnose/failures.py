@@ -130,7 +130,7 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         how = f"exited with code {death.code}"
     last = [call for rank in ranks if rank in scene.states for call in scene.states[rank].recent]
     if death.code == -signal.SIGABRT and any(c.op == "recv" and c.peer is None for c in last):
-        hint = "gloo aborts when a recv from any source gets a message larger than its buffer."
+        hint = "gloo aborts when an irecv from any source gets a message larger than its buffer."
     lines = [f"Crash of {ranks_label(ranks)}: {how}."]
     if death.stack:
         lines.append("  last seen at" if death.stale else "  the last line of Python was")

@@ -29,6 +29,7 @@ from tornado.ioloop import IOLoop
 
 from rankbook._engine import clock, errors, internals, stacks, whereabouts
 from rankbook._engine.debugger import Console
+from rankbook._engine.flight import Stopped
 from rankbook._engine.frames import Frames
 from rankbook._engine.groups import Groups
 from rankbook._engine.hazards import Hazards
@@ -39,7 +40,7 @@ from rankbook._engine.nonfinite import Nonfinites
 from rankbook._engine.output import Capture
 from rankbook._engine.reloading import LocalModules
 from rankbook._engine.timing import DeviceClock
-from rankbook._engine.watcher import Stopped, Watcher
+from rankbook._engine.watcher import Watcher
 from rankbook._protocol import Group, Job, Outcome, Raised, State, Vitals
 from rankbook._records import Channel, Slot
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from rankbook._engine import stacks
+from rankbook._engine.flight import Flight, Observer
 from rankbook._engine.internals import tensors
 from rankbook._engine.snapshots import dtype_name, snapshots
-from rankbook._engine.watcher import Flight, Observer
 from rankbook._records import Buffer, Call
 from rankbook._text import tensor_label
 

@@ -9,7 +9,7 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
-from rankbook._engine.watcher import Stopped
+from rankbook._engine.flight import Stopped
 from rankbook._protocol import Prompt
 
 

@@ -6,7 +6,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from rankbook._engine import stacks
-from rankbook._engine.watcher import Flight, Observer
+from rankbook._engine.flight import Flight, Observer
 
 _ABSENT = object()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from rankbook._engine.board import Board
-from rankbook._records import Call
+from rankbook._records import Call, Slot
 
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
 # more calls than this goes unchecked.
@@ -23,7 +23,11 @@ _NOBODY = "-1:0||"
 
 @lru_cache(maxsize=1024)
 def _short(text: str) -> str:
-    return text and hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+    return text if len(text) <= 40 else hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def _is_later(stamp: str, other: str) -> bool:
+    return [*map(int, stamp.split(":"))] > [*map(int, other.split(":"))]
 
 
 class Guard:
@@ -38,7 +42,7 @@ class Guard:
 
     def claim(self, call: Call, layout: str = "") -> bool | None:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
-        key, stamp = self._address(call)
+        key, stamp = self._address(call._slot)
         signature, layout = _short(call._signature), _short(layout)
         if first := self._write(self.swap, key, stamp, f"{stamp}|{signature}|{layout}"):
             _, their_signature, their_layout = first.split("|")
@@ -64,7 +68,7 @@ class Guard:
             theirs = expected.partition("|")[0]
             if theirs == stamp:
                 return expected
-            if [*map(int, theirs.split(":"))] > [*map(int, stamp.split(":"))]:
+            if _is_later(theirs, stamp):
                 return ""
 
     def _splits_agree(self, call: Call, key: str, stamp: str) -> bool:
@@ -85,9 +89,17 @@ class Guard:
                 break
         return True
 
+    def peek(self, slot: Slot) -> str | None:
+        """A message's signature if its slot has been claimed, or '' if that is long past."""
+        key, stamp = self._address(slot)
+        theirs, signature, _ = self.swap(key, "", _NOBODY).decode().split("|")
+        if theirs == stamp:
+            return signature
+        return "" if _is_later(theirs, stamp) else None
+
     def withdraw(self, call: Call) -> None:
         """The call failed on its own arguments, so its slot is free again."""
-        key, stamp = self._address(call)
+        key, stamp = self._address(call._slot)
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
         if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}|"):
             self.swap(key, self.seen.pop(key), _NOBODY)
@@ -96,10 +108,10 @@ class Guard:
 
     def _is_withdrawn(self, call: Call) -> bool:
         """A peer made this very call, saw it fail and went on. Let it fail here too."""
-        key, stamp = self._address(call)
+        key, stamp = self._address(call._slot)
         key = f"{key}/withdrawn/{call._signature}"
         return self.store.check([key]) and self.store.get(key).decode() == stamp
 
-    def _address(self, call: Call) -> tuple[str, str]:
-        (group, src, dst, tag), number = call._slot
+    def _address(self, slot: Slot) -> tuple[str, str]:
+        (group, src, dst, tag), number = slot
         return f"{group}/{src}/{dst}/{tag}/{number % RING}", f"{self.epoch}:{number}"

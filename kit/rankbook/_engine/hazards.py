@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 
 from rankbook._engine import buffers, stacks
+from rankbook._engine.flight import Flight, Observer
 from rankbook._engine.internals import tensors
-from rankbook._engine.watcher import Flight, Observer, Watcher
+from rankbook._engine.watcher import Watcher
 from rankbook._protocol import Notice
 from rankbook._records import Call, Kind
 

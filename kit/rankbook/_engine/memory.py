@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from rankbook._engine import clock
+from rankbook._engine.flight import Flight, Observer
 from rankbook._engine.internals import tensors
 from rankbook._engine.tracker import Tracker
-from rankbook._engine.watcher import Flight, Observer
 from rankbook._records import MemorySample
 
 MAX_SAMPLES = 2000

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from rankbook._engine.flight import Flight, Observer
 from rankbook._engine.internals import tensors
-from rankbook._engine.watcher import Flight, Observer
 from rankbook._protocol import Nonfinite
 from rankbook._records import Call, Channel
 

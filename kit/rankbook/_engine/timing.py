@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from rankbook._engine import clock
-from rankbook._engine.watcher import MAX_CALLS, Flight, Observer, Stopped, Watcher
+from rankbook._engine.flight import Flight, Observer, Stopped
+from rankbook._engine.watcher import MAX_CALLS, Watcher
 from rankbook._records import Call, Channel
 
 

@@ -4,8 +4,6 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +12,13 @@ import torch
 import torch.distributed as dist
 
 from rankbook._devices import Backend
-from rankbook._engine import clock, errors, stacks
+from rankbook._engine import any_source, clock, errors, stacks
 from rankbook._engine.describe import describe
+from rankbook._engine.flight import Flight, Observer, Stopped
 from rankbook._engine.groups import Groups, Known
 from rankbook._engine.guard import Guard
 from rankbook._engine.internals import dispatcher, tensors, world
-from rankbook._engine.internals.dispatcher import Request, Tensors
+from rankbook._engine.internals.dispatcher import Request
 from rankbook._protocol import Group
 from rankbook._records import Call, Channel, Slot
 
@@ -28,47 +27,6 @@ Result = TypeVar("Result")
 MAX_CALLS = 10_000
 # A wait with a timeout this short will end by itself, and the program may have plans for that.
 SHORT_TIMEOUT = 10.0
-
-
-class Stopped(KeyboardInterrupt):
-    """The notebook has stopped the cell."""
-
-
-@dataclass(slots=True, eq=False)
-class Flight:
-    """A call from its start until its end is known."""
-
-    call: Call
-    inputs: Tensors
-    outputs: Tensors
-    backend: Backend | None = None
-    direct: bool = False
-    listed: bool = False
-    blocking: bool = False
-    # The user's code goes on while the call is under way.
-    left_open: bool = False
-    work: dist.Work | None = None
-    has_future: bool = False
-    # The order of dimensions in memory, and whether the first member to call has another.
-    layout: str = ""
-    layouts_differ: bool = False
-    notes: dict[str, Any] = field(default_factory=dict)
-
-
-class Observer:
-    """Told of each stage of a call, possibly on a backend's thread."""
-
-    def starting(self, flight: Flight) -> None:
-        """The peers are about to be consulted; the inputs are untouched."""
-
-    def issued(self, flight: Flight) -> None:
-        """The transport has the call."""
-
-    def ended(self, flight: Flight) -> None:
-        """The outputs hold the result."""
-
-    def released(self, flight: Flight) -> None:
-        """The program has waited for the call."""
 
 
 class Watcher:
@@ -184,6 +142,7 @@ class Watcher:
             flight = Flight(call, request.inputs, request.outputs, backend, origin.direct)
             flight.listed = request.operator.listed
             flight.blocking = not request.get("async_op", not request.operator.monitored)
+            flight.awaited = origin.awaited
             flight.left_open = origin.direct and not (flight.blocking or origin.awaited)
             self._fly(request, flight, known)
 
@@ -206,6 +165,8 @@ class Watcher:
             )
         self._tell("starting", flight)
         flight.layouts_differ = self._enter(call, channel, flight.layout, check)
+        if channel.dst is not None and channel.src is None and flight.awaited:
+            self._screen(flight)
         held = [*flight.inputs, *flight.outputs] if self.prompt_release else None
         uses = tensors.uses(held) if held else 0
         actual = known.actual or request.group
@@ -234,10 +195,25 @@ class Watcher:
         if call.op not in ("send", "recv"):
             flight.has_future = dispatcher.when_done(work, lambda ok: self._on_done(flight, ok))
 
+    def _screen(self, flight: Flight) -> None:
+        """Keep a blocking receive from any source away from a message that would abort gloo."""
+        call = flight.call
+        channel = call._slot.channel
+        if self.counts[channel] > 1:
+            return
+        args = call, self.guard, self.counts, self.stopping
+        if (sender := self.block(flight, None, any_source.await_sender, *args)) is not None:
+            self._unrecord(call)
+            call.peer = sender
+            self._enter(call, channel._replace(src=sender))
+
     def _refused(self, call: Call, error: Exception) -> None:
         """The call never started: its arguments were wrong, or a peer is gone."""
         self.broken = self.broken or errors.is_transport_error(error)
         self.guard.withdraw(call)
+        self._unrecord(call)
+
+    def _unrecord(self, call: Call) -> None:
         self.counts[call._slot.channel] -= 1
         if self.calls and self.calls[-1] is call:
             self.calls.pop()
@@ -286,11 +262,11 @@ class Watcher:
         if flight is None:
             return wait()
         call = flight.call
-        any_source = call.op == "recv" and call.peer is None
+        from_any = call.op == "recv" and call.peer is None
         result = self.block(
-            flight, timeout, partial(_on_spare_thread, wait) if any_source else wait
+            flight, timeout, partial(any_source.on_spare_thread, wait) if from_any else wait
         )
-        if any_source:
+        if from_any:
             self.counts[call._slot.channel] -= 1
             call.peer = call.members[dispatcher.source_rank(awaited)]
             channel = call._slot.channel._replace(src=call.peer)
@@ -343,17 +319,3 @@ class Watcher:
                 add, pause = 0, min(2 * pause, 0.05)
 
         self.block(Flight(call, [], []), None, wait, add)
-
-
-def _on_spare_thread(wait: Callable[[], Any]) -> Any:
-    """A receive from any source survives a cut, so the cell's thread must be able to leave it."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(wait())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result()

@@ -9,8 +9,9 @@ from types import FrameType
 import torch
 
 from rankbook._engine import stacks
+from rankbook._engine.flight import Flight
 from rankbook._engine.internals import tensors
-from rankbook._engine.watcher import Flight, Watcher
+from rankbook._engine.watcher import Watcher
 from rankbook._protocol import State
 from rankbook._records import Call, Channel, Slot
 
