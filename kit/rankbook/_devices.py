@@ -1,9 +1,12 @@
 """The one table of device types and backends, and the choice among them."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class DeviceType:
     visibility_variable: str = ""
     # The package that adds this device type to torch.
     package: str = ""
+    # Where torch keeps each library's version, and commands that print how devices are linked.
+    versions: dict[str, str] = field(default_factory=dict)
+    topology: tuple[str, ...] = ()
 
 
 BACKENDS = {
@@ -68,8 +74,25 @@ DEVICE_TYPES = {
     for device in (
         DeviceType("cpu", ("gloo",)),
         # ROCm builds of torch answer to these same names.
-        DeviceType("cuda", ("nccl", "gloo"), "CUDA_VISIBLE_DEVICES"),
-        DeviceType("xpu", ("xccl",), "ZE_AFFINITY_MASK"),
+        DeviceType(
+            "cuda",
+            ("nccl", "gloo"),
+            "CUDA_VISIBLE_DEVICES",
+            versions={
+                "CUDA": "version.cuda",
+                "ROCm": "version.hip",
+                "cuDNN": "backends.cudnn.version",
+                "NCCL": "cuda.nccl.version",
+            },
+            topology=("nvidia-smi topo -m", "rocm-smi --showtopo"),
+        ),
+        DeviceType(
+            "xpu",
+            ("xccl",),
+            "ZE_AFFINITY_MASK",
+            versions={"XPU": "version.xpu"},
+            topology=("xpu-smi topology -m",),
+        ),
         DeviceType("npu", ("hccl",), "ASCEND_RT_VISIBLE_DEVICES", package="torch_npu"),
     )
 }
@@ -96,6 +119,20 @@ class Plan(NamedTuple):
     # One torch device string per rank.
     devices: tuple[str, ...]
     note: str = ""
+
+
+def versions(torch: Any) -> dict[str, str]:
+    """Of torch, and of those libraries beneath it that this build has."""
+    found = {"torch": str(torch.__version__)}
+    for device in DEVICE_TYPES.values():
+        if device.package in sys.modules:
+            found[device.package] = str(getattr(sys.modules[device.package], "__version__", "?"))
+        for name, path in device.versions.items():
+            with contextlib.suppress(AttributeError, RuntimeError):
+                value = attrgetter(path)(torch)
+                if value := value() if callable(value) else value:
+                    found[name] = ".".join(map(str, value if isinstance(value, tuple) else [value]))
+    return found
 
 
 def options(machine: Machine) -> list[Option]:

@@ -76,6 +76,8 @@ INNOCENT = {
     "sharding a checkpoint": "from torch.distributed import tensor as t\n"
     "mesh = t.init_device_mesh('cpu', (2,))\n"
     "m = [t.distribute_tensor(torch.ones(900, 900), mesh, [t.Shard(0)]) for _ in range(30)]",
+    "calls fired and forgotten": "import time\nfor _ in range(60):\n"
+    "    dist.all_reduce(torch.ones(2**18), async_op=True); time.sleep(0.02)\ndist.barrier()",
     "a mask": "dist.broadcast(x * -torch.inf, 0)",
     "garbage about to be overwritten": "dist.broadcast(x * torch.nan if rank else x, 0)",
     "large halves whose sum is fine": "dist.all_reduce(torch.full((100,), 3e4).half())",

@@ -18,6 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankbook import _devices
@@ -26,7 +27,6 @@ from rankbook._engine import check_rank, services
 from rankbook._engine.check_judge import START_SECONDS, Judge
 from rankbook._engine.check_meeting import STAGE, Spec
 from rankbook._engine.check_steps import CheckError
-from rankbook._engine.internals.versions import versions
 
 
 class Machine:
@@ -171,4 +171,4 @@ def _probe(pipe: Any) -> None:
         services.probe({"folder": folder})
         machine = _devices.Machine(*json.loads(Path(folder, "probe.json").read_text()))
     own = {"rankbook": version("rankbook"), "Python": platform.python_version()}
-    pipe.send((own | versions(), machine))
+    pipe.send((own | _devices.versions(torch), machine))

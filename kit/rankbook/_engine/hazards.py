@@ -97,6 +97,10 @@ class Hazards(Observer):
         if not flight.left_open:
             return
         outputs = [] if call.op == "broadcast" and call.root == call.rank else flight.outputs
+        # A loop that fires calls and forgets them must not have its tensors kept by the kit.
+        for other in list(self.guarded)[:-4]:
+            if other.call.end is not None and _is_dropped(other):
+                self._unwatch(other)
         with self.lock:
             flight.notes["guarded"] = True
             self.guarded[flight] = []
@@ -202,8 +206,7 @@ class Hazards(Observer):
             call = flight.call
             if call.end is not None:
                 self._unwatch(flight)
-            # The flight, the watcher's table and getrefcount's argument hold three references.
-            elif not flight.has_future and sys.getrefcount(flight.work) <= 3:
+            elif not flight.has_future and _is_dropped(flight):
                 dropped.append(flight)
         for flight in dropped:
             message = flight.call.op in ("send", "recv") and flight.left_open
@@ -220,6 +223,11 @@ class Hazards(Observer):
             self.watcher.land(flight)
         notices, self.notices = list(self.notices), {}
         return notices
+
+
+def _is_dropped(flight: Flight) -> bool:
+    # The flight, the watcher's table and getrefcount's argument hold three references.
+    return sys.getrefcount(flight.work) <= 3
 
 
 def _written(call: Call) -> str:

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from rankbook._devices import Plan
+from rankbook._devices import DEVICE_TYPES, Plan, versions
 from rankbook._diagnose.scene import alike
 from rankbook._text import ranks_label
 
-TOPOLOGY = ("nvidia-smi topo -m", "rocm-smi --showtopo", "xpu-smi topology -m")
+TOPOLOGY = [command for device in DEVICE_TYPES.values() for command in device.topology]
 _VARIABLE = re.compile(r"([NH]?CCL|TORCH|GLOO|PYTORCH)_|OMP_NUM_THREADS|ZE_AFF|\w+_VISIBLE_DEVICES")
 
 
@@ -42,9 +42,7 @@ def look(device: str, thorough: bool) -> Place:
         "Python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
     }
-    facts |= {n: str(v) for n in ("cuda", "hip", "xpu") if (v := getattr(torch.version, n, None))}
-    if torch.distributed.is_nccl_available():
-        facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    facts |= versions(torch)
     if device != "cpu":
         # After an error on the device, its runtime may refuse even this.
         with contextlib.suppress(RuntimeError):
