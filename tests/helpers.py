@@ -17,7 +17,7 @@ def run(lab, code, **options):
 
 def passes(lab, code, **options):
     result = run(lab, code, **options)
-    assert [finding.message for finding in result.findings] == []
+    assert not result.findings, "\n".join(finding.message for finding in result.findings)
     return result
 
 

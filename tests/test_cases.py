@@ -20,6 +20,9 @@ def test_case(path, labs):
     header = dict(re.findall(r"^# (\w+): (.*)$", code, re.MULTILINE))
     size = int(header["world_size"])
     lab = labs(size)
+    if "use_local_synchronization" in code:
+        # torch needs the members to be in equally many groups, whatever other tests have left.
+        lab.run("dist.destroy_process_group()")
     lab.run("keepsake = rank + 100")
 
     result = lab.run(code, check=False, timeout=120)

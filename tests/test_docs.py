@@ -30,7 +30,12 @@ def kernel(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "sweep.md"))
+        for page in PAGES
+        if EXAMPLE.search(page.read_text())
+    ],
 )
 def test_examples(page, kernel):
     """An example may fail only if a `text` block after it has the message."""

@@ -16,6 +16,8 @@ PRIVATE = re.compile(
     r"|\b\d{1,3}(\.\d{1,3}){3}:\d"
 )
 
+# These start several sets of processes, or measure.
+LONG = ("07", "12", "13")
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 
@@ -35,7 +37,10 @@ def raised(cell):
     return any(output.output_type == "error" for output in cell.outputs)
 
 
-@each_lesson
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * (p.name[:2] in LONG)) for p in LESSONS],
+)
 def test_runs_as_it_was_saved(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")

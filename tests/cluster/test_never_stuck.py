@@ -97,7 +97,10 @@ MISMATCHES = {
         (2,),
     ),
     "size": ("dist.send(x, 1) if rank == 0 else rank == 1 and dist.recv(torch.ones(5), 0)", (0, 1)),
-    "splits": ("dist.all_to_all(parts, [x, x, torch.ones(1 + (rank == 0))])", (0, 2)),
+    "splits": (
+        "n = 2 - bool(rank); dist.all_to_all_single(x.repeat(3), x.repeat(2 + n), None, [1, 1, n])",
+        (0, 2),
+    ),
     "op": ("(dist.all_reduce(x, async_op=True) if rank else dist.barrier(async_op=True))", (0,)),
 }
 

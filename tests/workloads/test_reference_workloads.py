@@ -204,6 +204,8 @@ def test_training_goes_on_after_a_hang(device_labs, one_process_losses):
 
 def test_smoke_test_on_two_machines_of_two_ranks(labs, pxrun):
     arguments = 'rank % 2, main, "GLOO", 2, 2, rank // 2, "tcp://127.0.0.1:29514"'
+    # Other tests have given the shared ranks one seed.
+    passes(labs(4), "torch.manual_seed(rank);")
     result = pxrun(labs(4), f"{SCRIPTS / 'smoke.py'}:worker({arguments})")
     assert result.findings == []
     assert len({float(text) for text in result.stdout.values()}) == 4

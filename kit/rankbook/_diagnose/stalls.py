@@ -154,6 +154,13 @@ def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int])
             f"{ranks_label(unsent)}. Send it to them too, or use --noblock.",
             unsent,
         )
+    if any(
+        c.op == "new_group" and c.members == call.members and c.group != call.group for c in calls
+    ):
+        return (
+            "torch names such a group after how many groups the rank is already in, and these "
+            "ranks are in different numbers. Have every rank make it, in the ordinary way."
+        )
     if any(call.op == "new_group" for call in calls):
         return _NEW_GROUP
     messages = {c.op: c for c in calls if c.op in ("send", "recv")}

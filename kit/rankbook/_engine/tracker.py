@@ -68,6 +68,11 @@ class Tracker:
                     self._add(leaf, True)
 
     def _add(self, tensor: torch.Tensor, new: bool) -> None:
+        # A lazy parameter, a nested tensor and the like refuse to tell their shape or storage.
+        with contextlib.suppress(RuntimeError, ValueError):
+            self._count(tensor, new)
+
+    def _count(self, tensor: torch.Tensor, new: bool) -> None:
         if not tensors.has_storage(tensor) or tensor.device.type != self.device:
             return
         storage = tensor.untyped_storage()

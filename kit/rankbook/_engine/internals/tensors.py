@@ -97,6 +97,7 @@ def has_storage(tensor: torch.Tensor) -> bool:
     """False for sparse, meta and fake tensors, and for wrappers such as DTensor."""
     return (
         torch._C._has_storage(tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
         and not tensor.is_meta
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     )
