@@ -12,9 +12,12 @@ from queue import Queue
 
 import psutil
 import pytest
-from helpers import Kernel, alive, eventually
+from helpers import Kernel, alive, assert_healthy, eventually
+from ipyparallel.cluster.launcher import SlurmEngineSetLauncher
 
+import rankbook
 from rankbook._cluster import door
+from rankbook._protocol import Settings
 
 FIRST, SECOND = "10.213.0.1", "10.213.0.2"
 ALL_REDUCE = "%px x = torch.tensor(rank + 1); dist.all_reduce(x); x.item()"
@@ -202,8 +205,6 @@ def test_an_ssh_launcher(kernel, ssh_options, tmp_path):
     ("part", "answer"), [("torch", "number"), ("rankbook", "refused"), ("Python", "refused")]
 )
 def test_differing_versions_are_named(part, answer, monkeypatch):
-    from rankbook._protocol import Settings
-
     entrance = door.Door("127.0.0.1", Settings(2, None, None, 0, {}, True, (), (), machines=2))
     sent = []
     monkeypatch.setattr(entrance, "_send", lambda _, message: sent.append(message))
@@ -214,3 +215,20 @@ def test_differing_versions_are_named(part, answer, monkeypatch):
     assert answer in sent[0]
     assert f"has {part} 0.0" in entrance.notes[0]
     assert f"has {part} 0.0" in str(sent[0])
+
+
+def test_a_slurm_launcher_with_stand_in_commands(tmp_path, monkeypatch):
+    commands = {
+        "sbatch": f'sh "$1" > {tmp_path}/log 2>&1 &\necho "Submitted batch job 7"',
+        "srun": 'exec "$@"',
+        "scancel": f'echo "$1" > {tmp_path}/cancelled',
+    }
+    for name, body in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    launcher = SlurmEngineSetLauncher(work_dir=str(tmp_path))
+    with rankbook.Lab(2, machines=2, address="127.0.0.1", launcher=launcher, device="cpu") as lab:
+        assert_healthy(lab)
+    assert (tmp_path / "cancelled").read_text() == "7\n"
+    eventually(lambda: "The lab has ended" in (tmp_path / "log").read_text())

@@ -14,7 +14,7 @@ FAULTS = [
     ("hang", "if rank == 0: dist.barrier(pair)"),
     ("hang", "if rank != odd: model(x).sum().backward()"),
     ("mismatch", "dist.all_reduce(torch.ones(1 + (rank == odd)))"),
-    ("mismatch", "dist.new_group([0, 1 + (rank == odd)])"),
+    ("mismatch", "dist.new_group(list(range(3 + (rank == odd))))"),
     ("error", "1 / (rank - odd); dist.barrier()"),
     ("crash", "if rank == 3: os._exit(1)\ndist.barrier()"),
 ]
