@@ -74,7 +74,8 @@ def colours(figure):
 
 
 def words(figure):
-    return re.sub("<.*?>", "", " ".join([figure.layout.title.text, *figure.data[1].text]))
+    texts = figure.data[1].text if figure.data else [n.text for n in figure.layout.annotations]
+    return re.sub("<.*?>", "", " ".join([figure.layout.title.text, *texts]))
 
 
 def test_a_sum_shows_its_terms():
@@ -226,7 +227,7 @@ def test_nothing_overlaps(ranks, make, shape):
 @pytest.mark.parametrize(
     ("value", "text"),
     [
-        (1234567, "1234567"),
+        (11111111, "11111111"),
         (123456789, "1.23e8"),
         (48.0, "48"),
         (123.456, "123.5"),

@@ -56,6 +56,12 @@ def test_hover_gives_the_line_as_text():
     assert text == "all_reduce, line 1: dist.all_reduce(x)  # &lt;b&gt;&#36;a&#36;"
 
 
+@pytest.mark.parametrize(("calls", "dotted"), [(10, True), (200, False)])
+def test_calls_get_dots_unless_they_are_dense(calls, dotted):
+    drawn = curves(memory_figure(cell(calls=calls)))
+    assert any(drawn["rank 0 allocated"].marker.size) == ("collective" in drawn) == dotted
+
+
 def test_the_button_switches_to_call_numbers():
     figure = memory_figure(cell(calls=3))
     index = list(curves(figure)).index("rank 0 allocated")

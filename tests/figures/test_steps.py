@@ -1,6 +1,7 @@
 import pytest
 from helpers import passes, run
 
+from rankbook._figures.collective import collective_figure
 from rankbook._figures.sheet import UNKNOWN
 from rankbook._figures.steps import steps_figure
 from rankbook._figures.steps_schedule import schedule
@@ -103,6 +104,23 @@ def test_a_rank_sends_one_message_a_step_and_in_any_order_of_posting(labs):
             dist.send(x, 0)
     """
     assert routes(passes(labs(3), code, show=True)) == [[(0, 1)], [(0, 2)], [(2, 0)]]
+
+
+def test_show_keeps_a_message_apart_from_those_it_depends_on(labs):
+    code = """
+        x = torch.zeros(1, device=device)
+        if rank < 3:
+            dist.recv(x, rank + 1)
+        if rank > 0:
+            dist.send(x, rank - 1)
+        dist.all_reduce(x)
+        if rank in (2, 3):
+            (dist.send if rank == 2 else dist.recv)(x, 5 - rank)
+    """
+    figure = collective_figure(passes(labs(4), code, show=True).calls)
+    panels = [button.label.split(" ")[-1] for button in figure.layout.updatemenus[0].buttons]
+    assert panels == ["3→2", "2→1", "1→0", "SUM)", "2→3"]
+    assert figure.layout.title.text == "5 steps"
 
 
 def test_a_hang_is_drawn_as_far_as_it_got(labs):

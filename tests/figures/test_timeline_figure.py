@@ -81,6 +81,12 @@ def test_the_figure():
     assert "all_reduce 10 4.5 KiB 2.50 s 100.0 ms line 4" in " ".join(words(figure).split())
 
 
+def test_only_a_lane_with_overlapping_calls_is_split():
+    bars = {t.name: t for t in timeline_figure(cell([(0, 2), (0, 1)], [(1, 3), (2, 3)])).data}
+    assert [len(set(bars[f"rank {rank} transfer"].y)) for rank in (0, 1)] == [2, 1]
+    assert bars["rank 1 transfer"].width == 2 * bars["rank 0 transfer"].width
+
+
 def test_a_long_cell_is_bounded_and_says_so():
     result = steps(10_000, lambda i: [0, 0.01])
     result.dropped = 5

@@ -1,12 +1,18 @@
-"""Text set around a plot. Offsets are in pixels, so that a figure's height does not move it."""
+"""Text set around a plot.
+
+Functions take markup, in which a user's text has been through `escape`, unless they say otherwise.
+Offsets are in pixels, so that a figure's height does not move them.
+"""
 
 import html
+import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rankbook._figures.theme import MUTED, Figure, figure
+from rankbook._figures.theme import MUTED, Figure, figure, rank_colour
 
 LINE_HEIGHT = 15
+TEXT_COLUMNS = 115
 MONOSPACE = {"family": "ui-monospace, Menlo, Consolas, monospace", "size": 11}
 
 
@@ -19,13 +25,32 @@ def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def coloured(text: str, colour: str) -> str:
+    return f"<span style='color:{colour}'>{text}</span>" if text else ""
+
+
 def muted(text: str) -> str:
-    return f'<span style="color:{MUTED}">{text}</span>'
+    return coloured(text, MUTED)
 
 
-def title(text: str) -> dict[str, Any]:
+def bold(text: str) -> str:
+    return f"<b>{text}</b>" if text else ""
+
+
+def rank_key(rank: int) -> str:
+    return f"{coloured('■', rank_colour(rank))} rank {rank}"
+
+
+def wrap(text: str) -> list[str]:
+    """Plain text as lines that fit a figure."""
+    return [
+        escape(line) for line in textwrap.wrap(text, TEXT_COLUMNS, max_lines=4, placeholder="…")
+    ]
+
+
+def title(text: str, left: int = 12) -> dict[str, Any]:
     place = {"xref": "container", "x": 0, "yref": "container", "y": 1, "yanchor": "top"}
-    return {"text": text, "font": {"size": 15}, "pad": {"l": 12, "t": 14}, **place}
+    return {"text": text, "font": {"size": 15}, "pad": {"l": left, "t": 14}, **place}
 
 
 def caption(text: str, *, y: float, dy: int = 0, dx: int = 0, **style: Any) -> dict[str, Any]:
@@ -46,7 +71,7 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[st
         for row in rows
     ]
     header, *body = (escape(line.rstrip()) for line in lines)
-    return [f"<b>{header}</b>", *body]
+    return [bold(header), *body]
 
 
 def footer(lines: Sequence[str], *, dy: int, dx: int) -> dict[str, Any]:

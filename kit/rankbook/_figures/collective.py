@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-
+from rankbook._figures.captions import notice, wrap
 from rankbook._figures.collective_origin import Buffers, Origins
 from rankbook._figures.layout import Column, Entry, Index
 from rankbook._figures.numbers import full_number
-from rankbook._figures.sheet import MAX_CELLS, UNKNOWN, Panel, Sheet, message_figure, sheet_figure
+from rankbook._figures.panel import MAX_CELLS, Panel, add_panel
+from rankbook._figures.sheet import UNKNOWN, Sheet, sheet_figure
+from rankbook._figures.steps_schedule import is_message, rounds
 from rankbook._figures.theme import Figure, rank_colour
 from rankbook._ops import OPS
-from rankbook._records import Call, Slot
+from rankbook._records import Call
 from rankbook._text import call_label, group_label, line_label, plural
 
 # Up to this many calls stand one below another, where a saved picture shows them all.
@@ -28,46 +29,43 @@ def collective_figure(calls: list[Call], *, dim: int | None = None) -> Figure:
     """Draws all ranks' calls. With `dim`, lists of parts are drawn joined along it."""
     steps = _steps([call for call in calls if call.op != "new_group"])
     if not steps:
-        return message_figure("Nothing to draw", "The cell made no collective, send or recv.")
+        return notice("Nothing to draw", ["The cell made no collective, send or recv."])
+    noun = "step" if any(map(is_message, calls)) else "call"
+    title = plural(len(steps), noun)
     numbered = [(n, step) for n, step in enumerate(steps, 1) if _recorded(step)][:_MAX_CALLS]
     if not numbered:
-        return message_figure(
-            "Nothing to draw",
-            f"No tensors were recorded for {plural(len(steps), 'call')}. Run the cell with "
-            "%%px --show, which keeps those of each rank's first calls.",
+        reason = (
+            f"No tensors were recorded for {title}. Run the cell with %%px --show, which keeps "
+            "those of each rank's first calls."
         )
+        return notice("Nothing to draw", wrap(reason))
     budget = min(MAX_CELLS, max(_MIN_CELLS, _FIGURE_CELLS // len(numbered)))
-    title = plural(len(steps), "call")
 
     if len(numbered) <= _STACKED_CALLS:
         sheet = Sheet()
         for _, step in numbered:
             panel = _panel(step, dim)
-            sheet.add(panel, budget, heading=len(steps) > 1)
+            add_panel(sheet, panel, budget, heading=len(steps) > 1)
         if len(numbered) == 1 or sheet.height <= _STACKED_HEIGHT:
-            sheet.write(_left_out(len(numbered), len(steps)))
+            sheet.write(_left_out(len(numbered), len(steps), noun))
             return sheet_figure(title if len(steps) > 1 else panel.heading, {"": sheet})
 
     sheets: dict[str, Sheet] = {}
     for n, step in numbered:
         panel = _panel(step, dim)
         sheet = sheets[f"{n}. {panel.heading}"] = Sheet()
-        sheet.add(panel, budget)
+        add_panel(sheet, panel, budget)
         if sum(len(sheet.cells) for sheet in sheets.values()) > _FIGURE_CELLS:
             break
     for sheet in sheets.values():
-        sheet.write(_left_out(len(sheets), len(steps)))
+        sheet.write(_left_out(len(sheets), len(steps), noun))
     return sheet_figure(title, sheets)
 
 
-def _left_out(drawn: int, made: int) -> str:
+def _left_out(drawn: int, made: int, noun: str) -> str:
     if drawn == made:
         return ""
-    return f"Showing {drawn:,} of {made:,} calls. To see a later one, give it a cell of its own."
-
-
-def _is_message(call: Call) -> bool:
-    return call.op in ("send", "recv")
+    return f"Showing {drawn:,} of {made:,} {noun}s. To see a later one, give it a cell of its own."
 
 
 def _recorded(step: Step) -> bool:
@@ -75,42 +73,21 @@ def _recorded(step: Step) -> bool:
 
 
 def _steps(calls: list[Call]) -> list[Step]:
-    """Pairs the ranks' calls up, in program order.
-
-    Messages share a step for as long as no rank sends twice or receives twice in it, so that a
-    shift around a ring is one picture.
-    """
-    slots: dict[Slot, Step] = defaultdict(list)
-    order: dict[Slot, int] = {}
-    made: Counter[int] = Counter()
-    for call in calls:
-        made[call.rank] += 1
-        slots[call._slot].append(call)
-        order[call._slot] = max(order.get(call._slot, 0), made[call.rank])
-
-    steps: list[Step] = []
-    latest: dict[int, int] = {}
-    for slot in sorted(slots, key=order.__getitem__):
-        together = slots[slot]
-        at = len(steps)
-        if _is_message(together[0]):
-            ends = {(call.rank, call.op) for call in together}
-            for n in range(max(latest.get(call.rank, 0) for call in together), len(steps)):
-                if all(_is_message(c) and (c.rank, c.op) not in ends for c in steps[n]):
-                    at = n
-                    break
-        if at == len(steps):
-            steps.append([])
-        steps[at] += together
-        latest |= {call.rank: at for call in together}
+    """Each collective alone, and the messages of a step together, in program order."""
+    steps = []
+    for step in rounds(calls):
+        steps += [met for met in step if not is_message(met[0])]
+        if messages := [call for met in step for call in met if is_message(call)]:
+            steps.append(messages)
     return steps
 
 
 def _panel(step: Step, dim: int | None) -> Panel:
     first = min(step, key=lambda call: (call.rank, call.seq))
-    places = {line_label(c.file, c.line, c.file if c.file.startswith("<") else "") for c in step}
-    panel = Panel(call_label(first), [], place="   ·   ".join(sorted(places - {""})))
-    if _is_message(first):
+    lines = sorted({(call.file, call.line) for call in step if call.line})
+    places = [line_label(file, line, file if file.startswith("<") else "") for file, line in lines]
+    panel = Panel([], call_label(first), "   ·   ".join(places))
+    if is_message(first):
         routes = sorted({_route(call) for call in step}, key=lambda route: (len(route), route))
         panel.heading = f"send and recv: {', '.join(routes)}"
     elif first.group != "default":
@@ -119,7 +96,7 @@ def _panel(step: Step, dim: int | None) -> Panel:
         panel.columns = _barrier_columns(step)
         return panel
 
-    op = OPS.get("send/recv" if _is_message(first) else first.op)
+    op = OPS.get("send/recv" if is_message(first) else first.op)
     if op and first.root is not None:
         panel.roles[first.root] = op.root
     inputs = {call: Buffers(call.before, dim) for call in step}
@@ -139,7 +116,7 @@ def _panel(step: Step, dim: int | None) -> Panel:
             describe = Origins(op, call, outputs, senders).describe
             after[call.rank] = Entry(outputs.shown, describe, _output_note(call))
 
-    titles = ("sent", "received") if _is_message(first) else ("before", "after")
+    titles = ("sent", "received") if is_message(first) else ("before", "after")
     panel.columns = [Column(titles[0], before), Column(titles[1], after)]
     if in_flight:
         panel.columns.insert(1, Column("in flight: undefined", in_flight, undefined=True))

@@ -113,14 +113,13 @@ class Origins:
         how = self._call.reduce_op or ""
         hover = f"{head}<br>{escape(how) or 'made'} of {where}{ranks_label(ranks)}"
         if all(term is not None for term in terms):
-            sign, texts = (
-                _SIGNS.get(how, ", "),
-                [full_number(term) for _, term in _by(ranks, terms)],
-            )
+            # In rank order, which a group's members need not be.
+            ordered = sorted(zip(ranks, terms, strict=True))
+            sign, texts = _SIGNS.get(how, ", "), [full_number(term) for _, term in ordered]
             lines = [texts[n : n + _TERMS_PER_LINE] for n in range(0, len(texts), _TERMS_PER_LINE)]
             hover += "<br>" + f"{sign}<br>".join(sign.join(line) for line in lines)
             if how in ("MIN", "MAX"):
-                ranks = tuple(rank for rank, term in _by(ranks, terms) if _same(term, value))
+                ranks = tuple(rank for rank, term in ordered if _same(term, value))
         return rank_colour(ranks[0]) if len(ranks) == 1 else COMBINED, hover
 
     def _sources(self, op: Op, k: int, index: Index) -> list[tuple[int, str | None, Any]]:
@@ -148,11 +147,6 @@ class Origins:
             else:
                 sources.append((rank, None, None))
         return sources
-
-
-def _by(ranks: tuple[int, ...], terms: tuple[Any, ...]) -> list[tuple[int, Any]]:
-    """In rank order, which a group's members need not be."""
-    return sorted(zip(ranks, terms, strict=True))
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -1,13 +1,13 @@
 """Where a value differs across ranks, and by how much."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rankbook._comparison import Comparison, Difference, Gap
+from rankbook._diagnose.scene import alike
 from rankbook._figures import captions
 from rankbook._figures.captions import escape, muted, shorten
 from rankbook._figures.theme import Figure, figure
@@ -25,7 +25,7 @@ _Value = dict[int, Difference]
 
 def diff_figure(expression: str, results: Sequence[Comparison]) -> Figure:
     """Raises ValueError when no rank could evaluate the expression."""
-    failed = _alike((result.rank, result.error) for result in results if result.error)
+    failed = alike({result.rank: result.error for result in results if result.error})
     good = [result for result in results if not result.error]
     if not good:
         reasons = "; ".join(f"{ranks_label(ranks)}: {error}" for error, ranks in failed.items())
@@ -72,13 +72,6 @@ def diff_figure(expression: str, results: Sequence[Comparison]) -> Figure:
             captions.footer(lines, dy=-axis, dx=12 - left),
         ],
     )
-
-
-def _alike(pairs: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
-    groups = defaultdict(list)
-    for rank, text in pairs:
-        groups[text].append(rank)
-    return groups
 
 
 def _reference(value: _Value) -> tuple[int, ...]:
@@ -197,7 +190,7 @@ def _details(name: str, values: list[_Value]) -> list[str]:
     for value in values[: LINES_LISTED + 1]:
         reference = _reference(value)
         usual = value[reference[0]]
-        odd = _alike((r, _sentence(side)) for r, side in value.items() if r not in reference)
+        odd = alike({r: _sentence(side) for r, side in value.items() if r not in reference})
         entries = [
             (ranks, f"{text} (differs further on)" if text == _sentence(usual) else text)
             for text, ranks in odd.items()

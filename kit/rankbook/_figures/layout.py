@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
@@ -96,7 +96,7 @@ def corner(snapshot: Snapshot, cap: int) -> Index:
     return tuple(shape)
 
 
-def fit(columns: list[Column], budget: int) -> Layout:
+def fit(columns: Sequence[Column], budget: int) -> Layout:
     """The most informative layout with at most `budget` cells that is not too tall or wide."""
     ranks = sorted({rank for column in columns for rank in column.entries})
     for style in _styles(columns, budget):
@@ -108,7 +108,7 @@ def fit(columns: list[Column], budget: int) -> Layout:
     return layout
 
 
-def _styles(columns: list[Column], budget: int) -> Iterator[Style]:
+def _styles(columns: Sequence[Column], budget: int) -> Iterator[Style]:
     """Everything with numbers, then everything without, then ever smaller corners with numbers."""
     entries = [(entry, column) for column in columns for entry in column.entries.values()]
     every = [tensor for entry, _ in entries for tensor in entry.tensors]
@@ -137,7 +137,7 @@ def _styles(columns: list[Column], budget: int) -> Iterator[Style]:
             count //= 2
 
 
-def _arrange(columns: list[Column], ranks: list[int], style: Style) -> Layout:
+def _arrange(columns: Sequence[Column], ranks: list[int], style: Style) -> Layout:
     def boxes_within(column: Column, limit: int) -> dict[int, Box]:
         return {rank: _flow(entry, style, limit) for rank, entry in column.entries.items()}
 

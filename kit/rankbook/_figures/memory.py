@@ -17,6 +17,7 @@ from rankbook._text import bytes_label, line_label, ranks_label
 # Points for one curve: these are shared out among the ranks, within the two bounds.
 POINTS, MOST_POINTS, FEWEST_POINTS = 400, 120, 24
 LARGEST_LISTED = 6
+MOST_DOTS = 40
 _PANEL, _GAP, _LEFT, _TOP, _AXIS, _LEGEND_ROW = 125, 50, 64, 80, 60, 20
 
 
@@ -38,6 +39,9 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
     budget = min(max(POINTS // len(memory), FEWEST_POINTS), MOST_POINTS)
     height = max(len(panels) * (_PANEL + _GAP) - _GAP, _LEGEND_ROW * (min(len(memory), 16) + 1))
     pitch = (height + _GAP) / len(panels)
+    calls = 0 if by_iteration else max(samples[-1]._seq for samples in memory.values())
+    # More dots would only fray the curve.
+    dotted = 0 < calls <= MOST_DOTS
 
     curves: list[dict[str, Any]] = []
     points: list[list[MemorySample]] = []
@@ -59,7 +63,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
             curve = _curve(field, rank, list(memory), unit) | {"yaxis": f"y{axis}"}
             curve["y"] = (series[kept] / size).astype(np.float32)
             if field == "allocated" and not by_iteration:
-                _mark_calls(curve, points[-1], result._file)
+                _mark_calls(curve, points[-1], result._file, dotted)
             curves.append(curve)
         top = 1 - row * pitch / height
         layout[f"yaxis{axis}"] = {
@@ -75,8 +79,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
     by_time = [[float(f"{sample.time - origin:.4g}") for sample in kept] for kept in points]
     for curve, x in zip(curves, by_call if by_iteration else by_time, strict=True):
         curve["x"] = x
-    has_calls = not by_iteration and any(samples[-1]._seq for samples in memory.values())
-    if has_calls:
+    if calls:
         layout["updatemenus"] = [_axis_switch(by_time, by_call, height)]
 
     below = _largest_table(result)
@@ -88,7 +91,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
         notes.append(captions.footer(below, dy=-_AXIS, dx=12 - _LEFT))
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + (10 if below else 0)
     return figure(
-        curves + _legend(memory, marked=has_calls),
+        curves + _legend(memory, marked=dotted),
         title=captions.title("Memory by iteration" if by_iteration else "Memory"),
         height=_TOP + height + bottom,
         margin={"l": _LEFT, "r": 130, "t": _TOP, "b": bottom, "autoexpand": False},
@@ -150,7 +153,7 @@ def _curve(field: str, rank: int, ranks: Sequence[int], unit: str) -> dict[str, 
     width = 1.8 + above * {2: 2.8, 3: 2, 4: 1.6}.get(len(ranks), 0)
     line: dict[str, Any] = {"color": rank_colour(rank), "width": round(width, 1)}
     if field.startswith("max_"):
-        line["dash"] = "3px,5px"
+        line |= {"dash": "3px,5px", "width": 1.8}
     name = f"rank {rank} {field.replace('_', ' ')}"
     return {
         "type": "scatter",
@@ -163,13 +166,15 @@ def _curve(field: str, rank: int, ranks: Sequence[int], unit: str) -> dict[str, 
     }
 
 
-def _mark_calls(curve: dict[str, Any], samples: list[MemorySample], cell: str) -> None:
+def _mark_calls(
+    curve: dict[str, Any], samples: list[MemorySample], cell: str, dotted: bool
+) -> None:
     sites = [(sample._op, sample._file, sample._line) for sample in samples]
     labels = {
         (op, file, line): ", ".join(filter(None, [op, escape(line_label(file, line, cell))]))
         for op, file, line in set(sites)
     }
-    size = round(curve["line"]["width"] + (5 if len(samples) <= 40 else 2.5))
+    size = round(curve["line"]["width"] + 5) if dotted else 0
     curve["mode"] = "lines+markers"
     curve["marker"] = {
         "size": np.array([size if sample._op else 0 for sample in samples], np.uint8),

@@ -11,7 +11,7 @@ def short_number(value: complex) -> str:
     if isinstance(value, complex):
         imaginary = short_number(value.imag)
         return f"{short_number(value.real)}{'' if imaginary[0] == '-' else '+'}{imaginary}j"
-    if math.isfinite(value) and 1000 <= abs(value) < 1e7:
+    if math.isfinite(value) and 1000 <= abs(value) < 1e8:
         return str(round(value))
     digits = 4 if 10 <= abs(value) < 1000 else 3
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")

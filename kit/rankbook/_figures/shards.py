@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from itertools import pairwise, product
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from itertools import product
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
-from rankbook._figures.captions import escape, muted, shorten
-from rankbook._figures.layout import CHARACTER, COLUMN_GAP, LINE, MARGIN, WIDTH, Index
+from rankbook._figures.captions import escape, muted, rank_key, shorten
+from rankbook._figures.layout import CHARACTER, MARGIN, WIDTH, Index
 from rankbook._figures.numbers import full_number, short_number
-from rankbook._figures.sheet import COMBINED, NONFINITE, Sheet, sheet_figure
+from rankbook._figures.shards_grids import add_grids
+from rankbook._figures.sheet import COMBINED, NONFINITE, Cell, Sheet, sheet_figure
 from rankbook._figures.tensor import curves_figure, tensor_figure
 from rankbook._figures.theme import INK, Figure, rank_colour, tint
 from rankbook._text import ranks_label, tensor_label
@@ -20,8 +21,6 @@ from rankbook._text import ranks_label, tensor_label
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_ROOM = WIDTH - 2 * MARGIN
-_GAP = 10
 _REDUCTIONS: dict[str, Any] = {
     "sum": np.sum,
     "avg": np.mean,
@@ -51,12 +50,6 @@ class ShardView(TypedDict):
     held: list[list[range]] | None
     # The elements that are both drawn and held.
     values: NDArray[Any] | None
-
-
-class _Cell(NamedTuple):
-    colour: str
-    text: str
-    hover: str
 
 
 def value_figure(name: str, views: dict[int, Any]) -> Figure:
@@ -108,9 +101,9 @@ def _add_mesh(sheet: Sheet, mesh: MeshView) -> None:
     for rank, at in _coordinates(mesh).items():
         hover = f"rank {rank}: {escape(_place(mesh, dict(enumerate(at))))}"
         text = f"rank {rank}" if sizes[-1] <= 12 else str(rank)
-        cells[at] = _Cell(tint(rank_colour(rank), 0.5), text, hover)
+        cells[at] = Cell(tint(rank_colour(rank), 0.5), text, hover)
     title = f"{', '.join(names[:-1])} down, {names[-1]} across" if names[1:] else ""
-    _add_grids(sheet, {title: cells}, tuple(tuple(range(size)) for size in sizes), sizes)
+    add_grids(sheet, {title: cells}, tuple(tuple(range(size)) for size in sizes), sizes)
     ranks = np.reshape(mesh["ranks"], sizes)
     for dim, name in enumerate(names if names[1:] else ()):
         groups = np.moveaxis(ranks, dim, -1).reshape(-1, sizes[dim]).tolist()
@@ -129,7 +122,7 @@ def _add_tensor(sheet: Sheet, label: str, views: dict[int, ShardView]) -> None:
 
     unsplit = [dim for dim, kind in enumerate(kinds) if kind != "shard"]
     partial = [dim for dim in unsplit if kinds[dim] != "copy"]
-    copies: dict[str, dict[Index, _Cell]] = defaultdict(dict)
+    copies: dict[str, dict[Index, Cell]] = defaultdict(dict)
     terms: dict[Index, list[Any]] = defaultdict(list)
     for rank, at in _coordinates(mesh).items():
         place = _place(mesh, {dim: at[dim] for dim in unsplit})
@@ -144,7 +137,7 @@ def _add_tensor(sheet: Sheet, label: str, views: dict[int, ShardView]) -> None:
                 with np.errstate(all="ignore"):
                     cell = _cell(label, index, _REDUCTIONS[op](values), COMBINED, "computed here")
                 copies[f"their {op}, computed here"][index] = cell
-    _add_grids(sheet, copies, drawn, shape)
+    add_grids(sheet, copies, drawn, shape)
     _add_key(sheet, views)
     if tuple(map(len, drawn)) != shape:
         excerpt = f"{list(map(len, drawn))} of {list(shape)}"
@@ -164,13 +157,13 @@ def _elements(view: ShardView) -> dict[Index, Any]:
     return dict(zip(product(*own), view["values"].flat, strict=True))
 
 
-def _cell(label: str, index: Index, value: Any, colour: str, source: str) -> _Cell:
+def _cell(label: str, index: Index, value: Any, colour: str, source: str) -> Cell:
     element = f"{label}{list(index) if index else ''}"
     colour = colour if colour == COMBINED else tint(colour, 0.5)
     if value is None:
-        return _Cell(colour, "", f"{element} has no data yet ({source})")
+        return Cell(colour, "", f"{element} has no data yet ({source})")
     hover = f"{element} = {full_number(value)} ({source})"
-    return _Cell(colour if np.isfinite(value) else NONFINITE, short_number(value.item()), hover)
+    return Cell(colour if np.isfinite(value) else NONFINITE, short_number(value.item()), hover)
 
 
 def _add_key(sheet: Sheet, views: dict[int, ShardView]) -> None:
@@ -186,61 +179,9 @@ def _add_key(sheet: Sheet, views: dict[int, ShardView]) -> None:
             texts[rank] = "holds nothing"
         else:
             texts[rank] = f"holds [{', '.join(map(along, held))}]" if held else "holds a scalar"
-    width = (max(map(len, texts.values())) + 12) * CHARACTER
-    across = max(1, _ROOM // width)
-    for n, (rank, text) in enumerate(texts.items()):
-        swatch = f"<span style='color:{rank_colour(rank)}'>■</span>"
-        x, y = MARGIN + n % across * width, sheet.height + n // across * 18
-        sheet.labels.append((x, y + LINE // 2, f"{swatch} rank {rank} {muted(text)}"))
-    sheet.height += math.ceil(len(texts) / across) * 18 + 4
-
-
-def _offsets(indices: list[Index], step: int) -> tuple[dict[Index, int], int]:
-    """Each row's or column's offset, and the total. A gap stands for what is left out."""
-    offsets = {indices[0]: 0}
-    for before, index in pairwise(indices):
-        adjacent = index == (*before[:-1], before[-1] + 1)
-        offsets[index] = offsets[before] + step + (0 if adjacent else _GAP)
-    return offsets, offsets[indices[-1]] + step
-
-
-def _add_grids(
-    sheet: Sheet, grids: dict[str, dict[Index, _Cell]], drawn: tuple[Index, ...], shape: Index
-) -> None:
-    """Titled grids side by side. The last dim runs across, and the others down."""
-    if not grids:
-        return
-    rows, columns = list(product(*drawn[:-1])), list(product(*drawn[-1:]))
-    row_names = {row: ",".join(map(str, row)) for row in rows}
-    indent = max(map(len, row_names.values())) * CHARACTER + (8 if drawn[1:] else 0)
-    longest = max(2, *(len(cell.text) for grid in grids.values() for cell in grid.values()))
-    wanted = longest * CHARACTER + 11
-    step = max(3, min(wanted, (_ROOM - indent - _GAP - _offsets(columns, 0)[1]) // len(columns)))
-    (lefts, width), (tops, height) = _offsets(columns, step), _offsets(rows, LINE)
-    titles = [shorten(title, 60) for title in grids]
-    pitch = max(indent + width, *(len(title) * CHARACTER for title in titles)) + COLUMN_GAP
-    across = max(1, (_ROOM + COLUMN_GAP) // pitch)
-    header = (LINE if any(titles) else 4) + (18 if drawn else 0)
-
-    def label(x: int, top: int, text: str) -> None:
-        sheet.labels.append((x, top + LINE // 2, text))
-
-    for n, grid in enumerate(grids.values()):
-        left = MARGIN + n % across * pitch
-        top = sheet.height + 2 + n // across * (header + height + 8) + header
-        label(left, top - header, f"<b>{escape(titles[n])}</b>")
-        for row, name in row_names.items():
-            label(left, top + tops[row], muted(name))
-            if drawn and drawn[-1][-1] < shape[-1] - 1:
-                label(left + indent + width + 2, top + tops[row], muted("…"))
-        free = 0
-        for column, x in lefts.items():
-            if column and x >= free:
-                label(left + indent + x, top - 19, muted(str(column[0])))
-                free = x + (len(str(column[0])) + 1) * CHARACTER
-        for index, (colour, text, hover) in grid.items():
-            x, y = left + indent + lefts[index[-1:]] + step // 2 - 1, top + tops[index[:-1]] + 1
-            sheet.cells.append((x, y, step - 2, LINE - 2, colour, text * (step == wanted), hover))
-    sheet.height += math.ceil(len(grids) / across) * (header + height + 8)
-    if step < wanted:
-        sheet.write("Too many numbers to print; hover to read.")
+    width = (max(map(len, texts.values())) + 9) * CHARACTER
+    across = max(1, (WIDTH - 2 * MARGIN) // width)
+    keys = [f"{rank_key(rank)} {muted(text)}" for rank, text in texts.items()]
+    for first in range(0, len(keys), across):
+        sheet.line(*((MARGIN + n * width, key) for n, key in enumerate(keys[first:][:across])))
+    sheet.height += 4

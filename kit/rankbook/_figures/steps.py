@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from rankbook._figures.captions import escape, muted, shorten
+from rankbook._figures.captions import bold, escape, muted, notice, rank_key, shorten, wrap
 from rankbook._figures.layout import CHARACTER, LINE, MARGIN, ROW_GAP, WIDTH
 from rankbook._figures.numbers import short_number
-from rankbook._figures.sheet import UNKNOWN, Sheet, message_figure, sheet_figure
-from rankbook._figures.steps_schedule import Message, buffer_names, formulas, schedule
+from rankbook._figures.sheet import UNKNOWN, Cell, Sheet, Trace, restyles, sheet_figure, transposed
+from rankbook._figures.steps_costs import add_costs
+from rankbook._figures.steps_schedule import Message, is_message, schedule
 from rankbook._figures.theme import GRID, INK, MUTED, Figure, rank_colour, tint
 from rankbook._records import Buffer, Call, CellResult
 from rankbook._text import bytes_label, plural
@@ -20,7 +21,7 @@ _LEFT = MARGIN + 72
 _ARROWS = 130
 _ROOM = (WIDTH - _LEFT - _ARROWS - MARGIN) // 2
 _TOP = 30
-_SLIDER = 76
+_SLIDER = 82
 
 
 class _Row(NamedTuple):
@@ -42,22 +43,26 @@ class _Grid(NamedTuple):
 
     @property
     def right(self) -> int:
-        return _LEFT + max(self.across * self.cell, 140) + _ARROWS
+        return _LEFT + max(self.across * self.cell, 112) + _ARROWS
 
     def top(self, rank: int) -> int:
         return _TOP + self.ranks.index(rank) * (self.row + ROW_GAP + 4)
+
+    def text(self, rank: int) -> int:
+        """The top of a line of text in the middle of the rank's row."""
+        return self.top(rank) + (self.row - LINE) // 2
 
 
 def steps_figure(result: CellResult, name: str | None = None) -> Figure:
     """`name` is the variable to draw, in place of the one that the messages seem to work on."""
     steps = schedule(result.calls)
     if not steps:
-        return message_figure(
-            "No steps to draw",
+        reason = (
             "The cell made no send or recv. The messages inside torch's own collectives cannot be "
-            "seen: try one from rankbook.algorithms.",
+            "seen: try one from rankbook.algorithms."
         )
-    names = buffer_names(result.calls)
+        return notice("No steps to draw", wrap(reason))
+    names = _buffer_names(result.calls)
     if name is not None and (name := str(name).strip()) not in names:
         known = f"Choose from {', '.join(names)}." if names else "Use --show without --memory."
         raise ValueError(f"No tensor called {name!r} was seen around a send or recv. {known}")
@@ -75,7 +80,7 @@ def steps_figure(result: CellResult, name: str | None = None) -> Figure:
     footer.height = grid.top(ranks[-1]) + grid.row + 12
     for note in _notes(result, largest, len(sheets), len(steps)):
         footer.write(note)
-    _costs(footer, steps, len(ranks), largest)
+    add_costs(footer, steps, len(ranks), largest)
     title = f"{plural(len(steps), 'step')}, {plural(sum(map(len, steps)), 'message')}"
     traces = [
         [*sheet.traces(), _arrows(grid, step)] for sheet, step in zip(sheets, steps, strict=False)
@@ -93,6 +98,22 @@ def steps_figure(result: CellResult, name: str | None = None) -> Figure:
         layout.update(sliders=[_slider(traces)], height=layout.height + _SLIDER)
         layout.margin.t += _SLIDER
     return figure
+
+
+def _buffer_names(calls: list[Call]) -> list[str]:
+    """The likeliest first: one that changes, then the largest, then the first to be named."""
+    sizes: dict[str, int] = {}
+    first: dict[tuple[int, str], str] = {}
+    changed, carried = set(), set()
+    for call in calls:
+        for name, buffer in [*(call._buffers or {}).items(), *(call._buffers_later or {}).items()]:
+            sizes[name] = max(sizes.get(name, 0), buffer.size)
+            # As text, so that a NaN equals itself.
+            if first.setdefault((call.rank, name), str(buffer.values)) != str(buffer.values):
+                changed.add(name)
+            if any(buffer.in_message):
+                carried.add(name)
+    return sorted(sizes, key=lambda n: (n not in changed, n not in changed | carried, -sizes[n]))
 
 
 def _rows(steps: list[list[Message]], ranks: list[int], name: str) -> list[dict[int, _Row]]:
@@ -127,16 +148,14 @@ def _sheet(grid: _Grid, rows: dict[int, _Row], step: list[Message]) -> Sheet:
     sheet = Sheet()
     size = bytes_label(max(message.nbytes for message in step))
     sizes = f"{'up to ' * (len({message.nbytes for message in step}) > 1)}{size}"
-    sheet.labels += [
-        (_LEFT, 14, "<b>before the step</b>"),
-        (grid.right - _ARROWS + 12, 14, muted(f"{len(step)} × {sizes}")),
-        (grid.right, 14, "<b>after it</b>"),
-    ]
+    sheet.line(
+        (_LEFT, bold("before the step")),
+        (grid.right - _ARROWS + 12, muted(f"{len(step)} × {sizes}")),
+        (grid.right, bold("after it")),
+    )
     lost = {call.rank for message in step if not message.arrived for call in message.calls}
     for rank, (before, after, calls) in rows.items():
-        middle = grid.top(rank) + grid.row // 2
-        swatch = f"<span style='color:{rank_colour(rank)}'>■</span>"
-        sheet.labels.append((MARGIN, middle, f"{swatch} rank {rank}"))
+        sheet.label(MARGIN, grid.text(rank), rank_key(rank))
         sent, written = (_carried(grid.name, calls, op) for op in ("send", "recv"))
         if before and after and before.positions == after.positions:
             changes = zip(after.positions, before.values, after.values, strict=True)
@@ -144,7 +163,7 @@ def _sheet(grid: _Grid, rows: dict[int, _Row], step: list[Message]) -> Sheet:
         sender = next((c.peer for c in calls if c.op == "recv" and c.peer is not None), rank)
         _draw(sheet, grid, rank, _LEFT, before, dict.fromkeys(sent, rank))
         if rank in lost:
-            sheet.labels.append((grid.right, middle, "its message never arrived"))
+            sheet.label(grid.right, grid.text(rank), "its message never arrived")
         else:
             _draw(sheet, grid, rank, grid.right, after, dict.fromkeys(written, sender))
     return sheet
@@ -161,17 +180,17 @@ def _draw(
     if buffer is None or not buffer.size:
         absent = f"no {shorten(grid.name, 16)} here" if grid.name else "not recorded"
         text = "empty" if buffer else escape(absent)
-        sheet.labels.append((left, grid.top(rank) + grid.row // 2, muted(text)))
+        sheet.label(left, grid.text(rank), muted(text))
         return
     for n, (position, value) in enumerate(zip(buffer.positions, buffer.values, strict=True)):
-        x = left + n % grid.across * grid.cell + grid.cell // 2
-        y = grid.top(rank) + n // grid.across * LINE + 1
+        x = left + n % grid.across * grid.cell
+        y = grid.top(rank) + n // grid.across * LINE
         colour = tint(rank_colour(marks[position]), 0.5) if position in marks else UNKNOWN
-        hover = f"[{position}] = {value:.7g}"
-        sheet.cells.append((x, y, grid.cell - 2, LINE - 2, colour, short_number(value), hover))
+        cell = Cell(colour, short_number(value), f"[{position}] = {value:.7g}")
+        sheet.cell(x, y, grid.cell, LINE, cell)
 
 
-def _arrows(grid: _Grid, step: list[Message]) -> dict[str, Any]:
+def _arrows(grid: _Grid, step: list[Message]) -> Trace:
     points: list[tuple[Any, ...]] = []
     for message in step:
         if message.src is None or message.dst is None:
@@ -188,7 +207,7 @@ def _arrows(grid: _Grid, step: list[Message]) -> dict[str, Any]:
             (grid.right - 8, end, 13, colour, hover),
             (None, None, 0, colour, ""),
         ]
-    x, y, size, colours, hovers = ([point[n] for point in points] for n in range(5))
+    x, y, size, colours, hovers = transposed(points, 5)
     return {"x": x, "y": y, "hovertext": hovers, "marker": {"size": size, "color": colours}}
 
 
@@ -200,45 +219,20 @@ def _notes(result: CellResult, largest: Buffer | None, drawn: int, made: int) ->
         notes.append(f"Showing {len(largest.values)} evenly spaced elements of {largest.size:,}.")
     if drawn < made:
         notes.append(f"Showing the first {drawn:,} of {made:,} steps; all are counted.")
-    if others := sum(call.op not in ("send", "recv", "new_group") for call in result.calls):
+    if others := sum(not is_message(call) and call.op != "new_group" for call in result.calls):
         notes.append(f"Neither drawn nor counted: {plural(others, 'call')} of collectives.")
     if result.dropped:
         notes.append(f"Not counted: {plural(result.dropped, 'earlier call')}, no longer on record.")
     return notes
 
 
-def _costs(sheet: Sheet, steps: list[list[Message]], p: int, buffer: Buffer | None) -> None:
-    def row(*texts: str) -> None:
-        for x, text in zip((MARGIN, 390, 520), texts, strict=False):
-            sheet.labels.append((x, sheet.height + LINE // 2, text))
-        sheet.height += 18
-
-    path = sum(max(message.nbytes for message in step) for step in steps)
-    sheet.height += 10
-    row("", "<b>steps</b>", "<b>bytes on the critical path</b>")
-    row("<b>Counted in this run</b>", f"<b>{len(steps):,}</b>", f"<b>{path:,}</b>")
-    if buffer and p > 1:
-        row(muted(f"Formulas for an all_reduce of n = {buffer.nbytes:,} B, p = {p} ranks:"))
-        for name, *costs in formulas(p, buffer.nbytes):
-            row(*map(muted, (f"\N{EM SPACE}{name}", *costs)))
-
-
-def _slider(pages: list[list[dict[str, Any]]]) -> dict[str, Any]:
-    def attributes(trace: dict[str, Any]) -> dict[str, Any]:
-        marker = {f"marker.{key}": value for key, value in trace.get("marker", {}).items()}
-        return {key: value for key, value in trace.items() if key != "marker"} | marker
-
-    flat = [[attributes(trace) for trace in page] for page in pages]
-    keys = dict.fromkeys(key for trace in flat[0] for key in trace)
-    updates = [{key: [trace.get(key) for trace in page] for key in keys} for page in flat]
-    # What all steps share is left out, which halves a saved figure.
-    varying = [key for key in keys if any(update[key] != updates[0][key] for update in updates)]
+def _slider(pages: list[list[Trace]]) -> dict[str, Any]:
     return {
         "steps": [
-            {"label": str(n), "method": "restyle", "args": [{k: u[k] for k in varying}, [0, 1, 2]]}
-            for n, u in enumerate(updates, 1)
+            {"label": str(n), "method": "restyle", "args": [update, [0, 1, 2]]}
+            for n, update in enumerate(restyles(pages), 1)
         ],
-        "currentvalue": {"prefix": "step ", "font": {"color": INK, "size": 13}, "offset": 4},
+        "currentvalue": {"prefix": "step ", "font": {"color": INK, "size": 13}, "offset": 10},
         "x": MARGIN / WIDTH,
         "len": min(0.9, 0.2 + 0.06 * len(pages)),
         "y": 1,

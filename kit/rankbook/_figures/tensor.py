@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from rankbook._figures.captions import escape, shorten
+from rankbook._figures.captions import escape, shorten, title
 from rankbook._figures.collective_origin import Buffers
 from rankbook._figures.layout import Column, Entry, Index
 from rankbook._figures.numbers import full_number
-from rankbook._figures.sheet import Panel, Sheet, sheet_figure
+from rankbook._figures.panel import Panel, add_panel
+from rankbook._figures.sheet import Sheet, sheet_figure
 from rankbook._figures.theme import Figure, figure, rank_colour
 from rankbook._records import Snapshot
 
@@ -29,7 +30,7 @@ def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | None]) -> Fig
         return Entry(tensors, describe)
 
     sheet = Sheet()
-    sheet.add(Panel(name, [Column("", {r: entry(r, found) for r, found in snapshots.items()})]))
+    add_panel(sheet, Panel([Column("", {r: entry(r, found) for r, found in snapshots.items()})]))
     return sheet_figure(name, {"": sheet})
 
 
@@ -53,10 +54,10 @@ def curves_figure(name: str, series: dict[int, tuple[list[int], list[float]]]) -
     label = escape(shorten(name, 40))
     return figure(
         data,
-        title={"text": label, "font": {"size": 15}, "x": 0.02},
+        title=title(label),
         height=max(340, 110 + 20 * min(len(data), 16)),
         margin={"l": 64, "r": 16, "t": 48, "b": 48},
-        xaxis={"title": {"text": "index"}, "zeroline": False},
+        xaxis={"title": {"text": "index", "standoff": 6}, "zeroline": False},
         yaxis={"title": {"text": label}, "zeroline": False, "automargin": True},
         showlegend=True,
     )

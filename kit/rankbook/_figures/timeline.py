@@ -38,19 +38,19 @@ def timeline_figure(result: CellResult) -> Figure:
     unit, scale = ("s", 1) if last - origin >= 5 else ("ms", 1000)
     clock = _Clock(origin, scale, (last - drawn[0].call.start) * scale)
     ranks = sorted({*result._ranks, *(call.rank for call in result.calls)})
-    rows = min(max(span.row for span in drawn) + 1, _ROWS)
 
     bars: list[dict[str, Any]] = []
     for lane, rank in enumerate(ranks):
         if own := [span for span in drawn if span.call.rank == rank]:
-            bars += _lane(own, lane, rows, clock, result._file)
+            bars += _lane(own, lane, clock, result._file)
     key = {"type": "bar", "orientation": "h", "x": [None], "y": [None]}
     bars.append(key | {"name": "waiting for the last rank", "marker": _WAITING})
     bars.append(key | {"name": "transfer (in the rank's colour)", "marker": {"color": MUTED}})
 
     below = _summary(timed, result._file) + [muted(note) for note in _left_out(result, drawn)]
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + 10
-    height = len(ranks) * max(44 if len(ranks) <= 6 else 26, (26 if len(ranks) <= 6 else 10) * rows)
+    lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
+    height = len(ranks) * max(lane_height, row_height * _rows(drawn))
     return figure(
         bars,
         title=captions.title("Timeline"),
@@ -81,8 +81,12 @@ def timeline_figure(result: CellResult) -> Figure:
     )
 
 
-def _lane(own: list[Span], lane: int, rows: int, clock: _Clock, cell: str) -> list[dict[str, Any]]:
-    rank = own[0].call.rank
+def _rows(drawn: list[Span]) -> int:
+    return min(max(span.row for span in drawn) + 1, _ROWS)
+
+
+def _lane(own: list[Span], lane: int, clock: _Clock, cell: str) -> list[dict[str, Any]]:
+    rank, rows = own[0].call.rank, _rows(own)
     colour = rank_colour(rank)
     times = np.array([(span.call.start, span.ready, span.end) for span in own])
     start, ready, end = ((times - clock.origin) * clock.scale).T
