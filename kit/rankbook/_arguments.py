@@ -8,7 +8,8 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rankbook._cluster import limits, network
+from rankbook import _network
+from rankbook._cluster import limits
 from rankbook._cluster.helper import forks
 from rankbook._protocol import Settings
 from rankbook._records import FAILURES, Kind
@@ -59,7 +60,7 @@ def settings(
         kinds,
         _names(preload),
         machines,
-        network.own_address(address) if machines > 1 else network.LOOPBACK,
+        _network.own_address(address) if machines > 1 else _network.LOOPBACK,
         launcher,
         _number("RANKBOOK_IDLE_MINUTES", float),
     )

@@ -11,7 +11,8 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from rankbook._cluster import door, network
+from rankbook import _network
+from rankbook._cluster import door
 from rankbook._cluster.helper import Helper
 
 _ENDED = zmq.EVENT_DISCONNECTED
@@ -33,7 +34,7 @@ def run(args: Namespace) -> int:
     if len(key) != 32:
         raise SystemExit(f"Set {door.KEY_VARIABLE} to the 64 characters that the notebook printed.")
     try:
-        interface = network.interface_towards(host)
+        interface = _network.interface_towards(host)
     except OSError as error:
         raise SystemExit(f"There is no way to {host} from here: {error.strerror}.") from None
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankbook import _devices
-from rankbook._cluster import limits, network
+from rankbook import _devices, _network
+from rankbook._cluster import limits
 from rankbook._cluster.helper import Helper, place
 from rankbook._cluster.placement import Placement
 from rankbook._protocol import CELL_PREFIX, Death, Frame, Group, Job, Outcome, Settings
@@ -147,7 +147,7 @@ class Cluster:
             self.helper.send(command)
 
     def launch(self, ranks: Collection[int]) -> None:
-        here = {"cores": limits.cores(), "interface": network.interface_of(self.settings.address)}
+        here = {"cores": limits.cores(), "interface": _network.interface_of(self.settings.address)}
         for rank in ranks:
             number = self.placement.machine_of(rank)
             host = self.door.guests[number].about if self.door and number else here
