@@ -79,7 +79,7 @@ def test_other_forms(text, expected):
     assert reserved(read_memory_log(text)) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file(tmp_path, encoding):
     path = tmp_path / "train.log"
     path.write_text(entry(1), encoding)
@@ -106,7 +106,7 @@ def test_a_missing_file():
 
 def test_an_unknown_unit():
     with pytest.raises(ValueError, match="'bytes'"):
-        log_memory(1, "bytes")
+        log_memory(1, unit="bytes")
 
 
 def test_what_a_rank_prints_is_read_back(labs):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rankbook._figures.collective import collective_figure
 from rankbook._figures.sheet import UNKNOWN
-from rankbook._notebook.explorer_choice import DTYPES, INEXACT
+from rankbook._notebook.explorer.choice import DTYPES, INEXACT
 from rankbook._ops import OPS, Given, find_op
 
 COMBINE = {

@@ -8,8 +8,8 @@ from rankbook._records import Call, CellError, CellResult, Finding, MemorySample
 
 if TYPE_CHECKING:
     from rankbook._memory_log import log_memory, read_memory_log
-    from rankbook._notebook.exercise import check_exercise
-    from rankbook._notebook.explorer import explore
+    from rankbook._notebook.exercise.check import check_exercise
+    from rankbook._notebook.explorer.explore import explore
     from rankbook._sweep import Sweep
 
 __all__ = [
@@ -31,8 +31,8 @@ __all__ = [
 # These bring in ipywidgets or plotly, which a start should not wait for.
 _LAZY = {
     "Sweep": "_sweep",
-    "check_exercise": "_notebook.exercise",
-    "explore": "_notebook.explorer",
+    "check_exercise": "_notebook.exercise.check",
+    "explore": "_notebook.explorer.explore",
     "log_memory": "_memory_log",
     "read_memory_log": "_memory_log",
 }

@@ -1,17 +1,14 @@
 """The four-figure memory log: write it on a rank, and read it back with no cluster."""
 
-import importlib
-import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._diagnose.leak import find_leaks
-from rankbook._records import CellResult, MemorySample
+from rankbook._records import CellResult, Finding, MemorySample
 from rankbook._text import plural
 
 if TYPE_CHECKING:
@@ -45,13 +42,24 @@ _HEADING = re.compile(r"\W*(?:rank |stdout:)(\d+)\W*", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-def log_memory(iteration: int | None = None, unit: str = "MiB") -> None:
+class _Entry(NamedTuple):
+    """A memory line. `rank` is None if it names none."""
+
+    rank: int | None
+    iteration: int
+    sizes: tuple[int, int, int, int]
+
+
+def log_memory(iteration: int | None = None, *, unit: str = "MiB") -> None:
     """Print this rank's allocated and reserved memory and their peaks, in "MiB" or "GiB"."""
     units = {"mib": ("MiB", 2**20), "gib": ("GiB", 2**30)}
     if str(unit).lower() not in units:
         raise ValueError(f'unit must be "MiB" or "GiB", not {unit!r}.')
     unit, size = units[unit.lower()]
-    sample = importlib.import_module("rankbook._engine.memory").current()
+    # Reading a log needs no torch.
+    from rankbook._engine.memory import current
+
+    sample = current()
     figures = [
         f"{name}: {round(getattr(sample, name.replace(' ', '_')) / size, 6)}" for name in _FIGURES
     ]
@@ -60,20 +68,22 @@ def log_memory(iteration: int | None = None, unit: str = "MiB") -> None:
 
 
 @dataclass(eq=False, repr=False)
-class MemoryLog(CellResult):
+class MemoryLog:
     """A log's `memory` and `findings`. A sample's `time` is its iteration.
 
     `notes` says what was skipped or assumed in reading it.
     """
 
-    notes: list[str] = field(default_factory=list)
+    memory: dict[int, list[MemorySample]]
+    findings: list[Finding]
+    notes: list[str]
 
     @property
     def figure(self) -> "Figure":
         # Ranks import this module for `log_memory`, and need no plotly.
         from rankbook._figures.memory import memory_figure
 
-        return memory_figure(self, by_iteration=True)
+        return memory_figure(CellResult(memory=self.memory, _device="log"), by_iteration=True)
 
     def __repr__(self) -> str:
         lines = plural(sum(map(len, self.memory.values())), "memory line")
@@ -91,29 +101,28 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
 
     With `device_gib`, the size of one device, a leak's finding says when it would be full.
     """
-    unreadable: list[int] = []
-    entries = list(_entries(_text(log), unreadable))
+    entries, unreadable = _entries(_text(log))
     if not entries:
         found = f" Line {unreadable[0]} starts like one but breaks off." if unreadable else ""
         raise ValueError(f"The log has no memory lines.{found} They look like this:\n{_EXAMPLE}")
-    result = MemoryLog(ok=True, memory=_by_rank(entries), _device="log")
+    memory, notes = _by_rank(entries), []
     if unreadable:
         skipped = plural(len(unreadable), "unreadable memory line")
-        result.notes.append(f"Skipped {skipped}, from line {unreadable[0]}.")
-    if len(result.memory) > 1 and any(rank is None for rank, _ in entries):
-        result.notes.append(
+        notes.append(f"Skipped {skipped}, from line {unreadable[0]}.")
+    if len(memory) > 1 and any(entry.rank is None for entry in entries):
+        notes.append(
             "Lines that name no rank were dealt out to ranks in their order within an iteration."
         )
-    used = max(samples[-1].reserved for samples in result.memory.values())
-    result.findings = find_leaks(
-        result.memory,
+    used = max(samples[-1].reserved for samples in memory.values())
+    findings = find_leaks(
+        memory,
         capacity=None if device_gib is None else int(device_gib * 2**30) - used,
         largest={},
         cell="",
         exact=True,
-        device=result._device,
+        device="log",
     )
-    return result
+    return MemoryLog(memory, findings, notes)
 
 
 def _text(log: str | os.PathLike[str]) -> str:
@@ -126,12 +135,13 @@ def _text(log: str | os.PathLike[str]) -> str:
             f"{str(log)!r} is not a file, and as text it has no memory lines. "
             f"They look like this:\n{_EXAMPLE}"
         )
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
-def _entries(text: str, unreadable: list[int]) -> Iterator[tuple[int | None, MemorySample]]:
-    """Each memory line's rank, if it names one, and its sample, with the iteration as `_seq`."""
+def _entries(text: str) -> tuple[list[_Entry], list[int]]:
+    """The memory lines, and the numbers of those that cannot be read."""
+    entries: list[_Entry] = []
+    unreadable = []
     announced: dict[int | None, list[int]] = defaultdict(list)
     latest: dict[int | None, int] = {}
     section: int | None = None
@@ -153,22 +163,23 @@ def _entries(text: str, unreadable: list[int]) -> Iterator[tuple[int | None, Mem
                 unreadable.append(number)
                 continue
             latest[rank] = announced[rank].pop() if announced[rank] else latest.get(rank, -1) + 1
-            yield rank, MemorySample(0, sizes[0], sizes[1], sizes[2], sizes[3], _seq=latest[rank])
+            entries.append(_Entry(rank, latest[rank], (sizes[0], sizes[1], sizes[2], sizes[3])))
+    return entries, unreadable
 
 
-def _by_rank(entries: list[tuple[int | None, MemorySample]]) -> dict[int, list[MemorySample]]:
-    named = {rank for rank, _ in entries if rank is not None}
+def _by_rank(entries: list[_Entry]) -> dict[int, list[MemorySample]]:
+    named = {entry.rank for entry in entries} - {None}
     spare = [rank for rank in range(len(entries) + len(named)) if rank not in named]
     seen: Counter[int] = Counter()
     memory: dict[int, list[MemorySample]] = defaultdict(list)
     offsets: Counter[int] = Counter()
-    for label, sample in entries:
-        rank = spare[seen[sample._seq]] if label is None else label
+    for label, iteration, sizes in entries:
+        rank = spare[seen[iteration]] if label is None else label
         if label is None:
-            seen[sample._seq] += 1
-        elif memory[rank] and sample._seq + offsets[rank] <= memory[rank][-1]._seq:
+            seen[iteration] += 1
+        elif memory[rank] and iteration + offsets[rank] <= memory[rank][-1]._seq:
             # The count began again, as it does in a new epoch.
-            offsets[rank] = memory[rank][-1]._seq + 1 - sample._seq
-        at = sample._seq + offsets[rank]
-        memory[rank].append(replace(sample, time=at, _seq=at, _visit=at + 1, _op="log"))
+            offsets[rank] = memory[rank][-1]._seq + 1 - iteration
+        at = iteration + offsets[rank]
+        memory[rank].append(MemorySample(at, *sizes, _seq=at, _visit=at + 1, _op="log"))
     return {rank: sorted(memory[rank], key=lambda s: s._seq) for rank in sorted(memory)}

@@ -50,11 +50,11 @@ def test_a_subgroup(labs, name):
         pair = dist.new_group([1, 3])
         x = torch.full((3,), rank, device=device)
         if rank in (1, 3):
-            algorithms.{name}(x, pair)
+            algorithms.{name}(x, group=pair)
     """
     passes(lab, code)
     assert lab["x.tolist()"] == [[0] * 3, [4] * 3, [2] * 3, [4] * 3]
-    outsider = run(lab, f"algorithms.{name}(x, pair)", on=[0])
+    outsider = run(lab, f"algorithms.{name}(x, group=pair)", on=[0])
     assert f"Rank 0 called {name} on a group that it is not in" in outsider.findings[0].message
 
 

@@ -11,7 +11,7 @@ def test_changing_op_and_shape_redraws_the_numbers(open_notebook):
     notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
     notebook.run_all()
     explorer = notebook.output(0)
-    drawn, status = explorer.locator(".bartext"), explorer.locator(".rankbook-status")
+    drawn, status = explorer.locator(".bartext"), explorer.locator(".widget-html b")
 
     def set_shape(text):
         explorer.get_by_label("shape").fill(text)

@@ -1,13 +1,15 @@
+import inspect
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import assert_healthy, passes
 
 import rankbook
-from rankbook._engine.exercise_compare import compare
-from rankbook._engine.exercise_course import EXERCISES
+from rankbook._engine.exercise.compare import compare
+from rankbook._engine.exercise.course import EXERCISES
 from rankbook.algorithms import solutions
 
 SUM = {
@@ -15,49 +17,58 @@ SUM = {
     "expected": lambda given, rank: sum(given),
 }
 
-
-@pytest.fixture
-def lab(labs):
-    return labs(2)
+check = rankbook.check_exercise
 
 
 @pytest.fixture
-def check(lab):
-    return lambda *args, **options: rankbook.check_exercise(*args, lab=lab, **options)
+def ranks():
+    return 2
+
+
+@pytest.fixture(autouse=True)
+def lab(labs, ranks, monkeypatch):
+    monkeypatch.setattr("rankbook._lab._current", labs(ranks))
+    return labs(ranks)
 
 
 @pytest.mark.parametrize("name", EXERCISES)
 @pytest.mark.parametrize(
     "ranks", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3, 5))]
 )
-def test_the_solution_solves_it(labs, name, ranks):
-    verdict = rankbook.check_exercise(name, getattr(solutions, name), lab=labs(ranks))
+def test_the_solution_solves_it_when_pasted_into_a_cell(lab, name):
+    passes(lab, inspect.getsource(getattr(solutions, name)))
+    verdict = check(name)
+    passes(lab, f"del {name}")
     assert verdict, str(verdict)
 
 
 @pytest.mark.parametrize("name", EXERCISES)
-def test_the_starter_does_not_and_raises_nothing(labs, name):
-    lab = labs(4)
+@pytest.mark.parametrize("ranks", [4])
+def test_the_starter_does_not_and_raises_nothing(lab, name):
     passes(lab, EXERCISES[name].starter)
-    verdict = rankbook.check_exercise(name, lab=lab)
+    verdict = check(name)
     passes(lab, f"del {name}")
     assert not verdict
     assert "Error" not in str(verdict)
 
 
-def test_with_no_function_it_gives_the_task_and_the_starter(check):
+def test_with_no_function_it_gives_the_task_and_the_starter():
     text = str(check("Find the hang"))
     assert "no function called `find_the_hang` on ranks 0, 1" in text
     assert EXERCISES["find_the_hang"].starter in text
 
 
-def test_got_is_shown_beside_expected(check):
+def test_got_is_shown_beside_expected():
     lines = [" ".join(line.split()) for line in str(check("average", lambda x: x)).splitlines()]
     assert lines[0] == "✗ average: not solved yet, at input 1 of 4."
-    assert "rank 1 [10 11 12 13] [5 6 7 8] 4 of 4 wrong; [0] is 10, not 5" in lines
+    assert "rank 1 [10 11 12 13] [10 11 12 13] [5 6 7 8] ✗ 4 of 4 wrong; [0] is 10, not 5" in lines
 
 
-def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab, check):
+def test_a_forgotten_return_is_pointed_out():
+    assert "The function returned None" in str(check("average", lambda x: None))
+
+
+def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab):
     passes(lab, EXERCISES["find_the_hang"].starter)
     passes(lab, "inputs = 'mine'; state = torch.get_rng_state(); names = set(globals())")
     text = str(check("find_the_hang"))
@@ -77,36 +88,38 @@ def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab, check):
         ({"forbid": "broadcast, send", "max_bytes": 40, "max_calls": 1}, "✓ total"),
         ({"forbid": "AllReduce"}, "all_reduce is not allowed"),
         ({"forbid": [dist.all_reduce]}, "all_reduce is not allowed"),
+        ({"forbid": dist.all_reduce}, "all_reduce is not allowed"),
         ({"forbid": "collectives"}, "dist.all_reduce(x)"),
         ({"max_bytes": 39}, "sent 40 B, and the limit is 39 B"),
         ({"max_bytes": lambda given: given[0].nbytes / 2}, "sent 16 B, and the limit is 8 B"),
         ({"max_calls": 0}, "and the limit is 0."),
     ],
 )
-def test_a_teacher_s_own_exercise(check, rules, complaint):
+def test_a_teacher_s_own_exercise(rules, complaint):
     def total(x):
         dist.all_reduce(x)
 
     assert complaint in str(check(total, **SUM, **rules))
 
 
-def test_a_function_from_an_ordinary_cell_sees_the_rank_s_names(lab, check, monkeypatch):
+def test_a_function_from_an_ordinary_cell_sees_the_rank_s_names(lab, monkeypatch):
     main = vars(sys.modules["__main__"])
     monkeypatch.setitem(main, "average", None)
     exec("def average(x):\n    dist.all_reduce(x)\n    return x / world_size", main)
-    assert check("average").ok
+    assert check("average")
     passes(lab, "def average(x): return x")
     assert "For the notebook's own, use answer=average" in str(check("average"))
     passes(lab, "del average")
 
 
-def test_an_error_and_a_print_are_shown_as_text(check):
+def test_an_error_and_a_print_are_shown_as_text():
     def average(x):
         print("<i>hello</i>")
         raise ValueError("<b>no</b>")
 
     shown = check(average)._bundle()["text/html"]
     assert "ValueError: &lt;b&gt;no" in shown
+    assert "results.append" not in shown
     assert "[ranks 0, 1] &lt;i&gt;hello" in shown
 
 
@@ -116,13 +129,14 @@ def test_an_error_and_a_print_are_shown_as_text(check):
         (["rnig"], {}, "no exercise called 'rnig'. Choose from average"),
         (["ring", 3], {}, "a function or its name, not 3"),
         (["ring"], {"forbid": "send"}, "needs two functions"),
+        ([abs], SUM | {"expected": lambda given: 0}, r"expected\(given, rank\)"),
         ([abs], SUM | {"forbid": "reduce_all"}, "no op called 'reduce_all'"),
         ([abs], SUM | {"max_bytes": "1 KB"}, "max_bytes is a number"),
         ([abs], SUM | {"inputs": lambda rank, p: torch.ones(2)}, "put it in a list"),
         ([abs], SUM | {"inputs": lambda rank, p: [1] * rank}, "the same number of items"),
     ],
 )
-def test_a_mistake_in_the_call_raises(check, args, options, message):
+def test_a_mistake_in_the_call_raises(args, options, message):
     with pytest.raises((ValueError, TypeError, rankbook.CellError), match=message):
         check(*args, **options)
 
@@ -134,10 +148,14 @@ def test_a_mistake_in_the_call_raises(check, args, options, message):
         (torch.tensor([torch.nan]), torch.tensor([1.0]), "1 of 1 wrong; [0] is nan, not 1"),
         (torch.ones(2, 1), torch.ones(2), "float32[2, 1], not float32[2]"),
         (torch.ones(2).long(), torch.ones(2), "int64[2], not float32[2]"),
-        (None, torch.ones(2), "a NoneType, not a tensor"),
+        (None, torch.ones(2), "type NoneType, not Tensor"),
         ((torch.ones(1), 2), [torch.ones(1), 3], "item 1: differs"),
         ([1], [1, 2], "1 item, not 2"),
-        (torch.tensor(1.0), 1.0, "a Tensor, not a Python number"),
+        (torch.tensor(1.0), 1.0, "type Tensor, not float"),
+        (torch.ones(2).long(), np.ones(2, np.int64), ""),
+        ({"a": torch.ones(2)}, {"a": torch.ones(2)}, ""),
+        ({"a": 1}, {"b": 1}, "keys ['a'], not ['b']"),
+        ({"a": [1.0]}, {"a": [1.1]}, "item 'a': item 0: differs"),
         ("whatever", None, ""),
     ],
 )

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 import rankbook
+from rankbook._devices import Option
 from rankbook._figures.theme import PLOTLY_MIME
 from rankbook._lab import current
-from rankbook._notebook import explorer as module
-from rankbook._notebook.explorer_check import compare
-from rankbook._notebook.explorer_choice import (
+from rankbook._notebook.explorer import labs
+from rankbook._notebook.explorer.check import compare
+from rankbook._notebook.explorer.choice import (
     ALGORITHMS,
     DTYPES,
     FILLS,
@@ -41,11 +42,11 @@ def explore(own_lab):
 
 
 def numbers(explorer):
-    return " ".join(explorer.outcome.figure.data[0].text)
+    return " ".join(explorer._outcome.figure.data[0].text)
 
 
 def visible(explorer):
-    return {name for name, control in explorer.controls.items() if control.layout.display is None}
+    return {name for name, control in explorer._controls.items() if control.layout.display is None}
 
 
 @pytest.mark.parametrize(
@@ -65,27 +66,27 @@ def test_what_is_not_a_shape(text):
 def test_a_change_runs_and_redraws(explore):
     explorer = explore(shape=2)
     assert numbers(explorer) == "0 1 2 4 2 3 2 4"
-    explorer.controls["op"].value = "all_gather"
-    explorer.controls["shape"].value = "2x1"
-    explorer.controls["dim"].value = 1
+    explorer._controls["op"].value = "all_gather"
+    explorer._controls["shape"].value = "2x1"
+    explorer._controls["dim"].value = 1
     assert numbers(explorer) == "0 1 0 2 1 3 2 3 0 2 1 3"
-    assert explorer.message == "✓ Equals the expected result on ranks 0, 1."
+    assert explorer._message == "✓ Equals the expected result on ranks 0, 1."
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_op_is_as_expected_and_its_code_runs_in_a_cell(explore, own_lab, op):
     explorer = explore(op=op, shape=(2, 4), dim=-1, root=1, async_op=True, iterations=2)
-    assert explorer.message.startswith("✓")
-    assert "rankbook" not in explorer.code
-    assert own_lab.run(explorer.code).ok
+    assert explorer._message.startswith("✓")
+    assert "rankbook" not in explorer._code
+    assert own_lab.run(explorer._code).ok
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_and_fill(explore, dtype):
     for fill in FILLS:
         explorer = explore(dtype=dtype, fill=fill, shape=(3, 100))
-        assert explorer.message.startswith("✓")
-        assert f"({dtype}[3, 100]" in explorer.outcome.figure.layout.title.text
+        assert explorer._message.startswith("✓")
+        assert f"({dtype}[3, 100]" in explorer._outcome.figure.layout.title.text
 
 
 def test_arguments_as_people_type_them(explore):
@@ -96,7 +97,7 @@ def test_arguments_as_people_type_them(explore):
         dtype=torch.int32,
         reduce_op=torch.distributed.ReduceOp.MAX,
     )
-    assert explorer.outcome.figure.layout.title.text == "all_reduce(int32[], MAX)"
+    assert explorer._outcome.figure.layout.title.text == "all_reduce(int32[], MAX)"
     with pytest.raises(ValueError, match=r"no dtype 'float31'\. Choose from float32"):
         explore(dtype="float31")
 
@@ -105,11 +106,11 @@ def test_only_the_controls_that_apply_are_shown(explore):
     explorer = explore(op="barrier")
     always = visible(explorer)
     assert always == {"backend", "op", "ranks", "async_op", "iterations"}
-    explorer.controls["op"].value = "gather"
+    explorer._controls["op"].value = "gather"
     assert visible(explorer) - always == {"shape", "dtype", "fill", "root", "dim"}
-    explorer.controls["op"].value = "all_reduce"
+    explorer._controls["op"].value = "all_reduce"
     assert visible(explorer) - always == {"shape", "dtype", "fill", "reduce_op", "algorithm"}
-    explorer.controls["algorithm"].value = "tree"
+    explorer._controls["algorithm"].value = "tree"
     assert visible(explorer) ^ always == {"shape", "dtype", "fill", "algorithm", "async_op"}
 
 
@@ -118,19 +119,19 @@ def test_only_the_controls_that_apply_are_shown(explore):
 )
 def test_every_algorithm_is_as_expected_and_drawn_in_steps(explore, own_lab, op, algorithm):
     explorer = explore(op=op, algorithm=algorithm.replace("_", " "), shape=(2, 3), iterations=2)
-    assert explorer.message.startswith("✓")
+    assert explorer._message.startswith("✓")
     steps = 2 if op == "all_reduce" and algorithm != "recursive_doubling" else 1
-    assert explorer.outcome.figure.layout.title.text.startswith(f"{steps} step")
-    assert own_lab.run(explorer.code).ok
+    assert explorer._outcome.figure.layout.title.text.startswith(f"{steps} step")
+    assert own_lab.run(explorer._code).ok
 
 
 def test_the_algorithm_menu_follows_the_op(explore):
     explorer = explore(algorithm="ring_all_reduce", dtype="complex64")
-    assert explorer.outcome.ok
+    assert explorer._outcome.ok
     for op, algorithm in [("all_gather", "ring"), ("broadcast", "built-in")]:
-        explorer.controls["op"].value = op
-        assert explorer.controls["algorithm"].value == algorithm
-        assert explorer.outcome.ok
+        explorer._controls["op"].value = op
+        assert explorer._controls["algorithm"].value == algorithm
+        assert explorer._message.startswith("✓")
     with pytest.raises(ValueError, match="no all_gather algorithm 'tree'"):
         explore(op="all_gather", algorithm="tree")
 
@@ -167,58 +168,63 @@ def test_a_plain_figure_where_widgets_cannot_run(explore):
 )
 def test_an_impossible_choice_gets_a_sentence(explore, values, sentence):
     explorer = explore(**values)
-    assert sentence in explorer.message
-    assert explorer.outcome is None
+    assert sentence in explorer._message
+    assert explorer._outcome is None
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="nccl may run here")
 def test_a_backend_that_cannot_run_is_listed_with_the_reason(explore):
     explorer = explore(backend="NCCL")
-    backend = explorer.controls["backend"]
+    backend = explorer._controls["backend"]
     assert "torch sees no cuda device" in backend.label
-    assert explorer.message.startswith("nccl on cuda cannot run here: torch sees no cuda device")
+    assert explorer._message.startswith("nccl on cuda cannot run here: torch sees no cuda device")
     backend.index = 0
-    assert explorer.outcome.ok
+    assert explorer._outcome.ok
 
 
 def test_a_failure_on_the_ranks_gets_a_sentence(explore, monkeypatch):
     explorer = explore()
     with monkeypatch.context() as patch:
         patch.setattr(Choice, "tensor_code", lambda self: "torch.ones(2, dtype=torch.int16)")
-        explorer.controls["shape"].value = "2"
-    assert explorer.message.startswith("all_reduce with gloo: ")
-    assert "RuntimeError: Invalid scalar type" in explorer.message
-    explorer.controls["shape"].value = "3"
-    assert explorer.outcome.ok
+        explorer._controls["shape"].value = "2"
+    assert explorer._message.startswith("all_reduce with gloo: ")
+    assert "RuntimeError: Invalid scalar type" in explorer._message
+    explorer._controls["shape"].value = "3"
+    assert explorer._outcome.ok
 
 
 def test_a_wrong_result_is_marked(explore, monkeypatch):
     code = Choice.code
     monkeypatch.setattr(Choice, "code", lambda self: code(self) + "\nx[-1] += 1000 * rank")
     explorer = explore(shape=5000)
-    assert explorer.message == "✗ Differs from the expected result in 1 element on rank 1."
+    assert explorer._message == "✗ Differs from the expected result in 1 element on rank 1."
 
 
 def test_an_overflow_is_told_from_a_wrong_result(explore):
-    assert "float16 overflowed" in explore(dtype="float16", reduce_op="product", shape=300).message
+    assert "float16 overflowed" in explore(dtype="float16", reduce_op="product", shape=300)._message
     nans = torch.full((8,), torch.nan)
     assert compare(Choice(), 0, "cpu", nans) == (8, 8, 0)
 
 
 def test_the_memory_curve_holds_the_code_shown_and_not_the_check(explore):
-    curves = explore(shape=(512, 512), iterations=3).outcome.memory.data
+    curves = explore(shape=(512, 512), iterations=3)._outcome.memory.data
     peak = next(curve for curve in curves if curve.name == "rank 0 max allocated")
     assert "MiB" in peak.hovertemplate
     assert 1 <= max(peak.y) < 3
 
 
+def test_a_lab_that_was_stopped_for_idling_is_passed_over(own_lab, monkeypatch):
+    monkeypatch.setattr(own_lab._cluster, "lost", "The lab was stopped after 20 idle minutes.")
+    assert labs.find(2, Option("cpu", "gloo", None)) is None
+
+
 def test_the_user_s_lab_is_left_alone(explore, own_lab):
     own_lab.run("x = 'mine'; state = torch.get_rng_state()")
     explorer = explore(fill="random")
-    explorer.controls["ranks"].value = 3
-    assert explorer.message == "✓ Equals the expected result on ranks 0–2."
-    assert module._labs.private.world_size == 3
-    explorer.controls["ranks"].value = 2
-    assert module._labs.private is None
+    explorer._controls["ranks"].value = 3
+    assert explorer._message == "✓ Equals the expected result on ranks 0–2."
+    assert labs._private.world_size == 3
+    explorer._controls["ranks"].value = 2
+    assert labs._private is None
     assert current() is own_lab
     own_lab.run("assert x == 'mine' and torch.equal(state, torch.get_rng_state())")

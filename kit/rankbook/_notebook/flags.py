@@ -1,4 +1,7 @@
-"""The flags of the px magics."""
+"""The flags of the px magics.
+
+`magic_arguments` would split the whole line into words, but after `%px`'s flags comes Python.
+"""
 
 import re
 from dataclasses import dataclass

@@ -60,7 +60,7 @@ class PxMagics(Magics):
         self._send(cell, flags)
 
     def _send(self, cell: Cell, flags: Flags) -> None:
-        lab = running_lab()
+        lab = _running_lab()
         ranks = _ranks(flags.targets, lab)
         task = lab._send(cell, ranks, block=flags.block)
         self.last = lab, task, flags
@@ -76,7 +76,7 @@ class PxMagics(Magics):
     @line_magic
     def pxdebug(self, line: str = "") -> None:
         """Open a debugger where the last failure stopped: on the rank at fault, or on this one."""
-        lab, typed = running_lab(), line.strip().removeprefix("-t").strip()
+        lab, typed = _running_lab(), line.strip().removeprefix("-t").strip()
         if (failed := lab._failed) is None:
             raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
         stopped = [
@@ -111,7 +111,7 @@ class PxMagics(Magics):
             transformers.remove(_as_px)
             print("%autopx is off: cells run in the notebook.")
         else:
-            running_lab()
+            _running_lab()
             transformers.append(_as_px)
             print("%autopx is on: cells run on the ranks.")
 
@@ -130,7 +130,7 @@ def _ranks(typed: str | None, lab: Lab) -> tuple[int, ...]:
         raise UsageError(str(error)) from None
 
 
-def running_lab() -> Lab:
+def _running_lab() -> Lab:
     if lab := current():
         return lab
     raise UsageError("No lab is running. Start one with `lab = rankbook.start()`.")

@@ -7,7 +7,7 @@ back makes a view, not a copy, which is why it may be done before the data has a
 import torch.distributed as dist
 from torch import Tensor
 
-from rankbook.algorithms._peers import place
+from rankbook.algorithms._peers import Group, place
 
 # torch 2.13 renamed these two, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -15,7 +15,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 def all_gather(
-    tensor: Tensor, dim: int = 0, *, group: dist.ProcessGroup | None = None, async_op: bool = True
+    tensor: Tensor, dim: int = 0, *, group: Group = None, async_op: bool = True
 ) -> tuple[Tensor, dist.Work | None]:
     """Join every rank's tensor along `dim`, in rank order.
 
@@ -34,7 +34,7 @@ def reduce_scatter(
     dim: int = 0,
     *,
     op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM,
-    group: dist.ProcessGroup | None = None,
+    group: Group = None,
     async_op: bool = True,
 ) -> tuple[Tensor, dist.Work | None]:
     """Reduce the ranks' tensors, cut the result along `dim`, and give the i-th rank piece i.

@@ -6,7 +6,7 @@ from torch import Tensor
 from rankbook.algorithms._peers import Group, exchange, flattened, place
 
 
-def recursive_doubling_all_reduce(tensor: Tensor, group: Group = None) -> None:
+def recursive_doubling_all_reduce(tensor: Tensor, *, group: Group = None) -> None:
     """Sum `tensor` over p = 2ᵏ ranks, in place, in k steps that each move all of it."""
     partners = _partners("recursive_doubling_all_reduce", group)
     with flattened(tensor) as flat:
@@ -16,7 +16,7 @@ def recursive_doubling_all_reduce(tensor: Tensor, group: Group = None) -> None:
             flat.add_(incoming)
 
 
-def halving_doubling_all_reduce(tensor: Tensor, group: Group = None) -> None:
+def halving_doubling_all_reduce(tensor: Tensor, *, group: Group = None) -> None:
     """Sum `tensor` over p = 2ᵏ ranks, in place, in 2k steps whose messages halve, then double."""
     me, _ = place("halving_doubling_all_reduce", group)
     partners = _partners("halving_doubling_all_reduce", group)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rankbook.algorithms._peers import Group, exchange, flattened, place
 
 
-def ring_all_reduce(tensor: Tensor, group: Group = None) -> None:
+def ring_all_reduce(tensor: Tensor, *, group: Group = None) -> None:
     """Sum `tensor` over p ranks, in place, in 2(p − 1) steps that each move 1/p of it."""
     me, p = place("ring_all_reduce", group)
     with flattened(tensor) as flat:
@@ -33,7 +33,7 @@ def _copy_around(chunks: Sequence[Tensor], me: int, p: int, group: Group) -> Non
         exchange(outgoing, (me + 1) % p, incoming, (me - 1) % p, group)
 
 
-def ring_reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
+def ring_reduce_scatter(tensor: Tensor, *, group: Group = None) -> Tensor:
     """Return, on the r-th of p ranks, `sum.tensor_split(p)[r]`. `tensor` is left as it is."""
     me, p = place("ring_reduce_scatter", group)
     total = torch.atleast_1d(tensor.detach()).clone(memory_format=torch.contiguous_format)
@@ -42,7 +42,7 @@ def ring_reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
     return chunks[me]
 
 
-def ring_all_gather(tensor: Tensor, group: Group = None) -> Tensor:
+def ring_all_gather(tensor: Tensor, *, group: Group = None) -> Tensor:
     """Return every rank's `tensor`, joined along dim 0 in rank order. Their shapes must agree."""
     me, p = place("ring_all_gather", group)
     mine: Tensor = torch.atleast_1d(tensor.detach())

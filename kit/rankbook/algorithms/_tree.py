@@ -7,7 +7,7 @@ from torch import Tensor
 from rankbook.algorithms._peers import Group, flattened, place
 
 
-def tree_all_reduce(tensor: Tensor, group: Group = None) -> None:
+def tree_all_reduce(tensor: Tensor, *, group: Group = None) -> None:
     """Sum `tensor` over p ranks, in place, in 2⌈log₂p⌉ steps at most that each move all of it."""
     me, p = place("tree_all_reduce", group)
     distances = [2**level for level in range((p - 1).bit_length())]

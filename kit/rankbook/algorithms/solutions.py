@@ -1,25 +1,25 @@
-"""One solution to each exercise of the course. In a notebook, read one with `solutions.ring??`."""
+"""One solution to each exercise of the course. In a notebook, read one with `solutions.ring??`.
+
+Each needs only `torch` and `dist`, so that it runs as it stands when pasted into a `%%px` cell.
+"""
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-
-from rankbook.algorithms._along_dim import all_gather, reduce_scatter
 
 
-def average(x: Tensor) -> Tensor:
+def average(x: torch.Tensor) -> torch.Tensor:
     dist.all_reduce(x)
     return x / dist.get_world_size()
 
 
-def sum_by_parity(x: Tensor) -> None:
+def sum_by_parity(x: torch.Tensor) -> None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     # Every rank makes both groups, also the one that it is not in.
     groups = [dist.new_group(list(range(first, world_size, 2))) for first in (0, 1)[:world_size]]
     dist.all_reduce(x, group=groups[rank % 2])
 
 
-def broadcast(x: Tensor, src: int) -> None:
+def broadcast(x: torch.Tensor, src: int) -> None:
     if dist.get_rank() == src:
         for other in range(dist.get_world_size()):
             if other != src:
@@ -28,14 +28,14 @@ def broadcast(x: Tensor, src: int) -> None:
         dist.recv(x, src=src)
 
 
-def all_reduce(x: Tensor) -> None:
+def all_reduce(x: torch.Tensor) -> None:
     chunks = list(x.chunk(dist.get_world_size()))
     mine = torch.empty_like(chunks[0])
     dist.reduce_scatter(mine, chunks)
     dist.all_gather(chunks, mine)
 
 
-def shift(x: Tensor) -> Tensor:
+def shift(x: torch.Tensor) -> torch.Tensor:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     if world_size == 1:
         return x
@@ -48,7 +48,7 @@ def shift(x: Tensor) -> Tensor:
     return received
 
 
-def tree_broadcast(x: Tensor) -> None:
+def tree_broadcast(x: torch.Tensor) -> None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     informed = 1
     while informed < world_size:
@@ -59,7 +59,7 @@ def tree_broadcast(x: Tensor) -> None:
         informed *= 2
 
 
-def ring(x: Tensor) -> None:
+def ring(x: torch.Tensor) -> None:
     rank, p = dist.get_rank(), dist.get_world_size()
     chunks = x.tensor_split(p)
     for step in range(2 * (p - 1)):
@@ -75,15 +75,15 @@ def ring(x: Tensor) -> None:
             mine.copy_(incoming)
 
 
-def sum_in_one_call(tensors: list[Tensor]) -> None:
+def sum_in_one_call(tensors: list[torch.Tensor]) -> None:
     bucket = torch.cat([tensor.flatten() for tensor in tensors])
     dist.all_reduce(bucket)
     for tensor, total in zip(tensors, bucket.split([t.numel() for t in tensors]), strict=True):
         tensor.copy_(total.view_as(tensor))
 
 
-def ddp_step(model: nn.Module, x: Tensor, y: Tensor) -> None:
-    nn.functional.mse_loss(model(x), y).backward()
+def ddp_step(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
+    torch.nn.functional.mse_loss(model(x), y).backward()
     with torch.no_grad():
         for weight in model.parameters():
             if weight.grad is not None:
@@ -91,18 +91,22 @@ def ddp_step(model: nn.Module, x: Tensor, y: Tensor) -> None:
                 weight.sub_(0.1 * weight.grad / dist.get_world_size())
 
 
-def column_parallel_linear(x: Tensor, shard: Tensor) -> Tensor:
+def column_parallel_linear(x: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    mine = x @ shard.T
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, mine)
     # The shard's rows are columns of the output.
-    y, _ = all_gather(x @ shard.T, dim=-1, async_op=False)
-    return y
+    return torch.cat(parts, dim=-1)
 
 
-def gradient_shard(grad: Tensor) -> Tensor:
-    mine, _ = reduce_scatter(grad, async_op=False)
-    return mine / dist.get_world_size()
+def gradient_shard(grad: torch.Tensor) -> torch.Tensor:
+    chunks = list(grad.chunk(dist.get_world_size()))
+    mine = torch.empty_like(chunks[0])
+    dist.reduce_scatter(mine, chunks)
+    return mine / len(chunks)
 
 
-def find_the_hang(losses: list[Tensor]) -> float:
+def find_the_hang(losses: list[torch.Tensor]) -> float:
     # A rank with more batches made more calls. One call, after the loop, is the same for all.
     mine = torch.cat(losses)
     totals = torch.stack([mine.sum(), mine.new_tensor(len(mine))])
@@ -110,13 +114,16 @@ def find_the_hang(losses: list[Tensor]) -> float:
     return (totals[0] / totals[1]).item()
 
 
-def gather_ragged(x: Tensor) -> Tensor:
-    lengths, _ = all_gather(torch.tensor([len(x)], device=x.device), async_op=False)
-    padded = nn.functional.pad(x, (0, int(lengths.max()) - len(x)))
-    rows, _ = all_gather(padded[None], async_op=False)
-    return torch.cat([row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)])
+def gather_ragged(x: torch.Tensor) -> torch.Tensor:
+    lengths = [0] * dist.get_world_size()
+    dist.all_gather_object(lengths, len(x))
+    padded = torch.nn.functional.pad(x, (0, max(lengths) - len(x)))
+    parts = [torch.empty_like(padded) for _ in lengths]
+    dist.all_gather(parts, padded)
+    return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
 
-def slowest_rank(seconds: Tensor) -> int:
-    everyone, _ = all_gather(seconds, async_op=False)
-    return int(everyone.argmax())
+def slowest_rank(seconds: torch.Tensor) -> int:
+    parts = [torch.empty_like(seconds) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, seconds)
+    return int(torch.cat(parts).argmax())

@@ -1,12 +1,10 @@
 """What the explorer's controls ask for, and the plain PyTorch code that does it."""
 
-from __future__ import annotations
-
 import math
 import re
 import textwrap
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from rankbook._ops import OPS
 
@@ -20,10 +18,10 @@ ALGORITHMS = {
     "all_gather": (BUILT_IN, "ring"),
     "reduce_scatter": (BUILT_IN, "ring"),
 }
-MAX_DIMS = 8
-MAX_ITERATIONS = 1000
+_MAX_DIMS = 8
+_MAX_ITERATIONS = 1000
 # To check its result, every rank builds every rank's tensor: this bounds them all together.
-MAX_ELEMENTS = 2**24
+_MAX_ELEMENTS = 2**24
 
 
 class ChoiceError(ValueError):
@@ -44,12 +42,8 @@ class Choice(NamedTuple):
     algorithm: str = BUILT_IN
 
     def code(self) -> str:
-        """The cell that runs it. Raises `ChoiceError` if it cannot run."""
+        """The cell that runs it."""
         op = OPS[self.op]
-        if problem := self._rank_problem() or self._shape_problem() or self._dtype_problem():
-            raise ChoiceError(problem)
-        if not 1 <= self.iterations <= MAX_ITERATIONS:
-            raise ChoiceError(f"Iterations run from 1 to {MAX_ITERATIONS}, not {self.iterations}.")
         code = op.code(
             self.ranks,
             root=self.root,
@@ -89,6 +83,12 @@ class Choice(NamedTuple):
             flat = f"{count}, dtype={dtype}, device=device)"
         return flat if len(shape) == 1 else f"{flat}.reshape({', '.join(map(str, shape)) or '()'})"
 
+    def problem(self) -> str:
+        """Why it cannot run, if it cannot."""
+        if not 1 <= self.iterations <= _MAX_ITERATIONS:
+            return f"Iterations run from 1 to {_MAX_ITERATIONS}, not {self.iterations}."
+        return self._rank_problem() or self._shape_problem() or self._dtype_problem()
+
     def _rank_problem(self) -> str:
         op = OPS[self.op]
         if self.ranks < op.min_ranks:
@@ -101,7 +101,7 @@ class Choice(NamedTuple):
 
     def _shape_problem(self) -> str:
         op, shape, ranks = OPS[self.op], list(self.shape), self.ranks
-        if op.has_data and (count := math.prod(shape)) > (most := MAX_ELEMENTS // ranks**2):
+        if op.has_data and (count := math.prod(shape)) > (most := _MAX_ELEMENTS // ranks**2):
             return f"{shape} has {count:,} elements; with {ranks} ranks, try at most {most:,}."
         if "dim" not in op.controls:
             return ""
@@ -133,6 +133,31 @@ class Choice(NamedTuple):
         return ""
 
 
+def algorithms(op: str) -> tuple[str, ...]:
+    return ALGORITHMS.get(op, (BUILT_IN,))
+
+
+def applying(op: str, algorithm: str) -> set[str]:
+    """The controls that make a difference."""
+    names = {"backend", "op", "ranks", "async_op", "iterations", *OPS[op].controls}
+    if op in ALGORITHMS:
+        names.add("algorithm")
+    # The algorithms sum, work along dim 0, and return when they are done.
+    return names if algorithm == BUILT_IN else names - {"reduce_op", "dim", "async_op"}
+
+
+def choose(values: Mapping[str, Any]) -> Choice:
+    """What the controls ask for. Raises `ChoiceError` if that cannot run."""
+    names = applying(values["op"], values["algorithm"]) - {"backend"}
+    fields = {name: values[name] for name in names}
+    if "shape" in fields:
+        fields["shape"] = parse_shape(fields["shape"])
+    choice = Choice(**fields)
+    if problem := choice.problem():
+        raise ChoiceError(problem)
+    return choice
+
+
 def parse_shape(text: str) -> tuple[int, ...]:
     """Reads '8', '2,3', '2x3', '(2, 3)', '[2, 3]', 'torch.Size([2, 3])', and '()' for a scalar."""
     inner = text.strip().lower().removeprefix("torch.size")
@@ -144,15 +169,6 @@ def parse_shape(text: str) -> tuple[int, ...]:
     shape = tuple(map(int, sizes))
     if 0 in shape:
         raise ChoiceError(f"Shape {list(shape)} has no elements: make every size at least 1.")
-    if len(shape) > MAX_DIMS:
-        raise ChoiceError(f"That shape has {len(shape)} dims: try at most {MAX_DIMS}.")
+    if len(shape) > _MAX_DIMS:
+        raise ChoiceError(f"That shape has {len(shape)} dims: try at most {_MAX_DIMS}.")
     return shape
-
-
-def pick(what: str, value: object, options: Iterable[str]) -> str:
-    """The option that `value` names, in any case, with or without 'torch.' or 'ReduceOp.'."""
-    names = {re.sub("[ _-]", "", option.lower()): option for option in options}
-    name = re.sub("[ _-]", "", str(value).strip().lower().rpartition(".")[2])
-    if name not in names:
-        raise ValueError(f"There is no {what} {value!r}. Choose from {', '.join(names.values())}.")
-    return names[name]

@@ -1,14 +1,12 @@
 """Compares the explorer's result with the op table's, on the ranks, where it is whole."""
 
-from __future__ import annotations
-
 import json
 import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankbook._notebook.explorer_choice import INEXACT, Choice
+from rankbook._notebook.explorer.choice import INEXACT, Choice
 from rankbook._ops import OPS, Array, Given
 
 

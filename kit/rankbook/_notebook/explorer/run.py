@@ -1,19 +1,15 @@
 """Runs the explorer's choice on real ranks."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
-
-from IPython.utils.capture import capture_output
 
 from rankbook._figures.collective import collective_figure
 from rankbook._figures.memory import memory_figure
 from rankbook._figures.steps import steps_figure
 from rankbook._figures.theme import Figure
-from rankbook._lab import Lab, current
-from rankbook._notebook.explorer_check import Check, check_code, read_check
-from rankbook._notebook.explorer_choice import BUILT_IN, Choice, ChoiceError
+from rankbook._lab import Lab
+from rankbook._notebook.explorer.check import Check, check_code, read_check
+from rankbook._notebook.explorer.choice import BUILT_IN, Choice, ChoiceError
 from rankbook._ops import OPS
 from rankbook._records import FAILURES, CellResult
 from rankbook._text import plural, ranks_label
@@ -24,34 +20,6 @@ class Outcome(NamedTuple):
     verdict: str
     figure: Figure
     memory: Figure
-
-
-class Labs:
-    """The user's lab where it fits the choice, and otherwise a private one."""
-
-    def __init__(self) -> None:
-        self.private: Lab | None = None
-
-    def find(self, ranks: int, device: str, backend: str) -> Lab | None:
-        for lab in (current(), self.private):
-            if lab and (lab.world_size, lab.device, lab.backend) == (ranks, device, backend):
-                return lab
-        return None
-
-    def get(self, ranks: int, device: str, backend: str) -> Lab:
-        lab = self.find(ranks, device, backend)
-        if lab is not self.private:
-            self.release()
-        if lab is None:
-            # What a widget's callback displays would end up in JupyterLab's log.
-            with capture_output():
-                lab = self.private = Lab(ranks, backend=backend, device=device)
-        return lab
-
-    def release(self) -> None:
-        lab, self.private = self.private, None
-        if lab:
-            lab.stop()
 
 
 def run(lab: Lab, choice: Choice) -> Outcome:
