@@ -11,9 +11,10 @@ import psutil
 import pytest
 from helpers import alive, eventually
 
-from rankbook._cli import main
-from rankbook._engine import check_meeting
-from rankbook._engine.check_steps import CheckError, State, Step, fault, partner
+from rankbook._engine.check import meeting
+from rankbook._engine.check.faults import fault
+from rankbook._engine.check.spec import CheckError, Spec
+from rankbook._engine.check.steps import State, Step, partner
 from rankbook._ops import OPS
 
 STAGES = ["devices", "rendezvous", "barrier", "machine groups", "ops", "pairs", "random"]
@@ -22,7 +23,7 @@ PATIENT, BRIEF = "--timeout=120", "--timeout=6"
 # Run at the start of the process that the ranks are forked from.
 SABOTAGE = """
 import os, signal, sys, time
-if "rankbook._engine.check_main" in sys.orig_argv:
+if "rankbook._engine.check" in sys.orig_argv:
     import torch, torch.distributed as dist
     def before(name, action):
         plain = getattr(dist, name)
@@ -104,6 +105,9 @@ def test_two_machines_give_one_report(check, url):
     report = first.report()
     assert report["ok"]
     assert report == second.report()
+    assert " ".join(report) == "ok summary backend versions machines notes stages retries"
+    assert " ".join(report["machines"][1]) == "machine host interface devices versions"
+    assert " ".join(report["stages"][0]) == "name ok text ranks pairs"
     assert [stage["name"] for stage in report["stages"]] == STAGES
     assert report["stages"][3]["text"] == "2 groups of 2"
     assert second.errors
@@ -217,7 +221,7 @@ def test_a_machine_that_never_arrives(check, url, machine, words):
 def test_both_machines_hear_of_a_disagreement(check, url):
     flags = "--num-machines=2", url, PATIENT
     for process in [check(*flags, "--ranks=2"), check(*flags, "--ranks=1", "--machine-rank=1")]:
-        assert "--num-gpus: machine 0 has 2, machine 1 has 1" in process.failure()["text"]
+        assert "--num-gpus): machine 0 has 2, machine 1 has 1" in process.failure()["text"]
 
 
 @pytest.mark.slow
@@ -241,25 +245,6 @@ def test_another_program_at_the_address(check):
     assert "did not answer as machine 0 would" in stage["text"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ("--backend mpi", "choose from"),
-        ("--num-gpus 0", "whole number from 1"),
-        ("--num-machines 2", "need --dist-url"),
-        ("--machine-rank 1", "cannot be 1"),
-        ("--dist-url env://", "tcp://HOST:PORT"),
-        ("--dist-url tcp://localhost", "tcp://HOST:PORT"),
-        ("--dist-url tcp://localhost:99999", "tcp://HOST:PORT"),
-        ("--timeout nan", "between 0 and"),
-    ],
-)
-def test_bad_flags(capsys, flags, words):
-    with pytest.raises(SystemExit):
-        main(["check", *flags.split()])
-    assert words in capsys.readouterr().err
-
-
 def card(machine, **changes):
     return {"machine": machine, "machines": 3, "ranks": 2, "backend": "gloo"} | changes
 
@@ -274,14 +259,14 @@ def card(machine, **changes):
     ],
 )
 def test_cards_that_do_not_fit(cards, words):
-    spec = card(0) | {"url": "", "timeout": 1, "address": "::1", "host": "localhost"}
+    spec = Spec(**card(0), address="::1", host="localhost")
     with pytest.raises(CheckError, match=words):
-        check_meeting.agree(cards, spec)
+        meeting.agree(cards, spec)
 
 
 def test_versions_that_differ_are_named():
     cards = [card(n, versions={"Python": "3.11", "torch": f"2.1{n}"}) for n in range(2)]
-    assert check_meeting.differences(cards) == [
+    assert meeting.differences(cards) == [
         "The versions of torch differ: machine 0 has 2.10, machine 1 has 2.11."
     ]
 
@@ -294,4 +279,4 @@ def test_each_pair_meets_once(ranks):
 
 def test_equal_random_numbers_fail():
     states = {rank: State("done", number) for rank, number in enumerate([5, 7, 5])}
-    assert fault(Step("random"), states, {}).ranks == [0, 2]
+    assert fault(Step("random"), states, Spec()).ranks == [0, 2]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rankbook._cli import main
-from rankbook._cli.reading import read
+from rankbook._cli.replay.program import Step, read
 
 # Every later release must replay this file as it is. As an .ipynb, ruff would reformat it.
 FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
@@ -85,6 +85,40 @@ def test_other_endings(replay, edited, change, options, expected, said):
     assert said in output
 
 
+@pytest.mark.slow
+def test_a_noblock_cell_that_outlasts_the_last_one_is_awaited(replay, edited):
+    late = "%%px --noblock -t 1\\nimport time; time.sleep(2); print('late'); 1 / 0\\n"
+    path = edited(
+        ("%%px -t 1\\n", late),
+        ('%%px\\n",\n    "for', '%%px -t 0\\n",\n    "for'),
+        ("range(steps)", "[]"),
+    )
+    code, output = replay(path, "--yes")
+    assert code == 1
+    assert "Another finding came instead:\n  Error on rank 1: ZeroDivisionError" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "step"),
+    [
+        ("%%px -t 0,1 --noblock --show --memory\nx", Step("x", "", "", (0, 1), False, True, True)),
+        ("%px -t 1 x", Step("x", ranks=(1,))),
+        ("%%writefile 'rankbook_files/a b.py'\nx\n", Step("x\n", file="a b.py")),
+        (
+            "%pxrun --show rankbook_files/a.py:f -n 1",
+            Step("", script="rankbook_files/a.py:f -n 1", show=True),
+        ),
+        ('lab.run(r"""x\n""", on=[1], timeout=30)', Step("x\n", ranks=(1,), timeout=30)),
+    ],
+)
+def test_each_kind_of_cell_in_format_1(tmp_path, text, step):
+    book = json.loads(FORMAT_1.read_bytes())
+    book["cells"] += [{"cell_type": "code", "source": source} for source in (text, "print(1)")]
+    (tmp_path / "bug.ipynb").write_text(json.dumps(book))
+    program = read(tmp_path / "bug.ipynb")
+    assert (program.steps[-1], program.skipped) == (step, [len(book["cells"])])
+
+
 def cleared(book):
     for cell in book["cells"]:
         cell.update({"outputs": [], "execution_count": None} if "outputs" in cell else {})
@@ -124,6 +158,8 @@ def test_saving_again_changes_nothing(save, edited):
         ([('rankbook_report\\": 1', 'rankbook_report\\": 3')], "format 3, which is newer"),
         ([('\\"finding\\"', '\\"x\\"')], "its record lacks 'finding'"),
         ([("rankbook.start", "begin")], "no cell calls rankbook.start"),
+        ([("start(2, ", "start(")], "must be given its ranks"),
+        ([("seed=", "machines=2, seed=")], "cannot take machines=2"),
         ([("seed=", "seed=int() + ")], "must be plain values"),
         ([("%%px -t 1", "%%px --fast")], "no flag --fast"),
         ([("rankbook_files/sizes.py", "rankbook_files/../sizes.py")], "is not a file in"),
@@ -133,6 +169,11 @@ def test_a_file_that_cannot_run_names_the_cause(replay, edited, changes, said):
     code, output = replay(edited(*changes), "--yes")
     assert code == 2
     assert said in output
+
+
+def test_the_script_in_place_of_the_notebook(replay, tmp_path):
+    (tmp_path / "bug.py").write_text("import torch")
+    assert replay(tmp_path / "bug.py")[1].endswith("no notebook. Name the report's .ipynb file.\n")
 
 
 def test_a_missing_file(replay, tmp_path):

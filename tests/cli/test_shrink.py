@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 import rankbook
-from rankbook._cli import cutting, main
-from rankbook._cli.reading import Step, read
+from rankbook._cli import main
+from rankbook._cli.replay.program import Step, read
+from rankbook._cli.shrink import cuts
 
 FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
 
@@ -34,14 +35,14 @@ def test_statements(code, needed, expected):
     def test(steps):
         return all(any(text in step.code for step in steps) for text in needed)
 
-    assert cutting.drop_statements([Step(code)], test) == [Step(expected)]
+    assert cuts.drop_statements([Step(code)], test) == [Step(expected)]
 
 
 def test_a_cut_that_orphans_a_name_is_known_without_a_run():
     steps = [Step("import math\nx = 1"), Step("print(math.pi, x, rank, never_set)")]
-    assert cutting.undefined(steps[1:], steps) == {"math", "x"}
+    assert cuts.undefined(steps[1:], steps) == {"math", "x"}
     steps = [Step("", file="parts/a.py"), Step("", file="b.py"), Step("from parts import a")]
-    assert cutting.undefined(steps[2:], steps) == {"parts/a.py"}
+    assert cuts.undefined(steps[2:], steps) == {"parts/a.py"}
 
 
 def test_a_used_up_budget_still_writes_a_report(tmp_path, capsys):
@@ -74,7 +75,7 @@ def test_thirty_cells_come_down_to_the_bug(tmp_path):
         "for step in range(steps):",
         "    dist.all_reduce(x)",
     ]
-    assert (read(small).start["ranks"], read(small).expected) == (2, "No hang.")
+    assert (read(small).start["ranks"], read(small).record.expected) == (2, "No hang.")
     assert main(["replay", str(small), "--yes"]) == 0
 
 

@@ -7,7 +7,7 @@ from rankbook._report import history
 
 def run(log, text="", **flags):
     result = CellResult(ok=True, _ranks=(0,))
-    log.sent(Cell("pass", "<px cell 1>", **flags), result, block=True, timeout=None)
+    log.sent(Cell("pass", "<px cell 1>", **flags), result, timeout=None)
     result._outputs[0] = [("stdout", text)]
     return weakref.ref(result)
 

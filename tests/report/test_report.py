@@ -1,5 +1,6 @@
 """Reports written on real ranks, then replayed, run as notebooks and run under torchrun."""
 
+import dataclasses
 import re
 import socket
 from pathlib import Path
@@ -11,7 +12,7 @@ from nbclient import NotebookClient
 
 import rankbook
 from rankbook._cli import main
-from rankbook._report import prose
+from rankbook._report import markdown
 
 CASES = Path(__file__).parents[1] / "cases" / "faulty"
 CRASH = "import os\nif rank == 1:\n    os.abort()\ndist.barrier()"
@@ -144,7 +145,7 @@ def test_planted_secrets_are_in_no_file(lab, monkeypatch):
             assert secret not in text, file
         assert "root = 0" in text
         assert "11.6.1.9" in text
-    assert "host name ampere-17, now host1.invalid" in account
+    assert 'host name "ampere-17", now host1.invalid' in account
     assert "Scrubbing changed text in settings.py, cell 1, cell 2, cell 3, cell 4" in account
     assert replay_elsewhere() == 0
 
@@ -159,12 +160,28 @@ def test_what_it_refuses(lab):
     with pytest.raises(ValueError, match="none called 'absent'"):
         lab.report("new", include=["absent"])
     Path("train.py").write_text("mine = 1")
+    Path("train.csv").write_text("1")
+    with pytest.raises(ValueError, match="Send a data file beside the report"):
+        lab.report("new", include="train.csv")
     with pytest.raises(ValueError, match=r"would replace train\.py"):
         lab.report("train", include=["train"], overwrite=True)
-    assert sorted(file.name for file in Path().iterdir()) == ["bug.md", "train.py"]
+    assert sorted(file.name for file in Path().iterdir()) == ["bug.md", "train.csv", "train.py"]
     lab.report("deep/v1.2")
     lab.report("deep/v1.2.ipynb", overwrite=True)
     assert len(list(Path("deep").glob("v1.2.*"))) == 3
+
+
+@pytest.mark.slow
+def test_a_report_from_two_machines_makes_its_own_local_group(lab, monkeypatch):
+    lab.run("local_group, _ = dist.new_subgroups(1)")
+    lab._history.entries.clear()
+    lab.run("x = torch.tensor(rank + 1)\ndist.all_reduce(x, group=local_group)\nprint(x)")
+    with monkeypatch.context() as patch:
+        patch.setattr(lab, "_settings", dataclasses.replace(lab._settings, machines=2))
+        account = lab.report(verify=True)
+    assert "The ranks were on 2 machines" in account
+    assert "bug.py exited with code 0" in account
+    assert replay_elsewhere() == 0
 
 
 @pytest.mark.slow
@@ -219,5 +236,7 @@ def test_from_a_kernel_to_a_kernel(tmp_path, monkeypatch):
 
 
 def test_text_stays_text_in_markdown():
-    assert prose.escape("# a_b [x](y) `a_b`\n- <i>") == "\\# a\\_b \\[x\\](y) `a_b`\n\\- &lt;i&gt;"
-    assert prose.fenced("```\nx") == "````text\n```\nx\n````"
+    assert (
+        markdown.escape("# a_b [x](y) `a_b`\n- <i>") == "\\# a\\_b \\[x\\](y) `a_b`\n\\- &lt;i&gt;"
+    )
+    assert markdown.fenced("```\nx") == "````text\n```\nx\n````"

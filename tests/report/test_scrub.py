@@ -110,4 +110,4 @@ def test_a_secret_goes_wherever_it_turns_up_even_cut_short():
 def test_the_account_does_not_repeat_a_token():
     scrubber = Scrubber([], {})
     scrubber("hf_" + "aBcD" * 8)
-    assert scrubber.account() == ["token hf_a…, now SCRUBBED_1"]
+    assert scrubber.account() == ['token "hf_a…", now SCRUBBED_1']

@@ -1,21 +1,49 @@
-"""The command line. A command is a module with a docstring, `configure(parser)` and `run(args)`."""
+"""The command line. A command is a module with `configure(parser)` and `run(args)`."""
 
-import argparse
+import sys
+from argparse import ArgumentParser
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
-from rankbook._cli import check, join, lab, replay, shrink
+from rankbook._cli.terminal import CannotRunError, say
 
-COMMANDS = {"lab": lab, "join": join, "check": check, "replay": replay, "shrink": shrink}
+COMMANDS = {
+    "lab": "Copy the lessons to a folder and open the first one in JupyterLab.",
+    "check": "Test, stage by stage, whether ranks can communicate here or across machines.",
+    "join": "Lend this machine to a lab that was started with machines=N, until that lab ends.",
+    "replay": "Run a bug report on fresh ranks, and say whether its finding comes back.",
+    "shrink": "Cut a bug report down to the cells, statements and ranks that its finding needs.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="rankbook", description="Learn and debug torch.distributed in a Jupyter notebook."
+    name, rest = _choose_command(argv)
+    # One command should not wait for the imports of the others.
+    command = import_module(f"{__name__}.{name}")
+    parser = ArgumentParser(f"rankbook {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.configure(parser)
+    try:
+        return int(command.run(parser.parse_args(rest)))
+    except (CannotRunError, OSError) as error:
+        say(str(error), sys.stderr)
+    except KeyboardInterrupt:
+        say("Interrupted.", sys.stderr)
+    return 2
+
+
+def _choose_command(argv: Sequence[str] | None) -> tuple[str, list[str]]:
+    parser = ArgumentParser(
+        "rankbook",
+        description="Learn and debug torch.distributed in a Jupyter notebook.",
+        epilog="rankbook COMMAND --help lists a command's options.",
+        allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('rankbook')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    args = parser.parse_args(argv)
-    return int(COMMANDS[args.command].run(args))
+    parser.add_argument("--version", action="version", version=f"rankbook {version('rankbook')}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    chosen, rest = parser.parse_known_args(argv)
+    if not chosen.command:
+        parser.exit(2, parser.format_help())
+    return chosen.command, rest

@@ -1,8 +1,8 @@
-"""Lend this machine to a lab that was started with machines=N, until that lab ends."""
+"""`rankbook join`: relays between a lab's door and a helper on this machine."""
 
 import contextlib
 import os
-import sys
+import re
 import time
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -15,8 +15,6 @@ from rankbook import _network
 from rankbook._cluster import door
 from rankbook._cluster.helper import Helper
 
-_ENDED = zmq.EVENT_DISCONNECTED
-
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("address", help="host:port, as the notebook printed it")
@@ -24,15 +22,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    host, _, port = args.address.strip().removeprefix("tcp://").rpartition(":")
-    if not host or not port.isdigit():
-        raise SystemExit(f"{args.address!r} is not host:port. Copy the command from the notebook.")
-    try:
-        key = bytes.fromhex(os.environ.pop(door.KEY_VARIABLE, ""))
-    except ValueError:
-        key = b""
-    if len(key) != 32:
-        raise SystemExit(f"Set {door.KEY_VARIABLE} to the 64 characters that the notebook printed.")
+    host, port = _address(args.address)
+    key = _key()
     try:
         interface = _network.interface_towards(host)
     except OSError as error:
@@ -56,6 +47,21 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().removeprefix("tcp://").rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise SystemExit(f"{text!r} is not host:port. Copy the command from the notebook.")
+    return host, int(port)
+
+
+def _key() -> bytes:
+    """Taken out of the environment, which the ranks inherit."""
+    text = os.environ.pop(door.KEY_VARIABLE, "").strip()
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        raise SystemExit(f"Set {door.KEY_VARIABLE} to the 64 characters that the notebook printed.")
+    return bytes.fromhex(text)
+
+
 def _await_handshake(monitor: Any, address: str) -> None:
     connected, deadline = False, time.monotonic() + door.GRACE
     while monitor.poll(max(deadline - time.monotonic(), 0) * 1000):
@@ -63,7 +69,7 @@ def _await_handshake(monitor: Any, address: str) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             return
         connected = connected or event == zmq.EVENT_CONNECTED
-        if event in (_ENDED, zmq.EVENT_CLOSED):
+        if event in (zmq.EVENT_DISCONNECTED, zmq.EVENT_CLOSED):
             break
     if connected:
         raise SystemExit(f"The lab at {address} refused the key. Each start has a new one.")
@@ -76,7 +82,7 @@ def _next_message(lab: Any, monitor: Any, also: int | None = None) -> Any:
         ready, _, _ = zmq.select([lab, monitor, *filter(None, [also])], [], [], 0.1)
         if lab in ready:
             return lab.recv_json()
-        if monitor in ready and recv_monitor_message(monitor)["event"] == _ENDED:
+        if monitor in ready and recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED:
             return None
         if also:
             return {}
@@ -98,7 +104,7 @@ def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
                 elif event.get("code"):
                     lab.linger = 1000
                     lab.send_json({"failed": helper.log()}, zmq.NOBLOCK)
-                    sys.exit(f"The ranks could not start here.\n{helper.log()}")
+                    raise SystemExit(f"The ranks could not start here.\n{helper.log()}")
     except zmq.Again:  # The connection has just ended.
         pass
     finally:

@@ -1,4 +1,4 @@
-"""Copy the lessons to a folder and open the first one in JupyterLab."""
+"""`rankbook lab`."""
 
 import os
 import shutil

@@ -49,6 +49,7 @@ for _model in gc.get_objects():
             _seen = [sums.get(_name) for sums in _all]
             assert len(set(_seen)) == 1, f"the replicas differ: {_name} sums to {_seen}"\
 """
+_BEFORE = "_memory = lambda: {}\n_before = _memory()"
 _GROWTH = 'print(f"rank {RANK}: memory grew by {(_memory() - _before) / 2**20:.1f} MiB\\n", end="")'
 _PEAK = (
     "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)"
@@ -75,8 +76,7 @@ def around(symptom: Symptom, report: Report) -> tuple[str, str]:
             # A model in a function's locals would be gone by the end of the cell.
             return _KEEP_MODELS, _COMPARE
         case Kind.LEAK:
-            cpu = report.start["device"] == "cpu"
-            measure = _PEAK if cpu else "torch.accelerator.memory_allocated()"
-            before = "import resource\n" * cpu + f"_memory = lambda: {measure}\n_before = _memory()"
-            return before, _GROWTH
+            if report.start["device"] == "cpu":
+                return f"import resource\n{_BEFORE.format(_PEAK)}", _GROWTH
+            return _BEFORE.format("torch.accelerator.memory_allocated()"), _GROWTH
     return "", ""

@@ -5,7 +5,6 @@ import os
 import site
 import sysconfig
 import tokenize
-from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -24,11 +23,7 @@ def included(include: Any, path: list[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for item in [include] if isinstance(include, str | Path | ModuleType) else include:
         name = item.__name__ if isinstance(item, ModuleType) else str(item).strip()
-        # A submodule cannot be imported without its package.
-        found = _locate(name.partition(".")[0], path) if "/" not in name else None
-        if isinstance(item, ModuleType) and "." not in name and getattr(item, "__file__", None):
-            found = Path(getattr(item, "__path__", [str(item.__file__)])[0])
-        found = (found or Path(name).expanduser()).absolute()
+        found = _find(item, name, path).absolute()
         sources = sorted(found.rglob("*.py")) if found.is_dir() else [found]
         if not sources or not all(file.suffix == ".py" and file.is_file() for file in sources):
             raise ValueError(
@@ -52,26 +47,29 @@ def read(file: Path) -> str:
 def left_behind(cells: list[Entry], modules: list[tuple[str, str]], path: list[str]) -> list[str]:
     """A sentence for each local module and data file that the program needs."""
     codes = dict.fromkeys([*(cell.code for cell in cells), *(text for _, text in modules)])
-    nodes = [node for code in codes for node in source.nodes(code)]
+    imported = {name for code in codes for name in source.imports(code)}
     carried = {name.partition("/")[0].removesuffix(".py") for name, _ in modules}
     carried |= {cell.name.removesuffix(".py") for cell in cells if cell.script}
     notes = [
         f'`{name}` is a local module and is not carried. Add it: include=["{name}"].'
-        for name in sorted({*imports(nodes)} - carried - {"torch", "rankbook"})
+        for name in sorted(imported - carried - {"torch", "rankbook"})
         if (found := _locate(name, path)) and not str(found).startswith(_INSTALLED)
     ]
+    nodes = [node for code in codes for node in source.nodes(code)]
     texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
     texts += [word.rpartition("=")[2] for c in cells if c.script for word in c.script.argv[1:]]
     names = sorted(filter(_is_data, {text for text in texts if isinstance(text, str)}))
     return notes + [f"`{name}` is on disk and is not carried." for name in names]
 
 
-def imports(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+def _find(item: Any, name: str, path: list[str]) -> Path:
+    if isinstance(item, ModuleType):
+        if "." not in name and getattr(item, "__file__", None):
+            return Path(getattr(item, "__path__", [str(item.__file__)])[0])
+    elif "/" in name or Path(name).is_file():
+        return Path(name).expanduser()
+    # A submodule cannot be imported without its package.
+    return _locate(name.partition(".")[0], path) or Path(name)
 
 
 def _locate(name: str, path: list[str]) -> Path | None:

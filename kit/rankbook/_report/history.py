@@ -12,7 +12,8 @@ from rankbook._protocol import Cell
 from rankbook._records import CellResult, Finding, Kind
 from rankbook._report.model import STOPPED, Entry, Symptom
 
-# In characters: a rank's output in one cell, all output, and all pushed values.
+# In characters: a rank's output in one cell, all output, and all pushed values. A replay compares
+# output as it was cut, so the first two are part of the report format.
 MAX_OUTPUT, MAX_OUTPUTS, MAX_PUSHED = 10_000, 2_000_000, 5_000_000
 # Whole results, which figures are drawn from.
 MAX_RESULTS = 4
@@ -23,15 +24,19 @@ class History:
         self.entries: list[Entry] = []
         self.results: deque[tuple[Entry, CellResult]] = deque(maxlen=MAX_RESULTS)
         self.scripts: set[Path] = set()
+        # Cells that had not ended at the last look, and when each was sent.
         self._running: list[tuple[Entry, CellResult, float]] = []
+        # Cells that still hold their output, and its size.
         self._printing: deque[tuple[Entry, int]] = deque()
         self._printed = self._pushed = 0
 
-    def sent(self, cell: Cell, result: CellResult, *, block: bool, timeout: float | None) -> None:
+    def sent(
+        self, cell: Cell, result: CellResult, *, block: bool = True, timeout: float | None
+    ) -> None:
         """`result` is filled in when the cell ends. Whether that was awaited shows at the next."""
         name = Path(cell.file).name.strip("<>")
-        entry = Entry(cell.code, name, result._ranks, cell.script, True, cell.show, cell.memory)
-        entry.timeout = timeout
+        entry = Entry(cell.code, name, result._ranks, cell.script)
+        entry.show, entry.memory, entry.timeout = cell.show, cell.memory, timeout
         if cell.script:
             self.scripts.add(Path(cell.file))
         self._add(entry)
@@ -39,9 +44,9 @@ class History:
 
     def pushed(self, name: str, value: Any) -> None:
         """Written out now, since the notebook may change the value later."""
-        from rankbook._report.values import assignment
+        from rankbook._report.pushes import assignment
 
-        code, missing = assignment(name, value, MAX_PUSHED - self._pushed)
+        code, missing = assignment(name, value, room=self._pushed < MAX_PUSHED)
         self._pushed += len(code)
         self._add(Entry(code, missing=missing))
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from rankbook._protocol import Script
 from rankbook._records import FAILURES
 
-FORMAT = 1
 # Where a report's notebook writes the files that it carries, clear of the reader's own.
 FOLDER = "rankbook_files"
 # A symptom's `error` when the cell was interrupted or ran into its timeout.
 STOPPED = "stopped"
 # Seconds that a replay gives a cell which was interrupted by hand.
 PATIENCE = 30
+# The variables that every rank starts with.
+RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})
 
 
 class Symptom(NamedTuple):
@@ -39,8 +40,8 @@ class Symptom(NamedTuple):
         return self.message.partition("\n")[0]
 
     def __str__(self) -> str:
-        what = f"{self.kind} ({self.error})" if self.error else self.kind
-        return what + f" in {self.op}" * bool(self.op) + f" at `{self.source}`" * bool(self.source)
+        details = {"({})": self.error, "in {}": self.op, "at `{}`": self.source}
+        return " ".join([self.kind, *(form.format(it) for form, it in details.items() if it)])
 
 
 @dataclass(eq=False)
@@ -76,6 +77,10 @@ class Entry:
     @property
     def failure(self) -> Symptom | None:
         return next((symptom for symptom in self.symptoms if symptom.fails), None)
+
+    def some_of(self, size: int) -> list[int]:
+        """Its ranks, unless it went to all."""
+        return list(self.ranks) if len(self.ranks) < size else []
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Lays a report out as a notebook, in the format that docs/reports.md specifies."""
 
-import json
 import shlex
 from pathlib import PurePosixPath
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from rankbook._report import prose, source
-from rankbook._report.history import printed
-from rankbook._report.model import FOLDER, FORMAT, Entry, Report
+from rankbook._report import markdown, record, source
+from rankbook._report.model import FOLDER, Entry, Report
 
 
 def notebook(report: Report, name: str) -> Any:
@@ -26,44 +24,21 @@ def notebook(report: Report, name: str) -> Any:
         cells.append(cell)
     for number, cell in enumerate(cells, 1):
         cell.execution_count = number
-    # In a cell's text, because editors drop outputs and metadata but keep that.
-    record = prose.fenced(json.dumps(_record(report), indent=1, ensure_ascii=False), "json")
-    closing = [
-        "## Environment",
-        prose.folded(
-            "Ranks, versions and <code>collect_env</code>", prose.fenced(report.environment)
-        ),
-        prose.folded("The record that <code>rankbook replay</code> reads", record),
-    ]
+    closing = markdown.closing(report, record.dumps(report))
     whole = new_notebook(
         cells=[
-            new_markdown_cell(prose.opening(report, name)),
+            new_markdown_cell(markdown.opening(report, name)),
             *cells,
-            new_markdown_cell("\n\n".join(closing)),
+            new_markdown_cell(closing),
         ],
         metadata={
             "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
             "language_info": {"name": "python"},
-            "rankbook": {"format": FORMAT},
+            "rankbook": {"format": record.FORMAT},
         },
     )
     nbformat.validate(whole)
     return whole
-
-
-def _record(report: Report) -> dict[str, Any]:
-    others = {found.key: found for cell in report.cells for found in cell.symptoms}
-    others.pop(report.symptom.key if report.symptom else (), None)
-    return {
-        "rankbook_report": FORMAT,
-        "title": report.title,
-        "expected": report.expected,
-        "finding": report.symptom._asdict() if report.symptom else None,
-        "other_findings": [found._asdict() for found in others.values()],
-        "printed": {} if report.symptom else printed(report.cells),
-        "missing": report.missing,
-        "environment": report.facts,
-    }
 
 
 def _start(start: dict[str, Any]) -> str:
@@ -88,25 +63,31 @@ def _file(name: str, text: str) -> Any:
 
 
 def _source(entry: Entry, size: int) -> str:
-    some = 0 < len(entry.ranks) < size
+    ranks = entry.some_of(size)
     if entry.timeout and not entry.script:
         code = source.literal(entry.code.rstrip("\n") + "\n")
-        return f"lab.run({code}, {f'on={list(entry.ranks)}, ' * some}timeout={entry.timeout:g})"
-    flags = f" -t {','.join(map(str, entry.ranks))}" * some + " --noblock" * (not entry.block)
-    flags += " --show" * entry.show + " --memory" * entry.memory
+        on = f"on={ranks}, " if ranks else ""
+        return f"lab.run({code}, {on}timeout={entry.timeout:g})"
+    wanted = {
+        f" -t {','.join(map(str, ranks))}": ranks,
+        " --noblock": not entry.block,
+        " --show": entry.show,
+        " --memory": entry.memory,
+    }
+    flags = "".join(flag for flag in wanted if wanted[flag])
     if not entry.script:
         return f"%%px{flags}\n{entry.code.rstrip()}"
-    target = shlex.quote(f"{FOLDER}/{entry.name}") + f":{entry.script.call}" * bool(
-        entry.script.call
-    )
+    target = shlex.quote(f"{FOLDER}/{entry.name}")
+    if entry.script.call:
+        target += f":{entry.script.call}"
     return f"%pxrun{flags} {target} {shlex.join(entry.script.argv[1:])}".rstrip()
 
 
 def _outputs(entry: Entry) -> list[Any]:
     warnings = "".join(f"{found.message}\n" for found in entry.symptoms if not found.fails)
     streams = {
-        "stdout": prose.by_rank(entry.stdout),
-        "stderr": prose.by_rank(entry.stderr) + warnings,
+        "stdout": markdown.by_rank(entry.stdout),
+        "stderr": markdown.by_rank(entry.stderr) + warnings,
     }
     outputs = [new_output("stream", name=name, text=text) for name, text in streams.items() if text]
     outputs += [new_output("display_data", data) for data in entry.displays]

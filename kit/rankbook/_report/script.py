@@ -5,6 +5,7 @@ import math
 import re
 
 from rankbook._devices import BACKENDS, DEVICE_TYPES
+from rankbook._records import Kind
 from rankbook._report import evidence, source
 from rankbook._report.model import STOPPED, Entry, Report
 
@@ -58,26 +59,10 @@ def patience(report: Report) -> int:
 def script(report: Report, command: str) -> tuple[str, list[str]]:
     """The script, and a sentence for each way in which it departs from the notebook."""
     notes: list[str] = []
-    blocks = []
-    for number, cell in enumerate(report.cells[: report.subject + 1], 1):
-        code = _plain(cell, number, notes)
-        before = after = ""
-        if report.symptom and number == report.subject + 1:
-            before, after = evidence.around(report.symptom, report)
-            if report.symptom.kind in ("hang", "mismatch") or report.symptom.error == STOPPED:
-                limit = cell.timeout or 2 * patience(report) + math.ceil(3 * cell.seconds)
-                before += _WATCHDOG.format(limit)
-        elif cell.failure:
-            code = _survive(cell, code, number, notes)
-        if code.strip() and 0 < len(cell.ranks) < report.start["ranks"]:
-            code = f"if RANK in {list(cell.ranks)}:\n{_body(code)}"
-        lines = [before.strip(), f"# Cell {number}", code.strip("\n")]
-        lines += [f'_meet("cell {number}")' * cell.block, after]
-        blocks.append("\n".join(filter(None, lines)))
-    body = "\n\n".join(blocks)
-    if any(isinstance(node, ast.Name) and node.id == "display" for node in source.nodes(body)):
+    body = "\n\n".join(_cell(report, index, notes) for index in range(report.subject + 1))
+    if source.uses(body, "display"):
         body = f"display = print\n\n{body}"
-    if re.search(r"^\s*(from|import) rankbook", body, re.MULTILINE):
+    if "rankbook" in source.imports(body):
         notes.append("The script imports rankbook, as a cell did.")
     # In the first two lines, Python would take "decoding: x" in a title for the file's encoding.
     heading = f"# Run with: {command}\n#\n# {report.title}"
@@ -87,21 +72,41 @@ def script(report: Report, command: str) -> tuple[str, list[str]]:
     return "\n\n".join(filter(None, parts)), notes
 
 
-def _setup(report: Report, body: str) -> list[str]:
-    start = report.start
-    env = start["env"] | evidence.variables(report.symptom, start["env"])
-    parts = ["import os\nimport sys", f"os.environ.update({env!r})" * bool(env), _IMPORTS]
-    if package := DEVICE_TYPES[start["device"]].package:
-        parts[-1] += f"\nimport {package}"
-    cpu = start["device"] == "cpu"
-    parts[-1] += "\n" + (
-        'device = torch.device("cpu")' if cpu else _ACCELERATOR.format(start["device"])
+def _cell(report: Report, index: int, notes: list[str]) -> str:
+    cell, number, symptom = report.cells[index], index + 1, report.symptom
+    code = _plain(cell, number, notes)
+    before = after = ""
+    if symptom and index == report.subject:
+        before, after = evidence.around(symptom, report)
+        if symptom.kind in (Kind.HANG, Kind.MISMATCH) or symptom.error == STOPPED:
+            limit = cell.timeout or 2 * patience(report) + math.ceil(3 * cell.seconds)
+            before += _WATCHDOG.format(limit)
+    elif cell.failure:
+        code = _survive(cell, code, number, notes)
+    if code.strip() and (ranks := cell.some_of(report.start["ranks"])):
+        code = f"if RANK in {ranks}:\n{_body(code)}"
+    meet = f'_meet("cell {number}")' if cell.block else ""
+    return "\n".join(
+        filter(None, [before.strip(), f"# Cell {number}", code.strip("\n"), meet, after])
     )
+
+
+def _setup(report: Report, body: str) -> list[str]:
+    start, device = report.start, report.start["device"]
+    parts = ["import os\nimport sys"]
+    if env := start["env"] | evidence.variables(report.symptom, start["env"]):
+        parts.append(f"os.environ.update({env!r})")
+    lines = [_IMPORTS]
+    if package := DEVICE_TYPES[device].package:
+        lines.append(f"import {package}")
+    lines.append('device = torch.device("cpu")' if device == "cpu" else _ACCELERATOR.format(device))
+    parts.append("\n".join(lines))
     if report.modules:
         files = "".join(f"    {name!r}: {source.literal(text)},\n" for name, text in report.modules)
         parts += [f"_FILES = {{\n{files}}}", _MODULES]
     options = f"timeout=timedelta(seconds={patience(report)})"
-    options += ", device_id=device" * BACKENDS[start["backend"]].queued
+    if BACKENDS[start["backend"]].queued:
+        options += ", device_id=device"
     lines = [f"import {module}" for module in start.get("preload", ())]
     lines += ['_meet("start")', f"dist.init_process_group({start['backend']!r}, {options})"]
     seed = f"{start['seed']} + rank"

@@ -4,23 +4,28 @@ import dataclasses
 import re
 from typing import Any
 
+from rankbook._figures.collective import collective_figure
+from rankbook._figures.grid import call_grid
+from rankbook._figures.memory import memory_figure
 from rankbook._records import CellResult, Kind
 from rankbook._report import source
 from rankbook._report.history import History, displayed
 from rankbook._report.model import PATIENCE, STOPPED, Entry, Symptom
 
+# Of those that the ranks displayed in one cell.
+MAX_PICTURES = 8
 _UNPARSED = ("SyntaxError", "IndentationError", "TabError")
 _SLIPS = (*_UNPARSED, "NameError", "ModuleNotFoundError")
 
 
 def choose(
-    history: History, about: Symptom | None
+    history: History, about: Symptom | None, prelude: list[Entry]
 ) -> tuple[list[Entry], int, Symptom | None, list[str]]:
     """The cells, the index of the one at issue, its finding, and notes on what was left out."""
     history.settle()
     subject, symptom = _subject(history.entries, about)
     results = dict(history.results)
-    cells: list[Entry] = []
+    cells = list(prelude)
     index, notes = -1, []
     for entry in history.entries:
         cell = dataclasses.replace(entry)
@@ -51,11 +56,8 @@ def _subject(entries: list[Entry], about: Symptom | None) -> tuple[Entry | None,
     """The newest finding. A slip of the keyboard that the user has moved on from is not one."""
     for entry in reversed(entries):
         for symptom in entry.symptoms:
-            if (
-                about.key == symptom.key
-                if about
-                else entry is entries[-1] or symptom.error not in _SLIPS
-            ):
+            counts = entry is entries[-1] or symptom.error not in _SLIPS
+            if symptom.key == about.key if about else counts:
                 return entry, symptom
     return None, None
 
@@ -73,12 +75,12 @@ def _renumber(cells: list[Entry]) -> None:
 
 
 def _displays(entry: Entry, result: CellResult) -> list[dict[str, Any]]:
-    from rankbook._figures.collective import collective_figure
-    from rankbook._figures.grid import call_grid
-    from rankbook._figures.memory import memory_figure
-
     pictures = dict.fromkeys(data["image/png"] for data in displayed(result) if "image/png" in data)
-    bundles = [{"image/png": picture} for picture in list(pictures)[:8] if isinstance(picture, str)]
+    bundles = [
+        {"image/png": picture}
+        for picture in list(pictures)[:MAX_PICTURES]
+        if isinstance(picture, str)
+    ]
     if entry.show and any(call.after for call in result.calls):
         bundles.append(collective_figure(result.calls)._repr_mimebundle_())
     if result.memory and (entry.memory or any(f.kind == Kind.LEAK for f in result.findings)):

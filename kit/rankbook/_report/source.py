@@ -42,6 +42,19 @@ def nodes(code: str) -> Iterator[ast.AST]:
         yield from ast.walk(tree)
 
 
+def imports(code: str) -> Iterator[str]:
+    """The top-level packages and modules that the code imports."""
+    for node in nodes(code):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def uses(code: str, name: str) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == name for node in nodes(code))
+
+
 def inside_strings(code: str) -> set[int]:
     """The numbers of the lines that continue a string."""
     return {

@@ -1,12 +1,12 @@
 """Runs a report's plain script under torchrun, as a maintainer would."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from rankbook import _network
 from rankbook._devices import BACKENDS
 
 MAX_LINES = 120
@@ -14,11 +14,13 @@ MAX_LINES = 120
 
 def verify(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     """How it ended, and what it printed. It runs in an empty folder, so what is missing shows."""
-    loopback = next((n for _, n in socket.if_nameindex() if n in ("lo", "lo0")), "lo")
-    env = {name: loopback for each in BACKENDS.values() if (name := each.interface_variable)}
+    loopback = _network.interface_of(_network.LOOPBACK)
+    env = {
+        variable: loopback for each in BACKENDS.values() if (variable := each.interface_variable)
+    }
     env |= {"OMP_NUM_THREADS": "1"} | dict(os.environ)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", name]
+    command += [f"--local-addr={_network.LOOPBACK}", f"--nproc-per-node={ranks}", name]
     with (
         tempfile.TemporaryDirectory() as folder,
         tempfile.TemporaryFile("w+", errors="replace") as log,

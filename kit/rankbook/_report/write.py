@@ -11,9 +11,9 @@ import nbformat
 from rankbook._devices import Plan
 from rankbook._figures.static import add_pictures
 from rankbook._protocol import Settings
-from rankbook._report import environment, files, prose, selection
+from rankbook._report import environment, files, markdown, selection
 from rankbook._report.history import History
-from rankbook._report.model import Report, Symptom
+from rankbook._report.model import Entry, Report, Symptom
 from rankbook._report.notebook import notebook
 from rankbook._report.script import patience, script
 from rankbook._report.scrub import Scrubber
@@ -60,37 +60,38 @@ def write_report(
         raise RuntimeError("Nothing has run on these ranks since they started. Run the cell first.")
     # This also waits for --noblock cells, whose findings belong in the report.
     places = environment.gather(call, plan, thorough=True)
-    search = [
-        *(str(file.parent) for file in history.scripts),
-        str(Path.cwd()),
-        *sys.path,
-        *places[0].path,
-    ]
+    folders = [*(file.parent for file in history.scripts), Path.cwd()]
+    search = [*map(str, folders), *sys.path, *places[0].path]
     sources = files.included(include, search)
-    for file in {*map(Path.resolve, paths)} & {*sources.values(), *history.scripts}:
+    if own := {*map(Path.resolve, paths)} & {
+        *map(Path.resolve, sources.values()),
+        *history.scripts,
+    }:
         raise ValueError(
-            f"The report would replace {file.name}, which it is about. Name it otherwise."
+            f"The report would replace {min(own).name}, which it is about. Name it otherwise."
         )
     modules = [(name, files.read(file)) for name, file in sources.items()]
-    cells, subject, symptom, notes = selection.choose(history, about)
+    cells, subject, symptom, notes = selection.choose(
+        history, about, _prelude(history, settings, plan)
+    )
     if not cells:
         raise RuntimeError("No cell with code in it has run on these ranks. Run the cell first.")
-    notes += [
-        *missing,
-        *(cell.missing for cell in cells),
-        *files.left_behind(cells, modules, search),
-    ]
+    notes += [*missing, *(cell.missing for cell in cells)]
+    notes += files.left_behind(cells, modules, search)
+    if settings.machines > 1:
+        notes.append(f"The ranks were on {settings.machines} machines. The report runs on one.")
+    title = title or (symptom.headline if symptom else "Unexpected output")
     raw = Report(
-        " ".join(str(title or (symptom.headline if symptom else "Unexpected output")).split()),
-        str(expected or "").strip(),
-        _start(settings, plan),
-        modules,
-        cells,
-        symptom,
-        subject,
-        environment.facts(places, plan),
-        environment.account(places, plan),
-        list(dict.fromkeys(filter(None, notes))),
+        title=" ".join(str(title).split()),
+        expected=str(expected or "").strip(),
+        start=_start(settings, plan),
+        modules=modules,
+        cells=cells,
+        symptom=symptom,
+        subject=subject,
+        facts=environment.facts(places, plan),
+        environment=environment.account(places, plan),
+        missing=list(dict.fromkeys(filter(None, notes))),
     )
     scrub = Scrubber([*(cell.code for cell in cells), *(text for _, text in modules)], settings.env)
     report = scrub(raw)
@@ -104,11 +105,21 @@ def write_report(
     return "\n".join([*lines, "Read the files before you share them."])
 
 
+def _prelude(history: History, settings: Settings, plan: Plan) -> list[Entry]:
+    """A cell that makes `local_group`, which ranks on one machine lack."""
+    if settings.machines == 1 or not any("local_group" in e.code for e in history.entries):
+        return []
+    each = len(plan.devices) // settings.machines
+    return [
+        Entry(f"# The ranks that shared a machine.\nlocal_group, _ = dist.new_subgroups({each})")
+    ]
+
+
 def _start(settings: Settings, plan: Plan) -> dict[str, Any]:
     start = {"ranks": len(plan.devices), "backend": plan.backend, "device": plan.device}
-    start |= {"seed": settings.seed, "env": settings.env} | (
-        {} if settings.watch else {"watch": False}
-    )
+    start |= {"seed": settings.seed, "env": settings.env}
+    if not settings.watch:
+        start["watch"] = False
     lists = {"ignore": settings.ignore, "preload": settings.preload}
     return start | {name: list(names) for name, names in lists.items() if names}
 
@@ -122,7 +133,7 @@ def _changed_by_scrubbing(raw: Report, report: Report) -> list[str]:
     changed = [name for (_, before), (name, after) in pairs if before != after]
     if not changed:
         return []
-    names = ", ".join(changed[:10]) + " and more" * (len(changed) > 10)
+    names = ", ".join(changed[:10]) + (" and more" if changed[10:] else "")
     return [
         f"Scrubbing changed text in {names}. If the program depends on it, it may act otherwise."
     ]
@@ -143,10 +154,7 @@ def _save(
         if report.symptom
         else "It has no finding: a replay compares the output."
     )
-    lines = [
-        f"Wrote {paths[0]}, {paths[1].name} and {paths[2].name}.",
-        about,
-    ]
+    lines = [f"Wrote {paths[0]}, {paths[1].name} and {paths[2].name}.", about]
     failed = [n for n, cell in enumerate(report.cells) if cell.failure and n != report.subject]
     if failed:
         lines.append(f"It keeps {plural(len(failed), 'other failed cell')}, for what came of them.")
@@ -154,9 +162,9 @@ def _save(
     if verify:
         limit = 120 + 4 * patience(report) + 4 * sum(cell.seconds for cell in report.cells)
         ending, output = scrub(run_script(plain, paths[1].name, ranks, limit))
-        trial = f"`{command}` {ending}.\n\n{prose.fenced(output or '(no output)')}"
+        trial = f"`{command}` {ending}.\n\n{markdown.fenced(output or '(no output)')}"
         lines.append(f"Under torchrun, {paths[1].name} {ending}. Its output is in {paths[2].name}.")
-    text = prose.issue(report, plain, command, notes, trial)
+    text = markdown.issue(report, plain, command, notes, trial)
     if len(text) > MAX_ISSUE:
         warnings.append(f"{paths[2].name} is too long for a GitHub issue. Try `rankbook shrink`.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,8 @@ import signal
 import sys
 import traceback
 
+from rankbook._engine.check.spec import Spec
+
 
 def main() -> None:
     # The command holds the other end of stdin, so its death ends the group however it came.
@@ -17,9 +19,10 @@ def main() -> None:
     # What a backend prints must not end up among the events.
     os.dup2(2, 1)
     try:
-        from rankbook._engine.check import Machine
+        # Only now, since it loads torch, which may hang or print.
+        from rankbook._engine.check.machine import Machine
 
-        Machine(json.loads(sys.argv[1]), events).run()
+        Machine(Spec(**json.loads(sys.argv[1])), events).run()
     except BaseException:
         traceback.print_exc()
     finally:

@@ -13,11 +13,11 @@ from typing import Any
 
 from rankbook._report import source
 from rankbook._report.definitions import definition
+from rankbook._report.model import RANK_NAMES
 from rankbook._text import tensor_label
 
 # Numbers and other items in one push. Text counts one item for ten characters.
 MAX_ITEMS = 20_000
-_OF_THE_RANK = ("torch", "dist", "rank", "world_size", "local_rank", "device")
 _REVIVE = """def _revive(cls, state):
     new = cls.__new__(cls)
     if isinstance(new, torch.nn.Module):
@@ -26,11 +26,11 @@ _REVIVE = """def _revive(cls, state):
     return new"""
 
 
-def assignment(name: str, value: Any, room: int) -> tuple[str, str]:
+def assignment(name: str, value: Any, *, room: bool = True) -> tuple[str, str]:
     """A cell that does what `lab[name] = value` did, and a sentence on what it lacks, if any."""
     heading = f'# Pushed from the notebook: lab["{name}"] = ...'
     try:
-        if room <= 0:
+        if not room:
             raise LookupError("earlier pushes have used up the room in a report")
         # The first pass finds the objects that are referred to more than once.
         trial = _Writer(Counter())
@@ -49,7 +49,8 @@ def assignment(name: str, value: Any, room: int) -> tuple[str, str]:
     lines, missing = [heading, *(f"import {module}" for module in sorted(writer.imports))], ""
     if writer.stand_ins:
         what = f"Zeros stand in for {', '.join(writer.stand_ins[:3])}"
-        what += " and more" * (len(writer.stand_ins) > 3)
+        if len(writer.stand_ins) > 3:
+            what += " and more"
         lines.append(f"# {what}.")
         missing = f"`{name}` is too large to carry (over {MAX_ITEMS:,} numbers). {what}."
     return "\n".join([*lines, code]), missing
@@ -57,6 +58,7 @@ def assignment(name: str, value: Any, room: int) -> tuple[str, str]:
 
 class _Writer:
     def __init__(self, counts: Counter[int]) -> None:
+        # By id: how often the first pass met each object, and how often this one has.
         self.counts, self.seen = counts, Counter[int]()
         self.statements: list[str] = []
         self.imports: set[str] = set()
@@ -171,7 +173,7 @@ class _Writer:
             self.bound[name] = value
         text, outer = definition(value)
         for key, used in outer.items():
-            if key not in _OF_THE_RANK:
+            if key not in RANK_NAMES:
                 if self.bound.get(key, used) is not used:
                     raise LookupError(f"it needs two things that are both called {key}")
                 self.bind(key, used)
@@ -192,11 +194,9 @@ class _Writer:
         if not self.fits(str(value.dtype), value.shape):
             return f"numpy.zeros({value.shape}, {dtype})"
         text = f"numpy.array([{self.items(value.ravel().tolist())}], {dtype})"
-        return (
-            text
-            if value.ndim == 1
-            else f"{text}.reshape({value.shape})" + "[()]" * (not value.ndim)
-        )
+        if value.ndim == 0:
+            return f"{text}[0]"
+        return text if value.ndim == 1 else f"{text}.reshape({value.shape})"
 
     def tensor(self, torch: Any, value: Any) -> str:
         if value.layout != torch.strided or value.is_quantized or value.is_meta:
@@ -211,11 +211,11 @@ class _Writer:
                 short = [float(str(number)) for number in flat.numpy()]
                 numbers = short if torch.tensor(short).float().equal(flat) else numbers
             text = f"torch.tensor([{self.items(numbers)}], {options})"
-            text += f".reshape({shape})" * (len(shape) != 1)
+            if len(shape) != 1:
+                text += f".reshape({shape})"
         if isinstance(value, torch.nn.Parameter):
-            text = (
-                f"torch.nn.Parameter({text}{', requires_grad=False' * (not value.requires_grad)})"
-            )
+            frozen = "" if value.requires_grad else ", requires_grad=False"
+            text = f"torch.nn.Parameter({text}{frozen})"
         elif value.requires_grad:
             text += ".requires_grad_()"
         if value.is_leaf and value.grad is not None:

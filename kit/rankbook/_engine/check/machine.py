@@ -21,18 +21,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankbook import _devices
-from rankbook._engine import check_meeting as meeting
-from rankbook._engine import check_rank, services
-from rankbook._engine.check_judge import START_SECONDS, Judge
-from rankbook._engine.check_meeting import STAGE, Spec
-from rankbook._engine.check_steps import CheckError
+from rankbook import _devices, _network
+from rankbook._engine import services
+from rankbook._engine.check import meeting, rank
+from rankbook._engine.check.judge import START_SECONDS, Judge
+from rankbook._engine.check.meeting import STAGE, Card
+from rankbook._engine.check.spec import Attempt, CheckError, Spec
 
 
 class Machine:
     def __init__(self, spec: Spec, events: int) -> None:
         self.spec, self.events = spec, events
-        self.context: Any = multiprocessing.get_context("fork" if spec["fork"] else "spawn")
+        self.context: Any = multiprocessing.get_context("fork" if spec.fork else "spawn")
         self.workers: dict[str, Any] = {}
         self.store: Any = None
         self.published = 0
@@ -43,7 +43,10 @@ class Machine:
     def run(self) -> None:
         try:
             card = self._introduce()
-            (self._follow if self.spec["machine"] else self._lead)(card)
+            if self.spec.machine == 0:
+                self._lead(card)
+            else:
+                self._follow(card)
         except CheckError as error:
             _fail(self.tell, *error.args)
         except dist.DistError as error:
@@ -54,51 +57,61 @@ class Machine:
         process.start()
         return process
 
-    def _introduce(self) -> Spec:
-        """Settle what this machine will do. Returns the card that it shows the others."""
+    def _choose_devices(self) -> tuple[_devices.Plan, dict[str, str]]:
+        """The devices, and the versions of what drives them."""
         spec = self.spec
-        self.tell("step", name="devices", seconds=max(spec["timeout"], START_SECONDS))
+        self.tell("step", name="devices", seconds=max(spec.timeout, START_SECONDS))
         answer, asked = self.context.Pipe(duplex=False)
         self._start(_probe, asked)
         asked.close()
         try:
-            found, machine = answer.recv()
+            versions, machine = answer.recv()
         except EOFError:
             text = "torch failed while it counted the devices. Try --verbose for its last words."
             raise CheckError("devices", text) from None
-        self.tell("versions", versions=found)
-        on_cpu = spec["backend"] in _devices.DEVICE_TYPES["cpu"].backends
+        self.tell("versions", versions=versions)
+        device = "cpu" if spec.backend in _devices.DEVICE_TYPES["cpu"].backends else None
         try:
-            plan = _devices.choose(
-                spec["ranks"], spec["backend"], "cpu" if on_cpu else None, machine
-            )
+            plan = _devices.choose(spec.ranks or None, spec.backend or None, device, machine)
         except ValueError as error:
+            # Its advice is for a notebook.
             text, cut, _ = str(error).partition(" Try start(")
-            raise CheckError("devices", text + (cut and " Try a lower --num-gpus.")) from None
+            raise CheckError("devices", text + (cut and " Try fewer --ranks.")) from None
         if plan.note:
             self.tell("note", text=plan.note)
-        self.tell("step", name=STAGE, seconds=spec["timeout"])
-        self.family, spec["address"] = meeting.resolve(spec)
-        spec.update(ranks=len(plan.devices), backend=plan.backend, device=plan.device)
-        if route := meeting.interface(self.family, spec["address"]):
+        return plan, versions
+
+    def _introduce(self) -> Card:
+        """Settle what this machine will do."""
+        spec = self.spec
+        plan, versions = self._choose_devices()
+        spec.ranks, spec.backend, spec.device = len(plan.devices), plan.backend, plan.device
+        self.tell("step", name=STAGE, seconds=spec.timeout)
+        self.family, spec.address = meeting.resolve(spec)
+        # If there is no route, the meeting says so.
+        with contextlib.suppress(OSError):
+            interface = _network.interface_towards(spec.address, self.family)
             for backend in _devices.BACKENDS.values():
-                if backend.interface_variable:
-                    os.environ.setdefault(backend.interface_variable, route)
+                if interface and backend.interface_variable:
+                    os.environ.setdefault(backend.interface_variable, interface)
         return {
-            **{key: spec[key] for key in ("machine", "machines", "ranks", "backend")},
+            "machine": spec.machine,
+            "machines": spec.machines,
+            "ranks": spec.ranks,
+            "backend": spec.backend,
             "host": socket.gethostname(),
             "interface": os.environ.get(_devices.BACKENDS[plan.backend].interface_variable, ""),
             "devices": plan.devices,
-            "versions": found,
+            "versions": versions,
         }
 
-    def _lead(self, card: Spec) -> None:
+    def _lead(self, card: Card) -> None:
         spec = self.spec
         with meeting.listen(spec, self.family) as listener:
-            spec["port"] = listener.getsockname()[1]
-            self._start(meeting.host, listener)
-        self.tell("step", name=STAGE, seconds=spec["timeout"] + START_SECONDS)
-        self.store = dist.TCPStore(spec["address"], spec["port"])
+            spec.port = listener.getsockname()[1]
+            self._start(meeting.serve_store, listener)
+        self.tell("step", name=STAGE, seconds=spec.timeout + START_SECONDS)
+        self.store = dist.TCPStore(spec.address, spec.port)
         cards = meeting.await_others(self.store, card, spec)
         try:
             meeting.agree(cards, spec)
@@ -111,15 +124,15 @@ class Machine:
             ok, text = Judge(spec, self.store, self._publish, self._tend).run()
             self._publish("end", ok=ok, text=text)
         # The store goes with this machine, so the others need a moment to read the end.
-        deadline = time.monotonic() + min(spec["timeout"], 5)
+        deadline = time.monotonic() + min(spec.timeout, 5)
         while self.store.add("left", 0) < len(cards) - 1 and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _follow(self, card: Spec) -> None:
+    def _follow(self, card: Card) -> None:
         meeting.await_host(self.spec)
-        self.tell("step", name=STAGE, seconds=self.spec["timeout"])
-        self.store = dist.TCPStore(self.spec["address"], self.spec["port"])
-        heart = f"machine/{self.spec['machine']}"
+        self.tell("step", name=STAGE, seconds=self.spec.timeout)
+        self.store = dist.TCPStore(self.spec.address, self.spec.port)
+        heart = f"machine/{self.spec.machine}"
         self.store.add(heart, 1)
         place = meeting.arrive(self.store, card)
         for number in itertools.count():
@@ -129,10 +142,10 @@ class Machine:
                 time.sleep(0.02)
             event = json.loads(self.store.get(f"event/{number}"))
             if event["event"] == "machines" and place >= len(event["machines"]):
-                text = f"The check at {self.spec['url']} began without this machine, with the "
+                text = f"The check at {self.spec.url} began without this machine, with the "
                 text += f"{len(event['machines'])} it expected. Give all the same --num-machines."
                 raise CheckError(STAGE, text)
-            self._obey(event)
+            self._obey(**event)
             if event["event"] == "end":
                 with contextlib.suppress(dist.DistError):
                     self.store.add("left", 1)
@@ -141,18 +154,18 @@ class Machine:
     def _publish(self, event: str, **fields: Any) -> None:
         self.store.set(f"event/{self.published}", json.dumps({"event": event, **fields}))
         self.published += 1
-        self._obey({"event": event, **fields})
+        self._obey(event, **fields)
 
-    def _obey(self, event: Spec) -> None:
-        self.tell(**event)
-        if event["event"] != "attempt":
+    def _obey(self, event: str, **fields: Any) -> None:
+        self.tell(event, **fields)
+        if event != "attempt":
             return
         for worker in self.workers.values():
             worker.kill()
-        first = self.spec["machine"] * self.spec["ranks"]
+        attempt = Attempt(**fields)
         self.workers = {
-            f"{event['number']}/exit/{rank}": self._start(check_rank.serve, self.spec, event, rank)
-            for rank in range(first, first + self.spec["ranks"])
+            f"{attempt.number}/exit/{number}": self._start(rank.serve, self.spec, attempt, number)
+            for number in self.spec.ranks_on(self.spec.machine)
         }
 
     def _tend(self) -> None:

@@ -6,16 +6,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from rankbook._cli.reading import Step
+from rankbook._cli.replay.program import Step
 from rankbook._report import source
-from rankbook._report.files import imports
+from rankbook._report.model import RANK_NAMES
 
 T = TypeVar("T")
 Test = Callable[[list[Step]], bool]
 # A step's index, and the first and last line of a statement in it.
 Span = tuple[int, int, int]
 
-_OF_THE_RANK = {"torch", "dist", "rank", "world_size", "local_rank", "device"}
 _GONE = "pass  # cut"
 
 
@@ -41,10 +40,10 @@ def undefined(steps: Sequence[Step], original: Sequence[Step]) -> set[str]:
     """Names that are still read and files that are still imported, though they have gone."""
     (read, bound), (_, once_bound) = _names(steps), _names(original)
     # A run would not tell, if the reporter's own copy of the file lies beside the report.
-    imported = {*imports(node for step in steps for node in source.nodes(step.code))}
+    imported = {name for step in steps for name in source.imports(step.code)}
     gone = {step.file for step in original} - {step.file for step in steps}
     files = {file for file in gone if re.split(r"[./]", file)[0] in imported}
-    return ((read & once_bound) - bound - _OF_THE_RANK) | files
+    return ((read & once_bound) - bound - RANK_NAMES) | files
 
 
 def lines(steps: Sequence[Step]) -> int:

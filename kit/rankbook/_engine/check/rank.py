@@ -8,34 +8,33 @@ import threading
 import time
 import traceback
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rankbook._devices import BACKENDS, DEVICE_TYPES
-from rankbook._engine.check_steps import partner, steps
+from rankbook._engine.check.spec import Attempt, Spec
+from rankbook._engine.check.steps import partner, steps
 from rankbook._engine.sweep import count_wrong
 from rankbook._ops import OPS
 
-BEAT = 0.1
 # Machine 0 keeps the time. A timeout of torch's would hide where the ranks were waiting.
 _FOREVER = timedelta(days=1)
 _ELEMENTS = 4096
 
 
-def connect(spec: dict[str, Any], prefix: str) -> dist.Store:
-    return dist.PrefixStore(prefix, dist.TCPStore(spec["address"], spec["port"], timeout=_FOREVER))
+def _connect(spec: Spec, prefix: str) -> dist.Store:
+    return dist.PrefixStore(prefix, dist.TCPStore(spec.address, spec.port, timeout=_FOREVER))
 
 
-def serve(spec: dict[str, Any], attempt: dict[str, Any], rank: int) -> None:
-    os.environ.update(attempt["env"], RANK=str(rank))
+def serve(spec: Spec, attempt: Attempt, rank: int) -> None:
+    os.environ.update(attempt.env, RANK=str(rank))
     torch.set_num_threads(1)
-    prefix = str(attempt["number"])
+    prefix = str(attempt.number)
     # A connection serves one thread at a time.
-    threading.Thread(target=_beat, args=(connect(spec, prefix), rank), daemon=True).start()
-    store, worker = connect(spec, prefix), _Worker(spec, attempt, rank)
-    for index, step in enumerate(steps(worker.size, attempt["only_pairs"])):
+    threading.Thread(target=_beat, args=(_connect(spec, prefix), rank), daemon=True).start()
+    store, worker = _connect(spec, prefix), _Worker(spec, attempt, rank)
+    for index, step in enumerate(steps(spec.world_size, attempt.only_pairs)):
         store.wait([f"go/{index}"])
         store.set(f"state/{rank}", json.dumps([index, "waiting", None]))
         try:
@@ -51,22 +50,21 @@ def serve(spec: dict[str, Any], attempt: dict[str, Any], rank: int) -> None:
 def _beat(store: dist.Store, rank: int) -> None:
     for count in itertools.count(1):
         store.set(f"beat/{rank}", str(count))
-        time.sleep(BEAT)
+        time.sleep(0.1)
 
 
 class _Worker:
     """A method for each stage."""
 
-    def __init__(self, spec: dict[str, Any], attempt: dict[str, Any], rank: int) -> None:
+    def __init__(self, spec: Spec, attempt: Attempt, rank: int) -> None:
         self.spec, self.attempt, self.rank = spec, attempt, rank
-        self.size = spec["ranks"] * spec["machines"]
-        self.backend = BACKENDS[attempt["backend"]]
+        self.backend = BACKENDS[attempt.backend]
 
     def devices(self, _: None) -> str:
         # Before any collective: a barrier on a device that was not chosen is a known hang.
-        if package := DEVICE_TYPES[self.attempt["device"]].package:
+        if package := DEVICE_TYPES[self.attempt.device].package:
             importlib.import_module(package)
-        kind, index = self.attempt["device"], self.rank % self.spec["ranks"]
+        kind, index = self.attempt.device, self.rank % self.spec.ranks
         self.device = torch.device(kind if kind == "cpu" else f"{kind}:{index}")
         self.module = torch.get_device_module(self.device.type)
         self.module.set_device(self.device)
@@ -76,9 +74,9 @@ class _Worker:
     def rendezvous(self, _: None) -> None:
         dist.init_process_group(
             self.backend.name,
-            store=connect(self.spec, f"{self.attempt['number']}/torch"),
+            store=_connect(self.spec, f"{self.attempt.number}/torch"),
             rank=self.rank,
-            world_size=self.size,
+            world_size=self.spec.world_size,
             timeout=_FOREVER,
             device_id=self.device if self.backend.queued else None,
         )
@@ -88,12 +86,11 @@ class _Worker:
         self.module.synchronize(self.device)
 
     def machine_groups(self, _: None) -> None:
-        each = self.spec["ranks"]
-        members = [list(range(first, first + each)) for first in range(0, self.size, each)]
-        groups = [dist.new_group(ranks, _FOREVER) for ranks in members]
+        spec = self.spec
+        groups = [dist.new_group(list(spec.ranks_on(m)), _FOREVER) for m in range(spec.machines)]
         x = torch.tensor([self.rank + 1.0], device=self.device)
-        dist.all_reduce(x, group=groups[self.rank // each])
-        _expect("the group's sum", x.item(), sum(members[self.rank // each]) + each)
+        dist.all_reduce(x, group=groups[spec.machine])
+        _expect("the group's sum", x.item(), sum(spec.ranks_on(spec.machine)) + spec.ranks)
 
     def ops(self, name: str) -> None:
         wrong = count_wrong(OPS[name], {}, torch.float32, _ELEMENTS, self.device)
@@ -101,7 +98,7 @@ class _Worker:
         _expect("the number of wrong elements", wrong, 0)
 
     def pairs(self, number: int) -> None:
-        if (peer := partner(self.rank, number, self.size)) == self.rank:
+        if (peer := partner(self.rank, number, self.spec.world_size)) == self.rank:
             return
         count = torch.arange(_ELEMENTS, dtype=torch.float32, device=self.device)
         received = torch.zeros_like(count)

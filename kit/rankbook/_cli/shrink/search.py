@@ -1,17 +1,15 @@
-"""The search behind `rankbook shrink`."""
+"""Tries ever smaller programs on real ranks, and keeps the smallest that has the finding."""
 
-import dataclasses
 import re
 import time
-from argparse import Namespace
 from typing import Any
 
-from rankbook._cli import cutting, replay
-from rankbook._cli.bench import Bench, Outcome, bench
-from rankbook._cli.reading import CannotRunError, Program, Step
-from rankbook._cli.rerun import say
-from rankbook._report.model import FOLDER, Symptom
-from rankbook._report.write import targets, write_report
+from rankbook._cli.replay.program import Step
+from rankbook._cli.replay.runner import Outcome, Runner
+from rankbook._cli.replay.verdict import check_needs, difference
+from rankbook._cli.shrink import cuts
+from rankbook._cli.terminal import CannotRunError, say
+from rankbook._report.model import Symptom
 from rankbook._text import plural
 
 # Each count costs a new lab.
@@ -20,60 +18,20 @@ RANK_COUNTS = (1, 2, 3, 4, 8, 16)
 _SLOW_IMPORT, _NEEDS_IT = "torch._dynamo", re.compile(r"optim|DataParallel|fully_shard|compile")
 
 
-def shrink(program: Program, start: dict[str, Any], args: Namespace) -> int:
-    if program.finding is None:
-        raise CannotRunError(
-            f"{program.path} has no finding to keep. Assert what should hold, and report that."
-        )
-    typed = args.output or program.path.with_name(f"{program.path.stem}-small.ipynb")
-    typed = targets(typed, args.overwrite, "--overwrite")[0]
-    # The ranks run in another folder.
-    output = typed.absolute()
-    say(f"Looking for: {program.finding}")
-    with bench(program) as ranks:
-        search = Search(program, ranks, start, args.timeout, args.budget)
-        if problem := search.begin():
-            say(f"{problem}\nNot reproduced, so there is nothing to shrink.")
-            return 1
-        before = search.size()
-        search.run()
-        if not search.confirm():
-            say("The finding is flaky: it did not come back at the end. Nothing was written.")
-            return 1
-        say(f"Shrunk from {before} to {search.size()}, in {plural(search.runs, 'run')}.")
-        lab, text = ranks.lab, repr(search.steps)
-        assert lab
-        kept = {step.file for step in search.steps} & {*program.modules}
-        account = write_report(
-            lab._history,
-            dataclasses.replace(lab._settings, preload=tuple(start.get("preload") or ())),
-            lab._cluster.plan,
-            lab._call,
-            output,
-            title=program.title if program.title != program.finding.headline else None,
-            expected=program.expected,
-            include=[ranks.folder / FOLDER / file.partition("/")[0] for file in sorted(kept)],
-            overwrite=args.overwrite,
-            about=search.found,
-            missing=[
-                note for note in program.missing if note[:1] == "`" and note.split("`")[1] in text
-            ],
-        )
-    say(account.replace(str(output), str(typed)))
-    return 0
-
-
 class Search:
     def __init__(
-        self, program: Program, ranks: Bench, start: dict[str, Any], timeout: float, budget: float
+        self, runner: Runner, start: dict[str, Any], timeout: float, budget: float
     ) -> None:
-        self.program, self.bench, self.timeout = program, ranks, timeout
-        self.steps, self.start = program.steps, start
-        if _NEEDS_IT.search(repr(program.steps)):
+        self.runner, self.program, self.timeout = runner, runner.program, timeout
+        self.record = self.program.record
+        # The smallest so far.
+        self.steps, self.start = self.program.steps, start
+        if _NEEDS_IT.search(repr(self.steps)):
             self.start = start | {"preload": [*(start.get("preload") or ()), _SLOW_IMPORT]}
         self.began = time.monotonic()
         self.deadline = self.began + budget
         self.runs = 0
+        # From the first run: the finding as it is worded here, and the keys of all that it had.
         self.found: Symptom | None = None
         self.known: set[tuple[str, ...]] = set()
         self.tried: dict[tuple[object, ...], bool] = {}
@@ -81,16 +39,15 @@ class Search:
     def begin(self) -> str:
         """Run the report as it is. Returns what was different, if it does not reproduce."""
         # A file left by the original run would make the cell that wrote it look needless.
-        for self.bench.linking in (False, True):
+        for linking in (False, True):
+            self.runner.linking = linking
             outcome = self._run(self.steps, self.start)
-            if not (problem := replay.difference(self.program, outcome)):
+            if not (problem := difference(self.record, outcome)):
                 break
         else:
-            replay.check_needs(self.program, outcome)
+            check_needs(self.record, outcome)
             return problem
-        assert self.bench.lab
-        self.start = self.bench.start = self.start | {"ranks": self.bench.lab.world_size}
-        self.found = next(filter(self.program.is_finding, outcome.symptoms))
+        self.found = next(filter(self.record.is_finding, outcome.symptoms))
         self.known = {found.key for found in outcome.symptoms}
         # A cut can make a loop endless.
         self.timeout = min(self.timeout, 3 * outcome.seconds + 10)
@@ -100,14 +57,14 @@ class Search:
     def run(self) -> None:
         try:
             # Often all that matters is the line and what defines its names.
-            needed = cutting.drop_cells(self.steps, self._may_hold)
-            if not self._test(cutting.drop_statements(needed, self._may_hold)):
+            needed = cuts.drop_cells(self.steps, self._may_hold)
+            if not self._test(cuts.drop_statements(needed, self._may_hold)):
                 self._test(needed)
             before = None
             while self.steps != before:
                 before = self.steps
-                cutting.drop_cells(self.steps, self._test)
-                cutting.drop_statements(self.steps, self._test)
+                cuts.drop_cells(self.steps, self._test)
+                cuts.drop_statements(self.steps, self._test)
             for count in RANK_COUNTS:
                 if count < self.start["ranks"]:
                     self._test(self.steps, self.start | {"ranks": count})
@@ -121,7 +78,7 @@ class Search:
         return any(self._holds(self._run(self.steps, self.start)) for _ in range(3))
 
     def size(self) -> str:
-        cells, lines = plural(len(self.steps), "cell"), plural(cutting.lines(self.steps), "line")
+        cells, lines = plural(len(self.steps), "cell"), plural(cuts.lines(self.steps), "line")
         return f"{cells}, {lines} and {plural(self.start['ranks'], 'rank')}"
 
     def _test(self, steps: list[Step], start: dict[str, Any] | None = None) -> bool:
@@ -146,15 +103,13 @@ class Search:
         assert self.found
         line = self.found.source
         had, has = (any(line in step.code for step in each) for each in (self.steps, steps))
-        lost = cutting.undefined(steps, self.program.steps) - cutting.undefined(
-            self.steps, self.program.steps
-        )
-        return has >= had and not lost and any(not step.file for step in steps)
+        before, after = (cuts.undefined(each, self.program.steps) for each in (self.steps, steps))
+        return (has or not had) and after <= before and any(not step.file for step in steps)
 
     def _holds(self, outcome: Outcome) -> bool:
         """The same finding, for the same stated reason, and no failure that the cut brought in."""
         for found in outcome.symptoms:
-            if self.found and self.program.is_finding(found):
+            if self.found and self.record.is_finding(found):
                 return _gist(found) == _gist(self.found)
             if self._is_new(found):
                 return False
@@ -165,11 +120,11 @@ class Search:
 
     def _run(self, steps: list[Step], start: dict[str, Any]) -> Outcome:
         self.runs += 1
-        return self.bench.run(
+        return self.runner.run(
             steps,
             start,
             self.timeout,
-            lambda found: self.program.is_finding(found) or self._is_new(found),
+            lambda found: self.record.is_finding(found) or self._is_new(found),
         )
 
     def _progress(self) -> None:

@@ -1,4 +1,4 @@
-"""The Markdown of a report: the notebook's opening, and the text for an issue."""
+"""The Markdown of a report: the notebook's opening and closing, and the text for an issue."""
 
 import re
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def fenced(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def folded(summary: str, body: str) -> str:
+def _folded(summary: str, body: str) -> str:
     return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
 
 
@@ -51,6 +51,14 @@ def opening(report: Report, name: str) -> str:
     )
 
 
+def closing(report: Report, record: str) -> str:
+    return _join(
+        "## Environment",
+        _folded("Ranks, versions and <code>collect_env</code>", fenced(report.environment)),
+        _folded("The record that <code>rankbook replay</code> reads", fenced(record, "json")),
+    )
+
+
 def issue(report: Report, script: str, command: str, notes: list[str], trial: str) -> str:
     """Under the headings of PyTorch's bug template. `trial` is what torchrun made of the script."""
     cell = report.cells[report.subject]
@@ -65,14 +73,14 @@ def issue(report: Report, script: str, command: str, notes: list[str], trial: st
             "#### Observed",
             _observed(report),
             fenced(by_rank(cell.stdout)) if report.symptom and cell.stdout else "",
-            folded("Standard error", fenced(stderr)) if stderr else "",
+            _folded("Standard error", fenced(stderr)) if stderr else "",
             "#### Expected",
             escape(report.expected)
             or "The script runs to its end on every rank, with correct results.",
             "#### Traceback and output under torchrun",
             trial or "Not run. The observation above, with its stack, was made with rankbook.",
             "### Versions",
-            folded("Environment", fenced(report.environment)),
+            _folded("Environment", fenced(report.environment)),
         )
         + "\n"
     )

@@ -3,14 +3,15 @@
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import torch.distributed as dist
 
 from rankbook._devices import BACKENDS, DEVICE_TYPES
-from rankbook._engine import check_steps
-from rankbook._engine.check_steps import Fault, State, Step
+from rankbook._engine.check import faults
+from rankbook._engine.check.spec import Attempt, Spec
+from rankbook._engine.check.steps import State, Step, passed, steps
 
 # Starting a process and opening a device can take far longer than any exchange.
 START_SECONDS = 60
@@ -20,21 +21,17 @@ class Judge:
     """`publish` tells every machine an event. `tend` lets this one look after its ranks."""
 
     def __init__(
-        self,
-        spec: dict[str, Any],
-        store: dist.Store,
-        publish: Callable[..., None],
-        tend: Callable[[], None],
+        self, spec: Spec, store: dist.Store, publish: Callable[..., None], tend: Callable[[], None]
     ) -> None:
         self.spec, self.store, self.publish, self.tend = spec, store, publish, tend
-        self.ranks = range(spec["ranks"] * spec["machines"])
+        self.ranks = range(spec.world_size)
         self.attempts = 0
         self.lost_machine = False
         # For each heartbeat: its last value, and when that was first seen.
         self.beats: dict[str, tuple[bytes, float]] = {}
 
     def run(self) -> tuple[bool, str]:
-        backend, device = self.spec["backend"], self.spec["device"]
+        backend, device = self.spec.backend, self.spec.device
         stage, fault = self.attempt(backend, device, {})
         if fault is None:
             return True, f"Passed: {backend} on {device} works."
@@ -62,40 +59,29 @@ class Judge:
 
     def attempt(
         self, backend: str, device: str, env: dict[str, str], only_pairs: bool = False
-    ) -> tuple[str, Fault | None]:
+    ) -> tuple[str, faults.Fault | None]:
         """Fresh ranks go through the stages. Returns the last one reached, and what went wrong."""
         self.attempts += 1
         # A read of several keys waits until all of them exist.
         for key in self._keys("state", "beat", "exit"):
             self.store.set(key, "")
-        setting = {"backend": backend, "device": device, "env": env, "only_pairs": only_pairs}
-        self.publish("attempt", number=self.attempts, **setting)
-        steps = enumerate(check_steps.steps(len(self.ranks), only_pairs))
-        for stage, parts in groupby(steps, lambda pair: pair[1].stage):
-            began = time.monotonic()
+        attempt = Attempt(self.attempts, backend, device, env, only_pairs)
+        self.publish("attempt", **attempt._asdict())
+        numbered = enumerate(steps(len(self.ranks), only_pairs))
+        for stage, parts in groupby(numbered, lambda pair: pair[1].stage):
             for index, step in parts:
                 states = self._step(index, step)
-                if fault := check_steps.fault(step, states, self.spec | setting):
-                    break
-            text, ranks, pairs = fault or (None, [], [])
-            self.publish(
-                "stage",
-                name=stage,
-                ok=not fault,
-                seconds=round(time.monotonic() - began, 3),
-                text=text or check_steps.passed(stage, states, self.spec["ranks"]),
-                ranks=ranks,
-                pairs=pairs,
-            )
-            if fault:
-                break
-        return stage, fault
+                if fault := faults.fault(step, states, replace(self.spec, backend=backend)):
+                    self.publish("stage", name=stage, ok=False, **fault._asdict())
+                    return stage, fault
+            self.publish("stage", name=stage, ok=True, text=passed(stage, states, self.spec.ranks))
+        return stage, None
 
     def _keys(self, *kinds: str) -> list[str]:
         return [f"{self.attempts}/{kind}/{rank}" for kind in kinds for rank in self.ranks]
 
     def _step(self, index: int, step: Step) -> dict[int, State]:
-        timeout = self.spec["timeout"]
+        timeout = self.spec.timeout
         limit = max(timeout, START_SECONDS) if step.stage == "devices" else timeout
         self.publish("step", name=step.stage, seconds=limit)
         self.store.set(f"{self.attempts}/go/{index}", "")
@@ -110,7 +96,7 @@ class Judge:
         for rank, state in states.items():
             if state.kind not in ("absent", "waiting"):
                 continue
-            if (machine := rank // self.spec["ranks"]) and f"machine/{machine}" in stale:
+            if (machine := rank // self.spec.ranks) and f"machine/{machine}" in stale:
                 states[rank], self.lost_machine = State("vanished"), True
             elif state.kind == "waiting" and f"{self.attempts}/beat/{rank}" in stale:
                 states[rank] = State("silent")
@@ -118,14 +104,14 @@ class Judge:
 
     def _look(self, index: int) -> tuple[dict[int, State], set[str]]:
         """Where each rank is, and the heartbeats that have stood still for half the timeout."""
-        hearts = self._keys("beat") + [f"machine/{m}" for m in range(1, self.spec["machines"])]
+        hearts = self._keys("beat") + [f"machine/{m}" for m in range(1, self.spec.machines)]
         keys = self._keys("state", "exit") + hearts
         values = dict(zip(keys, self.store.multi_get(keys), strict=True))
         now, stale = time.monotonic(), set()
         for key in hearts:
             if key not in self.beats or self.beats[key][0] != values[key]:
                 self.beats[key] = values[key], now
-            elif now - self.beats[key][1] > max(self.spec["timeout"] / 2, 0.5):
+            elif now - self.beats[key][1] > max(self.spec.timeout / 2, 0.5):
                 stale.add(key)
         states = {}
         for rank, state, end in zip(

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankbook._report.values import MAX_ITEMS, assignment
+from rankbook._report.pushes import MAX_ITEMS, assignment
 
 
 def carried(value, name="value"):
-    code, missing = assignment(name, value, room=1)
+    code, missing = assignment(name, value)
     assert missing == ""
     assert "pickle" not in code
     names = {"torch": torch, "dist": dist, "device": "cpu", "rank": 5, "__name__": __name__}
@@ -121,7 +121,7 @@ def test_a_function_brings_what_it_reads_but_sees_the_rank():
 
 
 def test_zeros_stand_in_for_a_large_tensor():
-    code, missing = assignment("w", torch.ones(MAX_ITEMS, 2), room=1)
+    code, missing = assignment("w", torch.ones(MAX_ITEMS, 2))
     assert "torch.zeros((20000, 2)" in code
     assert "`w` is too large" in missing
 
@@ -136,6 +136,6 @@ def cycle():
     "value", [threading.Lock(), "x" * 10**6, list(range(10**5)), cycle()], ids=type
 )
 def test_what_cannot_be_carried_is_said(value):
-    code, missing = assignment("v", value, room=1)
+    code, missing = assignment("v", value)
     assert "`v` was pushed, but is not carried" in missing
     assert all(line.startswith("#") for line in code.splitlines())

@@ -1,0 +1,90 @@
+"""`rankbook shrink`."""
+
+import dataclasses
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from rankbook._cli import terminal
+from rankbook._cli.replay import options
+from rankbook._cli.replay.program import read
+from rankbook._cli.replay.runner import open_runner
+from rankbook._cli.shrink.search import Search
+from rankbook._cli.terminal import CannotRunError, say
+from rankbook._report.model import FOLDER
+from rankbook._report.write import targets, write_report
+from rankbook._text import plural
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = (
+        "It exits with 0 if it wrote a report, 1 if the finding did not come back, "
+        "and 2 if it cannot run."
+    )
+    options.configure(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=options.path,
+        metavar="FILE",
+        help="the new report (default: NAME-small.ipynb)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace files that are there")
+    parser.add_argument(
+        "--budget",
+        type=terminal.seconds,
+        default=300,
+        metavar="SECONDS",
+        help="stop searching after this long, and write the smallest so far (default: %(default)s)",
+    )
+
+
+def run(args: Namespace) -> int:
+    program = read(args.report)
+    if program.record.finding is None:
+        raise CannotRunError(
+            f"{program.path} has no finding to keep. Assert what should hold, and report that."
+        )
+    typed = args.output or program.path.with_name(f"{program.path.stem}-small.ipynb")
+    typed = targets(typed, args.overwrite, "--overwrite")[0]
+    # The ranks run in another folder.
+    output = typed.absolute()
+    options.get_consent(program, args)
+    say(f"Looking for: {program.record.finding}")
+    with open_runner(program) as runner:
+        search = Search(runner, options.start_arguments(program, args), args.timeout, args.budget)
+        if problem := search.begin():
+            say(f"{problem}\nNot reproduced, so there is nothing to shrink.")
+            return 1
+        before = search.size()
+        search.run()
+        if not search.confirm():
+            say("The finding is flaky: it did not come back at the end. Nothing was written.")
+            return 1
+        say(f"Shrunk from {before} to {search.size()}, in {plural(search.runs, 'run')}.")
+        account = _write(search, output, args.overwrite)
+    say(account.replace(str(output), str(typed)))
+    return 0
+
+
+def _write(search: Search, output: Path, overwrite: bool) -> str:
+    """A report of the search's last run."""
+    lab, program, text = search.runner.lab, search.program, repr(search.steps)
+    record = program.record
+    assert lab
+    assert record.finding
+    kept = sorted({step.file for step in search.steps} & {*program.modules})
+    return write_report(
+        lab._history,
+        # Without what the search preloaded for its own speed.
+        dataclasses.replace(lab._settings, preload=tuple(program.start.get("preload") or ())),
+        lab._cluster.plan,
+        lab._call,
+        output,
+        title=record.title if record.title != record.finding.headline else None,
+        expected=record.expected,
+        include=[search.runner.folder / FOLDER / file.partition("/")[0] for file in kept],
+        overwrite=overwrite,
+        about=search.found,
+        # A note that begins with a `name` holds for as long as the program has that name.
+        missing=[note for note in record.missing if note[:1] == "`" and note.split("`")[1] in text],
+    )
