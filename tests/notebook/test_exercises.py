@@ -74,6 +74,7 @@ def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab):
     text = str(check("find_the_hang"))
     assert "✓  input 1" in text
     assert "Hang at" in text
+    assert "partial data" not in text
     assert "line 4: dist.all_reduce(loss)" in text
     check("average", lambda x: x + torch.rand(1))
     passes(lab, "assert inputs == 'mine' and torch.equal(state, torch.get_rng_state())")

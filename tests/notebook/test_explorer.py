@@ -213,6 +213,12 @@ def test_the_memory_curve_holds_the_code_shown_and_not_the_check(explore):
     assert 1 <= max(peak.y) < 3
 
 
+def test_the_memory_curve_reaches_the_end_of_the_code(explore):
+    curves = explore(op="all_gather")._outcome.memory.data
+    x, parts, y = 32, 64, 64
+    assert [c.y[-1] - c.y[0] for c in curves if c.name == "rank 1 allocated"] == [x + parts + y]
+
+
 def test_a_lab_that_was_stopped_for_idling_is_passed_over(own_lab, monkeypatch):
     monkeypatch.setattr(own_lab._cluster, "lost", "The lab was stopped after 20 idle minutes.")
     assert labs.find(2, Option("cpu", "gloo", None)) is None

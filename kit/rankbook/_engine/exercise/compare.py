@@ -12,7 +12,8 @@ from rankbook._figures.captions import shorten
 from rankbook._figures.numbers import short_number
 from rankbook._text import plural, tensor_label
 
-_SHOWN, _WIDTH = 8, 44
+# So that what was given, got and expected fit on one line.
+_SHOWN, _WIDTH = 5, 32
 # An answer may add in any order, which the defaults of torch.testing do not allow for.
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _CELL = """from rankbook._engine.exercise.trial import attempt as _attempt
 with _attempt({number}) as ({name}, inputs, results):
     results.append({name}(*inputs))"""
-# A diagnosis may quote that call, which the reader never wrote.
-_OWN_LINE = re.compile(r"\n +line 3: results\.append\(.*")
+# A diagnosis may quote that call, which the reader never wrote, or warn of inputs that are gone.
+_BESIDE_THE_POINT = re.compile(r"\n +line 3: results\.append\(.*|; `.* may hold partial data [^.]*")
 
 
 def check_exercise(
@@ -159,4 +159,5 @@ def _tries(lab: Lab, name: str, plans: list[tuple[dict[str, Any], ...]]) -> Iter
 def _findings(result: CellResult) -> list[str]:
     """A misused buffer fails a try too, since its result is then a matter of luck."""
     kinds = {Kind.HAZARD} if result.ok else FAILURES
-    return [_OWN_LINE.sub("", each.message) for each in result.findings if each.kind in kinds]
+    messages = [finding.message for finding in result.findings if finding.kind in kinds]
+    return [_BESIDE_THE_POINT.sub("", message) for message in messages]

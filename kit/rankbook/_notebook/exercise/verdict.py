@@ -15,7 +15,7 @@ _MAX_PRINTED = 1500
 _BLOCKS = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
     """{% for block in blocks %}
 {% if block is string %}
-<pre style="margin:8px 0; line-height:1.4; white-space:pre-wrap">{{ block }}</pre>
+<pre style="margin:8px 0; white-space:pre-wrap; word-break:normal">{{ block }}</pre>
 {% else %}
 <table style="margin:8px 0; table-layout:auto; font-family:monospace">
 {% for row in block %}
@@ -101,7 +101,7 @@ class Verdict:
         shown = self._tries[number - 1]
         blocks: list[str | Table] = [columns(summary), *shown.problems, _table(number, shown)]
         if any(row.difference and row.in_place for row in shown.rows):
-            blocks.append("The function returned None, so its first argument is what is compared.")
+            blocks.append("The function returned None, so “got” is its first argument.")
         return [*blocks, *filter(None, [_printed(shown.result), self._note])]
 
 
@@ -122,4 +122,8 @@ def _traffic_label(result: CellResult) -> str:
     if not result.ok:
         return ""
     sent, made = (max(counts.values(), default=0) for counts in traffic(result))
-    return f"the busiest rank: {plural(made, 'call')}, {sent:,} B sent" if made else "no calls"
+    return (
+        f"the busiest rank: {plural(made, 'call')}, {sent:,} B sent"
+        if made
+        else "no rank made a call"
+    )

@@ -1,7 +1,9 @@
 """Compares the explorer's result with the op table's, on the ranks, where it is whole."""
 
+import contextlib
 import json
 import time
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,10 @@ from rankbook._ops import OPS, Array, Given
 
 
 class Check(NamedTuple):
-    """One rank's counts of elements, and the time at which it left the code that is shown."""
+    """One rank's time and memory as it left the code that is shown, and its counts of elements."""
 
     time: float
+    sample: dict[str, Any]
     compared: int = 0
     wrong: int = 0
     overflowed: int = 0
@@ -35,9 +38,14 @@ def read_check(stdout: str) -> Check:
 
 
 def print_check(choice: Choice, rank: int, device: Any, result: Any) -> None:
-    left = time.time()
+    from rankbook._engine import memory
+
+    left, sample = time.time(), {}
+    # Not every torch lets the kit count a CPU's tensors.
+    with contextlib.suppress(RuntimeError):
+        sample = asdict(memory.current())
     counts = compare(choice, rank, device, result) if OPS[choice.op].has_data else ()
-    print("\ncheck", json.dumps([left, *counts]))
+    print("\ncheck", json.dumps([left, sample, *counts]))
 
 
 def compare(choice: Choice, rank: int, device: Any, result: Any) -> tuple[int, int, int]:

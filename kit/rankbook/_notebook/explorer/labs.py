@@ -24,7 +24,7 @@ def find(ranks: int, option: Option) -> Lab | None:
 def get(ranks: int, option: Option) -> Lab:
     global _private  # noqa: PLW0603
     lab = find(ranks, option)
-    if lab is not _private or lab is None:
+    if lab is not _private:
         release()
     if lab is None:
         # What a widget's callback displays would end up in JupyterLab's log.

@@ -11,7 +11,7 @@ from rankbook._lab import Lab
 from rankbook._notebook.explorer.check import Check, check_code, read_check
 from rankbook._notebook.explorer.choice import BUILT_IN, Choice, ChoiceError
 from rankbook._ops import OPS
-from rankbook._records import FAILURES, CellResult
+from rankbook._records import FAILURES, CellResult, MemorySample
 from rankbook._text import plural, ranks_label
 
 
@@ -25,16 +25,20 @@ class Outcome(NamedTuple):
 def run(lab: Lab, choice: Choice) -> Outcome:
     result = _run(lab, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
     checks = {rank: read_check(text) for rank, text in result.stdout.items()}
-    # What the check allocates is not the op's doing.
-    memory = {
-        rank: [sample for sample in samples if sample.time <= checks[rank].time]
-        for rank, samples in result.memory.items()
-    }
+    memory = {rank: _until(checks[rank], samples) for rank, samples in result.memory.items()}
     return Outcome(
         *_verdict(choice, result, checks),
         _figure(lab, choice, result),
         memory_figure(replace(result, memory=memory, _largest={})),
     )
+
+
+def _until(check: Check, samples: list[MemorySample]) -> list[MemorySample]:
+    """What the check allocates is not the op's doing, so the curve ends where the check begins."""
+    kept = [sample for sample in samples if sample.time <= check.time]
+    if check.sample:
+        kept.append(replace(MemorySample(**check.sample), _seq=samples[-1]._seq))
+    return kept
 
 
 def _figure(lab: Lab, choice: Choice, result: CellResult) -> Figure:
