@@ -9,15 +9,16 @@ import torch
 from helpers import assert_healthy, eventually, fails, passes
 
 import rankbook
+from rankbook import Sweep
 from rankbook._ops import OPS
-from rankbook._sweep import Sweep, parse_sizes, sweep
+from rankbook._sweep.arguments import parse_sizes
 from rankbook._sweep_curves import Curve, Row, labels
 
 QUICK = {"warmup": 1, "repeats": 2}
 
 
 def modelled(latency=1e-4, bandwidth=1e9, sizes="256..16M", **changes):
-    fields = {"op": "all_reduce", "using": None, "dtype": "float32", "ranks": 2, "cores": 8}
+    fields = {"op": "all_reduce", "using": None, "dtype": "float32", "ranks": 2, "_cores": 8}
     rows = []
     for size in parse_sizes(sizes):
         time = latency + size / bandwidth
@@ -53,7 +54,7 @@ def test_a_bad_size_gets_examples(typed):
 
 
 def test_every_op_is_right_and_counted_as_nccl_tests_does(labs):
-    result = sweep(labs(3), list(OPS), [1200], **QUICK)
+    result = labs(3).sweep(list(OPS), [1200], **QUICK)
     rows = {curve.op: curve.rows[0] for curve in result.curves}
     assert [row.wrong for row in rows.values()] == [0] * len(OPS)
     assert rows.pop("barrier").size == 0
@@ -68,7 +69,7 @@ def test_every_op_is_right_and_counted_as_nccl_tests_does(labs):
 
 def test_dtypes_and_sizes_that_do_not_divide(labs):
     dtypes = [torch.bfloat16, "half", "INT8"]
-    result = sweep(labs(3), "AllToAll", [1, 2, 1000], dtype=dtypes, **QUICK)
+    result = labs(3).sweep("AllToAll", [1, 2, 1000], dtype=dtypes, **QUICK)
     assert [row.size for row in result.rows] == [6, 996, 6, 996, 3, 999]
     assert not any(row.wrong for row in result.rows)
     assert labels(result.curves) == ["bfloat16", "float16", "int8"]
@@ -78,7 +79,7 @@ def test_leaves_the_ranks_as_they_were(labs):
     lab = labs(3)
     passes(lab, "x, kept_device, device = 'mine', device, None; state = torch.get_rng_state()")
     try:
-        sweep(lab, sizes="1K", **QUICK)
+        lab.sweep(sizes="1K", **QUICK)
     finally:
         passes(lab, "device = kept_device")
     assert lab["x"] == ["mine"] * 3
@@ -101,7 +102,7 @@ def test_a_function_is_checked_and_timed_by_its_slowest_rank(labs):
             return x
         """,
     )
-    result = sweep(lab, sizes="1K", using=["late", "off_by_one"], **QUICK)
+    result = lab.sweep(sizes="1K", using=["late", "off_by_one"], **QUICK)
     late, off = result.rows
     assert (late.wrong, off.wrong) == (0, 1)
     assert late.p10 >= 0.05
@@ -113,7 +114,7 @@ def test_a_function_is_checked_and_timed_by_its_slowest_rank(labs):
 )
 def test_a_faulty_function_is_diagnosed(labs, using, kind):
     with pytest.raises(rankbook.CellError) as raised:
-        sweep(labs(3), sizes="1K", using=using, **QUICK)
+        labs(3).sweep(sizes="1K", using=using, **QUICK)
     assert raised.value.result.findings[0].kind == kind
     assert_healthy(labs(3))
 
@@ -131,12 +132,11 @@ def test_timed_calls_skip_the_hook_even_on_a_rebuilt_group(labs):
         """,
     )
     try:
-        sweep(lab, [name for name, op in OPS.items() if op.has_data], "1K", **QUICK)
+        lab.sweep([name for name, op in OPS.items() if op.has_data], "1K", **QUICK)
     finally:
         passes(lab, "patch.stop(); hooked = [call.args[0].op for call in hook.call_args_list]")
-    # What is left is the call whose result is checked, and an all_reduce that sets the burst.
+    # What is left is the call whose result is checked.
     counts = Counter(lab["hooked"][0])
-    assert counts.pop("all_reduce") == len(OPS)
     assert {count for op, count in counts.items() if op != "barrier"} == {1}
 
 
@@ -161,7 +161,7 @@ def test_an_interrupt_keeps_the_variables(labs, tmp_path):
 
     threading.Thread(target=interrupt).start()
     with pytest.raises((rankbook.CellError, KeyboardInterrupt)):
-        sweep(lab, sizes="1..1M", using="slow", warmup=1, repeats=8)
+        lab.sweep(sizes="1..1M", using="slow", warmup=1, repeats=8)
     assert all(lab["callable(slow)"])
     assert_healthy(lab)
 
@@ -179,7 +179,7 @@ def test_an_interrupt_keeps_the_variables(labs, tmp_path):
 )
 def test_refusals(labs, options, words):
     with pytest.raises((ValueError, TypeError), match=words):
-        sweep(labs(3), **options)
+        labs(3).sweep(**options)
 
 
 def test_the_fit_recovers_a_model_and_needs_both_of_its_terms():
@@ -191,7 +191,7 @@ def test_the_fit_recovers_a_model_and_needs_both_of_its_terms():
 
 def test_sweeps_add_up_and_say_when_ranks_outnumber_cores():
     two, many = Sweep((modelled(),)), Sweep((modelled(ranks=16),))
-    assert two.notes == modelled(ranks=16, machines=2).notes == []
+    assert two.notes == Sweep((modelled(ranks=16, _machines=2),)).notes == []
     both = sum([two, many, two])
     assert labels(both.curves) == ["2 ranks (1)", "16 ranks", "2 ranks (2)"]
     layout = both.figure().layout

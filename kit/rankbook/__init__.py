@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rankbook._memory_log import log_memory, read_memory_log
     from rankbook._notebook.exercise.check import check_exercise
     from rankbook._notebook.explorer.explore import explore
-    from rankbook._sweep import Sweep
+    from rankbook._sweep.result import Sweep
 
 __all__ = [
     "Call",
@@ -30,7 +30,7 @@ __all__ = [
 
 # These bring in ipywidgets or plotly, which a start should not wait for.
 _LAZY = {
-    "Sweep": "_sweep",
+    "Sweep": "_sweep.result",
     "check_exercise": "_notebook.exercise.check",
     "explore": "_notebook.explorer.explore",
     "log_memory": "_memory_log",

@@ -19,7 +19,7 @@ from rankbook._text import plural, ranks_label
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-    from rankbook._sweep import Sweep
+    from rankbook._sweep.result import Sweep
 
 _current: Lab | None = None
 # Numbered across labs, since they share `linecache`.
@@ -159,7 +159,7 @@ class Lab(Session):
     def sweep(
         self,
         op: str | Iterable[str] = "all_reduce",
-        sizes: Any = None,
+        sizes: int | str | Iterable[int | str] | None = None,
         *,
         dtype: object = "float32",
         using: str | Iterable[str] | None = None,
@@ -167,12 +167,21 @@ class Lab(Session):
         repeats: int = 20,
         label: str = "",
     ) -> Sweep:
-        """Measure an op's latency and bandwidth over `sizes`, such as ["1K", "64MiB"]."""
-        from rankbook._sweep import sweep
+        """Measure latency and bandwidth by size: a curve for each op, dtype and function.
 
-        return sweep(
-            self, op, sizes, dtype=dtype, using=using, warmup=warmup, repeats=repeats, label=label
-        )
+        Args:
+            op: A collective, such as "all_reduce".
+            sizes: In bytes: 4096, "1K", ["1K", "64MiB"], or a range in steps of 4, "1K..64M".
+            dtype: Such as "float16" or `torch.bfloat16`.
+            using: The name of a function on the ranks to time in place of torch's `op`. It takes a
+                flat tensor, and returns the result or leaves it in that tensor.
+            warmup: Calls made at each size before the timing starts.
+            repeats: Timed samples at each size.
+            label: Names these curves in a figure that they share with others.
+        """
+        from rankbook._sweep.run import sweep
+
+        return sweep(self, op, sizes, dtype, using, warmup, repeats, label)
 
     def stacks(self) -> str:
         """Where each rank is, equal stacks merged. Works while a cell is blocked."""

@@ -1,7 +1,9 @@
 """What the notebook and the ranks say to each other."""
 
+import sysconfig
 from collections import deque
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankbook._records import Call, Channel, Kind, LiveTensor, MemorySample, Slot
@@ -11,6 +13,10 @@ REPLY = "rankbook_reply"
 CELL_PREFIX = "<px cell"
 MAX_CHARACTERS = 1_000_000
 MAX_DISPLAYS = 100
+
+KIT = f"{Path(__file__).parent}/"
+_STDLIB = sysconfig.get_path("stdlib") + "/"
+_INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 
 Output = tuple[str, Any]
 
@@ -39,6 +45,13 @@ class Frame(NamedTuple):
     line: int
     function: str
     user: bool
+
+
+def is_users(file: str) -> bool:
+    """Whether a frame's file is a cell, a script or a local module."""
+    if file.startswith("<"):
+        return file.startswith((CELL_PREFIX, "<ipython-input", "<stdin"))
+    return not (file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED))
 
 
 class Job(NamedTuple):

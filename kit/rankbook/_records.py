@@ -204,6 +204,6 @@ class CellError(RuntimeError):
 def wrapped(message: str) -> str:
     """Prose broken between words, which JupyterLab does not do. Indented lines are tables."""
     return "\n".join(
-        line if line.startswith(" ") else textwrap.fill(line, 110, break_long_words=False)
+        line if line.startswith(" ") else textwrap.fill(line, 100, break_long_words=False)
         for line in message.splitlines()
     )

@@ -90,7 +90,7 @@ class Session:
             linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
         task = self._submit("cell:run", (cell,), on, block)
         if not cell.scratch:
-            self._history.sent(cell, task.result, block=block, timeout=timeout)
+            self._history.sent(cell, task.result, timeout=timeout)
             self._last = task
             self._last_shown = task if cell.show else self._last_shown
         return task

@@ -38,11 +38,11 @@ class Curve:
     dtype: str
     ranks: int
     # Of the notebook's machine.
-    cores: int
+    _cores: int
     backend: str
     device: str
     label: str = ""
-    machines: int = 1
+    _machines: int = 1
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -58,44 +58,44 @@ class Curve:
         return Fit(latency, 1 / slope)
 
     @property
-    def notes(self) -> list[str]:
+    def _notes(self) -> list[str]:
         notes = []
         if wrong := [bytes_label(row.size) for row in self.rows if row.wrong]:
             sizes = wrong[0] if len(wrong) == 1 else f"{len(wrong)} sizes from {wrong[0]}"
             notes.append(f"{self.using or self.op} gave wrong results in {self.dtype}, at {sizes}.")
-        if (local := self.ranks // self.machines) > self.cores:
+        if (local := self.ranks // self._machines) > self._cores:
             notes.append(
-                f"{local} ranks share {plural(self.cores, 'core')}, so the times include "
+                f"{local} ranks share {plural(self._cores, 'core')}, so the times include "
                 "waiting for a core."
             )
         return notes
 
-    def traits(self) -> tuple[str, ...]:
-        spread = f" on {self.machines} machines" if self.machines > 1 else ""
+    def _traits(self) -> tuple[str, ...]:
+        spread = f" on {self._machines} machines" if self._machines > 1 else ""
         where = plural(self.ranks, "rank") + spread, f"{self.backend} on {self.device}"
         return self.label, self.op, self.using or "", self.dtype, *where
 
-    def arguments(self, row: Row) -> tuple[object, ...]:
+    def _arguments(self, row: Row) -> tuple[object, ...]:
         """The columns size, count, type, redop and root."""
         op = OPS[self.op]
         return row.size, row.count, self.dtype, "sum" if op.reduces else "none", -(not op.root)
 
-    def table(self) -> str:
+    def _table(self) -> str:
         lines: list[tuple[object, ...]] = [
             ("size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong"),
             ("(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", ""),
         ]
         for row in self.rows:
             rates = f"{row.algbw / 1e9:.4f}", f"{row.busbw / 1e9:.4f}"
-            lines.append((*self.arguments(row), f"{1e6 * row.time:.1f}", *rates, row.wrong))
+            lines.append((*self._arguments(row), f"{1e6 * row.time:.1f}", *rates, row.wrong))
         widths = [max(len(str(cell)) for cell in column) for column in zip(*lines, strict=True)]
         aligned = ["  ".join(map(str.rjust, map(str, line), widths)).rstrip() for line in lines]
-        return "\n".join([", ".join(filter(None, self.traits())), *aligned])
+        return "\n".join([", ".join(filter(None, self._traits())), *aligned])
 
 
 def labels(curves: Sequence[Curve]) -> list[str]:
     """A name for each curve, made of what tells it from the others."""
-    traits = [curve.traits() for curve in curves]
+    traits = [curve._traits() for curve in curves]
     telling = [len(set(column)) > 1 for column in zip(*traits, strict=True)]
     names = [
         ", ".join(text for text, tells in zip(each, telling, strict=True) if tells and text)

@@ -119,7 +119,13 @@ class Kernel:
         return _total(self.processes(), lambda process: process.memory_full_info().pss) / MIB
 
     def cpu_seconds(self):
-        return _total(self.processes(), lambda process: sum(process.cpu_times()[:2]))
+        """From the scheduler's own count: `cpu_times` has steps of 10 ms, too coarse for idling."""
+
+        def nanoseconds(process):
+            threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+            return sum(int(thread.read_text().split()[0]) for thread in threads)
+
+        return _total(self.processes(), nanoseconds) / 1e9
 
     def seconds_and_peak_mib(self, code):
         """The peak is of resident memory, which is cheap enough to read while the cell runs."""

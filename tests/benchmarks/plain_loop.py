@@ -1,6 +1,5 @@
-"""all_reduce timed without the kit: torchrun --nproc-per-node 2 plain_loop.py BYTES:CALLS ..."""
+"""all_reduce timed without the kit, under torchrun: a size in bytes in, seconds a call out."""
 
-import json
 import sys
 import time
 
@@ -8,10 +7,13 @@ import torch
 import torch.distributed as dist
 
 dist.init_process_group("gloo")
-medians = []
-for argument in sys.argv[1:]:
-    size, calls = map(int, argument.split(":"))
+while True:
+    size = torch.tensor(int(sys.stdin.readline() or 0) if dist.get_rank() == 0 else 0)
+    dist.broadcast(size, 0)
+    if not size:
+        break
     x = torch.zeros(size // 4)
+    calls = min(max(2**23 // int(size), 1), 30)
     seconds = torch.zeros(25, dtype=torch.float64)
     for sample in range(len(seconds)):
         dist.barrier()
@@ -20,7 +22,6 @@ for argument in sys.argv[1:]:
             dist.all_reduce(x)
         seconds[sample] = (time.perf_counter() - began) / calls
     dist.all_reduce(seconds, op=dist.ReduceOp.MAX)
-    medians.append(seconds[5:].median().item())
-if dist.get_rank() == 0:
-    print(json.dumps(medians))
+    if dist.get_rank() == 0:
+        print(seconds[5:].median().item(), flush=True)
 dist.destroy_process_group()

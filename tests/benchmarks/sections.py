@@ -1,6 +1,5 @@
 """What is measured. A section is a generator of the readings of one round."""
 
-import json
 import os
 import socket
 import statistics
@@ -24,6 +23,8 @@ class Reading(NamedTuple):
     at_least: float = 0
 
 
+# The machine's speed drifts within seconds, so close contenders take many short turns.
+TURNS = 10
 RANK_COUNTS = 2, 4, 8, 16, 32
 ALL_REDUCE = "x = torch.ones(4); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
 DDP = """
@@ -121,7 +122,7 @@ def lab():
 
 def _explorer_ms(kernel):
     """Chooses each op in turn with the message that a browser would send."""
-    kernel.run("explorer = rankbook.explore(); menu = explorer.controls['op']")
+    kernel.run("explorer = rankbook.explore(); menu = explorer._controls['op']")
     menu, figure, count = kernel.value(
         "[menu.model_id, explorer._figure.model_id, len(menu.options)]"
     )
@@ -133,16 +134,16 @@ def _explorer_ms(kernel):
         while client.get_iopub_msg(timeout=120)["content"].get("comm_id") != figure:
             pass
         seconds.append(time.perf_counter() - began)
-        kernel.run("assert explorer.outcome.ok, explorer.message")
+        kernel.run("assert explorer._outcome.ok, explorer._message")
     return 1000 * statistics.median(seconds[count:])
 
 
 def watcher():
     """The watcher with all its warnings, against watch=False, at 2 ranks."""
     cases = {
-        "16-byte all_reduce (10th percentile)": ("lambda: dist.all_reduce(small)", 400, 0.1, 1.6),
-        "16 MiB all_reduce": ("lambda: dist.all_reduce(large)", 20, 0.5, 1.15),
-        "DDP step, a million parameters": ("step", 30, 0.5, 1.15),
+        "16-byte all_reduce (10th percentile)": ("lambda: dist.all_reduce(small)", 200, 0.1, 1.6),
+        "16 MiB all_reduce": ("lambda: dist.all_reduce(large)", 15, 0.5, 1.15),
+        "DDP step, a million parameters": ("step", 20, 0.5, 1.15),
     }
     with Rankbook(2, preload=["torch._dynamo"]) as kernel:
         kernel.run(
@@ -151,7 +152,7 @@ def watcher():
         )
         for measure, (function, count, quantile, target) in cases.items():
             turns = {"lab": [], "plain": []}
-            for name in 3 * list(turns):
+            for name in TURNS * list(turns):
                 kernel.run(f"{name}.run('seconds = timed({function}, {count})')")
                 turns[name].append(max(kernel.value(f"{name}['seconds[{int(count * quantile)}]']")))
             watched, plain = (1e6 * statistics.median(each) for each in turns.values())
@@ -194,21 +195,27 @@ def tenfold():
 
 def sweep():
     """lab.sweep against a plain loop under torchrun, at 2 ranks."""
-    calls = {1024: 40, 2**20: 10, 2**24: 1}
-    with Rankbook(2) as kernel:
-        ours = kernel.value(f"[row.time for row in lab.sweep(sizes={list(calls)}).rows]")
+    sizes = [1024, 2**20, 2**24]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--master-addr=127.0.0.1", f"--master-port={port}"),
         str(Path(__file__).with_name("plain_loop.py")),
-        *(f"{size}:{count}" for size, count in calls.items()),
     ]
-    plain = json.loads(subprocess.check_output(command, env=os.environ | peer_env(2), timeout=600))
-    for size, mine, theirs in zip(calls, ours, plain, strict=True):
-        values = {"sweep": 1e6 * mine, "torchrun": 1e6 * theirs}
-        yield Reading(f"all_reduce of {size // 1024:,} KiB", "µs", values, 1.25, at_least=0.8)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        Rankbook(2) as kernel,
+        subprocess.Popen(command, env=os.environ | peer_env(2), **pipes) as torchrun,
+    ):
+        for size in sizes:
+            turns = {"sweep": [], "torchrun": []}
+            for _ in range(TURNS):
+                print(size, file=torchrun.stdin, flush=True)
+                turns["torchrun"].append(float(torchrun.stdout.readline()))
+                turns["sweep"].append(kernel.value(f"lab.sweep(sizes={size}).rows[0].time"))
+            values = {name: 1e6 * statistics.median(each) for name, each in turns.items()}
+            yield Reading(f"all_reduce of {size // 1024:,} KiB", "µs", values, 1.25, at_least=0.8)
 
 
 SECTIONS = {

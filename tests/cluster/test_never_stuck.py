@@ -114,6 +114,12 @@ def test_mismatch(labs, differs):
     assert f"differ in {differs}" in finding.message
 
 
+def test_a_line_that_many_rows_share_is_given_once(labs):
+    finding = fails(labs(3), "dist.send(torch.ones(1), (rank + 1) % 3)", "hang")
+    assert finding.message.count("dist.send(") == 1
+    assert finding.message.count("waits in send(") == 3
+
+
 def test_a_message_too_large_for_a_recv_from_any_source(labs):
     code = (
         "dist.send(torch.ones(4 * rank), 0) if rank else [dist.recv(x) for x in torch.ones(2, 4)]"

@@ -67,6 +67,11 @@ def test_no_leak(samples):
     assert leaks(samples) == []
 
 
+def test_a_plateau_is_no_leak_when_few_samples_lie_on_it():
+    samples = loop(lambda i: min(i, 200) * MIB, iterations=320)
+    assert leaks([s for s in samples if s._visit < 200 or s._visit % 8 == 0]) == []
+
+
 def test_noise_is_no_leak():
     rng = random.Random(0)
     for iterations in [16, 20, 40, 80] * 100:

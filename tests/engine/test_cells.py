@@ -1,5 +1,7 @@
 """Running code, recording its calls, and moving values."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,38 @@ def test_calls_are_recorded_with_global_ranks(labs):
     assert (last.group, last.shape, last.dtype) == ("default", (2,), "complex64")
     assert last.after[0].values.tolist() == [4, 4]
     assert reduce.start <= reduce.end <= recv.start <= recv.end
+
+
+def test_modes_and_the_profiler_still_see_a_blocking_all_reduce(labs):
+    lab = labs(2)
+    result = passes(
+        lab,
+        """
+        from rankbook._engine.internals.tensors import ResultMode
+        x, seen = torch.ones(4), []
+        returned = dist.all_reduce(x)
+        with ResultMode(seen.append):
+            dist.all_reduce(x)
+        with torch.autograd.profiler.profile() as profile:
+            dist.all_reduce(x)
+        dist.group.WORLD.allreduce([x]).wait()
+        """,
+    )
+    assert [(call.op, call.line) for call in result.calls if call.rank == 0] == [
+        ("all_reduce", line) for line in (3, 5, 7, 8)
+    ]
+    assert lab["returned, x.tolist(), len(seen)"] == [(None, [16] * 4, 1)] * 2
+    assert "c10d::allreduce_" in lab["[event.name for event in profile.function_events]"][0]
+
+
+def test_a_call_that_ddp_waited_for_ends_before_the_next_starts(labs):
+    code = """
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    for _ in range(20):
+        model(torch.ones(4)).sum().backward()
+    """
+    calls = [call for call in passes(labs(2), code).calls if call.rank == 1][-18:]
+    assert all(first.end <= second.start for first, second in itertools.pairwise(calls))
 
 
 def test_a_large_tensor_is_cut_on_the_rank(labs):

@@ -1,19 +1,18 @@
 """The lab's processes: starting them, replacing them, and talking to the ranks."""
 
 import itertools
-import os
 import re
 import select
 import time
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook import _devices, _network
 from rankbook._cluster import limits
 from rankbook._cluster.helper import Helper, place
 from rankbook._cluster.placement import Placement
-from rankbook._protocol import CELL_PREFIX, Death, Frame, Group, Job, Outcome, Settings
+from rankbook._protocol import Death, Frame, Group, Job, Outcome, Settings, is_users
+from rankbook._records import wrapped
 from rankbook._text import plural
 
 if TYPE_CHECKING:
@@ -35,6 +34,10 @@ class Reply(NamedTuple):
 
 class ClusterError(RuntimeError):
     """A process that the lab needs did not start, or is gone."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the kit's own frames."""
+        return wrapped(str(self)).splitlines()
 
 
 class Cluster:
@@ -250,9 +253,8 @@ class Cluster:
 def _frames(dump: str) -> list[Frame]:
     """The user's frames in what faulthandler wrote of the thread that died."""
     entries = _FRAME.findall(dump.rpartition("Current thread")[2].partition("\n\n")[0])
-    library = str(Path(os.__file__).parent), str(Path(__file__).parents[1]), "<"
     return [
         Frame(file, int(line), function, True)
         for file, line, function in reversed(entries)
-        if file.startswith(CELL_PREFIX) or not (file.startswith(library) or "-packages/" in file)
+        if is_users(file)
     ]

@@ -1,6 +1,7 @@
 """Memory that grows with every iteration of a loop and is still held when the cell ends."""
 
 import textwrap
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
@@ -129,17 +130,19 @@ def _steady_slope(
     After the warm-up the loop is cut into five stretches, and both their lowest and their middle
     points must keep rising. A single step, a plateau and a sawtooth all fail that.
     """
-    settled = visits[len(visits) // 5 :]
-    if len(settled) < 5:
+    # Cut by visit, since samples are not evenly spread.
+    numbers = [sample._visit for sample in visits]
+    span = numbers[-1] - numbers[0] + 1
+    edges = [bisect_left(numbers, numbers[0] + span * (5 + 4 * part) // 25) for part in range(6)]
+    if len({*edges}) < 6:
         return None
-    edges = [len(settled) * part // 5 for part in range(6)]
-    stretches = [sorted(settled[start:stop], key=meter.read) for start, stop in pairwise(edges)]
+    stretches = [sorted(visits[start:stop], key=meter.read) for start, stop in pairwise(edges)]
     floors = [stretch[0] for stretch in stretches]
     slope = _even_rise(floors, meter)
     if slope is None or not _even_rise([part[len(part) // 2] for part in stretches], meter):
         return None
     # A sample at a call includes the iteration's temporaries, which the cell's end does not.
-    first, last = settled[0].time, floors[1].time
+    first, last = visits[edges[0]].time, floors[1].time
     base = min(meter.read(sample) for sample in series if first <= sample.time <= last)
     held = min(meter.read(sample) for sample in series if sample.time >= visits[-1].time)
     gained = meter.read(floors[-1]) - meter.read(floors[0])

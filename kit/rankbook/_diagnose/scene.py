@@ -67,6 +67,9 @@ def table(rows: Mapping[int, tuple[str, str]]) -> list[str]:
         for (what, where), ranks in alike(rows).items()
     ]
     names = max(len(name) for name, _, _ in merged)
+    places = {where for _, _, where in merged}
+    if len(merged) > 2 and len(places) == 1 and all(places):
+        return [*(f"  {n:<{names}}   {what}" for n, what, _ in merged), f"  all at {places.pop()}"]
     width = max((len(what) for _, what, where in merged if where), default=0)
     if names + width > 60:
         indent = "\n" + " " * (names + 7)

@@ -34,6 +34,7 @@ from rankbook._engine.frames import Frames
 from rankbook._engine.groups import Groups
 from rankbook._engine.hazards import Hazards
 from rankbook._engine.internals import tensors
+from rankbook._engine.meeting import Meetings
 from rankbook._engine.memory import Sampler, count_parameters
 from rankbook._engine.models import Models
 from rankbook._engine.nonfinite import Nonfinites
@@ -67,6 +68,7 @@ class Agent:
 
         self.groups = Groups(spec)
         watcher = self.watcher = Watcher(spec["rank"], self.groups)
+        self.meetings = Meetings(watcher)
         self.watching = spec["watch"] and internals.supports("watch")
         self.models: Models | None = None
         self.hazards: Hazards | None = None
@@ -74,6 +76,7 @@ class Agent:
         self.clock: DeviceClock | None = None
         if self.watching:
             watcher.install()
+            self.groups.watch(self.meetings.before)
             count_parameters()
             self.models = Models(watcher)
             self.hazards = None if "hazard" in self.ignore else Hazards(watcher)
@@ -258,12 +261,7 @@ class Agent:
         """Wait for what the cell's calls returned without waiting for."""
         if self.clock:
             self.clock.drain(self.watcher)
-        # A rank that skips the making of a group it is not in will misname every later group.
-        call, self.watcher.last_made = self.watcher.last_made, None
-        if call:
-            everyone = tuple(range(self.groups.spec["world_size"]))
-            call._awaits = everyone
-            self.watcher.await_count(call, "all", 0, len(everyone))
+        self.meetings.await_outsiders(self.groups.spec["world_size"])
 
     def gather(self, outcome: Outcome) -> None:
         """Fill in what a cell recorded."""
@@ -272,9 +270,9 @@ class Agent:
         outcome.calls = list(watcher.calls)
         outcome.dropped = watcher.seq - len(outcome.calls)
         outcome.unfinished = any(call.end is None for call in outcome.calls) or bool(
-            outcome.raised and (watcher.last_made or (self.clock and self.clock.unfinished()))
+            outcome.raised and (self.meetings.last or (self.clock and self.clock.unfinished()))
         )
-        watcher.last_made = None
+        self.meetings.last = None
         if self.hazards:
             outcome.notices = self.hazards.finish_cell(outcome.raised is None)
         if self.nonfinites:

@@ -4,18 +4,28 @@ import fcntl
 import hashlib
 import mmap
 import os
+import struct
 import threading
+from functools import lru_cache
 from pathlib import Path
 
 import torch.distributed as dist
 
-_SLOTS, _SLOT, _KEY, _PROBES = 1 << 16, 128, 16, 8
+_SLOTS, _SLOT, _KEY = 1 << 16, 128, 16
+_ENTRY = struct.Struct(f"{_KEY}s{_SLOT - _KEY}p")
+_PROBES = tuple(4099 * step for step in range(8))
+
+
+@lru_cache(maxsize=4096)
+def _digest(row: str) -> int:
+    return int.from_bytes(hashlib.blake2b(row.encode(), digest_size=_KEY - 1).digest())
 
 
 class Board:
-    """`compare_set` as the store has it, for values of up to 112 bytes.
+    """`compare_set` as the store has it, for keys 'row/number' and values of up to 111 bytes.
 
-    A key keeps its slot for good. One that finds no room therefore never will, on any rank, and
+    A row's keys lie side by side, since the first touch of a page costs more than a call does. A
+    key keeps its slot for good. One that finds no room therefore never will, on any rank, and
     lives in the store.
     """
 
@@ -28,21 +38,21 @@ class Board:
         self.lock = threading.Lock()
 
     def compare_set(self, key: str, expected: str, value: str) -> bytes:
-        name, table = hashlib.blake2b(key.encode(), digest_size=_KEY).digest(), self.table
-        first = name[0] << 8 | name[1]
+        row, _, number = key.rpartition("/")
+        home = _digest(row) + int(number)
+        name, table = home.to_bytes(_KEY), self.table
         with self.lock:
             fcntl.lockf(self.file, fcntl.LOCK_EX)
             try:
-                for probe in range(_PROBES):
-                    start = (first + probe) % _SLOTS * _SLOT
-                    entry = table[start : start + _SLOT]
-                    if entry[:_KEY] != name and any(entry[:_KEY]):
+                for probe in _PROBES:
+                    start = (home + probe) % _SLOTS * _SLOT
+                    owner, found = _ENTRY.unpack_from(table, start)
+                    if found and owner != name:
                         continue
-                    found = entry[_KEY:].rstrip(b"\0")
                     if not found or found == expected.encode():
                         found = value.encode()
-                        table[start : start + _SLOT] = (name + found).ljust(_SLOT, b"\0")
-                    return found
+                        _ENTRY.pack_into(table, start, name, found)
+                    return bytes(found)
             finally:
                 fcntl.lockf(self.file, fcntl.LOCK_UN)
         return self.store.compare_set(key, expected, value)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from rankbook._comparison import STRETCHES, Comparison, Difference, Gap
 from rankbook._engine.leaves import Leaf, Skipped, leaves
+from rankbook._engine.snapshots import dtype_name
 from rankbook._text import tensor_label
 
 CHUNK = 2**20
@@ -80,7 +81,7 @@ def _summarise(leaf: Leaf) -> tuple[str, str, str]:
         return "plain", leaf[:200], digest.hexdigest()
     for chunk in _chunks(leaf):
         digest.update(chunk.data)
-    label = tensor_label(str(leaf.dtype).removeprefix("torch."), leaf.shape)
+    label = tensor_label(dtype_name(leaf), leaf.shape)
     return "tensor", label, digest.hexdigest()
 
 

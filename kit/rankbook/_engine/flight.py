@@ -30,7 +30,9 @@ class Flight:
     # The user's code goes on while the call is under way.
     left_open: bool = False
     work: dist.Work | None = None
-    has_future: bool = False
+    # None for a call that ends only in `wait()`.
+    future: Any = None
+    seen_done: float | None = None
     # The order of dimensions in memory, and whether the first member to call has another.
     layout: str = ""
     layouts_differ: bool = False

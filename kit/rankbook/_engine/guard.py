@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from rankbook._engine.board import Board
-from rankbook._records import Call, Slot
+from rankbook._records import Call, Channel, Slot
 
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
 # more calls than this goes unchecked.
@@ -24,6 +24,11 @@ _NOBODY = "-1:0||"
 @lru_cache(maxsize=1024)
 def _short(text: str) -> str:
     return text if len(text) <= 40 else hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+@lru_cache(maxsize=1024)
+def _row(channel: Channel) -> str:
+    return "/".join(map(str, channel))
 
 
 def _is_later(stamp: str, other: str) -> bool:
@@ -43,7 +48,7 @@ class Guard:
     def claim(self, call: Call, layout: str = "") -> bool | None:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
         key, stamp = self._address(call._slot)
-        signature, layout = _short(call._signature), _short(layout)
+        signature, layout = _short(call._signature), layout and _short(layout)
         if first := self._write(self.swap, key, stamp, f"{stamp}|{signature}|{layout}"):
             _, their_signature, their_layout = first.split("|")
             if their_signature != signature:
@@ -113,5 +118,5 @@ class Guard:
         return self.store.check([key]) and self.store.get(key).decode() == stamp
 
     def _address(self, slot: Slot) -> tuple[str, str]:
-        (group, src, dst, tag), number = slot
-        return f"{group}/{src}/{dst}/{tag}/{number % RING}", f"{self.epoch}:{number}"
+        channel, number = slot
+        return f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"

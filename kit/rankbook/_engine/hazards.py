@@ -206,7 +206,7 @@ class Hazards(Observer):
             call = flight.call
             if call.end is not None:
                 self._unwatch(flight)
-            elif not flight.has_future and _is_dropped(flight):
+            elif not flight.future and _is_dropped(flight):
                 dropped.append(flight)
         for flight in dropped:
             message = flight.call.op in ("send", "recv") and flight.left_open

@@ -20,6 +20,7 @@ def connect(
             _offer(agent, group, dist.new_group(list(group.members)))
         return False, []
     agent.watcher.reset(epoch)
+    agent.meetings.last = None
     if agent.clock:
         agent.clock.forget()
     agent.groups.rebuild(epoch, subgroups, count)

@@ -17,6 +17,7 @@ from rankbook._records import MemorySample
 MAX_SAMPLES = 2000
 # The share of a plain cell's time that sampling may take, after the first few milliseconds.
 BUDGET = 0.02
+FLAT = 1 << 14
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -66,6 +67,8 @@ class Sampler(Observer):
         self.visits: Counter[tuple[str, int, str, bool]] = Counter()
         self.seq = self.peak = self.ticks = 0
         self.stride = 1
+        # While a plain cell's memory stands still, fewer samples do.
+        self.flat = False
         self.parameters, self.backward = _parameters[0], -1
         self.began, self.spent = time.monotonic(), 0.0
         if self.module and tracker:
@@ -104,7 +107,7 @@ class Sampler(Observer):
         loops = self._marks_iteration(flight)
         site = call.file, call.line, call.op, loops
         visit = self.visits[site] = self.visits[site] + 1
-        if (visit - 1) % self.stride:
+        if (visit - 1) % (self.stride * (8 if self.flat and visit > 16 else 1)):
             return
         # glibc walks its free lists for this, which can take tens of milliseconds.
         if self.tracker or self.spent < 0.01 + BUDGET * (time.monotonic() - self.began):
@@ -112,6 +115,8 @@ class Sampler(Observer):
             sample = self.take(call.file, call.line)
             sample._op, sample._visit, sample._loops = call.op, visit, loops
             self.spent += time.thread_time() - start
+            if not self.tracker and len(self.samples) > 1:
+                self.flat = abs(sample.allocated - self.samples[-2].allocated) < FLAT
 
     def _marks_iteration(self, flight: Flight) -> bool:
         """A call repeats, with memory rightly growing, also when a library works through a

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator
@@ -14,12 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from rankbook._protocol import CELL_PREFIX, Frame
+from rankbook._protocol import KIT, Frame, is_users
 
-_KIT = f"{Path(__file__).parents[1]}/"
 _TORCH = f"{Path(torch.__file__).parent}/"
-_STDLIB = sysconfig.get_path("stdlib") + "/"
-_INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 # The first match wins.
 _TORCH_PARTS = {
     "distributed/distributed_c10d.py": "c10d",
@@ -57,19 +53,18 @@ class Origin(NamedTuple):
     awaited: bool = False
 
 
+_origin = lru_cache(maxsize=1024)(Origin)
+
+
 @lru_cache(maxsize=4096)
 def owner(file: str) -> str:
     """'user', 'kit', a part of torch, or 'library'."""
-    if file.startswith("<"):
-        return "user" if file.startswith((CELL_PREFIX, "<ipython-input", "<stdin")) else "library"
-    if file.startswith(_KIT):
+    if file.startswith(KIT):
         return "kit"
     if file.startswith(_TORCH):
         inside = file.removeprefix(_TORCH)
         return next((v for k, v in _TORCH_PARTS.items() if inside.startswith(k)), "library")
-    if file.startswith(_STDLIB) or any(part in file for part in _INSTALLED):
-        return "library"
-    return "user"
+    return "user" if is_users(file) else "library"
 
 
 def origin(frame: FrameType | None) -> Origin:
@@ -101,7 +96,7 @@ def origin(frame: FrameType | None) -> Origin:
         via = (via or ("{}" if in_python else "DDP gradient {}")) + " during backward"
     if frame is None:
         return Origin("", 0, via, False)
-    return Origin(frame.f_code.co_filename, frame.f_lineno, via, direct, awaited)
+    return _origin(code.co_filename, frame.f_lineno, via, direct, awaited)
 
 
 @contextlib.contextmanager

@@ -102,7 +102,7 @@ class Tracker:
             newest_first = reversed(list(namespace.items()))
             for name, value in sorted(newest_first, key=lambda entry: torch.is_tensor(entry[1])):
                 for held in () if name.startswith("_") else _held(value):
-                    tensor = getattr(held, "_local_tensor", held)
+                    tensor = tensors.local_part(held)
                     if tensors.has_storage(tensor):
                         names[id(tensor.untyped_storage())] = name
         grouped: dict[tuple[str, tuple[str, int]], list[_Block]] = defaultdict(list)

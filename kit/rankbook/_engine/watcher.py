@@ -17,7 +17,7 @@ from rankbook._engine.describe import describe
 from rankbook._engine.flight import Flight, Observer, Stopped
 from rankbook._engine.groups import Groups, Known
 from rankbook._engine.guard import Guard
-from rankbook._engine.internals import dispatcher, tensors, world
+from rankbook._engine.internals import dispatcher, shortcut, supports, tensors
 from rankbook._engine.internals.dispatcher import Request
 from rankbook._protocol import Group
 from rankbook._records import Call, Channel, Slot
@@ -45,8 +45,6 @@ class Watcher:
         # By thread. A wait with a short timeout is None.
         self.waiting: dict[int, Flight | None] = {}
         self.held: Call | None = None
-        # The last group that this rank made, which ranks outside it may still have to make.
-        self.last_made: Call | None = None
         self.stopping = threading.Event()
         self.broken = self.exempt = False
         # Whether a blocking call must have let go of its tensors by the time it returns.
@@ -71,7 +69,8 @@ class Watcher:
 
     def install(self) -> None:
         dispatcher.install(self._on_call, self._on_wait, self._on_known)
-        self.groups.watch(self._before_group)
+        if supports("shortcut"):
+            shortcut.install(self._on_call)
 
     def start_job(self) -> None:
         self.calls.clear()
@@ -86,32 +85,35 @@ class Watcher:
         self.guard.epoch = epoch
         self.counts.clear()
         self.waiting.clear()
-        self.held = self.last_made = None
+        self.held = None
         self.broken = False
 
     def _tell(self, stage: str, flight: Flight) -> None:
         for listener in self._listeners[stage]:
             listener(flight)
 
-    def _record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
+    def record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
         if self.stopping.is_set():
             raise Stopped
-        origin = shown = stacks.origin(sys._getframe(2))
+        origin = shown = stacks.origin(sys._getframe(2).f_back)
         if not origin.file and threading.current_thread() is not threading.main_thread():
             # An accelerator's backward runs on a thread of torch's, with no line of the user's.
             with stacks.main_thread() as main:
                 shown = stacks.origin(main)
-        call = Call(self.rank, 0, op, group.name, group.members, file=shown.file, line=shown.line)
+        call = Call(self.rank, 0, op, group.name, group.members)
+        call.file, call.line = shown.file, shown.line
         call._via, call._step = origin.via or shown.via, self.step
         if (error := sys.exception()) is not None:
             call._handling = errors.explain(error)
         return call, origin
 
-    def _enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> bool:
+    def enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> bool:
         """Take the channel's next slot. If a peer's call there disagrees, stay until stopped.
 
         Returns whether the peer's tensor has another layout.
         """
+        if self.flights:
+            self._notice_ends()
         call.start = clock.now()
         number = self.counts[channel]
         call._slot, self.counts[channel] = Slot(channel, number), number + 1
@@ -133,7 +135,7 @@ class Watcher:
             if known is None or self.exempt or (sample and sample[0].is_meta):
                 request.forward(self.groups.actual(request.group))
                 return
-            call, origin = self._record(request.operator.op, known.group)
+            call, origin = self.record(request.operator.op, known.group)
             describe(request, call)
             backend = self._backend(known, call.device if sample else self.groups.spec["device"])
             if backend is None:
@@ -164,7 +166,7 @@ class Watcher:
                 call.peer is None or self.counts.get(channel._replace(src=None))
             )
         self._tell("starting", flight)
-        flight.layouts_differ = self._enter(call, channel, flight.layout, check)
+        flight.layouts_differ = self.enter(call, channel, flight.layout, check)
         if channel.dst is not None and channel.src is None and flight.awaited:
             self._screen(flight)
         held = [*flight.inputs, *flight.outputs] if self.prompt_release else None
@@ -182,6 +184,7 @@ class Watcher:
         if work is None or flight.blocking:
             if work is not None:
                 self.block(flight, None, dispatcher.plain_wait, work)
+                request.over = True
                 if held and not flight.backend.queued:
                     del work
                     request.forget_work()
@@ -192,8 +195,9 @@ class Watcher:
         # While this reference lives, torch hands the caller the very same object.
         flight.work = work
         self.flights[work] = flight
-        if call.op not in ("send", "recv"):
-            flight.has_future = dispatcher.when_done(work, lambda ok: self._on_done(flight, ok))
+        if call.op not in ("send", "recv") and (future := dispatcher.future_of(work)):
+            flight.future = future
+            dispatcher.when_done(future, partial(self._on_done, flight))
 
     def _screen(self, flight: Flight) -> None:
         """Keep a blocking receive from any source away from a message that would abort gloo."""
@@ -205,7 +209,7 @@ class Watcher:
         if (sender := self.block(flight, None, any_source.await_sender, *args)) is not None:
             self._unrecord(call)
             call.peer = sender
-            self._enter(call, channel._replace(src=sender))
+            self.enter(call, channel._replace(src=sender))
 
     def _refused(self, call: Call, error: Exception) -> None:
         """The call never started: its arguments were wrong, or a peer is gone."""
@@ -218,6 +222,12 @@ class Watcher:
         if self.calls and self.calls[-1] is call:
             self.calls.pop()
             self.seq -= 1
+
+    def _notice_ends(self) -> None:
+        """A callback waits for the GIL, and could date an end after the start of the next call."""
+        for flight in list(self.flights.values())[-4:]:
+            if not flight.seen_done and (future := flight.future) and future.done():
+                flight.seen_done = clock.now()
 
     def _on_done(self, flight: Flight, succeeded: bool) -> None:
         if self.flights.get(flight.work) is not flight:
@@ -232,7 +242,7 @@ class Watcher:
 
     def _end(self, flight: Flight) -> None:
         if flight.call.end is None:
-            flight.call.end = clock.now()
+            flight.call.end = flight.seen_done or clock.now()
             self.progress += 1
             self._tell("ended", flight)
 
@@ -240,7 +250,7 @@ class Watcher:
         """Stop tracking a call, and let go of its work."""
         if self.flights.pop(flight.work, None):
             self._tell("released", flight)
-            flight.work = None
+            flight.work = flight.future = None
 
     def block(
         self, flight: Flight, timeout: float | None, wait: Callable[..., Result], *args: Any
@@ -292,30 +302,3 @@ class Watcher:
             self._tell("released", flight)
             if flight.call.end is not None:
                 self.land(flight)
-
-    def _before_group(self, group: Group, local: bool) -> None:
-        """Meet the members in Python first: nothing frees a rank from gloo's own rendezvous."""
-        if self.exempt or group.backend == "fake":
-            return
-        default = group.name == world.DEFAULT
-        call, _ = self._record("init_process_group" if default else "new_group", group)
-        call._signature = f"{call.op} {list(group.members)} {group.backend}"
-        self._enter(call, Channel(f"new {group.name if local else 'group'}"))
-        self.guard.store.add(self._arrivals(call, "all"), 1)
-        if self.rank in group.members:
-            self.await_count(call, "members", 1, len(group.members))
-        call.end = clock.now()
-        if not local:
-            self.last_made = call
-
-    def _arrivals(self, call: Call, who: str) -> str:
-        return f"{self.guard.epoch}/{call._slot.channel.group}/{call._slot.number}/{who}"
-
-    def await_count(self, call: Call, who: str, add: int, wanted: int) -> None:
-        def wait(add: int, pause: float = 0.001) -> None:
-            while self.guard.store.add(self._arrivals(call, who), add) < wanted:
-                if self.stopping.wait(pause):
-                    raise Stopped
-                add, pause = 0, min(2 * pause, 0.05)
-
-        self.block(Flight(call, [], []), None, wait, add)

@@ -26,7 +26,7 @@ def locate(
     """Fill in the state of the rank's threads. `queued` are the last calls put on a stream."""
     progress: list[object] = [watcher.progress]
     waiting = dict(watcher.waiting)
-    unfinished = [f.call for f in list(watcher.flights.values()) if f.has_future and not f.call.end]
+    unfinished = [f.call for f in list(watcher.flights.values()) if f.future and not f.call.end]
     for thread, frame in _participants(frames, running):
         if thread is threading.main_thread():
             state.stack = stacks.describe(frame)
@@ -37,7 +37,7 @@ def locate(
             state.waits.append(flight.call)
         elif thread.ident in waiting:
             state.active = True
-        elif watcher.held and _is_in(frame, Watcher._enter):
+        elif watcher.held and _is_in(frame, Watcher.enter):
             state.held = watcher.held
         elif _is_joining(frame, frames):
             continue

@@ -28,7 +28,7 @@ def sweep_figure(curves: Sequence[Curve], notes: Sequence[str]) -> Figure:
     names = labels(curves)
     shared = [
         column[0]
-        for column in zip(*(c.traits() for c in curves), strict=True)
+        for column in zip(*(c._traits() for c in curves), strict=True)
         if len({*column}) == 1
     ]
     heading = escape(", ".join(filter(None, shared)) or "Time and bandwidth by size")

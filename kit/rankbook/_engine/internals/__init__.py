@@ -19,6 +19,13 @@ _NEEDS = {
         f"{_C10D}._update_default_pg",
         f"{_C10D}._world",
     ),
+    "shortcut": (
+        "_C.DispatchKeySet.raw_repr",
+        "_C._autograd._profiler_enabled",
+        "_C._len_torch_dispatch_stack",
+        "distributed.AllreduceOptions.asyncOp",
+        "distributed.ProcessGroup._get_backend",
+    ),
     "memory": ("utils._python_dispatch.TorchDispatchMode", "Tensor._use_count"),
 }
 

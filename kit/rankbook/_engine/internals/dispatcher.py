@@ -58,7 +58,7 @@ class Operator:
 class Request:
     """One call's arguments. Ranks are those within the group."""
 
-    __slots__ = ("args", "group", "inputs", "keys", "operator", "outputs", "result")
+    __slots__ = ("args", "group", "inputs", "keys", "operator", "outputs", "over", "result")
 
     def __init__(self, operator: Operator, keys: Any, args: tuple[Any, ...]) -> None:
         self.operator, self.keys, self.args = operator, keys, args
@@ -66,6 +66,8 @@ class Request:
         self.inputs = [] if operator.inputs is None else _flat(args[operator.inputs])
         self.outputs = [] if operator.outputs is None else _flat(args[operator.outputs])
         self.result: Any = None
+        # The work has been waited for.
+        self.over = False
 
     def get(self, name: str, default: Any = None) -> Any:
         # The dispatcher leaves out trailing arguments that have their default value.
@@ -162,8 +164,16 @@ plain_wait = dist.Work.wait
 _plain_future = dist.Work.get_future
 
 
-def when_done(work: dist.Work, callback: Callable[[bool], None]) -> bool:
-    """Call back with the work's success. Returns False if the work only ends in `wait()`."""
+def future_of(work: dist.Work) -> Any:
+    """None if the work only ends in `wait()`."""
+    try:
+        return _plain_future(work)
+    except RuntimeError:
+        return None
+
+
+def when_done(future: Any, callback: Callable[[bool], None]) -> None:
+    """Call back with whether the call succeeded."""
 
     def done(future: Any) -> None:
         try:
@@ -173,11 +183,7 @@ def when_done(work: dist.Work, callback: Callable[[bool], None]) -> bool:
         else:
             callback(True)
 
-    try:
-        _plain_future(work).add_done_callback(done)
-    except RuntimeError:
-        return False
-    return True
+    future.add_done_callback(done)
 
 
 def source_rank(work: dist.Work) -> int:

@@ -31,6 +31,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard, with no operator run."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def as_given(tensor: torch.Tensor) -> torch.Tensor:
     """Undo the `view_as_real` with which torch.distributed passes on a complex tensor."""
     base = tensor._base
