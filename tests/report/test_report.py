@@ -165,10 +165,14 @@ def test_what_it_refuses(lab):
         lab.report("new", include="train.csv")
     with pytest.raises(ValueError, match=r"would replace train\.py"):
         lab.report("train", include=["train"], overwrite=True)
+    lab.run("def unused():\n    import train")
+    for name in ("train", "queue"):
+        with pytest.raises(ValueError, match=rf"{name}\.py, or hide a module"):
+            lab.report(name, overwrite=True)
     assert sorted(file.name for file in Path().iterdir()) == ["bug.md", "train.csv", "train.py"]
     lab.report("deep/v1.2")
-    lab.report("deep/v1.2.ipynb", overwrite=True)
-    assert len(list(Path("deep").glob("v1.2.*"))) == 3
+    lab.report("deep/v1.2.IPYNB ", overwrite=True)
+    assert len(list(Path("deep").iterdir())) == 3
 
 
 @pytest.mark.slow

@@ -18,8 +18,8 @@ MAX_BYTES = 1 << 20
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-def included(include: Any, path: list[str]) -> dict[str, Path]:
-    """Files by their place in the report, from modules, their names or their paths."""
+def included(include: Any, path: list[str]) -> list[tuple[str, str]]:
+    """Each file's place in the report and its text, from modules, their names or their paths."""
     files: dict[str, Path] = {}
     for item in [include] if isinstance(include, str | Path | ModuleType) else include:
         name = item.__name__ if isinstance(item, ModuleType) else str(item).strip()
@@ -36,10 +36,10 @@ def included(include: Any, path: list[str]) -> dict[str, Path]:
             f"The included modules come to {bytes_label(size)}, and a report carries "
             f"{bytes_label(MAX_BYTES)}. Include fewer, or say in the issue how to install them."
         )
-    return files
+    return [(name, _read(file)) for name, file in files.items()]
 
 
-def read(file: Path) -> str:
+def _read(file: Path) -> str:
     with tokenize.open(file) as stream:
         return stream.read()
 

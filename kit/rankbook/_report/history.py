@@ -30,9 +30,7 @@ class History:
         self._printing: deque[tuple[Entry, int]] = deque()
         self._printed = self._pushed = 0
 
-    def sent(
-        self, cell: Cell, result: CellResult, *, block: bool = True, timeout: float | None
-    ) -> None:
+    def sent(self, cell: Cell, result: CellResult, *, timeout: float | None) -> None:
         """`result` is filled in when the cell ends. Whether that was awaited shows at the next."""
         name = Path(cell.file).name.strip("<>")
         entry = Entry(cell.code, name, result._ranks, cell.script)

@@ -11,7 +11,7 @@ import nbformat
 from rankbook._devices import Plan
 from rankbook._figures.static import add_pictures
 from rankbook._protocol import Settings
-from rankbook._report import environment, files, markdown, selection
+from rankbook._report import environment, files, markdown, selection, source
 from rankbook._report.history import History
 from rankbook._report.model import Entry, Report, Symptom
 from rankbook._report.notebook import notebook
@@ -29,6 +29,7 @@ def targets(path: Path, overwrite: bool, switch: str = "overwrite=True") -> list
     path = path.expanduser()
     if path.is_dir():
         path /= "bug"
+    path = path.with_name(path.name.strip())
     stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
     paths = [path.with_name(stem + suffix) for suffix in SUFFIXES]
     if not overwrite and (taken := [str(file) for file in paths if file.exists()]):
@@ -62,15 +63,8 @@ def write_report(
     places = environment.gather(call, plan, thorough=True)
     folders = [*(file.parent for file in history.scripts), Path.cwd()]
     search = [*map(str, folders), *sys.path, *places[0].path]
-    sources = files.included(include, search)
-    if own := {*map(Path.resolve, paths)} & {
-        *map(Path.resolve, sources.values()),
-        *history.scripts,
-    }:
-        raise ValueError(
-            f"The report would replace {min(own).name}, which it is about. Name it otherwise."
-        )
-    modules = [(name, files.read(file)) for name, file in sources.items()]
+    modules = files.included(include, search)
+    _check_name(paths[1], history, modules)
     cells, subject, symptom, notes = selection.choose(
         history, about, _prelude(history, settings, plan)
     )
@@ -103,6 +97,17 @@ def write_report(
     lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
     lines += _section("Warnings:", [*report.missing, *warnings])
     return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _check_name(plain: Path, history: History, modules: list[tuple[str, str]]) -> None:
+    codes = {*(entry.code for entry in history.entries), *(text for _, text in modules)}
+    taken = {name for code in codes for name in source.imports(code)}
+    taken |= {"torch", *sys.stdlib_module_names, *(Path(name).stem for name, _ in modules)}
+    if plain.stem in taken or plain.resolve() in history.scripts:
+        raise ValueError(
+            f"The report would replace {plain.name}, or hide a module of that name. "
+            "Name it otherwise."
+        )
 
 
 def _prelude(history: History, settings: Settings, plan: Plan) -> list[Entry]:

@@ -49,6 +49,8 @@ def run(args: Namespace) -> int:
     # The ranks run in another folder.
     output = typed.absolute()
     options.get_consent(program, args)
+    # Fail now, rather than after the search.
+    output.parent.mkdir(parents=True, exist_ok=True)
     say(f"Looking for: {program.record.finding}")
     with open_runner(program) as runner:
         search = Search(runner, options.start_arguments(program, args), args.timeout, args.budget)
@@ -61,7 +63,10 @@ def run(args: Namespace) -> int:
             say("The finding is flaky: it did not come back at the end. Nothing was written.")
             return 1
         say(f"Shrunk from {before} to {search.size()}, in {plural(search.runs, 'run')}.")
-        account = _write(search, output, args.overwrite)
+        try:
+            account = _write(search, output, args.overwrite)
+        except ValueError as error:
+            raise CannotRunError(error) from None
     say(account.replace(str(output), str(typed)))
     return 0
 

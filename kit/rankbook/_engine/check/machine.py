@@ -70,6 +70,10 @@ class Machine:
             text = "torch failed while it counted the devices. Try --verbose for its last words."
             raise CheckError("devices", text) from None
         self.tell("versions", versions=versions)
+        obstacles = [o.reason for o in _devices.options(machine) if o.backend == spec.backend]
+        if obstacles and all(obstacles):
+            text = f"{spec.backend} cannot run here: {obstacles[0]}."
+            raise CheckError("devices", f"{text}\nWithout --backend, the check takes one that can.")
         device = "cpu" if spec.backend in _devices.DEVICE_TYPES["cpu"].backends else None
         try:
             plan = _devices.choose(spec.ranks or None, spec.backend or None, device, machine)
