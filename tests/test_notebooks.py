@@ -15,6 +15,10 @@ PRIVATE = re.compile(
     r"(?<![\w<.:/])/[\w.-]+/[\w.-]+|\b[A-Z]:\\|site-packages|\bpid\W+\d|0x[0-9a-f]{8}"
     r"|\b\d{1,3}(\.\d{1,3}){3}:\d"
 )
+START = re.compile(r"(?<=rankbook\.start\()\d+")
+FINDING = re.compile(
+    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak)\b", re.MULTILINE
+)
 
 # These start several sets of processes, or measure.
 LONG = ("07", "12", "13")
@@ -33,23 +37,51 @@ def widgets(cell):
     return [out for out in cell.outputs if any("widget" in mime for mime in out.get("data", {}))]
 
 
+def findings(cell):
+    """The kinds that a cell's errors and warnings name."""
+    texts = [out.get("evalue", "") for out in cell.outputs]
+    texts += [out.text for out in cell.outputs if out.get("name") == "stderr"]
+    return FINDING.findall("\n".join(texts))
+
+
 def raised(cell):
     return any(output.output_type == "error" for output in cell.outputs)
+
+
+@pytest.fixture
+def run_like_saved(tmp_path, monkeypatch):
+    """Runs a lesson, perhaps on other ranks. It must fail and draw where the saved one does."""
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
+
+    def run(path, ranks=None):
+        saved, fresh = (nbformat.read(path, as_version=4) for _ in range(2))
+        [start] = [cell for cell in code_cells(fresh) if START.search(cell.source)]
+        if ranks:
+            start.source = START.sub(str(ranks), start.source)
+        NotebookClient(fresh).execute(cwd=tmp_path)
+        for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
+            assert raised(new) == ("raises-exception" in new.metadata.get("tags", [])), new.source
+            assert findings(new) == findings(old), new.source
+            # A figure is saved in place of a widget.
+            assert len(figures(new)) + len(widgets(new)) >= len(figures(old)), new.source
+
+    return run
 
 
 @pytest.mark.parametrize(
     "path",
     [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * (p.name[:2] in LONG)) for p in LESSONS],
 )
-def test_runs_as_it_was_saved(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
-    saved, fresh = (nbformat.read(path, as_version=4) for _ in range(2))
-    NotebookClient(fresh).execute(cwd=tmp_path)
-    for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
-        assert raised(new) == ("raises-exception" in new.metadata.get("tags", [])), new.source
-        # A figure is saved in place of a widget.
-        assert len(figures(new)) + len(widgets(new)) >= len(figures(old)), new.source
+def test_runs_as_it_was_saved(run_like_saved, path):
+    run_like_saved(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 8])
+@each_lesson
+def test_runs_on_another_number_of_ranks(run_like_saved, path, ranks):
+    run_like_saved(path, ranks)
 
 
 @each_lesson

@@ -28,6 +28,13 @@ SETTINGS = {
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
 }
 PANEL = "jupyterapp.shell.currentWidget"
+RUN_IS_OVER = """() => {
+    const all = [...jupyterapp.shell.currentWidget.content.model.cells]
+    const cells = all.filter(cell => cell.type === "code" && cell.sharedModel.source.trim())
+    const stops = cell => !cell.getMetadata("tags")?.includes("raises-exception")
+        && cell.outputs.toJSON().some(output => output.output_type === "error")
+    return cells.every(cell => cell.executionCount) || cells.some(stops)
+}"""
 
 
 class Server(NamedTuple):
@@ -52,6 +59,8 @@ class Notebook:
         self.page.evaluate(
             "async () => { await jupyterapp.commands.execute('notebook:run-all-cells') }"
         )
+        # The command returns at the first error, and the kernel is idle for a moment after each.
+        self.page.wait_for_function(RUN_IS_OVER)
         self.wait_idle()
         if check:
             assert self.errors() == []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rankbook._figures.captions import notice, wrap
 from rankbook._figures.collective_origin import Buffers, Origins
 from rankbook._figures.layout import Column, Entry, Index
@@ -86,7 +88,8 @@ def _panel(step: Step, dim: int | None) -> Panel:
     first = min(step, key=lambda call: (call.rank, call.seq))
     lines = sorted({(call.file, call.line) for call in step if call.line})
     places = [line_label(file, line, file if file.startswith("<") else "") for file, line in lines]
-    panel = Panel([], call_label(first), "   ·   ".join(places))
+    # An all_to_all's splits differ from rank to rank, and the colours show them.
+    panel = Panel([], call_label(replace(first, _splits=None)), "   ·   ".join(places))
     if is_message(first):
         routes = sorted({_route(call) for call in step}, key=lambda route: (len(route), route))
         panel.heading = f"send and recv: {', '.join(routes)}"

@@ -10,7 +10,7 @@ from rankbook._figures.theme import rank_colour
 from rankbook._records import Call, CellResult, Slot
 from rankbook._text import call_label, columns, line_label, ranks_label
 
-MAX_COLUMNS = 7
+MAX_COLUMNS = 8
 
 _HTML = jinja2.Environment(autoescape=True).from_string(
     """<table style="border-collapse:separate;border-spacing:3px;font:12px monospace;margin:4px 0">
@@ -56,10 +56,10 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
             return _Box(call.op, "", hover)
         if rank not in waiting.parties(first[slot]):
             return _Box()
-        if slot in marked:
-            return _Box("no call", "missing")
-        # A rank's latest records die with it.
-        return _Box("?", "", "not recorded") if result._endings[rank] == "died" else _Box()
+        mark = "missing" if slot in marked else ""
+        if result._endings[rank] == "died":
+            return _Box("no record", mark, "A rank's latest records die with it.")
+        return _Box("no call", mark) if mark else _Box()
 
     boxes = {rank: tuple(box(rank, slot) for slot in slots) for rank in result._endings}
     grouped = alike({rank: (boxes[rank], ending) for rank, ending in result._endings.items()})

@@ -146,9 +146,11 @@ def _arrange(columns: Sequence[Column], ranks: list[int], style: Style) -> Layou
 
     room = WIDTH - LABEL_WIDTH - 2 * MARGIN - COLUMN_GAP * (len(columns) - 1)
     boxes = [boxes_within(column, 1 << 30) for column in columns]
-    # Narrow columns choose first, and leave what they do not need to the wide ones.
+    shares: dict[int, int] = {}
+    # Narrow columns choose first, and leave what they do not need to the wide ones. Columns of
+    # one width wrap alike, or equal shapes would look different.
     for placed, c in enumerate(sorted(range(len(columns)), key=lambda c: width_of(boxes[c]))):
-        share = room // (len(columns) - placed)
+        share = shares.setdefault(width_of(boxes[c]), room // (len(columns) - placed))
         if width_of(boxes[c]) > share:
             boxes[c] = boxes_within(columns[c], share)
         room -= width_of(boxes[c])

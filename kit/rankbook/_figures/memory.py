@@ -85,7 +85,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
     below = _largest_table(result)
     if (most := max(map(len, memory.values()))) > budget:
         below.append(
-            muted(f"Up to {budget} of {most:,} samples a curve are drawn, with the peaks kept.")
+            muted(f"Each curve shows up to {budget} of {most:,} samples, with the peaks kept.")
         )
     if below:
         notes.append(captions.footer(below, dy=-_AXIS, dx=12 - _LEFT))

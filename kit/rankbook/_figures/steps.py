@@ -148,6 +148,7 @@ def _sheet(grid: _Grid, rows: dict[int, _Row], step: list[Message]) -> Sheet:
     sheet = Sheet()
     size = bytes_label(max(message.nbytes for message in step))
     sizes = f"{'up to ' * (len({message.nbytes for message in step}) > 1)}{size}"
+    sheet.height = 4
     sheet.line(
         (_LEFT, bold("before the step")),
         (grid.right - _ARROWS + 12, muted(f"{len(step)} × {sizes}")),

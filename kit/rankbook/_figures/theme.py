@@ -15,10 +15,11 @@ INK = "#24292f"
 MUTED = "#6e7781"
 GRID = "#e4e7eb"
 
-# Okabe and Ito's colour-blind-safe set, then Paul Tol's muted one.
+# Okabe and Ito's colour-blind-safe set, then Paul Tol's muted one. Grey comes late, since figures
+# also use it for what is undefined or waiting.
 _COLOURS = (
-    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a900", "#555555"),
-    *("#332288", "#ddcc77", "#117733", "#882255", "#88ccee", "#cc6677", "#44aa99", "#aa4499"),
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a900", "#332288"),
+    *("#882255", "#ddcc77", "#117733", "#555555", "#88ccee", "#cc6677", "#44aa99", "#aa4499"),
 )
 
 

@@ -177,7 +177,7 @@ def _summary(timed: list[Span], cell: str) -> list[str]:
             bytes_label(site.nbytes / site.ranks),
             _duration(site.waiting / site.ranks),
             _duration(site.transfer / site.ranks),
-            shorten(line_label(site.file, site.line, cell), 56),
+            shorten(line_label(site.file, site.line, cell), 72),
         )
         for site in sites[:SITES_LISTED]
     ]

@@ -1,0 +1,21 @@
+import pytest
+
+from rankbook._figures.grid import call_grid
+from rankbook._records import Call, CellResult, Channel, Slot
+
+
+def failed(ending):
+    """Ranks 0 and 2 are in a barrier that rank 1 is not known to have reached."""
+    slot = Slot(Channel("default"), 0)
+    calls = [Call(rank, 1, "barrier", "default", (0, 1, 2), _slot=slot) for rank in (0, 2)]
+    return CellResult(calls=calls, _marked=calls, _endings={0: "stopped", 1: ending, 2: "stopped"})
+
+
+@pytest.mark.parametrize(("ending", "box"), [("finished", "[no call]"), ("died", "[no record]")])
+def test_only_a_living_rank_is_said_to_have_made_no_call(ending, box):
+    lines = [" ".join(line.split()) for line in call_grid(failed(ending))["text/plain"].split("\n")]
+    assert lines == ["ranks 0, 2 [barrier()] stopped", f"rank 1 {box} {ending}"]
+
+
+def test_a_cell_without_calls_has_no_grid():
+    assert call_grid(CellResult()) is None
