@@ -1,13 +1,13 @@
 """Time and bus bandwidth by size, on logarithmic axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rankbook._figures import captions
-from rankbook._figures.captions import LINE_HEIGHT, escape, muted
+from rankbook._figures.captions import LINE_HEIGHT, bold, coloured, escape, muted
 from rankbook._figures.layout import WIDTH
 from rankbook._figures.numbers import short_number
 from rankbook._figures.theme import Figure, figure, rank_colour
@@ -15,9 +15,9 @@ from rankbook._sweep_curves import Curve, labels
 from rankbook._text import bytes_label
 
 # Curves are not ranks, so they keep away from the colours of the first eight.
-_COLOURS = [rank_colour(n) for n in (8, 13, 14, 15, 9, 10, 12, 11)]
+_COLOURS = [rank_colour(n) for n in (8, 14, 11, 13, 10, 15, 9, 12)]
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
-_PLOT_HEIGHT, _LEFT, _TOP, _BELOW_AXIS = 280, 76, 64, 62
+_PLOT_HEIGHT, _LEFT, _TOP, _BELOW_AXIS = 280, 84, 64, 62
 _KEY = (
     "Points: median of the slowest rank. Bands: 10th to 90th percentile. "
     "Dashed: the model, latency + size / bandwidth."
@@ -32,7 +32,7 @@ def sweep_figure(curves: Sequence[Curve], notes: Sequence[str]) -> Figure:
         if len({*column}) == 1
     ]
     heading = escape(", ".join(filter(None, shared)) or "Time and bandwidth by size")
-    lines = [*_summary(curves, names), *(f"<b>{escape(note)}</b>" for note in notes)]
+    lines = [*_summary(curves, names), *(bold(escape(note)) for note in notes)]
     rows = [row for curve in curves for row in curve.rows if row.size]
     if not rows:
         return captions.notice(heading, lines, font=captions.MONOSPACE)
@@ -53,8 +53,8 @@ def sweep_figure(curves: Sequence[Curve], notes: Sequence[str]) -> Figure:
         height=_TOP + _PLOT_HEIGHT + bottom,
         margin={"l": _LEFT, "r": 28, "t": _TOP, "b": bottom},
         showlegend=False,
-        xaxis=sizes | {"domain": [0, 0.44]},
-        xaxis2=sizes | {"domain": [0.56, 1], "anchor": "y2"},
+        xaxis=sizes | {"domain": [0, 0.43]},
+        xaxis2=sizes | {"domain": [0.57, 1], "anchor": "y2"},
         yaxis=_decades("time per call", times, _seconds),
         yaxis2=_decades("bus bandwidth", rates, _rate) | {"anchor": "x2"},
         annotations=[
@@ -111,8 +111,7 @@ def _summary(curves: Sequence[Curve], names: Sequence[str]) -> list[str]:
         )
     header, *body = captions.table(rows, right=range(1, 6))
     marks = [
-        f'<span style="color:{_COLOURS[n % len(_COLOURS)]}">{"●■◆▲▼"[n % len(_SYMBOLS)]}</span>'
-        for n in range(len(body))
+        coloured("●■◆▲▼"[n % len(_SYMBOLS)], _COLOURS[n % len(_COLOURS)]) for n in range(len(body))
     ]
     return [f"  {header}", *(f"{mark} {line}" for mark, line in zip(marks, body, strict=True))]
 
@@ -126,11 +125,16 @@ def _size_axis(sizes: Sequence[int]) -> dict[str, Any]:
     return axis | {"tickvals": ticks, "ticktext": text}
 
 
-def _decades(title: str, values: Sequence[float], label: Any) -> dict[str, Any]:
+def _decades(title: str, values: Sequence[float], label: Callable[[float], str]) -> dict[str, Any]:
     low, high = math.log10(min(values)) - 0.2, math.log10(max(values)) + 0.2
     steps = (1, 2, 5) if high - low < 2.5 else (1,)
     ticks = [s * 10.0**power for power in range(math.floor(low), math.ceil(high)) for s in steps]
-    axis = {"type": "log", "title": title, "range": [low, high]}
+    axis = {
+        "type": "log",
+        "title": {"text": title, "standoff": 8},
+        "automargin": True,
+        "range": [low, high],
+    }
     return axis | {"tickvals": ticks, "ticktext": list(map(label, ticks))}
 
 
