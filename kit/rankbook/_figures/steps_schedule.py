@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from rankbook._records import Call, Slot
+from rankbook._records import Call, Channel, Slot
 
 # How many open calls of a rank are considered for one step.
 _WINDOW = 256
@@ -78,11 +78,14 @@ def _ports(call: Call) -> tuple[str, ...]:
 
 
 def _open(calls: deque[Call]) -> list[Call]:
-    """The first of a rank's calls, up to where it had waited for one of them."""
-    found, first_end = [], math.inf
+    """A rank's next call on each channel, up to a collective or to where it had waited."""
+    found: dict[Channel, Call] = {}
+    first_end = math.inf
     for call in islice(calls, _WINDOW):
         if call.start >= first_end:
             break
-        found.append(call)
+        found.setdefault(call._slot.channel, call)
+        if not is_message(call):
+            break
         first_end = min(first_end, call.end or math.inf)
-    return found
+    return list(found.values())
