@@ -4,6 +4,7 @@
 # make test-oldest  the first lessons on the oldest supported versions (needs micromamba)
 # make lint         ruff, mypy and the import rules
 # make bench        speed beside the peers, as ratios   (ARGS="watcher --repeat 5")
+# make check-wheel  the built wheel, in a new environment
 # make notebooks    rerun the lessons and save outputs  (ARGS="01 04")
 
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
@@ -31,8 +32,8 @@ test-oldest:
 	"$$python" -m pip install --quiet . hypothesis nbclient "pytest>=9" pytest-timeout; \
 	"$$python" -m pip list --format freeze > "$$work/after"; \
 	if grep -vxFf "$$work/after" "$$work/before"; then echo "The kit replaced these."; exit 1; fi; \
-	"$$python" -m pytest tests/test_notebooks.py tests/notebook/test_magics.py \
-		-k "test_magics and not completion or runs_as and (01- or 02- or 03- or 04- or 05-)" $(ARGS)
+	"$$python" -m pytest -m "not slow" tests/notebook tests/test_notebooks.py \
+		-k "not test_notebooks and not completion or runs_as and (01- or 02- or 03- or 04- or 05-)" $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check

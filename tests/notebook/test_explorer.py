@@ -75,10 +75,17 @@ def test_a_change_runs_and_redraws(explore):
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_op_is_as_expected_and_its_code_runs_in_a_cell(explore, own_lab, op):
-    explorer = explore(op=op, shape=(2, 4), dim=-1, root=1, async_op=True, iterations=2)
+    dim = 0 if op == "all_to_all" and torch.__version__ < "2.13" else -1
+    explorer = explore(op=op, shape=(2, 4), dim=dim, root=1, async_op=True, iterations=2)
     assert explorer._message.startswith("✓")
     assert "rankbook" not in explorer._code
     assert own_lab.run(explorer._code).ok
+
+
+def test_all_to_all_along_dim_0_needs_no_lists(explore):
+    explorer = explore(op="all_to_all", shape=4)
+    assert "dist.all_to_all_single(y, x)" in explorer._code
+    assert numbers(explorer) == "0 1 2 3 0 1 4 5 4 5 6 7 2 3 6 7"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
