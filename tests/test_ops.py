@@ -90,7 +90,7 @@ def test_op_on_real_ranks(ranks, op, data, async_op):
     if count < op.min_ranks:
         pytest.skip(f"{op.name} needs {op.min_ranks} ranks")
     xs, dtype, root, dim, how = draw_inputs(data, op, count)
-    code = op.code(count, root=root, dim=dim, reduce_op=how, async_op=async_op)
+    code = op.along(dim).code(count, root=root, dim=dim, reduce_op=how, async_op=async_op)
     result = ranks.run(
         f"x = torch.tensor({xs.tolist()}[rank], dtype=torch.{dtype})\n{code}", show=True
     )

@@ -137,7 +137,7 @@ def test_timed_calls_skip_the_hook_even_on_a_rebuilt_group(labs):
         passes(lab, "patch.stop(); hooked = [call.args[0].op for call in hook.call_args_list]")
     # What is left is the call whose result is checked.
     counts = Counter(lab["hooked"][0])
-    assert {count for op, count in counts.items() if op != "barrier"} == {1}
+    assert {count for op, count in counts.items() if op not in ("barrier", "all_to_all")} == {1}
 
 
 def test_an_interrupt_keeps_the_variables(labs, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,6 +57,8 @@ class Op:
     prepare: str = ""
     finish: str = ""
     result: str = "y"
+    # A call that does the same along dim 0 with no lists, where some backend lacks the other.
+    single: str = ""
     # torch's name for the root's argument: "src" if only the root sends, "dst" if only it receives.
     root: str = ""
     reduces: bool = False
@@ -78,6 +80,12 @@ class Op:
             "dim": self.splits or self.joins,
         }
         return {name for name, does in applies.items() if does}
+
+    def along(self, dim: int) -> Op:
+        """The form to run when the parts lie along `dim`, counted from 0."""
+        if dim or not self.single:
+            return self
+        return replace(self, prepare="y = torch.empty_like(x)", call=self.single, finish="")
 
     def code(
         self,
@@ -199,6 +207,8 @@ _TABLE = (
         "Rank r gets part r of every tensor, in rank order.",
         prepare=_CHUNKS + "parts = [torch.empty_like(c) for c in chunks]",
         call="dist.all_to_all(parts, chunks)",
+        # torch 2.10's gloo has only this one.
+        single="dist.all_to_all_single(y, x)",
         finish="y = torch.cat(parts, dim={dim})",
         expected=lambda g, rank: g.joined([g.part(x, rank) for x in g.xs]),
         bus_factor=lambda p: (p - 1) / p,

@@ -112,7 +112,7 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     lines += [hint for text, hint in _ERROR_HINTS.items() if text in raised.text]
     if raised.name and raised.name in scene.notebook_names:
         lines.append(
-            f"`{raised.name}` exists in the notebook, but the ranks are processes of their own. "
+            f"`{raised.name}` exists in the notebook, but the ranks are processes of their own.\n"
             f'Send it with lab["{raised.name}"] = {raised.name}, or import it in a %%px cell.'
         )
     return _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankbook._engine import stacks
-from rankbook._engine.internals import tensors, world
+from rankbook._engine.internals import parallel, tensors
 from rankbook._engine.watcher import Watcher
 from rankbook._protocol import Replica
 
@@ -58,14 +58,14 @@ class Models:
         """Bring every model back from the middle of an iteration."""
         for model in list(self.ddp):
             if model.process_group in self.watcher.groups.known:
-                world.reset_ddp(model)
-        world.reset_fsdp()
+                parallel.reset_ddp(model)
+        parallel.reset_fsdp()
 
     def warning(self) -> str:
         doubtful = [
             tracked
             for model, tracked in list(self.ddp.items())
-            if model.static_graph and not tracked.settled and world.has_run_backward(model)
+            if model.static_graph and not tracked.settled and parallel.has_run_backward(model)
         ]
         for tracked in doubtful:
             tracked.settled = True
@@ -75,12 +75,12 @@ class Models:
     def settle(self) -> None:
         """A cell has run to its end, so no model is in the middle of its first iteration."""
         for model, tracked in list(self.ddp.items()):
-            tracked.settled = tracked.settled or world.has_run_backward(model)
+            tracked.settled = tracked.settled or parallel.has_run_backward(model)
 
     def replicas(self, namespace: dict[str, Any]) -> list[Replica]:
         found = []
         for model, tracked in list(self.ddp.items()):
-            if world.averages_elsewhere(model):
+            if parallel.averages_elsewhere(model):
                 continue
             parameters = {
                 name: parameter

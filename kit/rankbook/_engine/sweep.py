@@ -46,7 +46,7 @@ def measure(
     repeats: int,
 ) -> tuple[list[float], int]:
     """Seconds per call in each sample, and the number of wrong elements in one call's result."""
-    op, rank, ranks = OPS[name], dist.get_rank(), len(devices)
+    op, rank, ranks = OPS[name].along(0), dist.get_rank(), len(devices)
     device = torch.device(devices[rank])
     scope: dict[str, Any] = {}
     if using:
@@ -76,7 +76,7 @@ def count_wrong(op: Op, scope: dict[str, Any], dtype: Any, count: int, device: t
 
     def tiled(pattern: Array) -> torch.Tensor:
         rows = torch.from_numpy(pattern).to(device, dtype)
-        return rows.repeat(1, math.ceil(count / _PERIOD))[:, :count].reshape(-1)
+        return rows.repeat(1, math.ceil(count / _PERIOD))[:, :count].contiguous().view(-1)
 
     # Sums stay below 128, so that every dtype holds them exactly.
     shape = ranks, ranks if op.splits else 1, _PERIOD
@@ -100,8 +100,8 @@ def _past_the_hook(burst: Burst, device: torch.device) -> Burst:
         with straight_to_backend(device):
             burst(calls)
 
-    # Another torch may want more of a group than its backend has. Then the hook stays.
-    with contextlib.suppress(AttributeError, TypeError):
+    # A function may want more of a group than its backend has. Then the hook stays.
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
         direct(1)
         return direct
     return burst

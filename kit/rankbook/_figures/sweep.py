@@ -117,7 +117,7 @@ def _summary(curves: Sequence[Curve], names: Sequence[str]) -> list[str]:
 
 
 def _size_axis(sizes: Sequence[int]) -> dict[str, Any]:
-    low, high = math.floor(math.log2(min(sizes))), math.ceil(math.log2(max(sizes)))
+    low, high = round(math.log2(min(sizes))), math.ceil(math.log2(max(sizes)))
     ticks = [2**power for power in range(low, high + 1, max(math.ceil((high - low) / 5), 1))]
     text = [bytes_label(tick).replace(".0 ", " ") for tick in ticks]
     span = [math.log10(2) * power for power in (low - 0.5, high + 0.5)]

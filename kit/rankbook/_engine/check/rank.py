@@ -93,7 +93,7 @@ class _Worker:
         _expect("the group's sum", x.item(), sum(spec.ranks_on(spec.machine)) + spec.ranks)
 
     def ops(self, name: str) -> None:
-        wrong = count_wrong(OPS[name], {}, torch.float32, _ELEMENTS, self.device)
+        wrong = count_wrong(OPS[name].along(0), {}, torch.float32, _ELEMENTS, self.device)
         self.module.synchronize(self.device)
         _expect("the number of wrong elements", wrong, 0)
 

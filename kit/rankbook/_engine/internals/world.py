@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 
 from rankbook._protocol import Group
@@ -135,36 +134,3 @@ def clear_sharding_cache() -> None:
         for name, clear in debug.items():
             if name.startswith("_clear_") and name.endswith("sharding_prop_cache"):
                 clear()
-
-
-def reset_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
-    model._update_process_group(model.process_group)
-
-
-def has_run_backward(model: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """Only kept up for a model with a static graph."""
-    return bool(getattr(model, "_static_graph_delay_allreduce_enqueued", False))
-
-
-def averages_elsewhere(model: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """Local SGD lets replicas drift on purpose."""
-    hooks = getattr(model, "_comm_hooks", ())
-    return any("localsgd" in type(state).__name__.lower() for _, state in hooks)
-
-
-def reset_fsdp() -> None:
-    """Bring every FSDP2 model back from the middle of an iteration."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return
-    from torch.distributed._composable_state import _module_state_mapping
-
-    modules: list[Any] = [m for m in _module_state_mapping if hasattr(m, "reset_iter_state")]
-    for module in modules:
-        state = module._get_fsdp_state()
-        if state._is_root:
-            module.reset_iter_state()
-        for group in state._fsdp_param_groups:
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None

@@ -4,7 +4,6 @@ import math
 import re
 import textwrap
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rankbook._ops import OPS
@@ -44,11 +43,7 @@ class Choice(NamedTuple):
 
     def code(self) -> str:
         """The cell that runs it."""
-        op = OPS[self.op]
-        if op.name == "all_to_all" and self.dim % len(self.shape) == 0:
-            # Shorter than the form with lists, which torch 2.10's gloo lacks.
-            call = "dist.all_to_all_single(y, x)"
-            op = replace(op, prepare="y = torch.empty_like(x)", call=call, finish="")
+        op = OPS[self.op].along(self.dim % max(len(self.shape), 1))
         code = op.code(
             self.ranks,
             root=self.root,

@@ -1,0 +1,67 @@
+"""The insides of DDP and FSDP2 models."""
+
+import sys
+from typing import Any
+
+import torch
+
+# In FSDP2's states, contexts and parameter groups: what only an iteration under way holds.
+_UNDER_WAY = (
+    *("iter_forward_root", "all_gather_state", "reduce_scatter_state", "reduce_scatter_states"),
+    *("post_forward_order", "post_backward_final_callback_queued", "_modules_to_run_forward"),
+    *("_all_gather_result", "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices"),
+)
+
+
+def reset_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    model._update_process_group(model.process_group)
+
+
+def has_run_backward(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Only kept up for a model with a static graph."""
+    return bool(getattr(model, "_static_graph_delay_allreduce_enqueued", False))
+
+
+def averages_elsewhere(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Local SGD lets replicas drift on purpose."""
+    hooks = getattr(model, "_comm_hooks", ())
+    return any("localsgd" in type(state).__name__.lower() for _, state in hooks)
+
+
+def reset_fsdp() -> None:
+    """Bring every FSDP2 model back from the middle of an iteration."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    modules: list[Any] = [m for m in _module_state_mapping if isinstance(m, FSDPModule)]
+    for module in modules:
+        state = module._get_fsdp_state()
+        if hasattr(state, "_fsdp_param_groups"):
+            groups = state._fsdp_param_groups
+        else:
+            groups = [*filter(None, [state._fsdp_param_group])]
+        if not hasattr(module, "reset_iter_state"):
+            _forget_iteration(state, groups)
+        elif state._is_root:
+            module.reset_iter_state()
+        for group in groups:
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+
+
+def _forget_iteration(state: Any, groups: list[Any]) -> None:
+    """For torch before 2.13, which has no `reset_iter_state`."""
+    # Other streams may still use the buffers that are dropped here.
+    state._device_handle.synchronize()
+    for part in (state, state._state_ctx, state._comm_ctx, *groups):
+        for name in vars(part).keys() & _UNDER_WAY:
+            kind = type(getattr(part, name))
+            setattr(part, name, kind() if kind in (bool, list, set) else None)
+    for part in (state, *groups):
+        part._training_state = type(part._training_state).IDLE
+    for group in groups:
+        group.reshard()
