@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 LESSON = Path(__file__).parents[2] / "notebooks" / "06-algorithms.ipynb"
 
 
-def test_the_slider_of_a_saved_lesson_moves_without_a_run(open_notebook):
+def test_the_slider_and_the_selector_of_a_saved_lesson_work_without_a_run(open_notebook):
     notebook = open_notebook(LESSON, keep_outputs=True)
     ring = notebook.output(4)
     ring.scroll_into_view_if_needed()
@@ -16,3 +16,12 @@ def test_the_slider_of_a_saved_lesson_moves_without_a_run(open_notebook):
     rail.click(position={"x": rail.bounding_box()["width"] - 2, "y": 8}, force=True)
     expect(plot.locator(".slider-container")).to_contain_text("step 6", timeout=60_000)
     expect(plot.locator(".bartext", has_text="1111")).to_have_count(12 + 16, timeout=60_000)
+
+    messages = notebook.output(1)
+    messages.scroll_into_view_if_needed()
+    messages.locator("img").hover(force=True)
+    plot = notebook.plot(1)
+    plot.locator(".updatemenu-header").click()
+    plot.locator(".updatemenu-dropdown-button", has_text="0→3").click()
+    expect(plot).to_contain_text("to rank 3", timeout=60_000)
+    expect(plot.locator(".bartext")).to_have_text(["1111"] * 8)

@@ -16,6 +16,7 @@ UNKNOWN = "#eceef1"
 NONFINITE = "#c4001d"
 _TITLE_HEIGHT = 40
 _TEXT_LINE = 18
+_CHOICE_HEIGHT, _CHOICES_IN_VIEW = 35, 6
 
 Trace = dict[str, Any]
 
@@ -71,7 +72,11 @@ def sheet_figure(title: str, sheets: dict[str, Sheet]) -> Figure:
     pages = {name: sheet.traces() for name, sheet in sheets.items()}
     cells, labels = next(iter(pages.values()))
     height = max(sheet.height for sheet in sheets.values()) + 12
-    top = _TITLE_HEIGHT + (40 if len(pages) > 1 else 0)
+    top = _TITLE_HEIGHT
+    if len(pages) > 1:
+        top += 40
+        # The open selector ends with the figure, and scrolls for the rest.
+        height = max(height, _CHOICE_HEIGHT * min(len(pages), _CHOICES_IN_VIEW) + 12)
     axis = {"visible": False, "fixedrange": True}
     return figure(
         [
