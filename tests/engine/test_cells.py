@@ -1,6 +1,7 @@
 """Running code, recording its calls, and moving values."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +35,13 @@ def test_a_cell_may_have_magics_crlf_and_an_event_loop(labs):
     assert list(result.stdout) == [1]
     assert result.stdout[1].strip() == "shell"
     assert result.findings[0].line == 6
+
+
+def test_the_users_timers_keep_their_precision(labs):
+    slack = Path("/proc/self/timerslack_ns")
+    if not slack.exists():
+        pytest.skip("Timer slack is Linux's.")
+    assert labs(2)[f"__import__('pathlib').Path('{slack}').read_text()"] == 2 * [slack.read_text()]
 
 
 def test_each_distinct_error_is_given_once_with_the_users_frames(labs):

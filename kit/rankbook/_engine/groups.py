@@ -7,6 +7,7 @@ and meshes live on. Calls on a handle go to a fresh group behind it.
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -94,13 +95,14 @@ class Groups:
     def connect(self, epoch: int) -> None:
         self.epoch, self.inits = epoch, 0
         device = torch.device(self.spec["device"])
-        dist.init_process_group(
-            self.spec["backend"],
-            store=self.fresh_store(),
-            rank=self.spec["rank"],
-            world_size=self.spec["world_size"],
-            device_id=device if BACKENDS[self.spec["backend"]].queued else None,
-        )
+        with _dozing() if self.spec["backend"] == "gloo" else contextlib.nullcontext():
+            dist.init_process_group(
+                self.spec["backend"],
+                store=self.fresh_store(),
+                rank=self.spec["rank"],
+                world_size=self.spec["world_size"],
+                device_id=device if BACKENDS[self.spec["backend"]].queued else None,
+            )
 
     def rebuild(self, epoch: int, subgroups: list[Group], count: int) -> None:
         self.cut()
@@ -125,3 +127,22 @@ class Groups:
         for known in old.values():
             # The group goes first, so that `backends` holds the last references.
             known.actual = None
+
+
+@contextlib.contextmanager
+def _dozing() -> Iterator[None]:
+    """On Linux, the timeouts of threads that the main one starts in here may come 50 ms late.
+
+    gloo's event loop wakes every 10 ms with nothing to do, which is most of an idle lab's CPU
+    time. Data still wakes it at once.
+    """
+
+    def allow(nanoseconds: int) -> None:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/timerslack_ns").write_text(str(nanoseconds))
+
+    allow(50_000_000)
+    try:
+        yield
+    finally:
+        allow(0)  # The thread's default.
