@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 @dataclass(frozen=True)
 class Backend:
     name: str
-    # How a blocked rank is freed: by shutting its sockets, by abort(), or not at all.
+    # How calls under way are ended: by shutting the group's sockets, by abort(), or not at all.
+    # On a backend of the last kind, a blocking call enters only once its peers have arrived.
     recovery: Literal["cut", "abort", "restart"]
     # A call returns once it is queued on a stream, before it has run.
     queued: bool = True
@@ -37,6 +38,8 @@ class DeviceType:
     # Where torch keeps each library's version, and commands that print how devices are linked.
     versions: dict[str, str] = field(default_factory=dict)
     topology: tuple[str, ...] = ()
+    # The class, in the device's module, that captures a graph.
+    graph: str = ""
 
 
 BACKENDS = {
@@ -54,8 +57,16 @@ BACKENDS = {
         Backend(
             "nccl",
             "abort",
-            # Otherwise NCCL's watchdog answers a timeout by killing the rank.
-            env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"},
+            env={
+                # Otherwise torch's watchdog answers a timeout by killing the rank, and its monitor
+                # does the same some minutes after an error, on replacements too.
+                "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+                "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+                "TORCH_NCCL_ENABLE_MONITORING": "0",
+                # Connects rings and trees with the communicator. Otherwise that blocks the host in
+                # whichever call is the first of a size to use one, which the kit cannot foresee.
+                "NCCL_RUNTIME_CONNECT": "0",
+            },
             interface_variable="NCCL_SOCKET_IFNAME",
             verbose={"NCCL_DEBUG": "INFO"},
             workarounds=({"NCCL_P2P_DISABLE": "1"},),
@@ -64,6 +75,8 @@ BACKENDS = {
         Backend(
             "hccl",
             "restart",
+            # Otherwise torch_npu's watchdog answers a timeout by killing the rank.
+            env={"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"},
             interface_variable="HCCL_SOCKET_IFNAME",
             verbose={"ASCEND_GLOBAL_LOG_LEVEL": "1", "ASCEND_SLOG_PRINT_TO_STDOUT": "1"},
         ),
@@ -85,6 +98,7 @@ DEVICE_TYPES = {
                 "NCCL": "cuda.nccl.version",
             },
             topology=("nvidia-smi topo -m", "rocm-smi --showtopo"),
+            graph="CUDAGraph",
         ),
         DeviceType(
             "xpu",
@@ -92,8 +106,11 @@ DEVICE_TYPES = {
             "ZE_AFFINITY_MASK",
             versions={"XPU": "version.xpu"},
             topology=("xpu-smi topology -m",),
+            graph="XPUGraph",
         ),
-        DeviceType("npu", ("hccl",), "ASCEND_RT_VISIBLE_DEVICES", package="torch_npu"),
+        DeviceType(
+            "npu", ("hccl",), "ASCEND_RT_VISIBLE_DEVICES", package="torch_npu", graph="NPUGraph"
+        ),
     )
 }
 DEFAULT_CPU_RANKS = 4
