@@ -29,11 +29,17 @@ def gpus(count):
         ((None, None, None), Machine({"xpu": 2}, ["gloo", "xccl"]), "xccl", ["xpu:0", "xpu:1"]),
         ((1, "HCCL", None), Machine({"npu": 2}, ["gloo", "hccl"]), "hccl", ["npu:0"]),
         ((2, None, "cpu"), gpus(8), "gloo", ["cpu"] * 2),
+        ((4, "nccl", None), gpus(1), "nccl", ["cuda:0"] * 4),
+        ((3, "nccl", "cuda"), gpus(2), "nccl", ["cuda:0", "cuda:1", "cuda:0"]),
+        ((None, None, "1,1"), gpus(2), "nccl", ["cuda:1", "cuda:1"]),
+        ((2, None, "0,1,0"), gpus(2), "nccl", ["cuda:0", "cuda:1"]),
     ],
 )
 def test_choosing_devices(asked, machine, backend, devices):
     plan = choose(*asked, machine)
     assert (plan.backend, list(plan.devices)) == (backend, devices)
+    shared = "cpu" not in devices and len(set(devices)) < len(devices)
+    assert plan.shared == ("timings mean nothing" in plan.note) == shared
 
 
 def test_falling_back_to_the_cpu_is_said():
@@ -52,8 +58,9 @@ def test_falling_back_to_the_cpu_is_said():
         ((2, None, "tpu"), CPU, r"(?s)no device type 'tpu'.*available"),
         ((2, "nccl", "cpu"), gpus(2), r"(?s)nccl on cpu cannot run.*available"),
         ((2, None, "cuda:0,cuda:5"), gpus(2), "only cuda:0 to cuda:1"),
-        ((2, None, "cuda:0,cuda:0"), gpus(2), "a device per rank"),
-        ((4, "nccl", None), gpus(2), r'start\(4, device="cuda", backend="gloo"\)'),
+        ((2, None, "cuda:1"), gpus(2), "a device per rank"),
+        ((4, None, "cuda"), gpus(2), r'start\(2\).*backend="nccl"\) or .*backend="gloo"\)'),
+        ((2, "xccl", "0,0"), Machine({"xpu": 2}, ["gloo", "xccl"]), r'start\(2, device="cpu"\)'),
     ],
 )
 def test_a_refusal_says_what_is_available(asked, machine, said):

@@ -19,12 +19,20 @@ class Backend:
     queued: bool = True
     tags: bool = False
     shares_devices: bool = False
+    # A backend that refuses two ranks of a host on one device lets them share if each claims a
+    # host of its own in this variable. The settings keep their traffic on plain sockets.
+    host_variable: str = ""
+    sharing: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     # Names the network interface to use.
     interface_variable: str = ""
     # Settings that turn on its own log, and those to try when it cannot communicate.
     verbose: dict[str, str] = field(default_factory=dict)
     workarounds: tuple[dict[str, str], ...] = ()
+
+    def own_host(self, rank: int) -> dict[str, str]:
+        """What lets this rank share a device. `rank` counts across all machines."""
+        return {self.host_variable: f"rank{rank}"} if self.host_variable else {}
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,13 @@ BACKENDS = {
             interface_variable="NCCL_SOCKET_IFNAME",
             verbose={"NCCL_DEBUG": "INFO"},
             workarounds=({"NCCL_P2P_DISABLE": "1"},),
+            host_variable="NCCL_HOSTID",
+            sharing={
+                "NCCL_NET": "Socket",
+                "NCCL_IB_DISABLE": "1",
+                "NCCL_P2P_DISABLE": "1",
+                "NCCL_SHM_DISABLE": "1",
+            },
         ),
         Backend("xccl", "restart", verbose={"CCL_LOG_LEVEL": "info"}),
         Backend(
@@ -114,6 +129,7 @@ DEVICE_TYPES = {
     )
 }
 DEFAULT_CPU_RANKS = 4
+SHARED_NOTE = "Ranks share a device, so timings mean nothing."
 
 
 class Machine(NamedTuple):
@@ -136,6 +152,8 @@ class Plan(NamedTuple):
     # One torch device string per rank.
     devices: tuple[str, ...]
     note: str = ""
+    # Some ranks are on the same accelerator.
+    shared: bool = False
 
 
 def versions(torch: Any) -> dict[str, str]:
@@ -205,15 +223,28 @@ def choose(ranks: int | None, backend: str | None, device: str | None, machine: 
 
     indices = picked or list(range(count))
     ranks, count = ranks or len(indices), len(set(indices))
-    if ranks > count and not BACKENDS[chosen.backend].shares_devices:
-        sharing = [b for b in DEVICE_TYPES[chosen.device].backends if BACKENDS[b].shares_devices]
-        way = f'device="{chosen.device}", backend="{sharing[0]}"' if sharing else 'device="cpu"'
-        raise ValueError(
-            f"{chosen.backend} needs a device per rank: you asked for {ranks} ranks on "
-            f"{count} of type {chosen.device}. Try start({count}) or start({ranks}, {way})."
-        )
     devices = tuple(f"{chosen.device}:{indices[rank % len(indices)]}" for rank in range(ranks))
-    return Plan(chosen.device, chosen.backend, devices)
+    shared, row = len(set(devices)) < ranks, BACKENDS[chosen.backend]
+    # Sharing through sockets is slow, so it takes a named backend or a device named twice.
+    wanted = backend is not None or count < len(indices)
+    if shared and not (row.shares_devices or (row.host_variable and wanted)):
+        raise ValueError(_too_few(chosen, ranks, count))
+    return Plan(chosen.device, chosen.backend, devices, SHARED_NOTE if shared else "", shared)
+
+
+def _too_few(chosen: Option, ranks: int, count: int) -> str:
+    ways = [
+        f'start({ranks}, device="{chosen.device}", backend="{name}")'
+        for name in DEVICE_TYPES[chosen.device].backends
+        if BACKENDS[name].shares_devices or BACKENDS[name].host_variable
+    ]
+    other = f'start({ranks}, device="cpu")'
+    if ways:
+        other = f"let the ranks share with {' or '.join(ways)}"
+    return (
+        f"{chosen.backend} needs a device per rank: you asked for {ranks} ranks on {count} of "
+        f"type {chosen.device}. Try start({count}), or {other}."
+    )
 
 
 def _particular(device: str | None, machine: Machine) -> tuple[str | None, list[int]]:

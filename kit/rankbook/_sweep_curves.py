@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankbook._devices import SHARED_NOTE
 from rankbook._ops import OPS
 from rankbook._text import bytes_label, plural
 
@@ -43,6 +44,7 @@ class Curve:
     device: str
     label: str = ""
     _machines: int = 1
+    _shared: bool = False
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -59,7 +61,7 @@ class Curve:
 
     @property
     def _notes(self) -> list[str]:
-        notes = []
+        notes = [SHARED_NOTE] if self._shared else []
         if wrong := [bytes_label(row.size) for row in self.rows if row.wrong]:
             sizes = wrong[0] if len(wrong) == 1 else f"{len(wrong)} sizes from {wrong[0]}"
             notes.append(f"{self.using or self.op} gave wrong results in {self.dtype}, at {sizes}.")

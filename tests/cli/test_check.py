@@ -9,6 +9,7 @@ import textwrap
 
 import psutil
 import pytest
+from absent_gpus import ABSENT_GPUS
 from helpers import alive, eventually
 
 from rankbook._engine.check import meeting
@@ -63,7 +64,9 @@ def check(tmp_path):
             folder.mkdir()
             code = textwrap.indent(textwrap.dedent(sabotage), "    ")
             (folder / "sitecustomize.py").write_text(SABOTAGE.format(code))
-            env["PYTHONPATH"] = str(folder)
+            env["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [str(folder), os.getenv("PYTHONPATH")])
+            )
         command = [sys.executable, "-m", "rankbook", "check", "--backend=GLOO", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(Check(command + ["--json"] * as_json, env=os.environ | env, **pipes))
@@ -200,6 +203,24 @@ def test_a_failing_backend_is_retried_with_its_workarounds_and_then_gloo(check):
     assert "no peer access" in report["stages"][-1]["text"]
     assert "It passes with NCCL_P2P_DISABLE=1" in report["summary"]
     assert "gloo on cpu passes" in report["summary"]
+
+
+@pytest.mark.slow
+def test_ranks_share_on_every_machine_if_one_has_too_few_gpus(check, url):
+    flags = "--backend=nccl", "--ranks=2", "--num-machines=2", url, PATIENT
+    env = {"sabotage": ABSENT_GPUS, "NCCL_HOSTID": "inherited"}
+    both = [check(*flags, GPUS="2", **env), check(*flags, "--machine-rank=1", GPUS="1", **env)]
+    for report in [process.report() for process in both]:
+        assert report["ok"], report["stages"][-1]
+        assert report["stages"][0]["text"] == "GPU 0, GPU 1"
+        assert report["machines"][1]["devices"] == ["cuda:0", "cuda:0"]
+        assert "the links between devices were not checked" in report["summary"]
+
+
+@pytest.mark.slow
+def test_a_missing_gpu_fails_a_check_that_counts_gpus(check):
+    stage = check("--backend=nccl", "--num-gpus=2", sabotage=ABSENT_GPUS, GPUS="1").failure()
+    assert "--num-gpus is 2, but torch sees 1" in stage["text"]
 
 
 @pytest.mark.slow

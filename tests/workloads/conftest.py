@@ -7,7 +7,7 @@ from rankbook._scripts import script_cell
 
 @pytest.fixture(scope="module")
 def cuda_labs():
-    """Like `labs`, with NCCL where each rank can have a GPU, and gloo where they must share."""
+    """Like `labs`, on NCCL. The ranks share the GPUs where there are too few."""
     import torch
 
     if not torch.cuda.is_available():
@@ -16,8 +16,7 @@ def cuda_labs():
 
     def get(ranks):
         if ranks not in running:
-            backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
-            running[ranks] = rankbook.Lab(ranks, device="cuda", backend=backend, seed=0)
+            running[ranks] = rankbook.Lab(ranks, device="cuda", backend="nccl", seed=0)
         return running[ranks]
 
     yield get

@@ -17,8 +17,8 @@ class Placement:
         self.plan = local._replace(devices=local.devices * settings.machines)
 
     def check(self, name: str, machine: _devices.Machine) -> None:
-        """Another machine must be able to do what the notebook's does."""
-        device = self.plan.device if self.settings.device is None else self.settings.device
+        """Another machine must have the same devices as the notebook's ranks use."""
+        device = ",".join(dict.fromkeys(self.plan.devices))
         try:
             _devices.choose(self.each, self.plan.backend, device, machine)
         except ValueError as error:
@@ -44,7 +44,7 @@ class Placement:
             defaults |= backend.env
             if backend.interface_variable:
                 defaults[backend.interface_variable] = host["interface"]
-        env = {
+        env: dict[str, object] = {
             "RANK": rank,
             "LOCAL_RANK": local_rank,
             "GROUP_RANK": number,
@@ -55,6 +55,10 @@ class Placement:
             # As under torchrun, the store is already being served.
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
+        if self.plan.shared:
+            backend = _devices.BACKENDS[self.plan.backend]
+            defaults |= backend.sharing
+            env |= backend.own_host(rank)
         return {
             "rank": rank,
             "local_rank": local_rank,

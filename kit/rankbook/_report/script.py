@@ -24,6 +24,12 @@ RANK, local_rank = rank, int(os.environ["LOCAL_RANK"])"""
 _ACCELERATOR = """\
 device = torch.device("{}", local_rank % torch.accelerator.device_count())
 torch.accelerator.set_device_index(device)"""
+_SHARING = """\
+if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.accelerator.device_count():
+    # {name} lets ranks share a device only if it takes them for different hosts.
+    os.environ["{host_variable}"] = f"rank{{rank}}"
+    for _name, _value in {sharing!r}.items():
+        os.environ.setdefault(_name, _value)"""
 _MEET = '''\
 def _meet(name, store=_store, size=world_size):
     """Wait for all ranks, as a notebook does between cells, without making a collective."""
@@ -100,12 +106,15 @@ def _setup(report: Report, body: str) -> list[str]:
     if package := DEVICE_TYPES[device].package:
         lines.append(f"import {package}")
     lines.append('device = torch.device("cpu")' if device == "cpu" else _ACCELERATOR.format(device))
+    backend = BACKENDS[start["backend"]]
+    if backend.host_variable and device != "cpu":
+        lines.append(_SHARING.format_map(vars(backend)))
     parts.append("\n".join(lines))
     if report.modules:
         files = "".join(f"    {name!r}: {source.literal(text)},\n" for name, text in report.modules)
         parts += [f"_FILES = {{\n{files}}}", _MODULES]
     options = f"timeout=timedelta(seconds={patience(report)})"
-    if BACKENDS[start["backend"]].queued:
+    if backend.queued:
         options += ", device_id=device"
     lines = [f"import {module}" for module in start.get("preload", ())]
     lines += ['_meet("start")', f"dist.init_process_group({start['backend']!r}, {options})"]

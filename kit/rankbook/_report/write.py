@@ -74,6 +74,8 @@ def write_report(
     notes += files.left_behind(cells, modules, search)
     if settings.machines > 1:
         notes.append(f"The ranks were on {settings.machines} machines. The report runs on one.")
+    if plan.shared:
+        notes.append("Ranks shared a device. The report gives each its own where there are enough.")
     title = title or (symptom.headline if symptom else "Unexpected output")
     raw = Report(
         title=" ".join(str(title).split()),

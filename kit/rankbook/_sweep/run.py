@@ -51,7 +51,8 @@ def sweep(
     default = "256..16M" if lab.device == "cpu" else "256..256M"
     wanted = parse_sizes(default if sizes is None else sizes)
     warmup, repeats = positive("warmup", warmup), positive("repeats", repeats)
-    ranks, devices = lab.world_size, list(lab._cluster.plan.devices)
+    plan, machines = lab._cluster.plan, lab._settings.machines
+    ranks, devices = lab.world_size, list(plan.devices)
     if ranks < 2:
         raise ValueError("A sweep needs at least 2 ranks, and this lab has 1. Try start(2).")
     _check_room(lab, devices, wanted[-1])
@@ -59,7 +60,7 @@ def sweep(
     curves, points = [], []
     for each, kind, function in itertools.product(ops, dtypes, functions):
         setting = ranks, limits.cores(), lab.backend, lab.device, str(label)
-        curve = Curve(each.name, function, kind, *setting, _machines=lab._settings.machines)
+        curve = Curve(each.name, function, kind, *setting, _machines=machines, _shared=plan.shared)
         curves.append(curve)
         step = ITEM_SIZES[kind] * (ranks if each.splits or each.joins else 1)
         counts = {max(size // step, 1) for size in wanted} if each.has_data else {0}

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
+from typing import Any
 from urllib.parse import urlsplit
 
 from rankbook import _network
@@ -14,6 +15,11 @@ from rankbook._cluster import limits
 from rankbook._cluster.helper import forks
 from rankbook._devices import BACKENDS
 from rankbook._engine.check.spec import Spec
+
+
+class _Ranks(Action):
+    def __call__(self, _: ArgumentParser, args: Namespace, count: Any, flag: Any = None) -> None:
+        args.ranks, args.may_share = count, flag == "--ranks"
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -28,10 +34,13 @@ def configure(parser: ArgumentParser) -> None:
         "--num-gpus",
         "--ranks",
         dest="ranks",
+        action=_Ranks,
         type=terminal.count,
         metavar="N",
-        help="ranks on each machine (default: one per accelerator, or 4 CPU ranks)",
+        help="ranks on each machine; only --ranks lets them share a device "
+        "(default: one per accelerator, or 4 CPU ranks)",
     )
+    parser.set_defaults(may_share=False)
     parser.add_argument(
         "--num-machines",
         type=terminal.count,
@@ -90,6 +99,7 @@ def _spec(args: Namespace) -> Spec:
         port=port,
         timeout=args.timeout,
         fork=forks(),
+        may_share=args.may_share,
     )
 
 

@@ -34,7 +34,8 @@ class Judge:
         backend, device = self.spec.backend, self.spec.device
         stage, fault = self.attempt(backend, device, {})
         if fault is None:
-            return True, f"Passed: {backend} on {device} works."
+            limit = "\nRanks shared a device, so the links between devices were not checked."
+            return True, f"Passed: {backend} on {device} works.{limit * self.spec.shared}"
         lines = [f"Failed: {backend} on {device}, at the {stage} stage."]
         # A collective that hangs involves every rank. Pairs can show which link is to blame.
         if not fault.ranks and stage not in ("devices", "rendezvous"):
@@ -43,7 +44,8 @@ class Judge:
                 lines.append("Every pair of ranks can exchange data.")
         if fault and fault.pairs:
             lines.append(fault.text.splitlines()[0])
-        for env in () if self.lost_machine else BACKENDS[backend].workarounds:
+        # The settings for sharing already keep to plain sockets.
+        for env in () if self.lost_machine or self.spec.shared else BACKENDS[backend].workarounds:
             setting = " ".join(f"{name}={value}" for name, value in env.items())
             if self.attempt(backend, device, env)[1] is None:
                 lines.append(f"It passes with {setting}: set that for your job.")

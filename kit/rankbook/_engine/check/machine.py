@@ -81,6 +81,9 @@ class Machine:
             # Its advice is for a notebook.
             text, cut, _ = str(error).partition(" Try start(")
             raise CheckError("devices", text + (cut and " Try fewer --ranks.")) from None
+        if plan.shared and not spec.may_share:
+            text = f"--num-gpus is {spec.ranks}, but torch sees {len(set(plan.devices))}."
+            raise CheckError("devices", f"{text}\nTo let ranks share a device, use --ranks.")
         if plan.note:
             self.tell("note", text=plan.note)
         return plan, versions
@@ -106,6 +109,7 @@ class Machine:
             "host": socket.gethostname(),
             "interface": os.environ.get(_devices.BACKENDS[plan.backend].interface_variable, ""),
             "devices": plan.devices,
+            "shared": plan.shared,
             "versions": versions,
         }
 
@@ -162,6 +166,8 @@ class Machine:
 
     def _obey(self, event: str, **fields: Any) -> None:
         self.tell(event, **fields)
+        if event == "machines":
+            self.spec.shared = any(card["shared"] for card in fields["machines"])
         if event != "attempt":
             return
         for worker in self.workers.values():

@@ -28,6 +28,9 @@ def _connect(spec: Spec, prefix: str) -> dist.Store:
 
 
 def serve(spec: Spec, attempt: Attempt, rank: int) -> None:
+    if spec.shared:
+        backend = BACKENDS[attempt.backend]
+        os.environ.update(backend.sharing | dict(os.environ) | backend.own_host(rank))
     os.environ.update(attempt.env, RANK=str(rank))
     torch.set_num_threads(1)
     prefix = str(attempt.number)
@@ -64,9 +67,10 @@ class _Worker:
         # Before any collective: a barrier on a device that was not chosen is a known hang.
         if package := DEVICE_TYPES[self.attempt.device].package:
             importlib.import_module(package)
-        kind, index = self.attempt.device, self.rank % self.spec.ranks
+        kind = self.attempt.device
+        self.module = torch.get_device_module(kind)
+        index = self.rank % self.spec.ranks % self.module.device_count()
         self.device = torch.device(kind if kind == "cpu" else f"{kind}:{index}")
-        self.module = torch.get_device_module(self.device.type)
         self.module.set_device(self.device)
         _expect("1 + 1", (torch.ones(1, device=self.device) + 1).item(), 2)
         return "cpu" if kind == "cpu" else str(self.module.get_device_name(self.device))

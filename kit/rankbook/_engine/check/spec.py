@@ -21,6 +21,10 @@ class Spec:
     port: int = 0
     timeout: float = 10
     fork: bool = True
+    # False if the ranks were counted as GPUs, so that a missing one must fail the check.
+    may_share: bool = True
+    # Ranks share a device on some machine. All then need the same settings.
+    shared: bool = False
     device: str = ""
     address: str = ""
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from rankbook._devices import SHARED_NOTE
 from rankbook._figures.collective import collective_figure
 from rankbook._figures.memory import memory_figure
 from rankbook._figures.steps import steps_figure
@@ -26,8 +27,10 @@ def run(lab: Lab, choice: Choice) -> Outcome:
     result = _run(lab, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
     checks = {rank: read_check(text) for rank, text in result.stdout.items()}
     memory = {rank: _until(checks[rank], samples) for rank, samples in result.memory.items()}
+    ok, verdict = _verdict(choice, result, checks)
     return Outcome(
-        *_verdict(choice, result, checks),
+        ok,
+        f"{verdict} {SHARED_NOTE}" if lab._cluster.plan.shared else verdict,
         _figure(lab, choice, result),
         memory_figure(replace(result, memory=memory, _largest={})),
     )
