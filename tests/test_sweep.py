@@ -10,6 +10,7 @@ from helpers import assert_healthy, eventually, fails, passes
 
 import rankbook
 from rankbook import Sweep
+from rankbook._devices import BACKENDS
 from rankbook._ops import OPS
 from rankbook._sweep.arguments import parse_sizes
 from rankbook._sweep_curves import Curve, Row, labels
@@ -180,6 +181,32 @@ def test_an_interrupt_keeps_the_variables(labs, tmp_path):
 def test_refusals(labs, options, words):
     with pytest.raises((ValueError, TypeError), match=words):
         labs(3).sweep(**options)
+
+
+def test_a_reduction_that_the_backend_lacks_is_refused(labs, monkeypatch):
+    lab = labs(3)
+    monkeypatch.setitem(BACKENDS, "gloo", BACKENDS["hccl"])
+    with pytest.raises(ValueError, match="hccl has no all_reduce of float64: try float32"):
+        lab.sweep(dtype=["float32", "float64"])
+    assert lab.sweep("broadcast", "1K", dtype="float64", **QUICK).rows[0].wrong == 0
+
+
+def test_a_device_that_does_not_report_its_free_memory(labs):
+    lab = labs(3)
+    silent_device = """
+        from unittest import mock
+        from rankbook._engine import sweep as _sweep
+        _plain = _sweep.free_memory
+        _sweep.free_memory = lambda namespace, _: _plain(namespace, "xpu:0")
+        _patch = mock.patch("torch.xpu.mem_get_info", side_effect=RuntimeError("no such aspect"))
+        _asked = _patch.start()
+        """
+    passes(lab, silent_device)
+    try:
+        assert lab.sweep(sizes="1K", **QUICK).rows[0].wrong == 0
+        assert lab["_asked.call_count"][0] == 1
+    finally:
+        passes(lab, "_patch.stop(); _sweep.free_memory = _plain")
 
 
 def test_the_fit_recovers_a_model_and_needs_both_of_its_terms():

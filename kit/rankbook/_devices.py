@@ -29,6 +29,17 @@ class Backend:
     # Settings that turn on its own log, and those to try when it cannot communicate.
     verbose: dict[str, str] = field(default_factory=dict)
     workarounds: tuple[dict[str, str], ...] = ()
+    # For each op that reduces, the reduce ops and the dtypes that it does not take.
+    lacks: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def refusal(self, op: str, dtype: str, reduce_op: str = "SUM") -> str:
+        """Why it cannot make this call, if it cannot."""
+        lacks = self.lacks.get(op, ())
+        if reduce_op in lacks:
+            return f"{self.name} has no {reduce_op}: try SUM, or gloo on the CPU."
+        if dtype in lacks:
+            return f"{self.name} has no {op} of {dtype}: try float32, or gloo on the CPU."
+        return ""
 
     def own_host(self, rank: int) -> dict[str, str]:
         """What lets this rank share a device. `rank` counts across all machines."""
@@ -50,6 +61,8 @@ class DeviceType:
     graph: str = ""
 
 
+_BITWISE = ("BAND", "BOR", "BXOR")
+_REDUCING = ("reduce", "all_reduce", "reduce_scatter")
 BACKENDS = {
     backend.name: backend
     for backend in (
@@ -85,8 +98,14 @@ BACKENDS = {
                 "NCCL_P2P_DISABLE": "1",
                 "NCCL_SHM_DISABLE": "1",
             },
+            lacks=dict.fromkeys(_REDUCING, _BITWISE),
         ),
-        Backend("xccl", "restart", verbose={"CCL_LOG_LEVEL": "info"}),
+        Backend(
+            "xccl",
+            "restart",
+            verbose={"CCL_LOG_LEVEL": "info"},
+            lacks=dict.fromkeys(_REDUCING, _BITWISE),
+        ),
         Backend(
             "hccl",
             "restart",
@@ -94,6 +113,9 @@ BACKENDS = {
             env={"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"},
             interface_variable="HCCL_SOCKET_IFNAME",
             verbose={"ASCEND_GLOBAL_LOG_LEVEL": "1", "ASCEND_SLOG_PRINT_TO_STDOUT": "1"},
+            # torch_npu widens bytes to int32 for the other two ops only.
+            lacks=dict.fromkeys(_REDUCING, (*_BITWISE, "float64"))
+            | {"reduce_scatter": (*_BITWISE, "float64", "uint8", "bool")},
         ),
     )
 }

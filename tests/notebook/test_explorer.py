@@ -13,6 +13,7 @@ from rankbook._notebook.explorer.choice import (
     FILLS,
     Choice,
     ChoiceError,
+    choose,
     parse_shape,
 )
 from rankbook._ops import OPS
@@ -171,12 +172,25 @@ def test_a_plain_figure_where_widgets_cannot_run(explore):
         ({"op": "gather", "dtype": "complex64"}, "does not take complex"),
         ({"algorithm": "halving-doubling", "ranks": 3}, "a power of two of ranks, not 3"),
         ({"iterations": 0}, "from 1 to 1000"),
+        ({"backend": "nccl", "reduce_op": "band"}, "nccl has no BAND: try SUM"),
+        ({"backend": "xccl", "op": "reduce", "reduce_op": "bor"}, "xccl has no BOR"),
+        ({"backend": "hccl", "dtype": "float64"}, "hccl has no all_reduce of float64: try float32"),
+        ({"backend": "hccl", "op": "reduce_scatter", "dtype": "bool"}, "no reduce_scatter of bool"),
     ],
 )
 def test_an_impossible_choice_gets_a_sentence(explore, values, sentence):
     explorer = explore(**values)
     assert sentence in explorer._message
     assert explorer._outcome is None
+
+
+@pytest.mark.parametrize(
+    "change", [{"op": "all_gather"}, {"algorithm": "ring"}, {"dtype": "uint8"}]
+)
+def test_what_a_backend_has_is_not_refused(change):
+    on_hccl = {"backend": Option("npu", "hccl", None), "shape": "8", "dtype": "float64"}
+    values = Choice()._asdict() | on_hccl | change
+    assert choose(values).dtype == values["dtype"]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="nccl may run here")

@@ -53,6 +53,15 @@ def current() -> MemorySample:
     return _sampler.read()
 
 
+def free(device: torch.device) -> int | None:
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available)
+    try:
+        return int(torch.get_device_module(device.type).mem_get_info(device)[0])
+    except RuntimeError:  # Some devices do not report it.
+        return None
+
+
 class Sampler(Observer):
     """With a tracker, the cell asked for memory. Without, it gets what is cheap to read."""
 
@@ -94,12 +103,7 @@ class Sampler(Observer):
         return MemorySample(now, used, self.peak, 0, 0)
 
     def free(self) -> int | None:
-        if not self.module:
-            return int(psutil.virtual_memory().available)
-        try:
-            return int(self.module.mem_get_info(self.device)[0])
-        except RuntimeError:  # Some devices do not report it.
-            return None
+        return free(self.device)
 
     def starting(self, flight: Flight) -> None:
         call = flight.call

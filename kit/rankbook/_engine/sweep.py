@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 
+from rankbook._engine import memory
 from rankbook._engine.internals.direct import straight_to_backend
 from rankbook._ops import OPS, Array, Given, Op
 
@@ -27,11 +27,8 @@ _PERIOD = 61
 Burst = Callable[[int], None]
 
 
-def free_memory(namespace: dict[str, Any], device_name: str) -> int:
-    device = torch.device(device_name)
-    if device.type == "cpu":
-        return psutil.virtual_memory().available
-    return int(torch.get_device_module(device.type).mem_get_info(device)[0])
+def free_memory(namespace: dict[str, Any], device_name: str) -> int | None:
+    return memory.free(torch.device(device_name))
 
 
 def measure(

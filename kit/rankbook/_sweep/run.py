@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from rankbook._cluster import limits
+from rankbook._devices import BACKENDS
 from rankbook._ops import Op, find_op
 from rankbook._output import Live, notebook
 from rankbook._records import CellError
@@ -59,6 +60,8 @@ def sweep(
 
     curves, points = [], []
     for each, kind, function in itertools.product(ops, dtypes, functions):
+        if not function and (refusal := BACKENDS[lab.backend].refusal(each.name, kind)):
+            raise ValueError(refusal)
         setting = ranks, limits.cores(), lab.backend, lab.device, str(label)
         curve = Curve(each.name, function, kind, *setting, _machines=machines, _shared=plan.shared)
         curves.append(curve)
@@ -97,6 +100,8 @@ def _check_room(lab: Session, devices: list[str], size: int) -> None:
     for place, sharing in Counter(places).items():
         machine, device = place
         (free,) = lab._call("sweep:free_memory", device, on=places.index(place))
+        if free is None:
+            continue
         if place == (0, "cpu"):
             free = min(free, limits.free_memory())
         device += f" of machine {machine}" if machine else ""

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rankbook._devices import BACKENDS
 from rankbook._ops import OPS
 
 INEXACT = ("float32", "float64", "float16", "bfloat16", "complex64")
@@ -153,7 +154,11 @@ def choose(values: Mapping[str, Any]) -> Choice:
     if "shape" in fields:
         fields["shape"] = parse_shape(fields["shape"])
     choice = Choice(**fields)
-    if problem := choice.problem():
+    backend = BACKENDS[values["backend"].backend]
+    # The algorithms only send and receive.
+    built_in = choice.algorithm == BUILT_IN
+    lacking = built_in and backend.refusal(choice.op, choice.dtype, choice.reduce_op)
+    if problem := lacking or choice.problem():
         raise ChoiceError(problem)
     return choice
 
