@@ -1,7 +1,8 @@
 # make lab          open the lessons in JupyterLab      (ARGS="--no-browser --port 9000")
 # make test         the tests, less the slow ones       (ARGS="-k broadcast")
 # make test-all     every test
-# make test-oldest  the first lessons on the oldest supported versions (needs micromamba)
+# make test-oldest  the manual's first cell and some lessons, on Colab's versions (needs micromamba)
+# make test-newest  the cases and the first lessons, on the newest torch (NEWEST_ENV=folder keeps it)
 # make lint         ruff, mypy and the import rules
 # make bench        speed beside the peers, as ratios   (ARGS="watcher --repeat 5")
 # make check-wheel  the built wheel, in a new environment
@@ -12,7 +13,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: lab test test-all test-oldest lint bench notebooks check-wheel
+.PHONY: lab test test-all test-oldest test-newest lint bench notebooks check-wheel
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
@@ -23,17 +24,31 @@ test: .venv/has-tools
 test-all: .venv/has-tools
 	$(BIN)/pytest $(ARGS)
 
-# Installing the kit must leave the old versions in place, or it would break Colab.
+TEST_TOOLS := hypothesis nbclient "pytest>=9" pytest-timeout
+FIRST_LESSONS := 01- or 02- or 03- or 04- or 05-
+
+# The manual's first cell may replace ipyparallel and nothing else, or it would break Colab.
 test-oldest:
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	micromamba create --yes --quiet --prefix "$$work/env" --file environment-oldest.yml; \
-	python="$$work/env/bin/python"; \
-	"$$python" -m pip list --format freeze > "$$work/before"; \
-	"$$python" -m pip install --quiet . hypothesis nbclient "pytest>=9" pytest-timeout; \
+	export python="$$work/env/bin/python"; \
+	"$$python" -m pip list --format freeze --exclude ipyparallel > "$$work/before"; \
+	sed -n 's|/path/to/rankbook|.|; s|^%pip |"$$python" -m pip |p' docs/classroom.md | sh -ex; \
+	"$$python" -m pip install --quiet --no-warn-conflicts $(TEST_TOOLS); \
 	"$$python" -m pip list --format freeze > "$$work/after"; \
-	if grep -vxFf "$$work/after" "$$work/before"; then echo "The kit replaced these."; exit 1; fi; \
+	if grep -vxFf "$$work/after" "$$work/before"; then echo "These were replaced."; exit 1; fi; \
 	"$$python" -m pytest -m "not slow" tests/notebook tests/test_notebooks.py \
-		-k "not test_notebooks and not completion or runs_as and (01- or 02- or 03- or 04- or 05-)" $(ARGS)
+		-k "not test_notebooks and not completion or runs_as and ($(FIRST_LESSONS) or 11-)" $(ARGS)
+
+# In an environment that is kept, each run upgrades torch and points the kit at this checkout.
+test-newest:
+	set -e; env="$(NEWEST_ENV)"; \
+	if [ -z "$$env" ]; then env=$$(mktemp -d); trap 'rm -rf "$$env"' EXIT; fi; \
+	[ -x "$$env/bin/python" ] || $(PYTHON) -m venv "$$env"; \
+	"$$env/bin/python" -m pip install --quiet --upgrade torch --editable . $(TEST_TOOLS); \
+	"$$env/bin/python" -m pip list --format freeze | grep '^torch=='; \
+	"$$env/bin/python" -m pytest tests/test_cases.py tests/test_notebooks.py \
+		-k "test_cases or runs_as and ($(FIRST_LESSONS))" $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check
