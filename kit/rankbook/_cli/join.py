@@ -5,14 +5,15 @@ import os
 import re
 import time
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from importlib.metadata import PackageNotFoundError
+from typing import Any, NoReturn
 
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from rankbook import _network
-from rankbook._cluster import door
+from rankbook._cluster import door, requirements
 from rankbook._cluster.helper import Helper
 
 
@@ -25,7 +26,9 @@ def run(args: Namespace) -> int:
     host, port = _address(args.address)
     key = _key()
     try:
-        interface = _network.interface_towards(host)
+        about = door.about(_network.interface_towards(host))
+    except PackageNotFoundError as error:
+        raise SystemExit(requirements.unmet() or str(error)) from None
     except OSError as error:
         raise SystemExit(f"There is no way to {host} from here: {error.strerror}.") from None
 
@@ -37,7 +40,7 @@ def run(args: Namespace) -> int:
         with lab.get_monitor_socket() as monitor, contextlib.suppress(KeyboardInterrupt):
             lab.connect(f"tcp://{host}:{port}")
             _await_handshake(monitor, args.address)
-            lab.send_json({"hello": door.about(interface)})
+            lab.send_json({"hello": about})
             welcome = _next_message(lab, monitor)
             if welcome is None or "refused" in welcome:
                 raise SystemExit(welcome["refused"] if welcome else "The lab has ended.")
@@ -92,6 +95,8 @@ def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
     helper = Helper(welcome["preload"], welcome["env"], address=None)
     probed = False
     try:
+        if problem := requirements.unmet():
+            _give_up(lab, problem)
         while (command := _next_message(lab, monitor, helper.descriptor)) is not None:
             if command:
                 helper.send(command)
@@ -102,10 +107,15 @@ def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
                 if event["name"].startswith("rank"):
                     lab.send_json(event, zmq.NOBLOCK)
                 elif event.get("code"):
-                    lab.linger = 1000
-                    lab.send_json({"failed": helper.log()}, zmq.NOBLOCK)
-                    raise SystemExit(f"The ranks could not start here.\n{helper.log()}")
+                    _give_up(lab, helper.log() or f"The {event['name']} process has ended.")
     except zmq.Again:  # The connection has just ended.
         pass
     finally:
         helper.stop()
+
+
+def _give_up(lab: Any, reason: str) -> NoReturn:
+    lab.send_json({"failed": reason}, zmq.NOBLOCK)
+    # The door drops the messages of a machine that has left before they were read.
+    time.sleep(1)
+    raise SystemExit(f"The ranks could not start here.\n{reason}")

@@ -3,12 +3,13 @@
 import itertools
 import re
 import select
+import signal
 import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook import _devices, _network
-from rankbook._cluster import limits
+from rankbook._cluster import limits, requirements
 from rankbook._cluster.helper import Helper, place
 from rankbook._cluster.placement import Placement
 from rankbook._protocol import Death, Frame, Group, Job, Outcome, Settings, is_users
@@ -53,6 +54,8 @@ class Cluster:
         self._inbox: list[Reply] = []
         self._link: Link | None = None
         self._clocks_set = 0.0
+        self._started = False
+        self._launching: Collection[int] = ()
         shared = settings.machines > 1
         self.helper = Helper(settings.preload, settings.env, settings.address, shared)
         try:
@@ -63,7 +66,9 @@ class Cluster:
 
     def _start(self, progress: Callable[[str], None]) -> None:
         progress("loading torch")
-        # Imported while the helper is busy with its own imports.
+        # Checked and imported while the helper is busy with its own imports.
+        if problem := requirements.unmet():
+            raise ClusterError(problem)
         from rankbook._cluster.door import Door
         from rankbook._cluster.link import Link
 
@@ -84,6 +89,7 @@ class Cluster:
         self.launch(self.ranks)
         progress("joining the process group")
         self.connect([], 1)
+        self._started = True
 
     def vacant(self) -> list[int]:
         """The ranks whose machine is not there."""
@@ -117,6 +123,9 @@ class Cluster:
             if "pid" in event:
                 self.pids[name] = event["pid"]
             elif "vanished" in event:
+                # A person can mend the machine and join again, but a launcher tries only once.
+                if self.door and self.settings.launcher and not self._started:
+                    raise ClusterError("\n".join([f"{name} has left the lab.", *self.door.notes]))
                 for rank in list(self.engines):
                     if self.placement.machine_of(rank) == event["vanished"]:
                         self._bury(rank, Death(0, [], machine=name), {})
@@ -126,7 +135,9 @@ class Cluster:
             elif name == "probe" and not event["code"]:
                 self.pids.pop(name)
             else:
-                self.lost = f"The lab's {name} process has ended.\n{self.helper.log()}".strip()
+                what = "has ended" if self._started else "could not start"
+                headline = f"The lab's {name} process {what}{_signalled(event['code'])}."
+                self.lost = f"{headline}\n{self.helper.log()}".strip()
                 raise ClusterError(self.lost)
 
     def _bury(self, rank: int, death: Death, written: dict[str, str]) -> None:
@@ -157,8 +168,16 @@ class Cluster:
             name = self.engines[rank] = f"rank{rank}-{next(self.tokens)}"
             spec = self.placement.spec(rank, host, self._store)
             self._command(rank, spec | {"name": name, "connection": self._engine_connection})
-        # The controller drops what is sent to an engine that has not connected yet.
-        self.ask(ranks, "poll", set(), set(), timeout=START_TIMEOUT, repeat=0.02)
+        self._launching = ranks
+        try:
+            # The controller drops what is sent to an engine that has not connected yet.
+            self.ask(ranks, "poll", set(), set(), timeout=START_TIMEOUT, repeat=0.02)
+        except ClusterError:
+            if len(ranks) == len(self.ranks):  # No recovery goes further than that.
+                self.lost = self.lost or "The ranks could not start."
+            raise
+        finally:
+            self._launching = ()
         self._clocks_set = 0.0
 
     def connect(self, subgroups: list[Group], count: int) -> list[str]:
@@ -232,14 +251,20 @@ class Cluster:
             self._pump(repeat or 0.1)
             for reply in self._inbox:
                 if strict and reply.name == "died" and reply.rank in ranks:
-                    written = reply.value[1].get("stderr", "")[-4000:]
-                    raise ClusterError(f"Rank {reply.rank} ended unexpectedly.\n{written}".strip())
+                    raise ClusterError(self._last_words(reply.rank, *reply.value))
                 if reply.token == token:
                     answers[reply.rank] = reply.value
                     if raised := getattr(reply.value, "raised", None):
                         raise ClusterError(f"Rank {reply.rank} could not join: {raised.text}")
             self._inbox = [reply for reply in self._inbox if reply.token != token]
         return answers
+
+    def _last_words(self, rank: int, death: Death, written: dict[str, str]) -> str:
+        guest = self.door and self.door.guests.get(self.placement.machine_of(rank))
+        where = f" on {guest.about['name']}" if guest else ""
+        what = "could not start" if rank in self._launching else "ended unexpectedly"
+        why = f": {death.machine} no longer answers" if death.machine else _signalled(death.code)
+        return f"Rank {rank}{where} {what}{why}.\n{written.get('stderr', '')[-4000:]}".strip()
 
     def stop(self) -> None:
         self.lost = self.lost or "The lab has been stopped."
@@ -248,6 +273,10 @@ class Cluster:
         if self.door:
             self.door.close()
         self.helper.stop()
+
+
+def _signalled(code: int) -> str:
+    return f": it got signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
 
 
 def _frames(dump: str) -> list[Frame]:

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rankbook._cluster.requirements import pip
+
 # -P keeps a file such as the user's own random.py from shadowing what the helper imports.
 _BOOT = (
     f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
@@ -37,7 +39,7 @@ class Helper:
         """It serves the controller and the store on `address`, if any; `shared` encrypts."""
         env = {k: v for k, v in os.environ.items() if not k.startswith("IPP_")} | env
         # Each rank sets its own share of the cores. Until then, no library starts a pool.
-        settings = {"own_threads": "OMP_NUM_THREADS" not in env, "fork": forks()}
+        settings = {"own_threads": "OMP_NUM_THREADS" not in env, "fork": forks(), "pip": pip()}
         env.setdefault("OMP_NUM_THREADS", "1")
         self.folder = Path(tempfile.mkdtemp(prefix="rankbook-"))
         # Still readable after the helper has removed the folder.
@@ -81,7 +83,10 @@ class Helper:
         if "code" in event and event["name"].startswith("rank"):
             for part in ("stack", "stdout", "stderr"):
                 event[part] = self._read(f"{event['name']}.{part}")
-            for path in self.folder.glob(f"{event['name']}.*"):
+            files = list(self.folder.glob(f"{event['name']}.*"))
+            if not files:  # It ended before it had any of its own.
+                event["stderr"] = self.log()
+            for path in files:
                 path.unlink()
         return event
 

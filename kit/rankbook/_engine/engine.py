@@ -4,14 +4,16 @@ import faulthandler
 import functools
 import importlib
 import json
+import logging
 import os
 import random
 import signal
-import sys
 from collections.abc import Callable
+from importlib.metadata import requires
 from pathlib import Path
 from typing import Any
 
+import ipyparallel
 import numpy as np
 import numpy.random  # NumPy would load it on first use, once per rank.
 import torch
@@ -20,7 +22,7 @@ from traitlets.config import Config
 
 from rankbook import _wire
 from rankbook._devices import DEVICE_TYPES
-from rankbook._engine import cell, jobs, values  # noqa: F401  Loaded once, before the fork.
+from rankbook._engine import cell, jobs, startup, values  # noqa: F401  Loaded before the fork.
 from rankbook._engine.agent import Agent
 from rankbook._engine.output import Capture
 from rankbook._protocol import REPLY, REQUEST
@@ -31,6 +33,20 @@ class _Engine(IPEngine):  # type: ignore[misc]
 
     spec: dict[str, Any]
     capture: Capture
+    alarm: startup.Alarm
+
+    def load_config_file(self) -> None:
+        """The machine's IPython settings are for its notebooks: Colab's load Colab into a shell."""
+
+    async def register(self) -> None:
+        await super().register()
+        if REQUEST not in self.kernel.control_handlers:
+            wanted = next(r for r in requires("rankbook") or () if r.startswith("ipyparallel"))
+            raise RuntimeError(
+                f"ipyparallel {ipyparallel.__version__} started the engine without rankbook's "
+                f"hook. Install the release that rankbook was made for:\n"
+                f'  {self.spec["pip"]} install "{wanted.replace(">=", "==")}"'
+            )
 
     def redirect_output(self, iopub_socket: Any) -> None:
         """Called once the kernel exists, before it takes its first message."""
@@ -48,6 +64,8 @@ class _Engine(IPEngine):  # type: ignore[misc]
                 kernel.session.send(stream, REPLY, message["content"], ident=ident, buffers=data)
 
             def reply(value: Any) -> None:
+                # Once both threads have answered, the rank has started.
+                self.alarm.disarm()
                 kernel.control_thread.io_loop.add_callback(send, _wire.frames(value))
 
             name, args = _wire.unframe(message["buffers"])
@@ -74,16 +92,18 @@ def serve(spec: dict[str, Any]) -> None:
     if spec["own_threads"]:
         del os.environ["OMP_NUM_THREADS"]
     os.environ.update(spec["defaults"] | dict(os.environ) | spec["env"])
-    sys.path[:] = spec["path"]
-    for module in spec["preload"]:
-        importlib.import_module(module)
+    startup.preload(spec)
     if spec["own_threads"]:
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     kind = spec["device"].partition(":")[0]
-    if package := DEVICE_TYPES[kind].package:
-        importlib.import_module(package)
-    if kind != "cpu":
-        torch.get_device_module(kind).set_device(torch.device(spec["device"]))
+    with startup.advising(
+        f"{spec['device']} cannot be used. Run `rankbook check` in a terminal to test the devices, "
+        'or start with device="cpu".'
+    ):
+        if package := DEVICE_TYPES[kind].package:
+            importlib.import_module(package)
+        if kind != "cpu":
+            torch.get_device_module(kind).set_device(torch.device(spec["device"]))
 
     config = Config(
         ProfileDir={"location": spec["folder"]},
@@ -95,6 +115,7 @@ def serve(spec: dict[str, Any]) -> None:
     engine.connection_info_env = json.dumps(spec["connection"])
     engine.spec, engine.capture = spec, capture
     engine.initialize([])
+    engine.alarm = startup.Alarm(spec, engine.log, *map(logging.getLogger, ("tornado", "asyncio")))
     seed = spec["seed"] + spec["rank"]
     random.seed(seed)
     np.random.seed(seed % 2**32)

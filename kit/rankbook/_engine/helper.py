@@ -5,6 +5,7 @@ touch a device or start a thread, or forking would be unsafe.
 """
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import json
@@ -14,9 +15,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 from typing import Any, NoReturn
+
+from rankbook._engine import startup
 
 Spec = dict[str, Any]
 
@@ -67,9 +69,8 @@ class Helper:
         for module in ("ipykernel.debugger", "IPython.core.completerlib", "IPython.core.oinspect"):
             self.load(module)
         del sys.modules["debugpy"]
-        sys.path[:] = self.settings["path"]
-        for module in self.settings["preload"]:
-            self.load(module)
+        if self.settings["fork"]:
+            startup.preload(self.settings)
         # Frozen objects are never scanned, so their pages stay shared with the ranks.
         gc.freeze()
         if self.settings["address"]:
@@ -138,20 +139,18 @@ class Helper:
 
 
 def _become(spec: Spec) -> NoReturn:
-    code = 1
     try:
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), 0)
         module, function = spec["function"].split(":")
         getattr(importlib.import_module(f"rankbook._engine.{module}"), function)(spec)
-        code = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
+    except BaseException as error:
+        startup.give_up(error, spec)
+    os._exit(0)
 
 
 def main() -> None:
+    faulthandler.enable()
     # Unbuffered, so that the commands after the first line stay in the pipe for `serve`.
     spec = json.loads(open(0, "rb", buffering=0, closefd=False).readline())  # noqa: SIM115
     if "function" in spec:
@@ -159,7 +158,7 @@ def main() -> None:
     helper = Helper(spec)
     try:
         helper.serve()
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        startup.explain(error, spec)
     finally:
         helper.end()

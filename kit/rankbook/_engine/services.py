@@ -3,17 +3,23 @@
 import importlib
 import importlib.util
 import json
+import logging
 import signal
 import socket
 from pathlib import Path
 from typing import Any
 
 from rankbook._devices import BACKENDS, DEVICE_TYPES
+from rankbook._engine import startup
 
 
 def controller(spec: dict[str, Any]) -> None:
     from ipyparallel.controller.app import IPController
 
+    # Its queues are threads, and without one of them the ranks would just be silent.
+    startup.Alarm(spec)
+    # The heart monitor ignores --log-level, and its lines would lead every report of a failure.
+    logging.disable(logging.INFO)
     app = IPController.instance()
     app.initialize(
         [
