@@ -18,6 +18,8 @@ class Backend:
     # A call returns once it is queued on a stream, before it has run.
     queued: bool = True
     tags: bool = False
+    # Methods of the backend that its own package calls, past torch's dispatcher.
+    called_directly: tuple[str, ...] = ()
     shares_devices: bool = False
     # A backend that refuses two ranks of a host on one device lets them share if each claims a
     # host of its own in this variable. The settings keep their traffic on plain sockets.
@@ -111,6 +113,8 @@ BACKENDS = {
             "restart",
             # Otherwise torch_npu's watchdog answers a timeout by killing the rank.
             env={"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"},
+            # By torch_npu's own gather and batch_isend_irecv.
+            called_directly=("allgather", "gather", "batch_isend_irecv"),
             interface_variable="HCCL_SOCKET_IFNAME",
             verbose={"ASCEND_GLOBAL_LOG_LEVEL": "1", "ASCEND_SLOG_PRINT_TO_STDOUT": "1"},
             # torch_npu widens bytes to int32 for the other two ops only.

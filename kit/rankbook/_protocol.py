@@ -169,7 +169,11 @@ class State:
     maybe: list[Call] = field(default_factory=list)
     # A call kept from the transport because it disagrees with a peer's.
     held: Call | None = None
-    # For the channels and slots that were asked about.
+    # Its device is stuck in `maybe`, but the host may yet go on to calls that need no device.
+    may_wake: bool = False
+    # For the channels and slots that were asked about. The host has come to the slots `ahead`,
+    # but its device has not, and they are left out of the rest.
+    ahead: set[Slot] = field(default_factory=set)
     counts: dict[Channel, int] = field(default_factory=dict)
     counts_at_start: dict[Channel, int] = field(default_factory=dict)
     found: dict[Slot, Call] = field(default_factory=dict)
@@ -197,6 +201,8 @@ class Outcome:
     broken: bool = False
     # Calls made in this job are still waiting for peers.
     unfinished: bool = False
+    # What the device computed after a call that is being aborted, if it has such a call.
+    suspects: list[str] | None = None
     calls: list[Call] = field(default_factory=list)
     dropped: int = 0
     outputs: list[Output] = field(default_factory=list)

@@ -25,6 +25,10 @@ class Kind(StrEnum):
 FAILURES = frozenset({Kind.HANG, Kind.MISMATCH, Kind.ERROR, Kind.CRASH})
 
 
+# Stands for the tag of a message in a batch, on a backend where it meets only another such.
+BATCHED = -1
+
+
 class Channel(NamedTuple):
     """A sequence of calls that pair up in order.
 
@@ -110,6 +114,9 @@ class Call:
     _handling: Any = field(default=None, repr=False)
     # The ranks that must make the call, when those are not its members.
     _awaits: tuple[int, ...] = field(default=(), repr=False)
+    # It is queued on a device's stream, and how many such calls the cell had then made.
+    _queued: bool = field(default=False, repr=False)
+    _made: int = field(default=0, repr=False)
 
 
 @dataclass(slots=True)

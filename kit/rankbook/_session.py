@@ -118,7 +118,7 @@ class Session:
         """Wait for a machine to take the place of one that vanished."""
         with Progress() as progress:
             self._cluster.await_machines(progress)
-        print(recovery.recover(self._cluster, [], {}), flush=True)
+        print(recovery.recover(self._cluster, [], {}, {}), flush=True)
 
     def _collect(
         self,

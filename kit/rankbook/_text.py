@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from rankbook._records import Call
+from rankbook._records import BATCHED, Call
 
 
 def ranks_label(ranks: Iterable[int]) -> str:
@@ -57,10 +57,10 @@ def call_label(call: Call) -> str:
         peer = "any" if call.peer is None else call.peer
         details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}")
         if tag := call._slot.channel.tag:
-            details.append(f"tag={tag}")
+            details.append("in a batch" if tag == BATCHED else f"tag={tag}")
     if call.op == "all_to_all" and call._splits:
         details.append(f"sends {list(call._splits[0])}, expects {list(call._splits[1])}")
-    if call.op == "new_group":
+    if call.op in ("new_group", "split_group"):
         details.append(str(list(call.members)))
     if call._via:
         return call._via.format(call.op) + (f" ({', '.join(details)})" if details else "")

@@ -41,11 +41,18 @@ def fail(
     if (
         gone
         or blocked
+        or ledger.cut
         or any(o.broken or o.unfinished or (o.stopped and o.calls) for o in outcomes)
     ):
         cut = {rank: ledger.partial.get(rank, []) for rank in blocked}
         cut |= {rank: names for rank, names in ledger.partial.items() if names}
-        remarks.append(recovery.recover(ledger.cluster, gone, cut))
+        suspects = {
+            rank: [name for name in outcome.suspects if name not in cut.get(rank, ())]
+            for task in ledger.tasks
+            for rank, outcome in task.outcomes.items()
+            if outcome.suspects is not None
+        }
+        remarks.append(recovery.recover(ledger.cluster, gone, cut, suspects))
     else:
         ledger.cluster.send(ledger.cluster.ranks, "resume")
         remarks.append("Your variables are kept.")
@@ -69,17 +76,17 @@ def _stop(
     grace: float | None,
 ) -> set[int]:
     """Stop every job. Returns the ranks that had to be killed for that."""
-    ledger.partial = {}
+    ledger.partial, ledger.cut, ledger.stop_token = {}, bool(blocked), next(ledger.cluster.tokens)
     ledger.cluster.send(ledger.cluster.ranks, "brace")
     began, sent = time.monotonic(), 0.0
     while {*ledger.cluster.engines} - {*ledger.partial} and time.monotonic() < began + 0.5:
         ledger.receive(0.05)
-    freeing = GRACE if recovery.in_place(ledger.cluster) else 0.5
+    freeing = GRACE if ledger.cluster.watching else 0.5
     while running := ledger.running(ledger.tasks):
         now = time.monotonic()
         if now > sent + 0.1:
             sent = now
-            ledger.cluster.send(ledger.cluster.ranks, "stop")
+            ledger.cluster.send(ledger.cluster.ranks, "stop", ledger.cut, token=ledger.stop_token)
         ledger.receive(0.05)
         waited = now - began
         # Even after a second interrupt, the ranks that can stop get a moment to.

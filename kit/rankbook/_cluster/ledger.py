@@ -18,6 +18,8 @@ class Ledger:
         self.deaths: dict[int, Death] = {}
         # The variables that a stop may leave half written, from the ranks that are braced for it.
         self.partial: dict[int, list[str]] = {}
+        # Some rank has said, during a stop, that its groups are lost.
+        self.cut, self.stop_token = False, 0
         # Presses of the interrupt button that have not been acted on.
         self.interrupts = 0
 
@@ -34,6 +36,8 @@ class Ledger:
                         task.note(rank, value)
             elif name == "brace":
                 self.partial[rank] = value
+            elif name == "stop":
+                self.cut = self.cut or (value and token == self.stop_token)
             elif name == "died":
                 self._mourn(rank, *value)
 

@@ -3,14 +3,11 @@
 from collections.abc import Collection, Mapping
 
 from rankbook._cluster.cluster import Cluster, ClusterError
-from rankbook._devices import BACKENDS
 from rankbook._diagnose.scene import agree, alike
 from rankbook._protocol import Group
 from rankbook._text import ranks_label
 
-
-def in_place(cluster: Cluster) -> bool:
-    return cluster.watching and BACKENDS[cluster.plan.backend].recovery != "restart"
+Names = Mapping[int, list[str]]
 
 
 def restart(cluster: Cluster) -> None:
@@ -19,7 +16,7 @@ def restart(cluster: Cluster) -> None:
     cluster.connect([], 1)
 
 
-def recover(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list[str]]) -> str:
+def recover(cluster: Cluster, gone: Collection[int], partial: Names, suspects: Names) -> str:
     """Replace the ranks that are `gone` and rebuild the groups. No rank may be in a job."""
     if cluster.door and (vacant := cluster.vacant()):
         cluster.send(cluster.ranks, "resume")
@@ -28,10 +25,8 @@ def recover(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list[
             f"them. A cell for {ranks_label(vacant)} waits until a machine has joined again."
         )
     gone = {*gone, *(rank for rank in cluster.ranks if rank not in cluster.engines)}
-    why = f"{cluster.plan.backend} cannot be repaired in place"
-    if not cluster.watching:
-        why = "without the watcher a group cannot be repaired in place"
-    if in_place(cluster) or not (gone or partial):
+    why = "without the watcher a group cannot be repaired in place"
+    if cluster.watching or not (gone or partial):
         try:
             remarks = _heal(cluster, gone)
         except ClusterError as error:
@@ -39,7 +34,7 @@ def recover(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list[
                 raise
             why = f"the group could not be rebuilt ({str(error).rstrip('.')})"
         else:
-            return " ".join([_account(cluster, gone, partial), *remarks])
+            return " ".join([_account(cluster, gone, partial), *_doubts(suspects), *remarks])
     restart(cluster)
     return f"The ranks were restarted and their variables are lost: {why}."
 
@@ -59,7 +54,7 @@ def _heal(cluster: Cluster, gone: Collection[int]) -> list[str]:
     return cluster.connect(whole, max([1, *(count for _, count in known.values())]))
 
 
-def _account(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list[str]]) -> str:
+def _account(cluster: Cluster, gone: Collection[int], partial: Names) -> str:
     text = "The group was rebuilt and your variables are kept"
     if len(gone) == len(cluster.ranks):
         return "Every rank was replaced, and the new ones have no variables."
@@ -73,3 +68,12 @@ def _account(cluster: Cluster, gone: Collection[int], partial: Mapping[int, list
     for names, ranks in spoiled.items():
         text += f"; {names} may hold partial data on {ranks_label(ranks)}"
     return f"{text}."
+
+
+def _doubts(suspects: Names) -> list[str]:
+    if not suspects:
+        return []
+    text = "The device ran on past the aborted call, so whatever was computed after it is suspect"
+    named = alike({rank: ", ".join(names) for rank, names in suspects.items() if names})
+    places = [f"{names} on {ranks_label(ranks)}" for names, ranks in named.items()]
+    return [f"{text}: {'; '.join(places)}." if places else f"{text} on {ranks_label(suspects)}."]

@@ -51,7 +51,7 @@ class Survey:
             return False
         if self.due() > 0 and not {*self.cluster.engines} <= {*self._answers}:
             return False
-        self.states, self._token = self._answers, 0
+        self.states, self._token = waiting.as_on_devices(self._answers), 0
         still: dict[int, tuple[object, float, int]] = {}
         for rank, state in self.states.items():
             if not state.active:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rankbook._diagnose import waiting
 from rankbook._diagnose.scene import Scene, agree, innermost, odd_ones, step_remark, table
-from rankbook._records import Call, Finding, Kind
+from rankbook._records import BATCHED, Call, Finding, Kind
 from rankbook._text import call_label, group_label, plural, ranks_label
 
 _SAME_CALLS = "Every rank of a group must make the same calls in the same order."
@@ -113,7 +113,7 @@ def _position(scene: Scene, call: Call) -> str:
     if call.op in ("send", "recv"):
         source = "any rank" if channel.src is None else f"rank {channel.src}"
         return f"a message from {source} to rank {channel.dst}"
-    if call.op in ("new_group", "init_process_group"):
+    if call.op in ("new_group", "split_group", "init_process_group"):
         return call.op
     number -= scene.states[call.rank].counts_at_start.get(channel, 0)
     if number < 0:
@@ -167,10 +167,7 @@ def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int])
     for send in (c for c in calls if c.op == "send"):
         other = stuck.get(send.peer or 0)
         if other and other.op == "recv" and other.peer in (send.rank, None):
-            if other.group != send.group:
-                return "A send and its recv must name the same group."
-            tags = send._slot.channel.tag, other._slot.channel.tag
-            return f"The tags never meet: the send has tag {tags[0]} and the recv tag {tags[1]}."
+            return _why_apart(send, other)
     if messages and not idle and all(c.op == call.op for c in calls):
         return (
             f"Each waits in {call.op} for a peer that has made no matching call. If the peers are "
@@ -188,6 +185,17 @@ def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int])
     if "FSDP" in call._via:
         return "Every rank must run the same forward and backward passes, in evaluation too."
     return _SAME_CALLS
+
+
+def _why_apart(send: Call, recv: Call) -> str:
+    if recv.group != send.group:
+        return "A send and its recv must name the same group."
+    tags = send._slot.channel.tag, recv._slot.channel.tag
+    if tags[0] == tags[1]:
+        return "The ranks wait for each other. Make these calls in the same order on every rank."
+    if BATCHED in tags:
+        return "On this backend, a message in batch_isend_irecv meets only another in a batch."
+    return f"The tags never meet: the send has tag {tags[0]} and the recv tag {tags[1]}."
 
 
 def slow(scene: Scene, now: float, after: float) -> list[str]:

@@ -1,6 +1,7 @@
 """Who waits for whom, and which waits can never end."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from rankbook._protocol import State
 from rankbook._records import Call, Channel, Slot
@@ -15,6 +16,21 @@ _SECONDS_A_BYTE = 2e-8
 
 def blocked_in(state: State) -> list[Call]:
     return [state.held] if state.held else state.waits + state.maybe
+
+
+def as_on_devices(states: States) -> dict[int, State]:
+    """A call that disagrees only with one that a peer's device has not reached is just waiting."""
+    ahead = {slot for state in states.values() for slot in state.ahead}
+
+    def adjusted(state: State) -> State:
+        if (held := state.held) is None or held._slot not in ahead:
+            return state
+        arrived = filter(None, (other.found.get(held._slot) for other in states.values()))
+        if any(call._signature != held._signature for call in arrived):
+            return state
+        return replace(state, held=None, waits=[*state.waits, held])
+
+    return {rank: adjusted(state) for rank, state in states.items()}
 
 
 def patience(state: State) -> float:
@@ -88,13 +104,18 @@ def stuck(states: States, still: Collection[int], dead: Collection[int]) -> dict
 
     def can_end(call: Call) -> bool:
         missing = absent(call, states, dead)
+        gone = lost
+        if not call._queued:
+            gone = {rank for rank in lost if rank in dead or not states[rank].may_wake}
         if call.op == "recv" and call.peer is None:
-            return not missing or bool(missing - lost)
-        return not missing & lost
+            return not missing or bool(missing - gone)
+        return not missing & gone
 
     def can_go_on(state: State) -> bool:
         unsure = [call for call in state.maybe if absent(call, states, dead)]
-        if state.maybe and not unsure:
+        if state.maybe and not unsure and not all(call._queued for call in state.maybe):
+            return True
+        if state.maybe and not (unsure or state.waits):
             return True
         return any(can_end(call) for call in state.waits + unsure)
 

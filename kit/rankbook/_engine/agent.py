@@ -17,6 +17,7 @@ import socket
 import sys
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +28,7 @@ import torch
 import torch.distributed as dist
 from tornado.ioloop import IOLoop
 
+from rankbook._devices import BACKENDS
 from rankbook._engine import clock, errors, internals, stacks, whereabouts
 from rankbook._engine.debugger import Console
 from rankbook._engine.flight import Stopped
@@ -34,16 +36,16 @@ from rankbook._engine.frames import Frames
 from rankbook._engine.groups import Groups
 from rankbook._engine.hazards import Hazards
 from rankbook._engine.internals import tensors
-from rankbook._engine.meeting import Meetings
 from rankbook._engine.memory import Sampler, count_parameters
 from rankbook._engine.models import Models
 from rankbook._engine.nonfinite import Nonfinites
 from rankbook._engine.output import Capture
 from rankbook._engine.reloading import LocalModules
+from rankbook._engine.streams import Streams
 from rankbook._engine.timing import DeviceClock
 from rankbook._engine.watcher import Watcher
 from rankbook._protocol import Group, Job, Outcome, Raised, State, Vitals
-from rankbook._records import Channel, Slot
+from rankbook._records import Call, Channel, Slot
 
 Reply = Callable[[Outcome], None]
 
@@ -63,26 +65,33 @@ class Agent:
         self.sampler: Sampler | None = None
         # After a failure no queued job starts, or its calls could pair with abandoned ones.
         self.paused = False
-        self._armed = False
-        self._next_signal = 0.0
+        self._armed = self._cut = False
+        self._next_signal = self._unwound = 0.0
 
         self.groups = Groups(spec)
         watcher = self.watcher = Watcher(spec["rank"], self.groups)
-        self.meetings = Meetings(watcher)
         self.watching = spec["watch"] and internals.supports("watch")
         self.models: Models | None = None
         self.hazards: Hazards | None = None
         self.nonfinites: Nonfinites | None = None
         self.clock: DeviceClock | None = None
+        self.streams: Streams | None = None
+        backend = BACKENDS[spec["backend"]]
+        self.aborts = self.watching and backend.recovery == "abort"
+        # The kit sets the rank's device, and binds no group to it.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         if self.watching:
             watcher.install()
-            self.groups.watch(self.meetings.before)
+            if backend.queued or self.device.type != "cpu":
+                self.clock = watcher.clock = DeviceClock(self.device)
+                self.clock.watch_captures()
+                self.streams = Streams(self.clock)
             count_parameters()
             self.models = Models(watcher)
             self.hazards = None if "hazard" in self.ignore else Hazards(watcher)
-            self.nonfinites = None if "nonfinite" in self.ignore else Nonfinites()
-            self.clock = None if self.device.type == "cpu" else DeviceClock(self.device)
-            watcher.observers += filter(None, (self.clock, self.nonfinites, self.hazards))
+            self.nonfinites = None if "nonfinite" in self.ignore else Nonfinites(self.clock)
+            observers = self.clock, self.streams, self.nonfinites, self.hazards
+            watcher.observers += filter(None, observers)
         self.frames = Frames(self.namespace, set(self.names))
         self.modules = LocalModules()
         self.console = Console(watcher.stopping)
@@ -111,10 +120,9 @@ class Agent:
     def poll(self, channels: set[Channel], slots: set[Slot]) -> State:
         queued, job = bool(self.queue) and not self.paused, self.job
         state = State(job.id if job else None, active=queued and not job)
-        on_stream = self.clock.unfinished() if self.clock else []
         with stacks.other_threads() as frames:
-            whereabouts.locate(state, frames, self.watcher, on_stream, job is not None)
-        whereabouts.look_up(state, self.watcher, channels, slots)
+            behind = whereabouts.locate(state, frames, self.watcher, self.streams)
+        whereabouts.look_up(state, self.watcher, behind, channels, slots)
         state.prompt = self.console.prompt
         state.active = state.active or state.prompt is not None
         if job and job.function == "cell:run":
@@ -147,29 +155,47 @@ class Agent:
         while self.queue:
             job, reply = self.queue.popleft()
             reply(Outcome(job.id, stopped=True))
-        names = whereabouts.partial_names(self.watcher, self.namespace)
+        if self.streams and self.aborts:
+            self.streams.note_losses()
+        lost = list(self.streams.lost.values()) if self.streams else []
+        names = whereabouts.partial_names(self.watcher, lost, self.namespace)
+        self._next_signal, self._unwound = 0.0, time.monotonic() + 1
         self.watcher.stopping.set()
-        self._next_signal = 0.0
         return names
 
-    def stop(self) -> None:
-        """Stop the running job. Sent again and again until it has ended."""
-        watcher = self.watcher
+    def stop(self, cut: bool) -> bool:
+        """Stop the running job. Sent again and again until it has ended on every rank.
+
+        Returns whether the groups are lost. If one rank's are, `cut` tells all: an abort may wait
+        for those of the others.
+        """
+        watcher, now = self.watcher, time.monotonic()
         # A blocked rank is given the time to raise by itself: a signal that arrived during the
         # unwinding could land in the `__exit__` of one of the user's contexts.
-        self._next_signal = self._next_signal or time.monotonic() + 0.15
-        unfinished = any(flight.call.end is None for flight in list(watcher.flights.values()))
-        on_stream = self.clock is not None and self.clock.unfinished()
-        if watcher.waiting or (self.job and (unfinished or on_stream or watcher.exempt)):
-            watcher.broken = True
-            self.groups.cut()
-        if self.job and time.monotonic() >= self._next_signal:
-            self._next_signal = time.monotonic() + 1
+        self._next_signal = self._next_signal or now + 0.15
+        if self.streams and self.aborts:
+            self.streams.note_losses()
+        on_stream = bool(self.streams and self.streams.lost)
+        unfinished = any(flight.call.end is None for flight in watcher.flights)
+        cut = cut or bool(watcher.waiting or (self.job and (unfinished or on_stream)))
+        cut = cut or bool(self.job and watcher.exempt)
+        if on_stream and not self._cut:
+            # The signal goes first, so that a blocked item() raises before its value is used.
+            self._next_signal = now
+        if self.job and now >= self._next_signal:
+            self._next_signal = now + 1
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        if cut:
+            watcher.broken = self._cut = True
+            self.groups.cut()
+            watcher.waits.cancel()
+        return watcher.broken
 
     def resume(self) -> tuple[list[Group], int]:
         """Take jobs again. Returns the groups that are registered, and how many were ever made."""
-        self.paused = False
+        self.paused = self._cut = False
+        if self.streams:
+            self.streams.lost = {}
         self.watcher.stopping.clear()
         self.loop.add_callback(self._work)
         return self.groups.describe() if self.watching else ([], 0)
@@ -238,7 +264,10 @@ class Agent:
         """Only inside may a stop raise: elsewhere it would cut the kit's own bookkeeping short."""
 
         def on_signal(*_: object) -> None:
-            if self._armed:
+            # A stop that is already unwinding must not be cut short by another.
+            unwinding = isinstance(sys.exception(), Stopped) and time.monotonic() < self._unwound
+            committed = threading.get_ident() in self.watcher.waits.committed
+            if self._armed and not (committed or unwinding):
                 raise Stopped
 
         signal.signal(signal.SIGINT, on_signal)
@@ -255,24 +284,55 @@ class Agent:
 
     def explain(self, error: BaseException) -> Raised:
         self._armed = False
-        return dataclasses.replace(errors.explain(error), step=self.watcher.step)
+        raised = errors.explain(error)
+        # What follows a failure that its caller did not hear of comes from that failure.
+        transport = raised.transport or bool(self.watcher.failure)
+        return dataclasses.replace(raised, step=self.watcher.step, transport=transport)
 
-    def await_peers(self) -> None:
-        """Wait for what the cell's calls returned without waiting for."""
-        if self.clock:
-            self.clock.drain(self.watcher)
-        self.meetings.await_outsiders(self.groups.spec["world_size"])
+    @contextlib.contextmanager
+    def awaiting_peers(self) -> Iterator[None]:
+        """At the end, wait for what the cell's calls returned without waiting for."""
+        watcher = self.watcher
+        try:
+            yield
+        except Exception:
+            # Had the host not run ahead of a call that never ends, it would not have raised.
+            if self.streams and not watcher.broken:
+                self.streams.drain(watcher.waits)
+            raise
+        if watcher.failure:
+            watcher.check_sound()
+        if self.streams:
+            self.streams.drain(watcher.waits)
+        watcher.meetings.await_outsiders(self.groups.spec["world_size"])
+
+    def read_device(self, outcome: Outcome) -> Call | None:
+        """Collect what the device has finished. Returns the first awaited call that is lost."""
+        if not (self.streams and self.clock):
+            return None
+        watcher, lost = self.watcher, self.streams.lost
+        if outcome.raised and self.aborts and (watcher.stopping.is_set() or watcher.broken):
+            self.streams.note_losses()
+        if not lost:
+            watcher.notice_ends(sys.maxsize)
+        unfinished = {*lost, *(entry.call for entry in self.streams.unfinished())}
+        self.clock.finish_cell(unfinished, stuck=bool(outcome.raised and unfinished))
+        for call in unfinished:
+            call.end = None
+        watcher.broken = watcher.broken or bool(lost)
+        return next((call for call, entry in list(lost.items()) if entry.awaited), None)
 
     def gather(self, outcome: Outcome) -> None:
         """Fill in what a cell recorded."""
         watcher = self.watcher
-        sound = not (watcher.broken or (outcome.raised and self.clock))
         outcome.calls = list(watcher.calls)
         outcome.dropped = watcher.seq - len(outcome.calls)
         outcome.unfinished = any(call.end is None for call in outcome.calls) or bool(
-            outcome.raised and (self.meetings.last or (self.clock and self.clock.unfinished()))
+            outcome.raised and watcher.meetings.last
         )
-        self.meetings.last = None
+        watcher.meetings.last = None
+        # Reading a device's memory behind an unfinished call could wait for ever.
+        sound = not (watcher.broken or (outcome.raised and self.clock and outcome.unfinished))
         if self.hazards:
             outcome.notices = self.hazards.finish_cell(outcome.raised is None)
         if self.nonfinites:

@@ -1,7 +1,8 @@
 """What `--show` keeps: each call's tensors and, around a message, the buffers in view."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from rankbook._engine import stacks
 from rankbook._engine.flight import Flight, Observer
 from rankbook._engine.internals import tensors
-from rankbook._engine.snapshots import dtype_name, snapshots
+from rankbook._engine.snapshots import copies, dtype_name
+from rankbook._engine.timing import DeviceClock
 from rankbook._records import Buffer, Call
 from rankbook._text import tensor_label
 
@@ -23,7 +25,8 @@ MAX_WHOLE, SAMPLES = 32, 16
 
 
 class Camera(Observer):
-    def __init__(self, buffers: bool) -> None:
+    def __init__(self, buffers: bool, clock: DeviceClock | None) -> None:
+        self.clock = clock
         self.left = MAX_SHOWN_CALLS
         self.buffers = buffers
         # The last message and its frames, which keep their variables even once they have returned.
@@ -38,30 +41,38 @@ class Camera(Observer):
             frames = _program(sys._getframe())
             self.mentioned |= {name: None for frame in frames for name in frame.f_code.co_names}
             message = [*flight.inputs, *flight.outputs][0]
-            call._buffers = _buffers(frames, self.mentioned, message)
+            view = functools.cache(_buffers(frames, self.mentioned, message))
+            self._keep(call, "_buffers", view)
             if self.last and self.last[1] == frames:
-                self.last[0]._buffers_later, self.last = call._buffers, None
+                self._keep(self.last[0], "_buffers_later", view)
+                self.last = None
         self.finish()
         if filmed:
             self.last = call, frames
         if self.left:
             self.left -= 1
             flight.notes["shown"] = True
-            call.before = snapshots(flight.inputs)
+            self._keep(call, "before", copies(flight.inputs))
 
     def issued(self, flight: Flight) -> None:
         if "shown" in flight.notes and flight.left_open:
-            flight.call._in_flight = snapshots(flight.outputs)
+            self._keep(flight.call, "_in_flight", copies(flight.outputs))
 
     def ended(self, flight: Flight) -> None:
         if "shown" in flight.notes:
-            flight.call.after = snapshots(flight.outputs)
+            self._keep(flight.call, "after", copies(flight.outputs))
 
     def finish(self) -> None:
         """Look at what the program has made of its last message."""
         last, self.last = self.last, None
         if last:
-            last[0]._buffers_later = _buffers(last[1], self.mentioned, None)
+            self._keep(last[0], "_buffers_later", _buffers(last[1], self.mentioned, None))
+
+    def _keep(self, call: Call, field: str, read: Callable[[], object]) -> None:
+        if self.clock:
+            self.clock.later(call, lambda: setattr(call, field, read()))
+        else:
+            setattr(call, field, read())
 
 
 def _program(frame: FrameType | None) -> list[FrameType]:
@@ -77,7 +88,7 @@ def _program(frame: FrameType | None) -> list[FrameType]:
 
 def _buffers(
     frames: list[FrameType], mentioned: Iterable[str], message: torch.Tensor | None
-) -> dict[str, Buffer]:
+) -> Callable[[], dict[str, Buffer]]:
     """A message is often a copy or a temporary, so any tensor in view may be the buffer."""
     named: dict[str, Any] = {}
     for frame in frames:
@@ -85,7 +96,7 @@ def _buffers(
         named |= {name: scope[name] for name in mentioned if name in scope and name not in named}
         if frame.f_locals is not scope:
             named |= frame.f_locals
-    found: dict[str, Buffer] = {}
+    found: dict[str, Callable[[], Buffer]] = {}
     with tensors.unobserved():
         for name, value in named.items():
             parts = value if type(value) in (list, tuple) else [value]
@@ -93,7 +104,7 @@ def _buffers(
                 found[name] = _sample(parts, message)
             if len(found) == MAX_BUFFERS:
                 break
-    return found
+    return lambda: {name: read() for name, read in found.items()}
 
 
 def _is_plain(value: Any) -> bool:
@@ -105,22 +116,33 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _sample(parts: list[torch.Tensor], message: torch.Tensor | None) -> Buffer:
+def _sample(parts: list[torch.Tensor], message: torch.Tensor | None) -> Callable[[], Buffer]:
     size = sum(part.numel() for part in parts)
     count = size if size <= MAX_WHOLE else SAMPLES
     positions = [n * size // count for n in range(count)]
     start = message.data_ptr() if message is not None and _is_plain(message) else 0
     carried = range(start, start + message.nbytes if message is not None and start else 0)
-    values, in_message, offset = [], [], 0
+    picked, in_message, offset = [], [], 0
     for part in parts:
         own = [at - offset for at in positions if 0 <= at - offset < part.numel()]
         offset += part.numel()
         if own:
             rows = torch.atleast_1d(part)
             index = np.unravel_index(own, tuple(rows.shape))
-            values += snapshots([rows[tuple(axis.tolist() for axis in index)]])[0].values.tolist()
+            if len(own) < rows.numel():
+                # A list of indices would be sent to the device, which waits for its stream.
+                places = zip(*(axis.tolist() for axis in index), strict=True)
+                picked.append(torch.stack([rows[place] for place in places]))
+            else:
+                picked.append(rows)
             strides = np.array(rows.stride()) * rows.element_size()
             in_message += [rows.data_ptr() + at in carried for at in (strides @ index).tolist()]
     first = parts[0]
     label = tensor_label(dtype_name(first), first.shape if len(parts) == 1 else [size])
-    return Buffer(label, size, sum(part.nbytes for part in parts), positions, values, in_message)
+    nbytes, read = sum(part.nbytes for part in parts), copies(picked)
+
+    def buffer() -> Buffer:
+        values = [value for snapshot in read() for value in snapshot.values.ravel().tolist()]
+        return Buffer(label, size, nbytes, positions, values, in_message)
+
+    return buffer

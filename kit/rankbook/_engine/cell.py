@@ -11,6 +11,7 @@ from IPython.display import display
 from rankbook._engine import internals, script, stacks
 from rankbook._engine.camera import Camera
 from rankbook._engine.memory import Sampler
+from rankbook._engine.suspects import Suspects
 from rankbook._engine.tracker import Tracker
 from rankbook._protocol import Cell, Outcome
 
@@ -27,13 +28,15 @@ def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
     tracker = Tracker(agent.device) if cell.memory and internals.supports("memory") else None
     sampler = agent.sampler = Sampler(agent.device, tracker)
     # Following buffers keeps them alive for longer, which memory curves would show.
-    camera = Camera(buffers=not cell.memory)
+    camera = Camera(not cell.memory, agent.clock)
+    suspects = Suspects(cell.code, namespace) if agent.aborts else None
     wanted = (
         (camera, cell.show),
         (sampler, cell.memory or "leak" not in agent.ignore),
         (agent.frames, cell.script),
+        (suspects, True),
     )
-    extra = [observer for observer, is_wanted in wanted if is_wanted]
+    extra = [observer for observer, is_wanted in wanted if observer and is_wanted]
     watcher.observers += extra
     watcher.prompt_release = tracker is not None
     try:
@@ -44,9 +47,9 @@ def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
     finally:
         agent.sampler, watcher.prompt_release = None, False
         watcher.observers = [observer for observer in watcher.observers if observer not in extra]
-    # After a failure, reading a device's memory could wait for ever.
-    if not (outcome.raised and agent.clock):
-        camera.finish()
+    camera.finish()
+    if (first := agent.read_device(outcome)) and suspects:
+        outcome.suspects = suspects.after(first, watcher.step)
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
     agent.modules.note()
@@ -60,12 +63,11 @@ def _attempt(
     # With no modification time, linecache keeps the entry although there is no such file.
     linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
     try:
-        with agent.interruptible():
+        with agent.interruptible(), agent.awaiting_peers():
             if cell.script:
                 script.execute(cell, agent.names, namespace, agent.frames.note_main)
             else:
                 _execute(agent.shell, cell, namespace)
-            agent.await_peers()
     except BaseException as error:
         outcome.raised = agent.explain(error)
         full = outcome.raised.out_of_memory

@@ -1,13 +1,20 @@
 """A call under way, and how the rest of the engine hears of it."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankbook._devices import Backend
+from rankbook._engine.internals import tensors
 from rankbook._engine.internals.dispatcher import Tensors
 from rankbook._records import Call
+
+MAX_CALLS = 10_000
+STAGES = ("starting", "refused", "issued", "ended", "released")
 
 
 class Stopped(KeyboardInterrupt):
@@ -29,7 +36,19 @@ class Flight:
     awaited: bool = False
     # The user's code goes on while the call is under way.
     left_open: bool = False
+    # One of torch.distributed's own functions made it, as opposed to C++ such as DDP's.
+    from_python: bool = False
+    # The host cannot read its tensors without waiting for a stream.
+    on_device: bool = False
+    # The same for all calls of a batch.
+    batch: object = None
+    # The observers have been told of its end.
+    ended: bool = False
+    # The current stream has been made to follow it.
+    ordered: bool = False
+    # What the caller was given, and for a collective of gloo's, the backend's own.
     work: dist.Work | None = None
+    transport_work: dist.Work | None = None
     # None for a call that ends only in `wait()`.
     future: Any = None
     seen_done: float | None = None
@@ -39,17 +58,68 @@ class Flight:
     notes: dict[str, Any] = field(default_factory=dict)
 
 
+class Flights:
+    """The async calls that are being followed, oldest first. Those of a batch share one work."""
+
+    def __init__(self) -> None:
+        self._all: dict[Flight, None] = {}
+        self._by_work: dict[dist.Work | None, list[Flight]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def __iter__(self) -> Iterator[Flight]:
+        return iter(list(self._all))
+
+    def __contains__(self, flight: Flight) -> bool:
+        return flight in self._all
+
+    def add(self, work: dist.Work, flight: Flight) -> None:
+        # While this reference lives, torch hands the caller the very same object.
+        flight.work = work
+        self._by_work.setdefault(work, []).append(flight)
+        self._all[flight] = None
+
+    def remove(self, flight: Flight) -> bool:
+        if self._all.pop(flight, True):
+            return False
+        mates = self._by_work[flight.work]
+        mates.remove(flight)
+        if not mates:
+            del self._by_work[flight.work]
+        return True
+
+    def of(self, work: dist.Work | None) -> list[Flight]:
+        return list(self._by_work.get(work, ()))
+
+    def writing(self, tensor: torch.Tensor) -> list[Flight]:
+        with tensors.plain_functions():
+            for flight in self:
+                storage = tensor.untyped_storage()
+                if any(not t.is_sparse and t.untyped_storage() is storage for t in flight.outputs):
+                    return [flight]
+        return []
+
+    def is_dropped(self, flight: Flight) -> bool:
+        """Whether only the flights, this table and getrefcount's argument hold the work."""
+        ours = len(self.of(flight.work)) + 2 + (flight.transport_work is flight.work)
+        return sys.getrefcount(flight.work) <= ours
+
+
 class Observer:
     """Told of each stage of a call, possibly on a backend's thread."""
 
     def starting(self, flight: Flight) -> None:
         """The peers are about to be consulted; the inputs are untouched."""
 
+    def refused(self, flight: Flight) -> None:
+        """The transport did not take the call."""
+
     def issued(self, flight: Flight) -> None:
         """The transport has the call."""
 
     def ended(self, flight: Flight) -> None:
-        """The outputs hold the result."""
+        """The outputs hold the result, or will for whatever the current stream runs next."""
 
     def released(self, flight: Flight) -> None:
         """The program has waited for the call."""

@@ -5,8 +5,12 @@ and meshes live on. Calls on a handle go to a fresh group behind it.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +19,14 @@ import torch.distributed as dist
 
 from rankbook._devices import BACKENDS, Backend
 from rankbook._engine import sockets
-from rankbook._engine.internals import world
+from rankbook._engine.internals import dispatcher, tensors, world
 from rankbook._protocol import Group
 from rankbook._records import Channel
+
+# Seconds that the aborts of a rank's groups may take.
+ABORT_TIMEOUT = 60.0
+
+Meeting = Callable[[Group, bool, Group | None], AbstractContextManager[None]]
 
 
 @dataclass(eq=False)
@@ -27,11 +36,22 @@ class Known:
     actual: dist.ProcessGroup | None
     backends: list[Any]
     sockets: set[sockets.Socket]
+    # The works that may occupy the backend's threads.
+    busy: dict[dist.Work | None, None] = field(default_factory=dict)
+    # The connections that have been used, and a lock that is held while one is being made.
+    connected: set[Hashable] = field(default_factory=set)
+    entered: threading.Lock = field(default_factory=threading.Lock)
+    aborting: threading.Thread | None = None
 
     def backend(self, device: str) -> Backend | None:
-        """The backend that serves a device type, from 'gloo' or 'cpu:gloo,cuda:nccl'."""
-        names = dist.BackendConfig(dist.Backend(self.group.backend)).get_device_backend_map()
-        return BACKENDS.get(names.get(device, ""))
+        return _backend(self.group.backend, device)
+
+
+@cache
+def _backend(config: str, device: str) -> Backend | None:
+    """The backend that serves a device, from 'gloo' or 'cpu:gloo,cuda:nccl'."""
+    names = dist.BackendConfig(dist.Backend(config)).get_device_backend_map()
+    return BACKENDS.get(names.get(device.partition(":")[0], ""))
 
 
 class Groups:
@@ -39,6 +59,8 @@ class Groups:
         self.spec = spec
         self.store = self.connect_store()
         self.known: dict[dist.ProcessGroup, Known] = {}
+        # Groups that were cut. Destroying one would wait for the calls that it is still stuck in.
+        self.abandoned: list[Known] = []
         self.epoch = self.inits = 0
         self.rebuilding = False
         # ZeroMQ may have opened a connection to the controller while a group was being made.
@@ -47,21 +69,31 @@ class Groups:
     def connect_store(self) -> dist.Store:
         return dist.TCPStore(*self.spec["store"])
 
-    def watch(self, before: Callable[[Group, bool], None]) -> None:
+    def watch(self, meeting: Meeting, on_made: Callable[[Known], None]) -> None:
         @contextlib.contextmanager
-        def around(group: Group, local: bool) -> Iterator[list[dist.ProcessGroup]]:
-            if not self.rebuilding:
-                before(group, local)
+        def around(group: Group, local: bool, parent: Any) -> Iterator[list[dist.ProcessGroup]]:
             made: list[dist.ProcessGroup] = []
-            existing = sockets.open_sockets()
-            yield made
-            for handle in made:
-                new = sockets.open_sockets() - existing
-                known = Known(group, Channel(group.name), handle, world.backends(handle), new)
-                self.known.setdefault(handle, known)
+            split_from = self.known[parent].group if parent in self.known else None
+            with contextlib.nullcontext() if self.rebuilding else meeting(group, local, split_from):
+                existing = sockets.open_sockets()
+                yield made
+                for handle in made:
+                    new = sockets.open_sockets() - existing
+                    known = Known(group, Channel(group.name), handle, world.backends(handle), new)
+                    self.known.setdefault(handle, known)
+                    self._make_communicator(known, handle)
+                    on_made(known)
 
-        world.on_creation(around, self.fresh_store)
         world.forward_methods(self.actual)
+        world.on_creation(around, self.fresh_store)
+
+    def _make_communicator(self, known: Known, handle: dist.ProcessGroup) -> None:
+        """A queued backend would make it in the first call, and block there for the peers."""
+        backend, device = known.backend(self.spec["device"]), torch.device(self.spec["device"])
+        if backend and backend.queued and len(known.group.members) > 1:
+            module = torch.get_device_module(device.type)
+            with tensors.unobserved(), module.stream(module.Stream(priority=-1)):
+                known.backends.append(world.first_call(handle, torch.zeros(1, device=device)))
 
     def fresh_store(self) -> dist.Store:
         """Keys that an earlier default group left must not be mistaken for this one's."""
@@ -81,32 +113,45 @@ class Groups:
         alive = world.registered()
         for handle, known in list(self.known.items()):
             if handle not in alive and (alive or known.group.name != world.DEFAULT):
-                del self.known[handle]
+                self.abandoned.append(self.known.pop(handle))
+        for known in list(self.abandoned):
+            if all(map(dispatcher.plain_completed, list(known.busy))):
+                self.abandoned.remove(known)
+                # The group goes first, so that `backends` holds the last references.
                 known.actual = None
+                known.backends.clear()
 
     def cut(self) -> None:
+        """End the calls that are under way, as far as each backend allows."""
         for known in list(self.known.values()):
-            backend = known.backend(self.spec["device"].partition(":")[0])
-            if backend and backend.recovery == "abort" and known.actual:
-                world.abort(known.actual)
-            else:
+            backend = known.backend(self.spec["device"])
+            if backend is None or backend.recovery == "cut":
                 sockets.cut(known.sockets, self.spare_ports)
+            elif backend.recovery == "abort" and not known.aborting:
+                # All at once: one abort waits for the kernels of the others, and for other ranks.
+                known.aborting = threading.Thread(target=_abort, args=(known,), daemon=True)
+                known.aborting.start()
 
     def connect(self, epoch: int) -> None:
         self.epoch, self.inits = epoch, 0
-        device = torch.device(self.spec["device"])
         with _dozing() if self.spec["backend"] == "gloo" else contextlib.nullcontext():
+            # With a `device_id`, every rank would have a native part in each later new_group.
             dist.init_process_group(
                 self.spec["backend"],
                 store=self.fresh_store(),
                 rank=self.spec["rank"],
                 world_size=self.spec["world_size"],
-                device_id=device if BACKENDS[self.spec["backend"]].queued else None,
             )
 
     def rebuild(self, epoch: int, subgroups: list[Group], count: int) -> None:
         self.cut()
         old, self.known = self.known, {}
+        self.abandoned += old.values()
+        deadline = time.monotonic() + ABORT_TIMEOUT
+        for thread in filter(None, (known.aborting for known in old.values())):
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                raise RuntimeError("abort() did not return")
         handles = {(known.group.name, known.group.members): h for h, known in old.items()}
         world.forget_all()
         self.rebuilding = True
@@ -124,9 +169,14 @@ class Groups:
         world.substitute(swaps, count)
         if old:
             world.clear_sharding_cache()
-        for known in old.values():
-            # The group goes first, so that `backends` holds the last references.
-            known.actual = None
+        self.sweep()
+
+
+def _abort(known: Known) -> None:
+    # NCCL forbids an abort while another thread is connecting.
+    with known.entered, contextlib.suppress(RuntimeError):
+        if known.actual:
+            known.actual.abort()
 
 
 @contextlib.contextmanager

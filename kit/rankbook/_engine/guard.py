@@ -94,6 +94,23 @@ class Guard:
                 break
         return True
 
+    def tally(self, call: Call, parties: int, step: int) -> bool:
+        """Whether all the parties have come to a call's slot.
+
+        A `step` of 1 counts this rank in. One of -1 calls the meeting off, unless all have come.
+        """
+        key, stamp = self._address(call._slot)
+        key = f"met/{key}"
+        entry = self.swap(key, "", _NOBODY).decode()
+        while True:
+            theirs, number, _ = entry.split("|")
+            count = int(number) if theirs == stamp else parties * _is_later(theirs, stamp)
+            if not (step and 0 <= count < parties):
+                return count >= parties
+            mine = f"{stamp}|{count + 1 if step > 0 else -1}|{call.rank}"
+            entry = self.swap(key, entry, mine).decode()
+            step = 0 if entry == mine else step
+
     def peek(self, slot: Slot) -> str | None:
         """A message's signature if its slot has been claimed, or '' if that is long past."""
         key, stamp = self._address(slot)

@@ -65,7 +65,7 @@ class Hazards(Observer):
                 "`[t] * n` repeats one tensor; make one for each: "
                 "`[torch.empty_like(t) for _ in range(n)]`.",
             )
-        if call.device == "cpu":
+        if not flight.on_device:
             in_place = flight.inputs is flight.outputs
             for tensor in flight.inputs if in_place else flight.inputs + flight.outputs:
                 if buffers.layout(tensor) != "":
@@ -99,7 +99,7 @@ class Hazards(Observer):
         outputs = [] if call.op == "broadcast" and call.root == call.rank else flight.outputs
         # A loop that fires calls and forgets them must not have its tensors kept by the kit.
         for other in list(self.guarded)[:-4]:
-            if other.call.end is not None and _is_dropped(other):
+            if other.call.end is not None and self.watcher.flights.is_dropped(other):
                 self._unwatch(other)
         with self.lock:
             flight.notes["guarded"] = True
@@ -108,7 +108,7 @@ class Hazards(Observer):
             for group, written in ((flight.inputs, False), (outputs, True)):
                 for tensor in [*group, *buffers.within(named, group)]:
                     self._watch(tensor, flight, written)
-        if call.op == "send" and call.device == "cpu" and call.nbytes <= MAX_COMPARED:
+        if call.op == "send" and not flight.on_device and call.nbytes <= MAX_COMPARED:
             flight.notes["sent"] = buffers.contents(flight.inputs[0])
 
     def _watch(self, tensor: torch.Tensor, flight: Flight, written: bool) -> None:
@@ -134,7 +134,7 @@ class Hazards(Observer):
         # Hearing from a peer may be how the program knows that an earlier call is over.
         heard = (call.peer,) if call.op == "recv" else call.members
         for other in list(self.guarded):
-            over = other.call.end or other.call.peer in heard
+            over = other.ended or other.call.peer in heard
             if over and other.call.seq < call.seq and (flight.blocking or other.call.op != "recv"):
                 self._unwatch(other)
 
@@ -202,11 +202,11 @@ class Hazards(Observer):
     def finish_cell(self, completed: bool) -> list[Notice]:
         """A cell that was not `completed` may just not have come to its waits."""
         dropped = []
-        for flight in list(self.watcher.flights.values()):
+        for flight in self.watcher.flights:
             call = flight.call
             if call.end is not None:
                 self._unwatch(flight)
-            elif not flight.future and _is_dropped(flight):
+            elif not (flight.future or call._queued) and self.watcher.flights.is_dropped(flight):
                 dropped.append(flight)
         for flight in dropped:
             message = flight.call.op in ("send", "recv") and flight.left_open
@@ -223,11 +223,6 @@ class Hazards(Observer):
             self.watcher.land(flight)
         notices, self.notices = list(self.notices), {}
         return notices
-
-
-def _is_dropped(flight: Flight) -> bool:
-    # The flight, the watcher's table and getrefcount's argument hold three references.
-    return sys.getrefcount(flight.work) <= 3
 
 
 def _written(call: Call) -> str:

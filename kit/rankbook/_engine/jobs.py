@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from rankbook._devices import BACKENDS
+from rankbook._engine.groups import ABORT_TIMEOUT
 from rankbook._protocol import Group, Outcome
 
 if TYPE_CHECKING:
@@ -19,15 +21,21 @@ def connect(
         for group in subgroups:
             _offer(agent, group, dist.new_group(list(group.members)))
         return False, []
+    if agent.streams:
+        agent.groups.cut()
+        aborts = BACKENDS[agent.groups.spec["backend"]].recovery != "restart"
+        if not agent.streams.settles(ABORT_TIMEOUT if aborts else 2):
+            raise RuntimeError("a call that cannot be aborted is still on the device")
+        agent.streams.forget()
     agent.watcher.reset(epoch)
-    agent.meetings.last = None
-    if agent.clock:
-        agent.clock.forget()
     agent.groups.rebuild(epoch, subgroups, count)
     for handle, known in agent.groups.known.items():
         _offer(agent, known.group, handle)
     agent.watcher.broken = False
     agent.models.reset()
+    if agent.streams and "divergence" not in agent.ignore:
+        # The failed cell could not read them, and the next must not be blamed for its changes.
+        agent.models.replicas({})
     return True, list(filter(None, [agent.models.warning()]))
 
 

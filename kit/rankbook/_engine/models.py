@@ -53,6 +53,7 @@ class Models:
 
         DistributedDataParallel.__init__ = tracked  # type: ignore[method-assign, assignment]
         register_optimizer_step_post_hook(stepped)
+        parallel.watch_builtin_hooks()
 
     def reset(self) -> None:
         """Bring every model back from the middle of an iteration."""

@@ -9,6 +9,7 @@ import torch
 
 from rankbook._engine.flight import Flight, Observer
 from rankbook._engine.internals import tensors
+from rankbook._engine.timing import DeviceClock
 from rankbook._protocol import Nonfinite
 from rankbook._records import Call, Channel
 
@@ -24,7 +25,8 @@ Extremes = list[tuple[Any, Any]]
 
 
 class Nonfinites(Observer):
-    def __init__(self) -> None:
+    def __init__(self, clock: DeviceClock | None) -> None:
+        self.clock, self.checks = clock, 0
         self.spent: Counter[Channel] = Counter()
         self.first: dict[tuple[str, int], Nonfinite] = {}
         self.deferred: list[tuple[Call, Extremes, Extremes]] = []
@@ -57,9 +59,9 @@ class Nonfinites(Observer):
             self.spent[channel._replace(tag=1)] += 1
             if self.spent[channel] > BUDGET and self.spent[channel._replace(tag=1)] % STRIDE != 1:
                 return
-        if len(self.deferred) < MAX_DEFERRED and len(self.first) < 100:
-            brought = _extremes(flight.inputs)
-            if brought and "gather" in call.op and call.device == "cpu" and _is_padded(flight):
+        if self.checks < MAX_DEFERRED and len(self.first) < 100:
+            brought = _extremes(flight.inputs, not flight.on_device)
+            if brought and "gather" in call.op and not flight.on_device and _is_padded(flight):
                 return
             flight.notes["brought"] = brought
 
@@ -68,11 +70,12 @@ class Nonfinites(Observer):
             return
         call = flight.call
         has_result = call.reduce_op and call.root in (None, call.rank)
-        received = _extremes(flight.outputs) if has_result else []
-        if call.device == "cpu":
-            self._judge(call, brought, received)
+        received = _extremes(flight.outputs, not flight.on_device) if has_result else []
+        if self.clock and flight.on_device:
+            self.checks += 1
+            self.clock.later(call, lambda: self.deferred.append((call, brought, received)))
         else:
-            self.deferred.append((call, brought, received))
+            self._judge(call, brought, received)
 
     def _judge(self, call: Call, brought: Extremes, received: Extremes) -> None:
         if not (brought or received):
@@ -85,26 +88,26 @@ class Nonfinites(Observer):
         for entry in self.deferred if readable else ():
             self._judge(*entry)
         found = list(self.first.values())
-        self.first, self.deferred = {}, []
+        self.first, self.deferred, self.checks = {}, [], 0
         self.spent.clear()
         # A GradScaler expects overflow: it looks for it itself, and skips the step.
         self.scaled = self.scaling
         return found
 
 
-def _extremes(group: list[torch.Tensor]) -> Extremes:
+def _extremes(group: list[torch.Tensor], readable: bool) -> Extremes:
     """The least and greatest element of each tensor that may not be finite; NaN if any is."""
     found: Extremes = []
     for tensor in group:
         if tensor.layout is not torch.strided or tensor.element_size() < 2:
             continue
         # An operator costs as much as reading a few hundred numbers into Python.
-        few = tensor.is_cpu and tensor.dim() < 2 and tensor.numel() <= 128
+        few = readable and tensor.dim() < 2 and tensor.numel() <= 128
         if few and cmath.isfinite(sum(tensor.tolist()) if tensor.dim() else tensor.item()):
             continue
         with tensors.unobserved():
             # A sum is the quickest pass, but it can overflow by itself.
-            if tensor.numel() and not (tensor.is_cpu and cmath.isfinite(tensor.sum().item())):
+            if tensor.numel() and not (readable and cmath.isfinite(tensor.sum().item())):
                 real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
                 found.append(torch.aminmax(real))
     return found

@@ -1,7 +1,9 @@
 """Small copies of tensors, for drawing."""
 
 import math
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -23,11 +25,22 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def snapshots(tensors: list[torch.Tensor]) -> list[Snapshot]:
+    return copies(tensors, wait=True)()
+
+
+def copies(tensors: list[torch.Tensor], wait: bool = False) -> Callable[[], list[Snapshot]]:
+    """Copy now, and read on the call. Unless told to `wait`, a device's copy is only queued."""
     with unobserved():
-        return [_snapshot(as_given(tensor)) for tensor in tensors[:MAX_TENSORS]]
+        parts = [_copy(as_given(tensor), wait) for tensor in tensors[:MAX_TENSORS]]
+
+    def read() -> list[Snapshot]:
+        with unobserved():
+            return [Snapshot(part.numpy().copy(), *about) for part, about in parts]
+
+    return read
 
 
-def _snapshot(tensor: torch.Tensor) -> Snapshot:
+def _copy(tensor: torch.Tensor, wait: bool) -> tuple[torch.Tensor, tuple[Any, ...]]:
     shape, dtype = tuple(tensor.shape), dtype_name(tensor)
     corner = list(shape)
     while math.prod(corner) > MAX_ELEMENTS:
@@ -44,4 +57,6 @@ def _snapshot(tensor: torch.Tensor) -> Snapshot:
         part = part.dequantize()
     if dtype in _WIDER or dtype.startswith("float8"):
         part = part.to(_WIDER.get(dtype, torch.float32))
-    return Snapshot(part.numpy(force=True).copy(), shape, dtype, tuple(corner) != shape)
+    # `numpy(force=True)` would wait for the device with the GIL held.
+    part = part.resolve_conj().resolve_neg().to("cpu", non_blocking=not wait, copy=True)
+    return part, (shape, dtype, tuple(corner) != shape)

@@ -51,6 +51,8 @@ class Origin(NamedTuple):
     direct: bool
     # It is `dist.send` or `dist.recv`, an async call with a wait straight after.
     awaited: bool = False
+    # One of torch.distributed's own functions made it.
+    in_python: bool = False
 
 
 _origin = lru_cache(maxsize=1024)(Origin)
@@ -95,8 +97,8 @@ def origin(frame: FrameType | None) -> Origin:
         # Only DDP's reducer calls from C++ during backward.
         via = (via or ("{}" if in_python else "DDP gradient {}")) + " during backward"
     if frame is None:
-        return Origin("", 0, via, False)
-    return _origin(code.co_filename, frame.f_lineno, via, direct, awaited)
+        return Origin("", 0, via, False, awaited, in_python)
+    return _origin(code.co_filename, frame.f_lineno, via, direct, awaited, in_python)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,19 +11,23 @@ import torch
 import torch.distributed as dist
 
 from rankbook._devices import Backend
-from rankbook._engine import any_source, clock, errors, stacks
+from rankbook._engine import batches, clock, errors, stacks
 from rankbook._engine.describe import describe
-from rankbook._engine.flight import Flight, Observer, Stopped
+from rankbook._engine.flight import MAX_CALLS, STAGES, Flight, Flights, Observer, Stopped
 from rankbook._engine.groups import Groups, Known
 from rankbook._engine.guard import Guard
+from rankbook._engine.host_calls import HostCalls
 from rankbook._engine.internals import dispatcher, shortcut, supports, tensors
 from rankbook._engine.internals.dispatcher import Request
+from rankbook._engine.meeting import Meetings
+from rankbook._engine.queued_calls import QueuedCalls
+from rankbook._engine.timing import DeviceClock
+from rankbook._engine.waits import Waits
 from rankbook._protocol import Group
-from rankbook._records import Call, Channel, Slot
+from rankbook._records import BATCHED, Call, Channel, Slot
 
 Result = TypeVar("Result")
 
-MAX_CALLS = 10_000
 # A wait with a timeout this short will end by itself, and the program may have plans for that.
 SHORT_TIMEOUT = 10.0
 
@@ -41,15 +44,20 @@ class Watcher:
         self.seq = self.progress = self.step = 0
         self.counts: Counter[Channel] = Counter()
         self.counts_at_start: dict[Channel, int] = {}
-        self.flights: dict[Any, Flight] = {}
+        self.flights = Flights()
         # By thread. A wait with a short timeout is None.
         self.waiting: dict[int, Flight | None] = {}
         self.held: Call | None = None
         self.stopping = threading.Event()
         self.broken = self.exempt = False
+        # The error of a call whose maker cannot hear of it.
+        self.failure = ""
         # Whether a blocking call must have let go of its tensors by the time it returns.
         self.prompt_release = False
-        self._backends: dict[tuple[str, str], Backend | None] = {}
+        self.clock: DeviceClock | None = None
+        self.waits = Waits(self.stopping)
+        self.meetings = Meetings(self)
+        self.on_host, self.on_stream = HostCalls(self), QueuedCalls(self)
 
     @property
     def observers(self) -> list[Observer]:
@@ -64,37 +72,46 @@ class Watcher:
                 for observer in observers
                 if getattr(type(observer), stage) is not getattr(Observer, stage)
             ]
-            for stage in ("starting", "issued", "ended", "released")
+            for stage in STAGES
         }
 
     def install(self) -> None:
         dispatcher.install(self._on_call, self._on_wait, self._on_known)
         if supports("shortcut"):
             shortcut.install(self._on_call)
+        self.groups.watch(self.meetings.making, lambda known: batches.watch_backend(self, known))
+        batches.install(self)
 
     def start_job(self) -> None:
         self.calls.clear()
         self.seq = self.step = 0
         self.counts_at_start = dict(self.counts)
+        self.on_stream.batches.clear()
 
     def reset(self, epoch: int) -> None:
         """Forget every call: the groups are about to be built anew."""
-        flights, self.flights = self.flights, {}
-        for flight in flights.values():
-            self._tell("released", flight)
+        flights, self.flights = self.flights, Flights()
+        self.waits.cancel()
+        for flight in flights:
+            self.tell("released", flight)
         self.guard.epoch = epoch
         self.counts.clear()
         self.waiting.clear()
-        self.held = None
-        self.broken = False
+        self.held = self.meetings.last = None
+        self.broken, self.failure = False, ""
 
-    def _tell(self, stage: str, flight: Flight) -> None:
+    def tell(self, stage: str, flight: Flight) -> None:
         for listener in self._listeners[stage]:
             listener(flight)
 
-    def record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
+    def check_sound(self) -> None:
         if self.stopping.is_set():
             raise Stopped
+        if self.failure:
+            raise dist.DistBackendError(self.failure)
+
+    def record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
+        self.check_sound()
         origin = shown = stacks.origin(sys._getframe(2).f_back)
         if not origin.file and threading.current_thread() is not threading.main_thread():
             # An accelerator's backward runs on a thread of torch's, with no line of the user's.
@@ -112,8 +129,6 @@ class Watcher:
 
         Returns whether the peer's tensor has another layout.
         """
-        if self.flights:
-            self._notice_ends()
         call.start = clock.now()
         number = self.counts[channel]
         call._slot, self.counts[channel] = Slot(channel, number), number + 1
@@ -128,129 +143,97 @@ class Watcher:
             self.held = None
         return differs
 
+    def watched(self, group: dist.ProcessGroup) -> Known | None:
+        """None for a group whose calls are passed on as they are, for now or for good."""
+        # A graph's calls run when it is replayed, where no hook sees them.
+        if self.exempt or (self.clock and self.clock.captures):
+            return None
+        return self.groups.known.get(group)
+
     def _on_call(self, request: Request) -> None:
-        known = self.groups.known.get(request.group)
+        known = self.watched(request.group)
         with tensors.plain_functions():
             sample = request.inputs or request.outputs
-            if known is None or self.exempt or (sample and sample[0].is_meta):
+            if known is None or (sample and sample[0].is_meta):
                 request.forward(self.groups.actual(request.group))
                 return
             call, origin = self.record(request.operator.op, known.group)
             describe(request, call)
-            backend = self._backend(known, call.device if sample else self.groups.spec["device"])
+            backend = known.backend(call.device if sample else self.groups.spec["device"])
             if backend is None:
                 request.forward(self.groups.actual(request.group))
                 return
             flight = Flight(call, request.inputs, request.outputs, backend, origin.direct)
             flight.listed = request.operator.listed
             flight.blocking = not request.get("async_op", not request.operator.monitored)
-            flight.awaited = origin.awaited
+            flight.awaited, flight.from_python = origin.awaited, origin.in_python
             flight.left_open = origin.direct and not (flight.blocking or origin.awaited)
-            self._fly(request, flight, known)
+            flight.on_device = backend.queued or call.device != "cpu"
+            self._fly(request, flight, known, backend)
 
-    def _backend(self, known: Known, device: str) -> Backend | None:
-        key = known.group.backend, device
-        if key not in self._backends:
-            self._backends[key] = known.backend(device.partition(":")[0])
-        return self._backends[key]
-
-    def _fly(self, request: Request, flight: Flight, known: Known) -> None:
+    def _fly(self, request: Request, flight: Flight, known: Known, backend: Backend) -> None:
         call, channel, check = flight.call, known.channel, True
-        assert flight.backend
+        if backend.queued:
+            call._queued = True
+            if (batch := self.on_stream.batch(request.group)) is not None:
+                flight.batch = batch[0].flight.batch if batch else object()
         if call.op in ("send", "recv"):
-            tag = request.get("tag") if flight.backend.tags else 0
+            tag = request.get("tag") if backend.tags else BATCHED if flight.batch else 0
             src, dst = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
             channel = Channel(call.group, src, dst, tag)
             # While a receive from any source is open, nobody knows which message is next.
             check = call.op == "send" or not (
                 call.peer is None or self.counts.get(channel._replace(src=None))
             )
-        self._tell("starting", flight)
+        if self.flights:
+            self.notice_ends(4)
+        self.tell("starting", flight)
         flight.layouts_differ = self.enter(call, channel, flight.layout, check)
-        if channel.dst is not None and channel.src is None and flight.awaited:
-            self._screen(flight)
-        held = [*flight.inputs, *flight.outputs] if self.prompt_release else None
-        uses = tensors.uses(held) if held else 0
-        actual = known.actual or request.group
-        if request.operator.monitored:
-            work = self.block(flight, request.get("timeout") / 1000, request.forward, actual)
-        else:
-            try:
-                work = request.forward(actual)
-            except Exception as error:
-                self._refused(call, error)
-                raise
-        self._tell("issued", flight)
-        if work is None or flight.blocking:
-            if work is not None:
-                self.block(flight, None, dispatcher.plain_wait, work)
-                request.over = True
-                if held and not flight.backend.queued:
-                    del work
-                    request.forget_work()
-                    tensors.await_release(held, uses)
-            self._end(flight)
-            self._tell("released", flight)
-            return
-        # While this reference lives, torch hands the caller the very same object.
-        flight.work = work
-        self.flights[work] = flight
-        if call.op not in ("send", "recv") and (future := dispatcher.future_of(work)):
-            flight.future = future
-            dispatcher.when_done(future, partial(self._on_done, flight))
+        (self.on_stream if backend.queued else self.on_host).launch(request, flight, known)
 
-    def _screen(self, flight: Flight) -> None:
-        """Keep a blocking receive from any source away from a message that would abort gloo."""
-        call = flight.call
-        channel = call._slot.channel
-        if self.counts[channel] > 1:
-            return
-        args = call, self.guard, self.counts, self.stopping
-        if (sender := self.block(flight, None, any_source.await_sender, *args)) is not None:
-            self._unrecord(call)
-            call.peer = sender
-            self.enter(call, channel._replace(src=sender))
+    def forward(self, request: Request, flight: Flight, known: Known) -> dist.Work | None:
+        try:
+            return request.forward(known.actual or request.group)
+        except Exception as error:
+            self.broken = self.broken or errors.is_transport_error(error)
+            self.refuse(flight)
+            raise
 
-    def _refused(self, call: Call, error: Exception) -> None:
+    def refuse(self, flight: Flight) -> None:
         """The call never started: its arguments were wrong, or a peer is gone."""
-        self.broken = self.broken or errors.is_transport_error(error)
-        self.guard.withdraw(call)
-        self._unrecord(call)
+        self.guard.withdraw(flight.call)
+        self.unrecord(flight.call)
+        self.tell("refused", flight)
 
-    def _unrecord(self, call: Call) -> None:
+    def unrecord(self, call: Call) -> None:
         self.counts[call._slot.channel] -= 1
         if self.calls and self.calls[-1] is call:
             self.calls.pop()
             self.seq -= 1
 
-    def _notice_ends(self) -> None:
-        """A callback waits for the GIL, and could date an end after the start of the next call."""
-        for flight in list(self.flights.values())[-4:]:
-            if not flight.seen_done and (future := flight.future) and future.done():
-                flight.seen_done = clock.now()
+    def notice_ends(self, most: int) -> None:
+        flights = list(self.flights)
+        for flight in flights[-most:]:
+            if not flight.call._queued:
+                self.on_host.notice_end(flight)
+        for flight in flights[:most]:
+            if flight.call._queued:
+                self.on_stream.notice_end(flight)
 
-    def _on_done(self, flight: Flight, succeeded: bool) -> None:
-        if self.flights.get(flight.work) is not flight:
-            return
-        if succeeded:
-            with tensors.plain_functions():
-                self._end(flight)
-        else:
-            self.broken = True
-        if succeeded and not flight.notes.get("guarded"):
-            self.land(flight)
-
-    def _end(self, flight: Flight) -> None:
-        if flight.call.end is None:
+    def end(self, flight: Flight, over: bool = True) -> None:
+        """The outputs hold the result: for the host too if `over`, else for the current stream."""
+        if over and flight.call.end is None:
             flight.call.end = flight.seen_done or clock.now()
             self.progress += 1
-            self._tell("ended", flight)
+        if not flight.ended:
+            flight.ended = True
+            self.tell("ended", flight)
 
     def land(self, flight: Flight) -> None:
         """Stop tracking a call, and let go of its work."""
-        if self.flights.pop(flight.work, None):
-            self._tell("released", flight)
-            flight.work = flight.future = None
+        if self.flights.remove(flight):
+            self.tell("released", flight)
+            flight.work = flight.future = flight.transport_work = None
 
     def block(
         self, flight: Flight, timeout: float | None, wait: Callable[..., Result], *args: Any
@@ -268,37 +251,28 @@ class Watcher:
             self.progress += 1
 
     def _on_wait(self, awaited: Any, timeout: float | None, wait: Callable[[], Any]) -> Any:
-        flight = self._flight_of(awaited) if self.flights else None
-        if flight is None:
+        is_tensor = isinstance(awaited, torch.Tensor)
+        flights = self.flights.writing(awaited) if is_tensor else self.flights.of(awaited)
+        if not flights:
+            # The kit's own jobs go unwatched, but a stop must end their waits too.
+            if self.exempt and not (is_tensor or self.clock) and dispatcher.future_of(awaited):
+                return self.waits.for_collective(awaited, timeout)
             return wait()
-        call = flight.call
-        from_any = call.op == "recv" and call.peer is None
-        result = self.block(
-            flight, timeout, partial(any_source.on_spare_thread, wait) if from_any else wait
-        )
-        if from_any:
-            self.counts[call._slot.channel] -= 1
-            call.peer = call.members[dispatcher.source_rank(awaited)]
-            channel = call._slot.channel._replace(src=call.peer)
-            call._slot = Slot(channel, self.counts[channel])
-            self.counts[channel] += 1
-        with tensors.plain_functions():
-            self._end(flight)
-        self.land(flight)
-        return result
+        queued = flights[0].call._queued
+        result = (self.on_stream if queued else self.on_host).wait(flights[0], timeout, wait)
+        for flight in flights:
+            with tensors.plain_functions():
+                self.end(flight)
+            self.land(flight)
+        return wait() if is_tensor and not queued else result
 
-    def _flight_of(self, awaited: Any) -> Flight | None:
-        if not isinstance(awaited, torch.Tensor):
-            return self.flights.get(awaited)
-        with tensors.plain_functions():
-            storage = awaited.untyped_storage()
-            for flight in list(self.flights.values()):
-                if any(not t.is_sparse and t.untyped_storage() is storage for t in flight.outputs):
-                    return flight
-        return None
-
-    def _on_known(self, work: dist.Work) -> None:
-        if flight := self.flights.get(work):
-            self._tell("released", flight)
+    def _on_known(self, work: dist.Work, wants_future: bool) -> Any:
+        """Returns the future to give in place of the work's own, if any."""
+        future = None
+        for flight in self.flights.of(work):
+            if wants_future and not flight.call._queued:
+                future = self.on_host.future(flight)
+            self.tell("released", flight)
             if flight.call.end is not None:
                 self.land(flight)
+        return future

@@ -1,16 +1,16 @@
 """Answers, from another thread, where a rank is and whether it can go on by itself."""
 
+import linecache
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-import torch
-
 from rankbook._engine import stacks
 from rankbook._engine.flight import Flight
 from rankbook._engine.internals import tensors
+from rankbook._engine.streams import Entry, Streams
 from rankbook._engine.watcher import Watcher
 from rankbook._protocol import State
 from rankbook._records import Call, Channel, Slot
@@ -21,29 +21,40 @@ _COMMUNICATES = {"user", "c10d", "checkpoint"}
 
 
 def locate(
-    state: State, frames: dict[int, FrameType], watcher: Watcher, queued: list[Call], running: bool
-) -> None:
-    """Fill in the state of the rank's threads. `queued` are the last calls put on a stream."""
-    progress: list[object] = [watcher.progress]
-    waiting = dict(watcher.waiting)
-    unfinished = [f.call for f in list(watcher.flights.values()) if f.future and not f.call.end]
+    state: State, frames: dict[int, FrameType], watcher: Watcher, streams: Streams | None
+) -> list[Call]:
+    """Fill in the state of the rank's threads. Returns the calls ahead of its device."""
+    running, waiting = state.job is not None, dict(watcher.waiting)
+    in_calls = [flight.call for flight in waiting.values() if flight]
+    wanted = [*in_calls, *filter(None, [watcher.held])]
+    blockers, behind = streams.position(wanted) if streams else ([], [])
+    progress: list[object] = [watcher.progress, [call.seq for call in blockers]]
+    unfinished = [f.call for f in watcher.flights if f.transport_work and not f.call.end]
     for thread, frame in _participants(frames, running):
-        if thread is threading.main_thread():
+        main = thread is threading.main_thread()
+        if main:
             state.stack = stacks.describe(frame)
         else:
             state.threads += [place for place in stacks.describe(frame) if place.user][-1:]
 
-        if flight := waiting.get(thread.ident or 0):
+        flight = waiting.get(thread.ident or 0)
+        held = watcher.held if watcher.held and _is_in(frame, Watcher.enter) else None
+        call = flight.call if flight else held
+        if call in behind or call in blockers or (main and streams and streams.draining):
+            state.maybe = blockers
+        elif flight:
             state.waits.append(flight.call)
+            state.maybe = blockers
         elif thread.ident in waiting:
             state.active = True
-        elif watcher.held and _is_in(frame, Watcher.enter):
-            state.held = watcher.held
+        elif held:
+            state.held = held
         elif _is_joining(frame, frames):
             continue
-        elif queued:
-            # The thread blocks wherever it next needs a result, and spins while it does.
-            state.maybe = queued
+        elif blockers:
+            # The thread blocks wherever it next needs a result, and may spin while it does.
+            state.maybe = blockers
+            state.may_wake = state.may_wake or _may_wake(frame)
             progress.append((id(frame), frame.f_lasti))
         elif unfinished and stacks.owner(frame.f_code.co_filename) in _WAITS_NATIVELY:
             state.maybe = unfinished
@@ -53,6 +64,15 @@ def locate(
     if running and not (state.waits or state.maybe or state.held):
         state.active = True
     state.progress = tuple(progress)
+    return behind
+
+
+def _may_wake(frame: FrameType) -> bool:
+    """Whether a thread that stands still is asleep or in a library, and so reads no tensor."""
+    file = frame.f_code.co_filename
+    if stacks.owner(file) == "user":
+        return "sleep" in linecache.getline(file, frame.f_lineno)
+    return stacks.owner(file) == "library" and not frame.f_globals["__name__"].startswith("torch")
 
 
 def _participants(
@@ -97,38 +117,39 @@ def _cpu_time(thread: threading.Thread) -> float:
     return float(round(sum(psutil.Process().cpu_times()[:2]) * 2))
 
 
-def look_up(state: State, watcher: Watcher, channels: set[Channel], slots: set[Slot]) -> None:
+def look_up(
+    state: State, watcher: Watcher, behind: list[Call], channels: set[Channel], slots: set[Slot]
+) -> None:
     """Fill in how far the rank has come on `channels`, and the calls it made in `slots`."""
     state.counts = {channel: watcher.counts.get(channel, 0) for channel in channels}
+    for channel, number in (call._slot for call in behind if call._slot.channel in channels):
+        state.counts[channel] = min(state.counts[channel], number)
+    state.ahead = {call._slot for call in behind} & slots
     state.counts_at_start = {c: watcher.counts_at_start.get(c, 0) for c in channels}
     calls = list(watcher.calls)
     state.recent, state.step = calls[-12:], watcher.step
-    if slots:
-        calls += [flight.call for flight in list(watcher.flights.values())]
-        state.found = {call._slot: call for call in calls if call._slot in slots}
+    if reached := slots - state.ahead:
+        calls += [flight.call for flight in watcher.flights]
+        state.found = {call._slot: call for call in calls if call._slot in reached}
 
 
-def partial_names(watcher: Watcher, namespace: dict[str, object]) -> list[str]:
+def partial_names(watcher: Watcher, queued: list[Entry], namespace: dict[str, object]) -> list[str]:
     """The variables that unfinished calls may have half written."""
-    flights: list[Flight] = [*list(watcher.flights.values())]
-    flights += [flight for flight in list(watcher.waiting.values()) if flight]
-    flights = [flight for flight in flights if flight.call.end is None]
-    names = ["the gradients"] * any("backward" in flight.call._via for flight in flights)
+    flights: list[Flight] = [*watcher.flights, *filter(None, list(watcher.waiting.values()))]
+    flights = [flight for flight in flights if not (flight.call.end or flight.call._queued)]
+    calls = [flight.call for flight in flights] + [entry.call for entry in queued]
+    names = ["the gradients"] * any("backward" in call._via for call in calls)
     with stacks.main_thread() as main:
-        for frame, _ in traceback.walk_stack(main) if main and flights else ():
+        for frame, _ in traceback.walk_stack(main) if main and calls else ():
             if stacks.owner(frame.f_code.co_filename) == "user":
                 namespace = dict(frame.f_locals) | namespace
     with tensors.plain_functions():
-        written = {_storage(t) for flight in flights for t in flight.outputs} - {0}
+        storage = tensors.storage_address
+        written = {storage(tensor) for flight in flights for tensor in flight.outputs}
+        written = written.union(*(entry.written for entry in queued)) - {0}
         for name, value in list(namespace.items()) if written else ():
             parts = value.values() if isinstance(value, dict) else value
             items = list(parts)[:256] if isinstance(value, dict | list | tuple) else [value]  # type: ignore[call-overload]
-            if not name.startswith("_") and any(_storage(item) in written for item in items):
+            if not name.startswith("_") and any(storage(item) in written for item in items):
                 names.append(f"`{name}`")
     return names[:8]
-
-
-def _storage(value: object) -> int:
-    if isinstance(value, torch.Tensor) and tensors.has_storage(value):
-        return value.untyped_storage().data_ptr()
-    return 0

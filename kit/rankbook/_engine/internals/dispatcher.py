@@ -36,6 +36,7 @@ _OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
 # The operators that take a list with a tensor for each member.
 _LISTED = {"allgather_", "reduce_scatter_", "alltoall_"}
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_native: Any = torch._C._distributed_c10d
 _libraries: list[torch.library.Library] = []
 
 
@@ -53,6 +54,7 @@ class Operator:
         self.op, self.inputs, self.outputs = _OPERATORS[name]
         self.listed = name in _LISTED
         self.monitored = name == "monitored_barrier_"
+        self.returns_outputs = len(overload._schema.returns) > 1
 
 
 class Request:
@@ -88,21 +90,34 @@ class Request:
         return None if boxed is None else dist.Work.unbox(boxed)
 
     def forget_work(self) -> None:
-        """Give the caller of a finished call a work that holds no tensors."""
-        future: torch.futures.Future[Any] = torch.futures.Future()
-        future.set_result([])
-        native: Any = torch._C._distributed_c10d
-        done = native._create_work_from_future(future).boxed()
-        self.result = (self.args[0], done) if isinstance(self.result, tuple) else done
+        """Give the caller a work that is over, and holds no tensors."""
+        self._give(finished_work())
+
+    def substitute(self, future: Any) -> dist.Work:
+        """Give the caller a work that ends with `future`."""
+        return self._give(_native._create_work_from_future(future))
+
+    def _give(self, work: dist.Work) -> dist.Work:
+        boxed = work.boxed()
+        self.result = (self.args[0], boxed) if self.operator.returns_outputs else boxed
+        return work
+
+
+def finished_work() -> dist.Work:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result([])
+    work: dist.Work = _native._create_work_from_future(future)
+    return work
 
 
 def install(
     on_call: Callable[[Request], None],
     on_wait: Callable[[dist.Work | torch.Tensor, float | None, Callable[[], Any]], Any],
-    on_known: Callable[[dist.Work], None],
+    on_known: Callable[[dist.Work, bool], Any],
 ) -> None:
     """`on_call` must forward each request. `on_wait` gets what is awaited, a timeout in seconds,
-    and the wait itself. `on_known` is told when the user learns of a work's end another way."""
+    and the wait itself. `on_known` is told when the user learns of a work's end another way,
+    and whether that is by its future, for which it may return another."""
     select = torch._C.DispatchKey.BackendSelect
     below = torch._C._dispatch_keyset_full_after(select)
 
@@ -130,22 +145,22 @@ def install(
     _libraries.extend((library, functional))
 
     work_class: Any = dist.Work
-    plain_future, plain_completed = work_class.get_future, work_class.is_completed
 
     def wait(self: dist.Work, timeout: Any = None) -> Any:
         if timeout is None:
             return on_wait(self, None, lambda: plain_wait(self))
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
-        return on_wait(self, seconds or None, lambda: plain_wait(self, timeout))
+        # A work that was made from a future takes no timeout.
+        limit = () if plain_completed(self) else (timeout,)
+        return on_wait(self, seconds or None, lambda: plain_wait(self, *limit))
 
     def get_future(self: dist.Work) -> Any:
-        future = plain_future(self)
-        on_known(self)
-        return future
+        future = _plain_future(self)
+        return on_known(self, True) or future
 
     def is_completed(self: dist.Work) -> Any:
         if completed := plain_completed(self):
-            on_known(self)
+            on_known(self, False)
         return completed
 
     work_class.wait, work_class.get_future, work_class.is_completed = wait, get_future, is_completed
@@ -161,6 +176,7 @@ def install(
 
 
 plain_wait = dist.Work.wait
+plain_completed: Callable[[Any], bool] = dist.Work.is_completed
 _plain_future = dist.Work.get_future
 
 
@@ -172,18 +188,22 @@ def future_of(work: dist.Work) -> Any:
         return None
 
 
-def when_done(future: Any, callback: Callable[[bool], None]) -> None:
-    """Call back with whether the call succeeded."""
+def when_done(future: Any, callback: Callable[[RuntimeError | None], None]) -> None:
+    """Call back with the call's error, if it has one."""
 
     def done(future: Any) -> None:
         try:
             future.value()
-        except RuntimeError:
-            callback(False)
+        except RuntimeError as error:
+            callback(error)
         else:
-            callback(True)
+            callback(None)
 
     future.add_done_callback(done)
+
+
+def ended(boxed: Any) -> bool:
+    return plain_completed(dist.Work.unbox(boxed))
 
 
 def source_rank(work: dist.Work) -> int:

@@ -11,6 +11,23 @@ _UNDER_WAY = (
     *("post_forward_order", "post_backward_final_callback_queued", "_modules_to_run_forward"),
     *("_all_gather_result", "_all_reduce_state", "_partial_reduce_output", "_post_forward_indices"),
 )
+_builtin_hooks: list[object] = []
+
+
+def watch_builtin_hooks() -> None:
+    distributed: Any = torch.distributed
+    register = distributed._register_builtin_comm_hook
+
+    def noting(reducer: Any, kind: Any) -> None:
+        _builtin_hooks.append(kind)
+        register(reducer, kind)
+
+    distributed._register_builtin_comm_hook = noting
+
+
+def takes_python_futures() -> bool:
+    """DDP's reducer does, but not the compression hook that torch has in C++."""
+    return not _builtin_hooks
 
 
 def reset_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:

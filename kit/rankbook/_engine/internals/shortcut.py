@@ -44,6 +44,9 @@ def install(on_call: Callable[[Request], None]) -> None:
             self.result = backend_of(group, _CPU).allreduce(self.inputs, self.options)
             return self.result
 
+        def forget_work(self) -> None:
+            self.result = None
+
     def is_plain(tensors: Tensors, options: Any) -> bool:
         return (
             not options.asyncOp

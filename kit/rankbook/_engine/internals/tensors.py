@@ -98,6 +98,13 @@ def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def storage_address(value: object) -> int:
+    """0 for anything that is not a tensor with memory of its own."""
+    if isinstance(value, torch.Tensor) and has_storage(value):
+        return value.untyped_storage().data_ptr()
+    return 0
+
+
 def has_storage(tensor: torch.Tensor) -> bool:
     """False for sparse, meta and fake tensors, and for wrappers such as DTensor."""
     return (

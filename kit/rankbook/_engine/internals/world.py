@@ -1,5 +1,6 @@
 """torch's registry of process groups."""
 
+import contextlib
 import importlib
 import inspect
 import os
@@ -10,12 +11,16 @@ from datetime import timedelta
 from typing import Any
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from rankbook._protocol import Group
 
 _c10d: Any = dist.distributed_c10d
 _BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+_PAST_THE_DISPATCHER = (
+    *("_start_coalescing", "_end_coalescing", "_get_backend", "split_group", "shutdown", "abort"),
+)
 DEFAULT = "default"
 
 
@@ -28,13 +33,14 @@ def group_count() -> int:
 
 
 def on_creation(
-    around: Callable[[Group, bool], AbstractContextManager[list[dist.ProcessGroup]]],
+    around: Callable[[Group, bool, Any], AbstractContextManager[list[dist.ProcessGroup]]],
     store: Callable[[], dist.Store],
 ) -> None:
     """Wrap the making of every group, by whatever public function and however it was imported.
 
-    `around` gets the group and whether only its members take part. The list that it yields
-    receives the new group. `store` replaces the rendezvous of `init_process_group`.
+    `around` gets the group, whether the other ranks have no part in it, and the group that it is
+    split from, if any. The list that it yields receives the new group. `store` replaces the
+    rendezvous of `init_process_group`.
     """
     make = _c10d._new_process_group_helper
     signature = inspect.signature(make)
@@ -51,10 +57,29 @@ def on_creation(
             given.get("group_desc") or "undefined",
         )
         # Only use_local_synchronization gives a group a hash for its name.
-        with around(group, not name.isdigit()) as made:
+        with around(group, not name.isdigit(), None) as made:
             result = make(*args, **kwargs)
             if isinstance(result[0], dist.ProcessGroup):
                 made.append(result[0])
+                _list_members(result[0], group)
+        return result
+
+    group_class: Any = dist.ProcessGroup
+    split = group_class.split_group
+
+    def split_group(parent: Any, ranks: list[int], **options: Any) -> Any:
+        members, timeout = dist.get_process_group_ranks(parent), options.get("timeout")
+        group = Group(
+            options.get("group_name") or "",
+            tuple(members[rank] for rank in ranks),
+            str(dist.get_backend(parent)),
+            timeout.total_seconds() if timeout else None,
+            options.get("group_desc") or "undefined",
+        )
+        with around(group, True, parent) as made:
+            result = split(parent, ranks, **options)
+            if result is not None and dist.get_rank() in group.members:
+                made.append(result)
         return result
 
     def rendezvous(url: str, rank: int, size: int, **_: Any) -> Iterator[Any]:
@@ -62,6 +87,34 @@ def on_creation(
         yield store(), rank, int(os.environ["WORLD_SIZE"]) if size < 0 else size
 
     _c10d._new_process_group_helper, _c10d.rendezvous = helper, rendezvous
+    group_class.split_group = split_group
+
+
+def _list_members(handle: dist.ProcessGroup, group: Group) -> None:
+    """A backend takes an empty list for every rank only in a process's first group. Splitting a
+    later default group reads past the end of that list."""
+    for backend in backends(handle) if group.name == DEFAULT else ():
+        with contextlib.suppress(AttributeError):
+            backend.options.global_ranks_in_group = list(group.members)
+
+
+def on_coalescing(start: Callable[..., None], end: Callable[..., Any]) -> None:
+    """`start` gets the group, the device and torch's own start. `end` gets the group, that start,
+    and torch's own end."""
+    group_class: Any = dist.ProcessGroup
+    plain_start, plain_end = group_class._start_coalescing, group_class._end_coalescing
+    group_class._start_coalescing = lambda group, device: start(
+        group, device, lambda: plain_start(group, device)
+    )
+    group_class._end_coalescing = lambda group, device: end(
+        group, lambda: plain_start(group, device), lambda: plain_end(group, device)
+    )
+
+
+def first_call(group: dist.ProcessGroup, tensor: torch.Tensor) -> Any:
+    """An async all_reduce that no hook sees. Its work keeps the tensor alive."""
+    backend: Any = group._get_backend(tensor.device)
+    return backend.allreduce([tensor])
 
 
 def forward_methods(actual: Callable[[dist.ProcessGroup], dist.ProcessGroup]) -> None:
@@ -70,7 +123,7 @@ def forward_methods(actual: Callable[[dist.ProcessGroup], dist.ProcessGroup]) ->
     def forwarded(method: Callable[..., Any]) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: method(actual(self), *args, **kwargs)
 
-    for name in ("_start_coalescing", "_end_coalescing", "_get_backend", "split_group"):
+    for name in _PAST_THE_DISPATCHER:
         if method := getattr(dist.ProcessGroup, name, None):
             setattr(dist.ProcessGroup, name, forwarded(method))
 
@@ -110,6 +163,8 @@ def substitute(handles: dict[dist.ProcessGroup, dist.ProcessGroup], count: int) 
     _c10d._unregister_all_process_groups()
     for group, name in world.pg_names.items():
         _c10d._register_process_group(name, group)
+        # The fresh groups are bound to no device, and a mesh must not try to split them.
+        group.bound_device_id = None
     world.group_count = count
 
 
@@ -120,10 +175,6 @@ def backends(group: dist.ProcessGroup) -> list[Any]:
     destructor: that joins threads which may be waiting for the GIL.
     """
     return [group._get_backend(device) for device in group._device_types]
-
-
-def abort(group: dist.ProcessGroup) -> None:
-    group.abort()
 
 
 def clear_sharding_cache() -> None:
