@@ -1,6 +1,7 @@
 # make lab          open the lessons in JupyterLab      (ARGS="--no-browser --port 9000")
 # make test         the tests, less the slow ones       (ARGS="-k broadcast")
 # make test-all     every test
+# make test-cases   a folder's cases on one backend     (BACKEND=queued CASES=folder)
 # make test-oldest  the manual's first cell and some lessons, on Colab's versions (needs micromamba)
 # make test-newest  the cases and the first lessons, on the newest torch (NEWEST_ENV=folder keeps it)
 # make lint         ruff, mypy and the import rules
@@ -11,9 +12,11 @@
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 TORCH ?= torch==2.13.0
+BACKEND ?= gloo
+CASES ?= tests/cases
 BIN := .venv/bin
 
-.PHONY: lab test test-all test-oldest test-newest lint bench notebooks check-wheel
+.PHONY: lab test test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
@@ -23,6 +26,10 @@ test: .venv/has-tools
 
 test-all: .venv/has-tools
 	$(BIN)/pytest $(ARGS)
+
+# BACKEND is gloo, nccl, or a stand-in: queued, unabortable or uncuttable.
+test-cases: .venv/has-tools
+	$(BIN)/pytest tests/test_cases.py --backend="$(BACKEND)" --cases="$(CASES)" $(ARGS)
 
 TEST_TOOLS := hypothesis nbclient "pytest>=9" pytest-timeout
 FIRST_LESSONS := 01- or 02- or 03- or 04- or 05-

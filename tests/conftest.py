@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import stand_ins
 from hypothesis import settings
 
 import rankbook
@@ -7,16 +10,37 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    modes = "gloo", "uncuttable", *stand_ins.ROWS, "nccl"
+    parser.addoption(
+        "--backend",
+        type=lambda name: name.strip().lower(),
+        choices=modes,
+        help="run the cases on this alone",
+    )
+    parser.addoption(
+        "--cases",
+        type=Path,
+        default=Path(__file__).with_name("cases"),
+        help="a folder with faulty/, fixed/ and correct/",
+    )
+
+
 @pytest.fixture(scope="session")
 def labs():
-    """`labs(4)` is a running lab of 4 CPU ranks, shared by all tests that ask for the same."""
+    """`labs(4)` is a running lab of 4 CPU ranks, shared by all tests that ask for the same.
+
+    `labs(4, "queued")` is one on a stand-in.
+    """
     running = {}
 
-    def get(ranks, **options):
-        key = ranks, repr(options)
+    def get(ranks, mode="gloo", **options):
+        key = ranks, mode, repr(options)
         if key not in running:
-            preload = ["torch._dynamo"] if ranks in (2, 3) else []
-            running[key] = rankbook.Lab(ranks, device="cpu", seed=0, preload=preload, **options)
+            arguments = stand_ins.arguments(mode)
+            arguments["preload"] += ["torch._dynamo"] if ranks in (2, 3) else []
+            with stand_ins.rows():
+                running[key] = rankbook.Lab(ranks, seed=0, **arguments, **options)
         return running[key]
 
     yield get

@@ -1,25 +1,51 @@
 """Every program in cases/ gives the finding that its header names, and the lab carries on."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*/*.py"))
 # Its calls are identical on every rank, down to the line.
 INVISIBLE = "faulty/order_metric_dict_keys"
+FAILURES = ("hang", "mismatch", "error", "crash")
+# A header `not on nccl` also holds for the backends that imitate it.
+IMITATES = {"queued": "nccl", "unabortable": "nccl", "uncuttable": "gloo"}
 
 
 def name(path):
     return f"{path.parent.name}/{path.stem}"
 
 
-@pytest.mark.parametrize("path", [path for path in CASES if name(path) != INVISIBLE], ids=name)
-def test_case(path, labs):
-    code = path.read_text()
-    header = dict(re.findall(r"^# (\w+): (.*)$", code, re.MULTILINE))
+def headers(path):
+    found = re.findall(r"^# *([\w ,]+?) *: *(.*?) *$", path.read_text("utf-8-sig"), re.MULTILINE)
+    return {key.lower(): value for key, value in reversed(found)}
+
+
+def pytest_generate_tests(metafunc):
+    """Without --backend, the stand-ins run too: the failures and `correct/` as quick tests."""
+    chosen, folder = (metafunc.config.getoption(option) for option in ("backend", "cases"))
+    paths = [
+        p for part in ("correct", "faulty", "fixed") for p in sorted(folder.glob(f"{part}/*.py"))
+    ]
+    if not paths:
+        raise pytest.UsageError(f"{folder} has no case in faulty/, fixed/ or correct/.")
+    cases = []
+    for mode in [chosen] if chosen else ["gloo", "queued", "uncuttable"]:
+        for path in (path for path in paths if name(path) != INVISIBLE):
+            quick = headers(path)["expect"].startswith(FAILURES)
+            quick |= mode == "queued" and path.parent.name == "correct"
+            marks = [] if chosen or mode == "gloo" or quick else [pytest.mark.slow]
+            label = name(path) if chosen or mode == "gloo" else f"{name(path)}-{mode}"
+            cases.append(pytest.param(path, mode, id=label, marks=marks))
+    metafunc.parametrize(("path", "mode"), cases)
+
+
+def test_case(path, mode, labs):
+    code, header = path.read_text("utf-8-sig"), headers(path)
+    for key, why in header.items():
+        if key.startswith("not on ") and {mode, IMITATES.get(mode)} & {*re.findall(r"\w+", key)}:
+            pytest.skip(why)
     size = int(header["world_size"])
-    lab = labs(size)
+    lab = labs(size, mode)
     if "use_local_synchronization" in code:
         # torch needs the members to be in equally many groups, whatever other tests have left.
         lab.run("dist.destroy_process_group()")
@@ -33,16 +59,17 @@ def test_case(path, labs):
         assert result.ok
         return
     finding = result.findings[0]
-    assert finding.kind in expected
+    assert finding.kind in expected, finding.message
     if header["ranks"] != "any":
-        assert finding.ranks == tuple(map(int, header["ranks"].split(",")))
-    fails = finding.kind in ("hang", "mismatch", "error", "crash")
+        assert finding.ranks == tuple(map(int, header["ranks"].split(","))), finding.message
+    assert re.search(header.get("says", ""), finding.message, re.IGNORECASE)
+    fails = finding.kind in FAILURES
     assert result.ok != fails
     assert len(result.findings) == 1
     if fails:
-        assert code.splitlines()[finding.line - 1].endswith("# here")
+        assert code.splitlines()[finding.line - 1].rstrip().endswith("# here"), finding.message
 
-    after = lab.run("total = torch.tensor([rank + 1.0]); dist.all_reduce(total)")
+    after = lab.run("total = torch.tensor([rank + 1.0], device=device); dist.all_reduce(total)")
     assert after.findings == []
     assert lab["total.item()"] == [size * (size + 1) / 2] * size
     lost = finding.ranks if finding.kind == "crash" else ()

@@ -1,9 +1,11 @@
 import json
+import os
 import re
 from pathlib import Path
 
 import nbformat
 import pytest
+import stand_ins
 from nbclient import NotebookClient
 
 from rankbook._figures.static import NO_PICTURE, add_pictures
@@ -54,11 +56,16 @@ def run_like_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
 
-    def run(path, ranks=None):
+    def run(path, ranks=None, mode=None):
         saved, fresh = (nbformat.read(path, as_version=4) for _ in range(2))
         [start] = [cell for cell in code_cells(fresh) if START.search(cell.source)]
         if ranks:
             start.source = START.sub(str(ranks), start.source)
+        if mode:
+            monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+            start.source = "import stand_ins; stand_ins.add_rows()\n" + START.sub(
+                rf"\g<0>, **{stand_ins.arguments(mode)}", start.source
+            )
         NotebookClient(fresh).execute(cwd=tmp_path)
         for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
             assert raised(new) == ("raises-exception" in new.metadata.get("tags", [])), new.source
@@ -75,6 +82,19 @@ def run_like_saved(tmp_path, monkeypatch):
 )
 def test_runs_as_it_was_saved(run_like_saved, path):
     run_like_saved(path)
+
+
+@pytest.mark.parametrize(
+    ("path", "mode"),
+    [
+        pytest.param(LESSONS[0], "queued", id="01-queued"),
+        pytest.param(LESSONS[0], "uncuttable", id="01-uncuttable", marks=pytest.mark.slow),
+        pytest.param(LESSONS[10], "queued", id="11-queued", marks=pytest.mark.slow),
+        pytest.param(LESSONS[10], "uncuttable", id="11-uncuttable", marks=pytest.mark.slow),
+    ],
+)
+def test_runs_on_a_stand_in(run_like_saved, path, mode):
+    run_like_saved(path, mode=mode)
 
 
 @pytest.mark.slow

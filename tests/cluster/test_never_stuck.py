@@ -1,13 +1,10 @@
 """Hangs, mismatches and crashes beyond those of cases/, and what survives them."""
 
 import _thread
-import dataclasses
 import threading
 
 import pytest
 from helpers import assert_healthy, eventually, fails, passes, run
-
-from rankbook._devices import BACKENDS
 
 HANGS = {
     "a cycle across groups": (
@@ -342,12 +339,3 @@ assert spread.full_tensor().tolist() == [0, 1, 2, 3]
 del model, optimizer, part
 """,
     )
-
-
-def test_a_backend_that_cannot_be_freed_is_restarted(labs, monkeypatch):
-    monkeypatch.setitem(BACKENDS, "gloo", dataclasses.replace(BACKENDS["gloo"], recovery="restart"))
-    lab = labs(2)
-    passes(lab, "kept = 1")
-    finding = fails(lab, "if rank: dist.barrier()", "hang")
-    assert "variables are lost" in finding.message
-    assert lab["'kept' in globals()"] == [False, False]

@@ -20,8 +20,10 @@ from rankbook._diagnose import waiting
 from rankbook._engine import clock, services
 from rankbook._engine.flight import Flight, Stopped
 from rankbook._engine.memory import Sampler
+from rankbook._engine.streams import Streams
 from rankbook._engine.timing import DeviceClock
 from rankbook._engine.tracker import Tracker
+from rankbook._engine.waits import Waits
 from rankbook._protocol import State
 from rankbook._records import Call, Channel, Slot
 
@@ -56,6 +58,9 @@ class StandIn:
 
     class Stream:
         stream_id = 7
+
+        def __init__(self, priority=0):
+            pass
 
     def is_available(self):
         return True
@@ -92,6 +97,8 @@ def test_the_stand_in_agrees_with_torch(real):
                 wanted = inspect.signature(getattr(theirs, name)).parameters
                 assert list(inspect.signature(function).parameters) == list(wanted), name
     assert "enable_timing" in inspect.signature(real.Event).parameters
+    assert "priority" in inspect.signature(real.Stream).parameters
+    assert hasattr(getattr(real, DEVICE_TYPES[real.__name__[6:]].graph), "capture_begin")
     assert hasattr(torch.Stream, "stream_id")
     assert callable(real.set_device)
     assert callable(real.memory_allocated)
@@ -127,34 +134,38 @@ def test_memory_comes_from_the_allocator(device):
     assert device.resets == 1
 
 
-def queue(device, timer):
+def queue(device, *observers):
     call = Call(0, 1, "all_reduce", "default", (0, 1), device=f"{device.type}:0")
     call._slot = Slot(Channel("default"), 0)
-    flight = Flight(call, [], [], BACKENDS[DEVICE_TYPES[device.type].backends[0]])
-    for stage in (timer.starting, timer.ended, timer.released):
-        stage(flight)
+    flight = Flight(call, [], [], BACKENDS[DEVICE_TYPES[device.type].backends[0]], on_device=True)
+    for stage in ("starting", "issued", "ended", "released"):
+        for observer in observers:
+            getattr(observer, stage)(flight)
     return call
 
 
 def test_times_come_from_events(device, monkeypatch):
     timer = DeviceClock(device)
     call = queue(device, timer)
-    device.done = 2
+    device.done = 3
     monkeypatch.setattr(clock, "now", lambda: 100.0)
-    timer.drain(types.SimpleNamespace(stopping=threading.Event()))
+    timer.finish_cell((), stuck=False)
     assert (call.stream, call.start, call.end) == (7, 99.996, 99.998)
 
 
 def test_a_queued_call_that_a_peer_skipped_is_a_hang_and_can_be_left(device):
     timer = DeviceClock(device)
-    call = queue(device, timer)
+    streams = Streams(timer)
+    call, behind = queue(device, timer, streams), queue(device, timer, streams)
+    assert streams.position(()) == ([], [])
+    device.done = 1
+    assert streams.position(()) == ([call], [behind])
     channel = call._slot.channel
-    states = {0: State(1, maybe=timer.unfinished(), counts={channel: 1})}
+    states = {0: State(1, maybe=[call], counts={channel: 1})}
     assert waiting.stuck(states | {1: State(counts={channel: 0})}, {0, 1}, ()) == {0: call}
     assert waiting.stuck(states | {1: State(counts={channel: 1})}, {0, 1}, ()) == {}
 
-    watcher = types.SimpleNamespace(stopping=threading.Event())
-    watcher.stopping.set()
+    waits = Waits(threading.Event())
+    waits.stopping.set()
     with pytest.raises(Stopped):
-        timer.drain(watcher)
-    assert watcher.broken
+        streams.drain(waits)

@@ -1,0 +1,74 @@
+"""Stand-ins for hardware that is absent. A lab's ranks get one through `preload`.
+
+queued        NCCL's ways on the CPU: see backend.cpp, and device.h for its streams
+unabortable   the same with no abort(), as XCCL is
+direct        that again, with the methods that torch_npu calls on HCCL's backend itself
+uncuttable    gloo whose closed sockets wake nobody, as on a Mac
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import shutil
+import subprocess
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from rankbook._devices import BACKENDS, DEVICE_TYPES
+
+HERE = Path(__file__).parent
+COMPILER = os.environ.get("CXX", "c++")
+ROWS = {"queued": "nccl", "unabortable": "xccl", "direct": "hccl"}
+
+
+def add_rows():
+    """The kit knows a stand-in only by a copy of the real backend's row."""
+    for name, real in ROWS.items():
+        BACKENDS[name] = dataclasses.replace(BACKENDS[real], name=name)
+    DEVICE_TYPES["cpu"] = dataclasses.replace(
+        DEVICE_TYPES["cpu"], backends=("gloo", *ROWS), graph="Graph"
+    )
+
+
+@contextlib.contextmanager
+def rows():
+    with mock.patch.dict(BACKENDS), mock.patch.dict(DEVICE_TYPES):
+        add_rows()
+        yield
+
+
+def arguments(mode):
+    """What `rankbook.start` needs for a mode, once the rows have been added."""
+    if mode in ROWS:
+        if not shutil.which(COMPILER):
+            reason = f"the {mode} stand-in needs a C++ compiler, and there is no {COMPILER}"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        build()
+        return {"device": "cpu", "backend": mode, "preload": ["stand_ins.queued"]}
+    if mode == "uncuttable":
+        return {"device": "cpu", "preload": ["stand_ins.uncuttable"]}
+    return {"device": "cpu" if mode == "gloo" else None, "backend": mode, "preload": []}
+
+
+def build():
+    """The compiled module, which is kept until its source, torch or Python changes."""
+    torch = metadata.distribution("torch")
+    root = Path(torch.locate_file("torch"))
+    sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]*")))
+    digest = hashlib.sha256(sources + f"{torch.version} {root}".encode()).hexdigest()[:16]
+    module = HERE.parents[1] / "build" / f"queued-{digest}" / "queued_native.so"
+    if not module.exists():
+        module.parent.mkdir(parents=True, exist_ok=True)
+        draft = module.with_suffix(f".{os.getpid()}")
+        includes = root / "include", root / "include/torch/csrc/api/include"
+        command = [COMPILER, "-std=c++20", "-shared", "-fPIC", "-w", HERE / "backend.cpp"]
+        command += [f"-I{folder}" for folder in (*includes, sysconfig.get_path("include"))]
+        command += [f"-L{root / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-o", draft]
+        subprocess.run(command, check=True)
+        draft.rename(module)
+    return module
