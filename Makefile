@@ -27,7 +27,7 @@ test: .venv/has-tools
 test-all: .venv/has-tools
 	$(BIN)/pytest $(ARGS)
 
-# BACKEND is gloo, nccl, or a stand-in: queued, unabortable or uncuttable.
+# BACKEND is gloo, nccl, or one of tests/stand_ins, such as queued or uncuttable.
 test-cases: .venv/has-tools
 	$(BIN)/pytest tests/test_cases.py --backend="$(BACKEND)" --cases="$(CASES)" $(ARGS)
 
@@ -55,7 +55,7 @@ test-newest:
 	"$$env/bin/python" -m pip install --quiet --upgrade torch --editable . $(TEST_TOOLS); \
 	"$$env/bin/python" -m pip list --format freeze | grep '^torch=='; \
 	"$$env/bin/python" -m pytest tests/test_cases.py tests/test_notebooks.py \
-		-k "test_cases or runs_as and ($(FIRST_LESSONS))" $(ARGS)
+		--backend=gloo -k "test_cases or runs_as and ($(FIRST_LESSONS))" $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check

@@ -3,12 +3,13 @@
 import re
 
 import pytest
+import stand_ins
 
 # Its calls are identical on every rank, down to the line.
 INVISIBLE = "faulty/order_metric_dict_keys"
 FAILURES = ("hang", "mismatch", "error", "crash")
 # A header `not on nccl` also holds for the backends that imitate it.
-IMITATES = {"queued": "nccl", "unabortable": "nccl", "uncuttable": "gloo"}
+IMITATES = dict.fromkeys(stand_ins.ROWS, "nccl") | {"uncuttable": "gloo"}
 
 
 def name(path):

@@ -18,6 +18,9 @@ class Backend:
     # A call returns once it is queued on a stream, before it has run.
     queued: bool = True
     tags: bool = False
+    # A pair's messages outside a batch have a communicator of their own, except in these classes
+    # of the backend, and in a group that is bound to a device.
+    one_communicator: tuple[str, ...] = ()
     # Methods of the backend that its own package calls, past torch's dispatcher.
     called_directly: tuple[str, ...] = ()
     shares_devices: bool = False
@@ -80,6 +83,8 @@ BACKENDS = {
         Backend(
             "nccl",
             "abort",
+            # What torch runs as "nccl" in 2.16.
+            one_communicator=("ProcessGroupNCCL2",),
             env={
                 # Otherwise torch's watchdog answers a timeout by killing the rank, and its monitor
                 # does the same some minutes after an error, on replacements too.

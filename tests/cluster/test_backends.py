@@ -109,6 +109,14 @@ def test_a_host_that_runs_ahead(labs, name, warm):
 def test_a_message_in_a_batch_does_not_meet_a_plain_one(labs):
     code = "swap((dist.isend, 1)) if rank == 0 else dist.recv(torch.ones(1), 0)"
     assert "only another in a batch" in fails(labs(2, "queued"), BATCH + code, "hang").message
+    passes(labs(2, "rewritten"), BATCH + code)
+
+
+@pytest.mark.parametrize("call", ["dist.barrier()", "dist.all_reduce(x); x.item()"])
+def test_a_blocking_call_that_has_a_work(labs, call):
+    lab = labs(2, "rewritten")
+    finding = fails(lab, f"x = torch.ones(1)\nif rank: {call}", "hang", show=True)
+    assert (finding.line, "variables are kept" in finding.message) == (2, True)
 
 
 def test_a_mismatch_inside_a_batch_leaves_none_open(labs):
@@ -309,7 +317,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0)
 """
 GRADIENTS = """
 alone.zero_grad()
-for r in range(world_size): (alone(torch.full((2, 4), r + 1.0)).square().mean() / world_size).backward()
+for r in range(world_size):
+    (alone(torch.full((2, 4), r + 1.0)).square().mean() / world_size).backward()
 for ours, right in zip(model.parameters(), alone.parameters()):
     torch.testing.assert_close(ours.grad.full_tensor() if sharded else ours.grad, right.grad)
 """
@@ -380,7 +389,7 @@ def test_calls_straight_to_the_backend_are_watched(labs):
         assert torch.cat(parts).tolist() == [2.0 - rank] * 2
         """
     assert [call.op for call in passes(lab, code).calls] == ["all_gather", "send", "recv"] * 2
-    code = "backend = dist.group.WORLD._get_backend(device)\nif rank: backend.allgather([parts], [x]).wait()"
+    code = "if rank:\n    backend.allgather([parts], [x]).wait()"
     assert fails(lab, code, "hang").line == 2
 
 

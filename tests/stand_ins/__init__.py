@@ -1,7 +1,8 @@
 """Stand-ins for hardware that is absent. A lab's ranks get one through `preload`.
 
 queued        NCCL's ways on the CPU: see backend.cpp, and device.h for its streams
-unabortable   the same with no abort(), as XCCL is
+rewritten     the same as torch 2.16 runs NCCL: one communicator a group, and always a work
+unabortable   queued with no abort(), as XCCL is
 direct        that again, with the methods that torch_npu calls on HCCL's backend itself
 uncuttable    gloo whose closed sockets wake nobody, as on a Mac
 """
@@ -23,13 +24,16 @@ from rankbook._devices import BACKENDS, DEVICE_TYPES
 
 HERE = Path(__file__).parent
 COMPILER = os.environ.get("CXX", "c++")
-ROWS = {"queued": "nccl", "unabortable": "xccl", "direct": "hccl"}
+ROWS = {"queued": "nccl", "rewritten": "nccl", "unabortable": "xccl", "direct": "hccl"}
 
 
 def add_rows():
     """The kit knows a stand-in only by a copy of the real backend's row."""
     for name, real in ROWS.items():
         BACKENDS[name] = dataclasses.replace(BACKENDS[real], name=name)
+    BACKENDS["rewritten"] = dataclasses.replace(
+        BACKENDS["rewritten"], one_communicator=("Backend",)
+    )
     DEVICE_TYPES["cpu"] = dataclasses.replace(
         DEVICE_TYPES["cpu"], backends=("gloo", *ROWS), graph="Graph"
     )

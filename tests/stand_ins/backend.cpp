@@ -66,10 +66,10 @@ struct Queued : Backend {
   std::set<std::string> connected;
   std::map<int, int64_t> streams;
   std::optional<Kernel> batch;
-  bool can_abort;
+  bool can_abort, pairs_apart;
 
-  Queued(c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, bool can_abort)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo(gloo), store(store), can_abort(can_abort) {
+  Queued(c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, bool can_abort, bool pairs_apart)
+      : Backend(gloo->getRank(), gloo->getSize()), gloo(gloo), store(store), can_abort(can_abort), pairs_apart(pairs_apart) {
     store->set(c10::str("pid/", rank_), std::to_string(getpid()));
   }
   const std::string getBackendName() const override { return "queued"; }
@@ -136,6 +136,8 @@ struct Queued : Backend {
     });
     if (async) return c10::make_intrusive<QueuedWork>(end, barrier, future(own, kernel.outputs));
     // A blocking call has no work, and only a barrier waits for it (PGNCCL, barrier).
+    // The rewritten backend has one, whose wait does that (c10d/nccl2/WorkNCCL.hpp).
+    if (!pairs_apart) return c10::make_intrusive<QueuedWork>(end, barrier, future(own, kernel.outputs));
     if (barrier) wait_for(tail(current));
     return nullptr;
   }
@@ -271,13 +273,15 @@ struct Queued : Backend {
     };
   }
   // Tags are ignored. A message outside a batch has a communicator and a stream that are its
-  // pair's, so it never meets one inside a batch (PGNCCL, send, recv and pointToPoint).
+  // pair's, so it never meets one inside a batch (PGNCCL, send, recv and pointToPoint). The
+  // rewritten backend has one for everything (c10d/nccl2/ProcessGroupNCCLLazy.hpp).
   WorkPtr point_to_point(Tensors t, int peer, bool sending) {
     Kernel kernel;
     keep(kernel, t, true);
-    connect_pair(kernel, sending ? rank_ : peer, sending ? peer : rank_, batch ? "group" : "pair");
-    kernel.starts = {message(t[0], peer, sending, batch ? 1 : 0)};
-    return enqueue(kernel, peer, true);
+    bool apart = pairs_apart && !batch;
+    connect_pair(kernel, sending ? rank_ : peer, sending ? peer : rank_, apart ? "pair" : "group");
+    kernel.starts = {message(t[0], peer, sending, apart ? 0 : 1)};
+    return enqueue(kernel, apart ? peer : -1, true);
   }
   WorkPtr send(Tensors& t, int peer, int) override { return point_to_point(t, peer, true); }
   WorkPtr recv(Tensors& t, int peer, int) override { return point_to_point(t, peer, false); }
@@ -326,8 +330,8 @@ PYBIND11_MODULE(queued_native, m) {
       .def("wait", [](Event mark) { wait_for({mark}); })
       .def("until", [](Mark& a, Mark& b) { return std::chrono::duration<double>(b.time - a.time).count(); });
   m.def("install", &install);
-  m.def("backend", [](c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, bool can_abort) {
-    return c10::intrusive_ptr<Backend>(c10::make_intrusive<Queued>(gloo, store, can_abort));
+  m.def("backend", [](c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, bool can_abort, bool pairs_apart) {
+    return c10::intrusive_ptr<Backend>(c10::make_intrusive<Queued>(gloo, store, can_abort, pairs_apart));
   });
   m.def("new_stream", &new_stream);
   m.def("current_stream", [] { return current; });

@@ -130,10 +130,10 @@ def _as_torchs(function):
     return function
 
 
-def _make(can_abort, store, rank, size, timeout):
+def _make(name, store, rank, size, timeout):
     # No timeout ends a kernel: that is the watchdog's job, which the kit turns off.
     gloo = dist.ProcessGroupGloo(store, rank, size, dist.constants.default_pg_timeout)
-    return native.backend(gloo, store, can_abort)
+    return native.backend(gloo, store, ROWS[name] == "nccl", name != "rewritten")
 
 
 def _synchronize(device=None):
@@ -152,7 +152,7 @@ torch._C._distributed_c10d.Backend.batch_isend_irecv = _as_torchs(_batch_isend_i
 native.install()
 add_rows()
 for _name in ROWS:
-    dist.Backend.register_backend(_name, functools.partial(_make, _name == "queued"), devices="cpu")
+    dist.Backend.register_backend(_name, functools.partial(_make, _name), devices="cpu")
 for _name in ("tolist", "numpy", "cpu", "__reduce_ex__"):
     _reads_values(_name)
 for _function in (_resize, _synchronize, Stream.synchronize, Event.synchronize, Event.record):

@@ -34,7 +34,7 @@ def recover(cluster: Cluster, gone: Collection[int], partial: Names, suspects: N
                 raise
             why = f"the group could not be rebuilt ({str(error).rstrip('.')})"
         else:
-            return " ".join([_account(cluster, gone, partial), *_doubts(suspects), *remarks])
+            return " ".join([_account(cluster, gone, partial) + _doubts(suspects), *remarks])
     restart(cluster)
     return f"The ranks were restarted and their variables are lost: {why}."
 
@@ -70,10 +70,10 @@ def _account(cluster: Cluster, gone: Collection[int], partial: Names) -> str:
     return f"{text}."
 
 
-def _doubts(suspects: Names) -> list[str]:
+def _doubts(suspects: Names) -> str:
     if not suspects:
-        return []
-    text = "The device ran on past the aborted call, so whatever was computed after it is suspect"
+        return ""
+    text = "\nThe device ran on past the aborted call, so what was computed after it is suspect"
     named = alike({rank: ", ".join(names) for rank, names in suspects.items() if names})
     places = [f"{names} on {ranks_label(ranks)}" for names, ranks in named.items()]
-    return [f"{text}: {'; '.join(places)}." if places else f"{text} on {ranks_label(suspects)}."]
+    return f"{text}: {'; '.join(places)}." if places else f"{text} on {ranks_label(suspects)}."

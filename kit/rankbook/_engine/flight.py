@@ -42,6 +42,8 @@ class Flight:
     on_device: bool = False
     # The same for all calls of a batch.
     batch: object = None
+    # The peer, for a message whose pair has a communicator of its own.
+    pair: int | None = None
     # The observers have been told of its end.
     ended: bool = False
     # The current stream has been made to follow it.

@@ -5,6 +5,7 @@ and meshes live on. Calls on a handle go to a fresh group behind it.
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -42,6 +44,8 @@ class Known:
     connected: set[Hashable] = field(default_factory=set)
     entered: threading.Lock = field(default_factory=threading.Lock)
     aborting: threading.Thread | None = None
+    # Messages outside a batch go through a communicator of their pair's.
+    pairs_apart: bool = False
 
     def backend(self, device: str) -> Backend | None:
         return _backend(self.group.backend, device)
@@ -76,7 +80,8 @@ class Groups:
             split_from = self.known[parent].group if parent in self.known else None
             with contextlib.nullcontext() if self.rebuilding else meeting(group, local, split_from):
                 existing = sockets.open_sockets()
-                yield made
+                with _local_rank(torch.device(self.spec["device"]).index):
+                    yield made
                 for handle in made:
                     new = sockets.open_sockets() - existing
                     known = Known(group, Channel(group.name), handle, world.backends(handle), new)
@@ -91,6 +96,8 @@ class Groups:
         """A queued backend would make it in the first call, and block there for the peers."""
         backend, device = known.backend(self.spec["device"]), torch.device(self.spec["device"])
         if backend and backend.queued and len(known.group.members) > 1:
+            kinds = {type(each).__name__ for each in known.backends}
+            known.pairs_apart = not (handle.bound_device_id or kinds & {*backend.one_communicator})
             module = torch.get_device_module(device.type)
             with tensors.unobserved(), module.stream(module.Stream(priority=-1)):
                 known.backends.append(world.first_call(handle, torch.zeros(1, device=device)))
@@ -134,7 +141,8 @@ class Groups:
 
     def connect(self, epoch: int) -> None:
         self.epoch, self.inits = epoch, 0
-        with _dozing() if self.spec["backend"] == "gloo" else contextlib.nullcontext():
+        dozing = _dozing() if self.spec["backend"] == "gloo" else contextlib.nullcontext()
+        with dozing, _local_rank(torch.device(self.spec["device"]).index):
             # With a `device_id`, every rank would have a native part in each later new_group.
             dist.init_process_group(
                 self.spec["backend"],
@@ -177,6 +185,13 @@ def _abort(known: Known) -> None:
     with known.entered, contextlib.suppress(RuntimeError):
         if known.actual:
             known.actual.abort()
+
+
+def _local_rank(index: int | None) -> AbstractContextManager[object]:
+    """torch's rewritten NCCL backend takes LOCAL_RANK for a group's device, not the current one."""
+    if index is None:
+        return contextlib.nullcontext()
+    return mock.patch.dict(os.environ, LOCAL_RANK=str(index))
 
 
 @contextlib.contextmanager

@@ -63,8 +63,7 @@ class Streams(Observer):
             self.entries.pop(oldest.call, None)
         call = flight.call
         self.count += 1
-        # Outside a batch, each pair of ranks has a communicator of its own for messages.
-        communicator = call.group, None if flight.batch else call.peer
+        communicator = call.group, flight.pair
         written = {tensors.storage_address(tensor) for tensor in flight.outputs}
         kernel = flight.batch or self.count
         entry = Entry(call, self.count, communicator, kernel, flight.notes["start"], written)

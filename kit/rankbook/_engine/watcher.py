@@ -178,7 +178,9 @@ class Watcher:
             if (batch := self.on_stream.batch(request.group)) is not None:
                 flight.batch = batch[0].flight.batch if batch else object()
         if call.op in ("send", "recv"):
-            tag = request.get("tag") if backend.tags else BATCHED if flight.batch else 0
+            tag = request.get("tag") if backend.tags else 0
+            if known.pairs_apart and backend.queued:
+                tag, flight.pair = (BATCHED, None) if flight.batch else (0, call.peer)
             src, dst = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
             channel = Channel(call.group, src, dst, tag)
             # While a receive from any source is open, nobody knows which message is next.

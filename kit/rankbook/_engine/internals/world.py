@@ -62,6 +62,9 @@ def on_creation(
             if isinstance(result[0], dist.ProcessGroup):
                 made.append(result[0])
                 _list_members(result[0], group)
+                if group.name == DEFAULT and not given.get("device_id"):
+                    # The rewritten NCCL backend binds it unasked, and later groups would be split.
+                    result[0].bound_device_id = None
         return result
 
     group_class: Any = dist.ProcessGroup
