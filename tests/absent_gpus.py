@@ -7,7 +7,7 @@ Its NCCL is gloo behind two of NCCL's demands: no two ranks may have both host a
 ABSENT_GPUS = """
 import os, types
 import torch, torch.distributed as dist
-import rankbook._engine.check.rank
+import rankbook._features.healthcheck.on_rank
 
 chosen, plain_module, plain_join = [], torch.get_device_module, dist.init_process_group
 gpus = types.SimpleNamespace(
@@ -21,7 +21,7 @@ torch.get_device_module = lambda kind=None: gpus if kind == "cuda" else plain_mo
 torch.accelerator.device_count = gpus.device_count
 torch.accelerator.set_device_index = gpus.set_device
 on_cpu = {"device": lambda name: torch.device(name.replace("cuda", "cpu"))}
-rankbook._engine.check.rank.torch = types.SimpleNamespace(**vars(torch) | on_cpu)
+rankbook._features.healthcheck.on_rank.torch = types.SimpleNamespace(**vars(torch) | on_cpu)
 
 def join(backend, device_id=None, **options):
     plain_join("gloo", **options)

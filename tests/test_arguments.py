@@ -2,11 +2,11 @@ import pytest
 from IPython.core.error import UsageError
 
 import rankbook
-from rankbook._arguments import targets
 from rankbook._cluster import limits
-from rankbook._devices import Machine, choose
-from rankbook._notebook.flags import parse
-from rankbook._text import ranks_label
+from rankbook._cluster.arguments import targets
+from rankbook._core.devices import Machine, choose
+from rankbook._core.flags import parse
+from rankbook._core.text import ranks_label
 
 CPU = Machine({"cuda": 0}, ["gloo"])
 

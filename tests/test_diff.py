@@ -1,6 +1,6 @@
 import pytest
 
-from rankbook._figures.diff import diff_figure
+from rankbook._features.diff.figure import diff_figure
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def lab(labs):
 def compare(lab):
     def compare(code, expression="x"):
         lab.run(code)
-        return lab._call("compare:compare", expression)
+        return lab._session.call("compare:compare", expression)
 
     return compare
 

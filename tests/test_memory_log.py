@@ -1,6 +1,6 @@
 import pytest
 
-from rankbook._memory_log import log_memory, read_memory_log
+from rankbook._features.memory.log import log_memory, read_memory_log
 
 MIB = 2**20
 

@@ -8,8 +8,8 @@ import pytest
 import stand_ins
 from nbclient import NotebookClient
 
-from rankbook._figures.static import NO_PICTURE, add_pictures
-from rankbook._figures.theme import PLOTLY_MIME, figure
+from rankbook._plot.static import NO_PICTURE, add_pictures
+from rankbook._plot.theme import PLOTLY_MIME, figure
 
 LESSONS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 # What belongs to the machine that ran a lesson: a path, a pid, a memory or network address.

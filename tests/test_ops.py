@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankbook._figures.collective import collective_figure
-from rankbook._figures.sheet import UNKNOWN
-from rankbook._notebook.explorer.choice import DTYPES, INEXACT
-from rankbook._ops import OPS, Given, find_op
+from rankbook._core.ops import OPS, Given, find_op
+from rankbook._features.explorer.choice import DTYPES, INEXACT
+from rankbook._features.show.collective import collective_figure
+from rankbook._plot.sheet import UNKNOWN
 
 COMBINE = {
     "SUM": operator.add,

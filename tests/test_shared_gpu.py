@@ -10,12 +10,12 @@ from absent_gpus import ABSENT_GPUS
 
 import rankbook
 from rankbook._cli import main
-from rankbook._cli.replay.program import read
 from rankbook._cluster.placement import Placement
-from rankbook._devices import Machine, choose
-from rankbook._notebook.explorer.choice import Choice
-from rankbook._notebook.explorer.run import run
-from rankbook._report.write import write_report
+from rankbook._core.devices import Machine, choose
+from rankbook._features.explorer.choice import Choice
+from rankbook._features.explorer.run import run
+from rankbook._features.report.replay.program import read
+from rankbook._features.report.write import write_report
 
 ONE, TWO = (Machine({"cuda": count}, ["gloo", "nccl"]) for count in (1, 2))
 
@@ -23,7 +23,7 @@ ONE, TWO = (Machine({"cuda": count}, ["gloo", "nccl"]) for count in (1, 2))
 @pytest.fixture
 def place(labs):
     def place(machine, **asked):
-        return Placement(replace(labs(2)._settings, device=None, **asked), machine)
+        return Placement(replace(labs(2)._session.settings, device=None, **asked), machine)
 
     return place
 
@@ -56,7 +56,9 @@ def test_another_machine_must_have_the_devices_that_were_planned(place):
 
 def test_the_sweep_and_the_explorer_say_that_timings_mean_nothing(labs, monkeypatch):
     lab = labs(2)
-    monkeypatch.setattr(lab._cluster, "plan", lab._cluster.plan._replace(shared=True))
+    monkeypatch.setattr(
+        lab._session.cluster, "plan", lab._session.cluster.plan._replace(shared=True)
+    )
     sweep = lab.sweep(sizes="1K", warmup=1, repeats=1)
     for text in (repr(sweep), sweep.figure().to_json(), run(lab, Choice(ranks=2)).verdict):
         assert "timings mean nothing" in text
@@ -71,7 +73,9 @@ def test_a_report_s_script_and_start_cell_share_the_gpu_again(tmp_path, monkeypa
     monkeypatch.setenv("GPUS", "1")
     monkeypatch.setenv("NCCL_HOSTID", "inherited")
     plan = choose(2, "nccl", None, ONE)
-    account = write_report(lab._history, lab._settings, plan, lab._call, tmp_path, verify=True)
+    account = write_report(
+        lab._history, lab._session.settings, plan, lab._session.call, tmp_path, verify=True
+    )
     assert "bug.py exited with code 0" in account
     assert "Ranks shared a device" in account
     assert "network: Socket" in (tmp_path / "bug.md").read_text()

@@ -15,8 +15,8 @@ from nbclient import NotebookClient
 from nbformat import NotebookNode
 from nbformat.v4 import new_output
 
-from rankbook._figures.static import add_pictures
-from rankbook._figures.theme import PLOTLY_MIME
+from rankbook._plot.static import add_pictures
+from rankbook._plot.theme import PLOTLY_MIME
 
 LESSONS = Path(__file__).resolve().parents[1] / "notebooks"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from rankbook._core.records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
 from rankbook._lab import Lab
 from rankbook._notebook.start import start
-from rankbook._records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
 
 if TYPE_CHECKING:
-    from rankbook._memory_log import log_memory, read_memory_log
-    from rankbook._notebook.exercise.check import check_exercise
-    from rankbook._notebook.explorer.explore import explore
-    from rankbook._sweep.result import Sweep
+    from rankbook._features.exercises.check import check_exercise
+    from rankbook._features.memory.log import log_memory, read_memory_log
+    from rankbook._features.sweep.result import Sweep
+    from rankbook._notebook.explore import explore
 
 __all__ = [
     "Call",

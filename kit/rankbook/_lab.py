@@ -9,17 +9,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rankbook import _arguments, _wire
-from rankbook._output import CellView
-from rankbook._protocol import CELL_PREFIX, Cell
-from rankbook._records import CellResult
-from rankbook._session import Ranks, Session
-from rankbook._text import plural, ranks_label
+from rankbook._cluster.cell_view import CellView
+from rankbook._cluster.session import Ranks, Session
+from rankbook._core import wire
+from rankbook._core.protocol import CELL_PREFIX, Cell
+from rankbook._core.records import CellResult
+from rankbook._core.text import plural, ranks_label
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-    from rankbook._sweep.result import Sweep
+    from rankbook._features.sweep.result import Sweep
 
 _current: Lab | None = None
 # Numbered across labs, since they share `linecache`.
@@ -66,7 +66,7 @@ class Lab(Session):
         launcher: Any = None,
     ) -> None:
         arguments = ranks, backend, device, seed, env, watch, ignore, preload
-        super().__init__(_arguments.settings(*arguments, machines, address, launcher))
+        super().__init__(arguments.settings(*arguments, machines, address, launcher))
 
     @property
     def seed(self) -> int:
@@ -94,7 +94,7 @@ class Lab(Session):
         values = self._call("values:pull", _expression(name))
         if missing := [rank for rank, value in enumerate(values) if value is None]:
             raise KeyError(_Text(f"`{name}` is not defined on {ranks_label(missing)}."))
-        return [_wire.loads(value) for value in values]
+        return [wire.loads(value) for value in values]
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Send a value to every rank. Tensors land on the rank's device."""
@@ -102,7 +102,7 @@ class Lab(Session):
         if not name.isidentifier() or keyword.iskeyword(name):
             raise ValueError(f"{name!r} cannot be the name of a variable.")
         try:
-            data = _wire.dumps(value)
+            data = wire.dumps(value)
         except Exception as error:
             raise TypeError(
                 f"`{name}` cannot be sent to the ranks: {error}. Make it in a %%px cell instead."
@@ -112,8 +112,8 @@ class Lab(Session):
 
     def show(self, name: str | None = None) -> Figure:
         """A tensor, mesh or list of numbers across the ranks, or else the last `--show` cell."""
-        from rankbook._figures.collective import collective_figure
-        from rankbook._figures.shards import value_figure
+        from rankbook._features.show.collective import collective_figure
+        from rankbook._features.show.shards import value_figure
 
         if name is None:
             missing = 'No cell has run with --show yet. For a tensor, use lab.show("x").'
@@ -125,7 +125,7 @@ class Lab(Session):
 
     def steps(self, name: str | None = None) -> Figure:
         """The sends and receives of the last `--show` cell, step by step, on the buffer `name`."""
-        from rankbook._figures.steps import steps_figure
+        from rankbook._features.show.steps import steps_figure
 
         return steps_figure(
             self._result(self._last_shown, "No cell has run with --show yet."), name
@@ -133,13 +133,13 @@ class Lab(Session):
 
     def diff(self, name: str) -> Figure:
         """Where a tensor, module, state dict or plain value differs between the ranks."""
-        from rankbook._figures.diff import diff_figure
+        from rankbook._features.diff.figure import diff_figure
 
         return diff_figure(name, self._call("compare:compare", _expression(name)))
 
     def memory(self) -> Figure:
         """The memory curves of the last cell."""
-        from rankbook._figures.memory import memory_figure
+        from rankbook._features.memory.figure import memory_figure
 
         result = self._result(self._last, "No cell has run yet.")
         if not result.memory:
@@ -148,8 +148,8 @@ class Lab(Session):
 
     def timeline(self, *, trace: str | Path | None = None) -> Figure:
         """The calls of the last cell on one clock. `trace` also writes them as a Chrome trace."""
-        from rankbook._figures.timeline import timeline_figure
-        from rankbook._figures.trace import chrome_trace
+        from rankbook._features.timeline.figure import timeline_figure
+        from rankbook._features.timeline.trace import chrome_trace
 
         result = self._result(self._last, "No cell has run yet.")
         if trace is not None:
@@ -179,7 +179,7 @@ class Lab(Session):
             repeats: Timed samples at each size.
             label: Names these curves in a figure that they share with others.
         """
-        from rankbook._sweep.run import sweep
+        from rankbook._features.sweep.run import sweep
 
         return sweep(self, op, sizes, dtype, using, warmup, repeats, label)
 
@@ -211,7 +211,7 @@ class Lab(Session):
         `include` names local modules to carry along. `verify` runs the script under torchrun.
         Returns an account of what was written, scrubbed and left out.
         """
-        from rankbook._report.write import write_report
+        from rankbook._features.report.write import write_report
 
         return _Text(
             write_report(
@@ -229,7 +229,7 @@ class Lab(Session):
         )
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        from rankbook._figures.roster import roster
+        from rankbook._plot.roster import roster
 
         if self._cluster.lost:
             return {}

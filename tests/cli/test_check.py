@@ -12,11 +12,11 @@ import pytest
 from absent_gpus import ABSENT_GPUS
 from helpers import alive, eventually
 
-from rankbook._engine.check import meeting
-from rankbook._engine.check.faults import fault
-from rankbook._engine.check.spec import CheckError, Spec
-from rankbook._engine.check.steps import State, Step, partner
-from rankbook._ops import OPS
+from rankbook._core.ops import OPS
+from rankbook._features.healthcheck import rendezvous
+from rankbook._features.healthcheck.faults import fault
+from rankbook._features.healthcheck.spec import CheckError, Spec
+from rankbook._features.healthcheck.steps import State, Step, partner
 
 STAGES = ["devices", "rendezvous", "barrier", "machine groups", "ops", "pairs", "random"]
 # For checks that must not run out of time on a busy machine, and for those that must.
@@ -24,7 +24,7 @@ PATIENT, BRIEF = "--timeout=120", "--timeout=6"
 # Run at the start of the process that the ranks are forked from.
 SABOTAGE = """
 import os, signal, sys, time
-if "rankbook._engine.check" in sys.orig_argv:
+if "rankbook._features.healthcheck" in sys.orig_argv:
     import torch, torch.distributed as dist
     def before(name, action):
         plain = getattr(dist, name)
@@ -282,12 +282,12 @@ def card(machine, **changes):
 def test_cards_that_do_not_fit(cards, words):
     spec = Spec(**card(0), address="::1", host="localhost")
     with pytest.raises(CheckError, match=words):
-        meeting.agree(cards, spec)
+        rendezvous.agree(cards, spec)
 
 
 def test_versions_that_differ_are_named():
     cards = [card(n, versions={"Python": "3.11", "torch": f"2.1{n}"}) for n in range(2)]
-    assert meeting.differences(cards) == [
+    assert rendezvous.differences(cards) == [
         "The versions of torch differ: machine 0 has 2.10, machine 1 has 2.11."
     ]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rankbook._cli import main
-from rankbook._cli.replay.program import Step, read
+from rankbook._features.report.replay.program import Step, read
 
 # Every later release must replay this file as it is. As an .ipynb, ruff would reformat it.
 FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"

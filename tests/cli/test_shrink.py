@@ -4,8 +4,8 @@ import pytest
 
 import rankbook
 from rankbook._cli import main
-from rankbook._cli.replay.program import Step, read
-from rankbook._cli.shrink import cuts
+from rankbook._features.report.replay.program import Step, read
+from rankbook._features.report.shrink import cuts
 
 FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
 

@@ -7,7 +7,7 @@ import stand_ins
 from helpers import assert_healthy, fails, passes, run
 from test_never_stuck import HANGS, MISMATCHES, TRAIN
 
-from rankbook._ops import OPS
+from rankbook._core.ops import OPS
 
 STAND_INS = ("queued", "uncuttable")
 each_stand_in = pytest.mark.parametrize("mode", STAND_INS)
@@ -254,8 +254,8 @@ def test_values_after_an_aborted_call_are_named_as_suspect(labs):
 @pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize("name", OPS)
 def test_every_op_is_right_and_shown(labs, mode, name, async_op):
-    from rankbook._notebook.explorer.choice import Choice
-    from rankbook._notebook.explorer.run import run as explore
+    from rankbook._features.explorer.choice import Choice
+    from rankbook._features.explorer.run import run as explore
 
     choice = Choice(name, 3, (3, 6), dim=1, root=1, async_op=async_op)
     outcome = explore(labs(3, mode), choice)

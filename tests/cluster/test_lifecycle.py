@@ -15,7 +15,7 @@ from rankbook._cluster import limits
 
 
 def processes(lab):
-    helper = psutil.Process(lab._cluster.helper._process.pid)
+    helper = psutil.Process(lab._session.cluster.forkserver._process.pid)
     return [helper, *helper.children(recursive=True)]
 
 
@@ -40,7 +40,7 @@ def test_only_loopback_is_listened_on_and_files_are_private(labs):
         if connection.status == psutil.CONN_LISTEN
     ]
     assert set(listening) == {"127.0.0.1"}
-    assert lab._cluster.helper.folder.stat().st_mode & 0o077 == 0
+    assert lab._session.cluster.forkserver.folder.stat().st_mode & 0o077 == 0
 
 
 def test_the_client_is_a_real_one_whose_ids_are_ranks(labs):
@@ -76,12 +76,12 @@ def test_one_lab_from_start_to_stop(monkeypatch):
         passes(lab, draw)
         assert lab["x"] == drawn
 
-        os.kill(lab._cluster.pids["controller"], signal.SIGKILL)
+        os.kill(lab._session.cluster.pids["controller"], signal.SIGKILL)
         with pytest.raises(RuntimeError, match="controller"):
             lab.run("1")
         lab.restart()
         passes(lab, "import subprocess; child = subprocess.Popen(['sleep', '600'])")
-        ours, folder = processes(lab), lab._cluster.helper.folder
+        ours, folder = processes(lab), lab._session.cluster.forkserver.folder
     eventually(lambda: not alive(ours))
     assert not folder.exists()
     with pytest.raises(RuntimeError, match="stopped"):
@@ -156,7 +156,7 @@ def test_nothing_outlives_the_kernel(ending, tmp_path):
     kernel = Kernel(tmp_path)
     try:
         kernel.ok("import rankbook; lab = rankbook.start(2)")
-        folder = Path(kernel.ok("print(lab._cluster.helper.folder)").strip())
+        folder = Path(kernel.ok("print(lab._session.cluster.helper.folder)").strip())
         kernel.ok("%px --noblock dist.recv(torch.ones(1))")
         ours = kernel.process.children(recursive=True)
         assert len(ours) >= 5

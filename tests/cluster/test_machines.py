@@ -16,8 +16,8 @@ from helpers import Kernel, alive, assert_healthy, eventually
 from ipyparallel.cluster.launcher import SlurmEngineSetLauncher
 
 import rankbook
-from rankbook._cluster import door
-from rankbook._protocol import Settings
+from rankbook._cluster import join_server
+from rankbook._core.protocol import Settings
 
 FIRST, SECOND = "10.213.0.1", "10.213.0.2"
 ALL_REDUCE = "%px x = torch.tensor(rank + 1); dist.all_reduce(x); x.item()"
@@ -76,7 +76,7 @@ def join(hosts, tmp_path):
     (tmp_path / "skew" / "sitecustomize.py").write_text(SKEW)
 
     def run(key, address):
-        env = os.environ | {door.KEY_VARIABLE: key, "PYTHONPATH": str(tmp_path / "skew")}
+        env = os.environ | {join_server.KEY_VARIABLE: key, "PYTHONPATH": str(tmp_path / "skew")}
         command = [*hosts[1], sys.executable, "-m", "rankbook", "join", address]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         started.append(subprocess.Popen(command, env=env, text=True, **pipes))
@@ -156,7 +156,7 @@ def test_ranks_that_cannot_reach_the_notebook_exit(hosts, kernel, join):
     theirs = psutil.Process(guest.pid).children(recursive=True)
     subprocess.run([*hosts[0], "ip", "link", "set", "wire", "down"], check=True)
     try:
-        guest.wait(3 * door.GRACE)
+        guest.wait(3 * join_server.GRACE)
     finally:
         subprocess.run([*hosts[0], "ip", "link", "set", "wire", "up"], check=True)
     eventually(lambda: not alive(theirs))
@@ -205,12 +205,14 @@ def test_an_ssh_launcher(kernel, ssh_options, tmp_path):
     ("part", "answer"), [("torch", "number"), ("rankbook", "refused"), ("Python", "refused")]
 )
 def test_differing_versions_are_named(part, answer, monkeypatch):
-    entrance = door.Door("127.0.0.1", Settings(2, None, None, 0, {}, True, (), (), machines=2))
+    entrance = join_server.JoinServer(
+        "127.0.0.1", Settings(2, None, None, 0, {}, True, (), (), machines=2)
+    )
     sent = []
     monkeypatch.setattr(entrance, "_send", lambda _, message: sent.append(message))
-    theirs = door.about("lo")
+    theirs = join_server.about("lo")
     theirs["versions"][part] = "0.0"
-    entrance._admit(door.Guest(b"", theirs))
+    entrance._admit(join_server.Guest(b"", theirs))
     entrance.close()
     assert answer in sent[0]
     assert f"has {part} 0.0" in entrance.notes[0]

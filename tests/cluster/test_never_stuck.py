@@ -248,7 +248,7 @@ def test_a_second_interrupt_replaces_a_rank_that_ignores_the_first(labs):
     def press_twice():
         eventually(lambda: "no answer" in lab.stacks())
         _thread.interrupt_main()
-        eventually(lambda: lab._supervisor.ledger.partial)
+        eventually(lambda: lab._session.supervisor.ledger.partial)
         _thread.interrupt_main()
 
     thread = threading.Thread(target=press_twice)

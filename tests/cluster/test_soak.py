@@ -29,7 +29,7 @@ if rank < 3:
 
 
 def usage(lab):
-    pids = [pid for name, pid in lab._cluster.pids.items() if not name.startswith("rank3")]
+    pids = [pid for name, pid in lab._session.cluster.pids.items() if not name.startswith("rank3")]
     processes = [psutil.Process(), *map(psutil.Process, pids)]
     return [(p.num_threads(), p.num_fds(), p.memory_full_info().uss / 2**20) for p in processes]
 

@@ -13,7 +13,7 @@ import pytest
 from helpers import Kernel, assert_healthy, run
 
 import rankbook
-from rankbook._cluster import cluster, door, requirements
+from rankbook._cluster import cluster, join_server, requirements
 from rankbook._cluster.cluster import ClusterError
 
 ROOT = Path(__file__).parents[2]
@@ -252,7 +252,7 @@ class Launcher:
         self.environment = {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
 
     def start(self, _):
-        assert door.KEY_VARIABLE in self.environment
+        assert join_server.KEY_VARIABLE in self.environment
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self.process = subprocess.Popen(self.engine_cmd, env=os.environ | self.environment, **pipes)
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from rankbook._diagnose.leak import find_leaks
-from rankbook._records import LiveTensor, MemorySample
+from rankbook._core.records import LiveTensor, MemorySample
+from rankbook._features.warnings.leak import find_leaks
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 from helpers import assert_healthy, passes
 
-from rankbook._output import CellView
-from rankbook._scripts import script_cell
+from rankbook._cluster.cell_view import CellView
+from rankbook._cluster.scripts import script_cell
 
 
 @pytest.fixture
@@ -17,7 +17,9 @@ def pxrun(labs, tmp_path, monkeypatch):
         for name, source in files.items():
             (tmp_path / f"{name}.py").write_text(textwrap.dedent(source).lstrip("\n"))
         lab = labs(2)
-        return lab._collect(lab._send(script_cell(line), None), CellView(), check=False)
+        return lab._session.collect(
+            lab._session.send(script_cell(line), None), CellView(), check=False
+        )
 
     return run
 

@@ -15,17 +15,18 @@ import types
 import pytest
 import torch
 
-from rankbook._devices import BACKENDS, DEVICE_TYPES, Machine, choose
-from rankbook._diagnose import waiting
-from rankbook._engine import clock, services
-from rankbook._engine.flight import Flight, Stopped
-from rankbook._engine.memory import Sampler
-from rankbook._engine.streams import Streams
-from rankbook._engine.timing import DeviceClock
-from rankbook._engine.tracker import Tracker
-from rankbook._engine.waits import Waits
-from rankbook._protocol import State
-from rankbook._records import Call, Channel, Slot
+from rankbook._core.devices import BACKENDS, DEVICE_TYPES, Machine, choose
+from rankbook._core.protocol import State
+from rankbook._core.records import Call, Channel, Slot
+from rankbook._diagnose import deadlock
+from rankbook._features.memory.on_rank.sampler import Sampler
+from rankbook._features.memory.on_rank.tracker import Tracker
+from rankbook._rank import clock
+from rankbook._rank.launch import services
+from rankbook._rank.recovery.waits import Waits
+from rankbook._rank.watch.device_clock import DeviceClock
+from rankbook._rank.watch.pending_call import PendingCall, Stopped
+from rankbook._rank.watch.streams import Streams
 
 ACCELERATORS = [name for name in DEVICE_TYPES if name != "cpu"]
 
@@ -137,10 +138,12 @@ def test_memory_comes_from_the_allocator(device):
 def queue(device, *observers):
     call = Call(0, 1, "all_reduce", "default", (0, 1), device=f"{device.type}:0")
     call._slot = Slot(Channel("default"), 0)
-    flight = Flight(call, [], [], BACKENDS[DEVICE_TYPES[device.type].backends[0]], on_device=True)
+    pending = PendingCall(
+        call, [], [], BACKENDS[DEVICE_TYPES[device.type].backends[0]], on_device=True
+    )
     for stage in ("starting", "issued", "ended", "released"):
         for observer in observers:
-            getattr(observer, stage)(flight)
+            getattr(observer, stage)(pending)
     return call
 
 
@@ -162,8 +165,8 @@ def test_a_queued_call_that_a_peer_skipped_is_a_hang_and_can_be_left(device):
     assert streams.position(()) == ([call], [behind])
     channel = call._slot.channel
     states = {0: State(1, maybe=[call], counts={channel: 1})}
-    assert waiting.stuck(states | {1: State(counts={channel: 0})}, {0, 1}, ()) == {0: call}
-    assert waiting.stuck(states | {1: State(counts={channel: 1})}, {0, 1}, ()) == {}
+    assert deadlock.stuck(states | {1: State(counts={channel: 0})}, {0, 1}, ()) == {0: call}
+    assert deadlock.stuck(states | {1: State(counts={channel: 1})}, {0, 1}, ()) == {}
 
     waits = Waits(threading.Event())
     waits.stopping.set()

@@ -7,12 +7,12 @@ import re
 import numpy as np
 import pytest
 
-from rankbook._figures.collective import collective_figure
-from rankbook._figures.layout import CHARACTER, WIDTH
-from rankbook._figures.numbers import short_number
-from rankbook._figures.sheet import COMBINED, NONFINITE, UNKNOWN
-from rankbook._figures.theme import rank_colour, tint
-from rankbook._records import Call, Channel, Slot, Snapshot
+from rankbook._core.records import Call, Channel, Slot, Snapshot
+from rankbook._features.show.collective import collective_figure
+from rankbook._plot.layout import CHARACTER, WIDTH
+from rankbook._plot.numbers import short_number
+from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN
+from rankbook._plot.theme import rank_colour, tint
 
 
 def snapshot(values):

@@ -1,7 +1,7 @@
 import pytest
 
-from rankbook._figures.grid import call_grid
-from rankbook._records import Call, CellResult, Channel, Slot
+from rankbook._core.records import Call, CellResult, Channel, Slot
+from rankbook._plot.call_grid import call_grid
 
 
 def failed(ending):

@@ -2,8 +2,8 @@ import linecache
 
 import pytest
 
-from rankbook._figures.memory import memory_figure
-from rankbook._records import CellResult, LiveTensor, MemorySample
+from rankbook._core.records import CellResult, LiveTensor, MemorySample
+from rankbook._features.memory.figure import memory_figure
 
 MIB = 2**20
 CELL = "<px cell of the memory figure>"

@@ -7,11 +7,11 @@ import pytest
 from helpers import passes
 
 from rankbook import CellError
-from rankbook._figures.layout import WIDTH
-from rankbook._figures.shards import value_figure
-from rankbook._figures.sheet import NONFINITE
-from rankbook._figures.theme import rank_colour, tint
-from rankbook._records import Snapshot
+from rankbook._core.records import Snapshot
+from rankbook._features.show.shards import value_figure
+from rankbook._plot.layout import WIDTH
+from rankbook._plot.sheet import NONFINITE
+from rankbook._plot.theme import rank_colour, tint
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
 import pytest
 from helpers import passes, run
 
-from rankbook._figures.collective import collective_figure
-from rankbook._figures.sheet import UNKNOWN
-from rankbook._figures.steps import steps_figure
-from rankbook._figures.steps_schedule import schedule
+from rankbook._features.show.collective import collective_figure
+from rankbook._features.show.steps import steps_figure
+from rankbook._features.show.steps_schedule import schedule
+from rankbook._plot.sheet import UNKNOWN
 
 DIGITS = "from rankbook.algorithms import *\nx = torch.full((4,), 10.0**rank, device=device)\n"
 NEIGHBOURS = "right, left = (rank + 1) % world_size, (rank - 1) % world_size\n"

@@ -2,9 +2,9 @@ import math
 
 import numpy as np
 
-from rankbook._figures.tensor import curves_figure, tensor_figure
-from rankbook._figures.theme import rank_colour
-from rankbook._records import Snapshot
+from rankbook._core.records import Snapshot
+from rankbook._features.show.tensor import curves_figure, tensor_figure
+from rankbook._plot.theme import rank_colour
 
 
 def snapshot(values, shape=None):

@@ -3,10 +3,10 @@ from collections import defaultdict
 
 import pytest
 
-from rankbook._diagnose.timing import find_straggler, spans
-from rankbook._figures.timeline import CALLS_DRAWN, timeline_figure
-from rankbook._figures.trace import chrome_trace
-from rankbook._records import Call, CellResult, Channel, Slot
+from rankbook._core.records import Call, CellResult, Channel, Slot
+from rankbook._features.timeline.figure import CALLS_DRAWN, timeline_figure
+from rankbook._features.timeline.stragglers import find_straggler, spans
+from rankbook._features.timeline.trace import chrome_trace
 
 
 def cell(*meetings):

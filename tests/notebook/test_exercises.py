@@ -8,8 +8,8 @@ import torch.distributed as dist
 from helpers import assert_healthy, passes
 
 import rankbook
-from rankbook._engine.exercise.compare import compare
-from rankbook._engine.exercise.course import EXERCISES
+from rankbook._features.exercises.on_rank.compare import compare
+from rankbook._features.exercises.on_rank.course import EXERCISES
 from rankbook.algorithms import solutions
 
 SUM = {

@@ -2,12 +2,11 @@ import pytest
 import torch
 
 import rankbook
-from rankbook._devices import Option
-from rankbook._figures.theme import PLOTLY_MIME
-from rankbook._lab import current
-from rankbook._notebook.explorer import labs
-from rankbook._notebook.explorer.check import compare
-from rankbook._notebook.explorer.choice import (
+from rankbook._core.devices import Option
+from rankbook._core.ops import OPS
+from rankbook._features.explorer import sessions
+from rankbook._features.explorer.check import compare
+from rankbook._features.explorer.choice import (
     ALGORITHMS,
     DTYPES,
     FILLS,
@@ -16,7 +15,8 @@ from rankbook._notebook.explorer.choice import (
     choose,
     parse_shape,
 )
-from rankbook._ops import OPS
+from rankbook._lab import current
+from rankbook._plot.theme import PLOTLY_MIME
 
 
 @pytest.fixture(scope="module")
@@ -242,7 +242,7 @@ def test_the_memory_curve_reaches_the_end_of_the_code(explore):
 
 def test_a_lab_that_was_stopped_for_idling_is_passed_over(own_lab, monkeypatch):
     monkeypatch.setattr(own_lab._cluster, "lost", "The lab was stopped after 20 idle minutes.")
-    assert labs.find(2, Option("cpu", "gloo", None)) is None
+    assert sessions.find(2, Option("cpu", "gloo", None)) is None
 
 
 def test_the_user_s_lab_is_left_alone(explore, own_lab):
@@ -250,8 +250,8 @@ def test_the_user_s_lab_is_left_alone(explore, own_lab):
     explorer = explore(fill="random")
     explorer._controls["ranks"].value = 3
     assert explorer._message == "✓ Equals the expected result on ranks 0–2."
-    assert labs._private.world_size == 3
+    assert sessions._private.world_size == 3
     explorer._controls["ranks"].value = 2
-    assert labs._private is None
+    assert sessions._private is None
     assert current() is own_lab
     own_lab.run("assert x == 'mine' and torch.equal(state, torch.get_rng_state())")

@@ -1,8 +1,8 @@
 import weakref
 
-from rankbook._protocol import Cell
-from rankbook._records import CellResult
-from rankbook._report import history
+from rankbook._core.protocol import Cell
+from rankbook._core.records import CellResult
+from rankbook._features.report import history
 
 
 def run(log, text="", **flags):

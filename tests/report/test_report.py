@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 
 import rankbook
 from rankbook._cli import main
-from rankbook._report import markdown
+from rankbook._features.report import markdown
 
 CASES = Path(__file__).parents[1] / "cases" / "faulty"
 CRASH = "import os\nif rank == 1:\n    os.abort()\ndist.barrier()"
@@ -181,7 +181,7 @@ def test_a_report_from_two_machines_makes_its_own_local_group(lab, monkeypatch):
     lab._history.entries.clear()
     lab.run("x = torch.tensor(rank + 1)\ndist.all_reduce(x, group=local_group)\nprint(x)")
     with monkeypatch.context() as patch:
-        patch.setattr(lab, "_settings", dataclasses.replace(lab._settings, machines=2))
+        patch.setattr(lab, "_settings", dataclasses.replace(lab._session.settings, machines=2))
         account = lab.report(verify=True)
     assert "The ranks were on 2 machines" in account
     assert "bug.py exited with code 0" in account

@@ -1,6 +1,6 @@
 import pytest
 
-from rankbook._report.scrub import Scrubber
+from rankbook._features.report.scrub import Scrubber
 
 
 @pytest.fixture(autouse=True)

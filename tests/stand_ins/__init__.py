@@ -20,7 +20,7 @@ from unittest import mock
 
 import pytest
 
-from rankbook._devices import BACKENDS, DEVICE_TYPES
+from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 
 HERE = Path(__file__).parent
 COMPILER = os.environ.get("CXX", "c++")

@@ -10,7 +10,7 @@ import socket
 
 import torch.distributed as dist
 
-from rankbook._engine import sockets
+from rankbook._rank.recovery import sockets
 
 # Descriptors that have been sent and not yet received stay open.
 _in, _out = socket.socketpair(type=socket.SOCK_DGRAM)

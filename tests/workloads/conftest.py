@@ -1,8 +1,8 @@
 import pytest
 
 import rankbook
-from rankbook._output import CellView
-from rankbook._scripts import script_cell
+from rankbook._cluster.cell_view import CellView
+from rankbook._cluster.scripts import script_cell
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,8 @@ def pxrun():
     """Does what `%pxrun` does with a line, on any lab."""
 
     def run(lab, line, **flags):
-        return lab._collect(lab._send(script_cell(line, **flags), None), CellView(), timeout=280)
+        return lab._session.collect(
+            lab._session.send(script_cell(line, **flags), None), CellView(), timeout=280
+        )
 
     return run

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from rankbook._cli.terminal import CannotRunError, say
+from rankbook._core.terminal import CannotRunError, say
 
 COMMANDS = {
     "lab": "Copy the lessons to a folder and open the first one in JupyterLab.",

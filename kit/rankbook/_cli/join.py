@@ -12,21 +12,23 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from rankbook import _network
-from rankbook._cluster import door, requirements
-from rankbook._cluster.helper import Helper
+from rankbook._cluster import join_server, requirements
+from rankbook._cluster.forkserver import ForkServer
+from rankbook._core import network
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("address", help="host:port, as the notebook printed it")
-    parser.epilog = f"The lab's key is read from {door.KEY_VARIABLE}, which ps does not show."
+    parser.epilog = (
+        f"The lab's key is read from {join_server.KEY_VARIABLE}, which ps does not show."
+    )
 
 
 def run(args: Namespace) -> int:
     host, port = _address(args.address)
     key = _key()
     try:
-        about = door.about(_network.interface_towards(host))
+        about = join_server.about(network.interface_towards(host))
     except PackageNotFoundError as error:
         raise SystemExit(requirements.unmet() or str(error)) from None
     except OSError as error:
@@ -35,7 +37,7 @@ def run(args: Namespace) -> int:
     with zmq.Context() as context, context.socket(zmq.DEALER) as lab:
         lab.curve_serverkey = z85.encode(key)
         lab.curve_publickey, lab.curve_secretkey = zmq.curve_keypair()
-        door.keep_alive(lab, door.GRACE)
+        join_server.keep_alive(lab, join_server.GRACE)
         lab.reconnect_ivl, lab.connect_timeout = -1, 10_000
         with lab.get_monitor_socket() as monitor, contextlib.suppress(KeyboardInterrupt):
             lab.connect(f"tcp://{host}:{port}")
@@ -59,14 +61,16 @@ def _address(text: str) -> tuple[str, int]:
 
 def _key() -> bytes:
     """Taken out of the environment, which the ranks inherit."""
-    text = os.environ.pop(door.KEY_VARIABLE, "").strip()
+    text = os.environ.pop(join_server.KEY_VARIABLE, "").strip()
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
-        raise SystemExit(f"Set {door.KEY_VARIABLE} to the 64 characters that the notebook printed.")
+        raise SystemExit(
+            f"Set {join_server.KEY_VARIABLE} to the 64 characters that the notebook printed."
+        )
     return bytes.fromhex(text)
 
 
 def _await_handshake(monitor: Any, address: str) -> None:
-    connected, deadline = False, time.monotonic() + door.GRACE
+    connected, deadline = False, time.monotonic() + join_server.GRACE
     while monitor.poll(max(deadline - time.monotonic(), 0) * 1000):
         event = recv_monitor_message(monitor)["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -92,26 +96,26 @@ def _next_message(lab: Any, monitor: Any, also: int | None = None) -> Any:
 
 
 def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
-    helper = Helper(welcome["preload"], welcome["env"], address=None)
+    forkserver = ForkServer(welcome["preload"], welcome["env"], address=None)
     probed = False
     try:
         if problem := requirements.unmet():
             _give_up(lab, problem)
-        while (command := _next_message(lab, monitor, helper.descriptor)) is not None:
+        while (command := _next_message(lab, monitor, forkserver.descriptor)) is not None:
             if command:
-                helper.send(command)
-            if not probed and (found := helper.published("probe")):
+                forkserver.send(command)
+            if not probed and (found := forkserver.published("probe")):
                 probed = True
                 lab.send_json({"probe": found})
-            for event in helper.events():
+            for event in forkserver.events():
                 if event["name"].startswith("rank"):
                     lab.send_json(event, zmq.NOBLOCK)
                 elif event.get("code"):
-                    _give_up(lab, helper.log() or f"The {event['name']} process has ended.")
+                    _give_up(lab, forkserver.log() or f"The {event['name']} process has ended.")
     except zmq.Again:  # The connection has just ended.
         pass
     finally:
-        helper.stop()
+        forkserver.stop()
 
 
 def _give_up(lab: Any, reason: str) -> NoReturn:

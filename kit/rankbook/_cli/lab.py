@@ -6,7 +6,7 @@ import sysconfig
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from rankbook._text import plural
+from rankbook._core.text import plural
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _IN_WHEEL = _PACKAGE / "_lessons"

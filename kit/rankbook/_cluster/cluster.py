@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankbook import _devices, _network
 from rankbook._cluster import limits, requirements
-from rankbook._cluster.helper import Helper, place
+from rankbook._cluster.forkserver import ForkServer, place
 from rankbook._cluster.placement import Placement
-from rankbook._protocol import Death, Frame, Group, Job, Outcome, Settings, is_users
-from rankbook._records import wrapped
-from rankbook._text import plural
+from rankbook._core import devices, network
+from rankbook._core.protocol import Death, Frame, Group, Job, Outcome, Settings, is_users
+from rankbook._core.records import wrapped
+from rankbook._core.text import plural
 
 if TYPE_CHECKING:
-    from rankbook._cluster.door import Door
+    from rankbook._cluster.join_server import JoinServer
     from rankbook._cluster.link import Link
 
 # A cold start from a network file system can take minutes.
@@ -49,7 +49,7 @@ class Cluster:
         self.watching = settings.watch
         self.lost = ""
         self.tokens = itertools.count(1)
-        self.door: Door | None = None
+        self.join_server: JoinServer | None = None
         self._epochs = itertools.count()
         self._inbox: list[Reply] = []
         self._link: Link | None = None
@@ -57,7 +57,7 @@ class Cluster:
         self._started = False
         self._launching: Collection[int] = ()
         shared = settings.machines > 1
-        self.helper = Helper(settings.preload, settings.env, settings.address, shared)
+        self.forkserver = ForkServer(settings.preload, settings.env, settings.address, shared)
         try:
             self._start(progress)
         except BaseException:
@@ -69,17 +69,17 @@ class Cluster:
         # Checked and imported while the helper is busy with its own imports.
         if problem := requirements.unmet():
             raise ClusterError(problem)
-        from rankbook._cluster.door import Door
+        from rankbook._cluster.join_server import JoinServer
         from rankbook._cluster.link import Link
 
         settings = self.settings
         self.connection, self._engine_connection = self._await_service("controller")
-        self._link = Link(self.connection, self.helper.descriptor)
+        self._link = Link(self.connection, self.forkserver.descriptor)
         if settings.machines > 1:
-            self.door = Door(settings.address, settings)
+            self.join_server = JoinServer(settings.address, settings)
             if settings.launcher:
-                self.door.launch(settings.launcher, str(self.helper.folder))
-        self.machine = _devices.Machine(*self._await_service("probe"))
+                self.join_server.launch(settings.launcher, str(self.forkserver.folder))
+        self.machine = devices.Machine(*self._await_service("probe"))
         self.placement = Placement(settings, self.machine)
         self.plan = self.placement.plan
         self.ranks = tuple(range(len(self.plan.devices)))
@@ -93,39 +93,43 @@ class Cluster:
 
     def vacant(self) -> list[int]:
         """The ranks whose machine is not there."""
-        numbers = self.door.vacant() if self.door else []
+        numbers = self.join_server.vacant() if self.join_server else []
         return [rank for number in numbers for rank in self.placement.ranks_on(number)]
 
     def await_machines(self, progress: Callable[[str], None]) -> None:
         """For as long as it takes: a person or a batch queue is involved."""
-        if self.door is None:
+        if self.join_server is None:
             return
-        while missing := len(self.door.vacant()):
+        while missing := len(self.join_server.vacant()):
             lines = [f"waiting for {plural(missing, 'more machine')}. Run this on each:"]
-            progress("\n".join([*lines, f"  {self.door.command}", *self.door.notes]))
+            progress("\n".join([*lines, f"  {self.join_server.command}", *self.join_server.notes]))
             self._pump(0.1)
-        for guest in self.door.guests.values():
+        for guest in self.join_server.guests.values():
             assert guest.machine
             self.placement.check(guest.about["name"], guest.machine)
 
     def _await_service(self, name: str) -> Any:
         deadline = time.monotonic() + START_TIMEOUT
-        while (value := self.helper.published(name)) is None:
-            select.select([self.helper.descriptor], [], [], 0.005)
+        while (value := self.forkserver.published(name)) is None:
+            select.select([self.forkserver.descriptor], [], [], 0.005)
             self._read_events()
             if time.monotonic() > deadline:
-                raise ClusterError(f"The lab's {name} did not start.\n{self.helper.log()}")
+                raise ClusterError(f"The lab's {name} did not start.\n{self.forkserver.log()}")
         return value
 
     def _read_events(self) -> None:
-        for event in self.helper.events() + (self.door.events() if self.door else []):
+        for event in self.forkserver.events() + (
+            self.join_server.events() if self.join_server else []
+        ):
             name = event["name"]
             if "pid" in event:
                 self.pids[name] = event["pid"]
             elif "vanished" in event:
                 # A person can mend the machine and join again, but a launcher tries only once.
-                if self.door and self.settings.launcher and not self._started:
-                    raise ClusterError("\n".join([f"{name} has left the lab.", *self.door.notes]))
+                if self.join_server and self.settings.launcher and not self._started:
+                    raise ClusterError(
+                        "\n".join([f"{name} has left the lab.", *self.join_server.notes])
+                    )
                 for rank in list(self.engines):
                     if self.placement.machine_of(rank) == event["vanished"]:
                         self._bury(rank, Death(0, [], machine=name), {})
@@ -137,7 +141,7 @@ class Cluster:
             else:
                 what = "has ended" if self._started else "could not start"
                 headline = f"The lab's {name} process {what}{_signalled(event['code'])}."
-                self.lost = f"{headline}\n{self.helper.log()}".strip()
+                self.lost = f"{headline}\n{self.forkserver.log()}".strip()
                 raise ClusterError(self.lost)
 
     def _bury(self, rank: int, death: Death, written: dict[str, str]) -> None:
@@ -155,16 +159,16 @@ class Cluster:
 
     def _command(self, rank: int, command: dict[str, Any]) -> None:
         """To the helper on the rank's machine."""
-        if self.door and (number := self.placement.machine_of(rank)):
-            self.door.send(number, command)
+        if self.join_server and (number := self.placement.machine_of(rank)):
+            self.join_server.send(number, command)
         else:
-            self.helper.send(command)
+            self.forkserver.send(command)
 
     def launch(self, ranks: Collection[int]) -> None:
-        here = {"cores": limits.cores(), "interface": _network.interface_of(self.settings.address)}
+        here = {"cores": limits.cores(), "interface": network.interface_of(self.settings.address)}
         for rank in ranks:
             number = self.placement.machine_of(rank)
-            host = self.door.guests[number].about if self.door and number else here
+            host = self.join_server.guests[number].about if self.join_server and number else here
             name = self.engines[rank] = f"rank{rank}-{next(self.tokens)}"
             spec = self.placement.spec(rank, host, self._store)
             self._command(rank, spec | {"name": name, "connection": self._engine_connection})
@@ -192,10 +196,10 @@ class Cluster:
 
     def set_clocks(self) -> None:
         """Put the other machines' ranks on the notebook's clock, at most once a minute."""
-        if self.door is None or time.time() < self._clocks_set + 60:
+        if self.join_server is None or time.time() < self._clocks_set + 60:
             return
         self._clocks_set = time.time()
-        for number in list(self.door.guests):
+        for number in list(self.join_server.guests):
             ranks, readings = self.placement.ranks_on(number), []
             for _ in range(8):
                 before = time.time()
@@ -260,7 +264,7 @@ class Cluster:
         return answers
 
     def _last_words(self, rank: int, death: Death, written: dict[str, str]) -> str:
-        guest = self.door and self.door.guests.get(self.placement.machine_of(rank))
+        guest = self.join_server and self.join_server.guests.get(self.placement.machine_of(rank))
         where = f" on {guest.about['name']}" if guest else ""
         what = "could not start" if rank in self._launching else "ended unexpectedly"
         why = f": {death.machine} no longer answers" if death.machine else _signalled(death.code)
@@ -270,9 +274,9 @@ class Cluster:
         self.lost = self.lost or "The lab has been stopped."
         if self._link:
             self._link.close()
-        if self.door:
-            self.door.close()
-        self.helper.stop()
+        if self.join_server:
+            self.join_server.close()
+        self.forkserver.stop()
 
 
 def _signalled(code: int) -> str:

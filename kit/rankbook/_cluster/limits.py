@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from rankbook._text import bytes_label
+from rankbook._core.text import bytes_label
 
 MAX_RANKS = 128
 _MIB = 2**20

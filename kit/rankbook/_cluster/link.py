@@ -9,8 +9,8 @@ from typing import Any
 import zmq
 from jupyter_client.session import Session
 
-from rankbook import _wire
-from rankbook._protocol import REQUEST
+from rankbook._core import wire
+from rankbook._core.protocol import REQUEST
 
 
 class Link:
@@ -35,7 +35,7 @@ class Link:
         self.poller.register(also_wake_on, zmq.POLLIN)
 
     def send(self, engines: list[str], name: str, args: tuple[Any, ...], token: int) -> None:
-        data = _wire.frames((name, args))
+        data = wire.frames((name, args))
         for engine in engines:
             content = {"engine": engine, "name": name, "token": token}
             self.session.send(self.control, REQUEST, content, ident=engine.encode(), buffers=data)
@@ -51,7 +51,7 @@ class Link:
                 message = self.session.deserialize(frames, copy=False)
             except (ValueError, TypeError):  # Not signed with the lab's key.
                 continue
-            replies.append((message["content"], _wire.unframe(message["buffers"])))
+            replies.append((message["content"], wire.unframe(message["buffers"])))
         return replies
 
     def unregister(self, engine_id: int) -> None:

@@ -2,25 +2,25 @@
 
 from typing import Any
 
-from rankbook import _devices
-from rankbook._protocol import Group, Settings
+from rankbook._core import devices
+from rankbook._core.protocol import Group, Settings
 
 
 class Placement:
     """Every machine has as many ranks, numbered one after another."""
 
-    def __init__(self, settings: Settings, machine: _devices.Machine) -> None:
+    def __init__(self, settings: Settings, machine: devices.Machine) -> None:
         self.settings = settings
         each = settings.ranks and settings.ranks // settings.machines
-        local = _devices.choose(each, settings.backend, settings.device, machine)
+        local = devices.choose(each, settings.backend, settings.device, machine)
         self.each = len(local.devices)
         self.plan = local._replace(devices=local.devices * settings.machines)
 
-    def check(self, name: str, machine: _devices.Machine) -> None:
+    def check(self, name: str, machine: devices.Machine) -> None:
         """Another machine must have the same devices as the notebook's ranks use."""
         device = ",".join(dict.fromkeys(self.plan.devices))
         try:
-            _devices.choose(self.each, self.plan.backend, device, machine)
+            devices.choose(self.each, self.plan.backend, device, machine)
         except ValueError as error:
             raise ValueError(f"On {name}: {error}") from None
 
@@ -40,7 +40,7 @@ class Placement:
         settings, size = self.settings, len(self.plan.devices)
         number, local_rank = divmod(rank, self.each)
         defaults = {"OMP_NUM_THREADS": str(max(host["cores"] // self.each, 1))}
-        for backend in _devices.BACKENDS.values():
+        for backend in devices.BACKENDS.values():
             defaults |= backend.env
             if backend.interface_variable:
                 defaults[backend.interface_variable] = host["interface"]
@@ -56,7 +56,7 @@ class Placement:
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
         if self.plan.shared:
-            backend = _devices.BACKENDS[self.plan.backend]
+            backend = devices.BACKENDS[self.plan.backend]
             defaults |= backend.sharing
             env |= backend.own_host(rank)
         return {

@@ -5,11 +5,11 @@ import signal
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from rankbook._diagnose import stalls, waiting
+from rankbook._core.protocol import Frame, Raised, State
+from rankbook._core.records import Call, Finding, Kind
+from rankbook._core.text import call_label, ranks_label
+from rankbook._diagnose import deadlock, stalls
 from rankbook._diagnose.scene import Scene, agree, alike, innermost, step_remark
-from rankbook._protocol import Frame, Raised, State
-from rankbook._records import Call, Finding, Kind
-from rankbook._text import call_label, ranks_label
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _SIGNAL_HINTS = {
@@ -84,7 +84,7 @@ def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
         rank: call
         for rank, call in scene.stuck.items()
         if rank not in found and not scene.states[rank].held
-        if waiting.absent(call, scene.states, scene.deaths) & {*causes, *found}
+        if deadlock.absent(call, scene.states, scene.deaths) & {*causes, *found}
     }:
         found |= more
     return found
@@ -146,7 +146,7 @@ def halted(scene: Scene, reason: str) -> Finding:
     """The finding for a cell that the user, or their timeout, stopped."""
     ranks = [rank for rank in scene.sent_to if rank in scene.running] or list(scene.sent_to)
     # The ranks to look at are those that the others were waiting for.
-    ranks = [r for r in ranks if not waiting.blocked_in(scene.states.get(r, State()))] or ranks
+    ranks = [r for r in ranks if not deadlock.blocked_in(scene.states.get(r, State()))] or ranks
     place = innermost(scene.states.get(ranks[0], State()).stack)
     return _finding(Kind.ERROR, scene, ranks, place, [reason, *stacks(scene, scene.sent_to)])
 
@@ -162,7 +162,7 @@ def stacks(scene: Scene, ranks: Collection[int]) -> list[str]:
             return (f"raised {scene.raised[rank].text.splitlines()[0]}",)
         if state is None:
             return ("no answer: in native code that holds the GIL, or not being scheduled",)
-        calls = waiting.unmet(state, scene.states) or state.waits
+        calls = deadlock.unmet(state, scene.states) or state.waits
         what = f"wait{{s}} in {call_label(calls[0])}" if calls else "running"
         threads = [f"a thread is at {scene.line(frame)}" for frame in state.threads]
         return (what if rank in scene.running else "idle", *scene.stack(state.stack), *threads)

@@ -5,9 +5,9 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from rankbook._protocol import Death, Frame, Raised, State
-from rankbook._records import Call
-from rankbook._text import line_label, plural, ranks_label
+from rankbook._core.protocol import Death, Frame, Raised, State
+from rankbook._core.records import Call
+from rankbook._core.text import line_label, plural, ranks_label
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rankbook._diagnose import waiting
+from rankbook._core.records import BATCHED, Call, Finding, Kind
+from rankbook._core.text import call_label, group_label, plural, ranks_label
+from rankbook._diagnose import deadlock
 from rankbook._diagnose.scene import Scene, agree, innermost, odd_ones, step_remark, table
-from rankbook._records import BATCHED, Call, Finding, Kind
-from rankbook._text import call_label, group_label, plural, ranks_label
 
 _SAME_CALLS = "Every rank of a group must make the same calls in the same order."
 _NEW_GROUP = "Every rank must call new_group for every group, in the same order, member or not."
@@ -46,7 +46,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     if len({*labels.values()}) == 1:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
     rows = {rank: (f"call{{s}} {labels[rank]}", scene.line(c)) for rank, c in calls.items()}
-    rows |= {r: _doing(scene, r, held) for r in waiting.parties(held) if r not in calls}
+    rows |= {r: _doing(scene, r, held) for r in deadlock.parties(held) if r not in calls}
     lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
     lines += [*step_remark(call._step for call in calls.values()), advice]
     call = calls[held.rank if held.rank in odd else odd[0]]
@@ -54,7 +54,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     return finding, list(calls.values())
 
 
-def arrived(states: waiting.States, held: Call) -> dict[int, Call]:
+def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
     """Each rank's call in the slot of a held one."""
     found = {rank: state.found.get(held._slot) for rank, state in states.items()}
     return {rank: call for rank, call in found.items() if call} | {held.rank: held}
@@ -91,7 +91,7 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     for own in stuck.values():
         # Only its members wait in new_group, but every rank has to call it.
         everyone = tuple(scene.states) if own._slot.channel.group == "new group" else ()
-        needed |= waiting.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
+        needed |= deadlock.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
     # A needed rank that is still on its way is shown, but is no part of the fault.
     involved = {*stuck, *(rank for rank in needed if rank not in scene.running)}
     idle = involved - {*stuck}
@@ -100,7 +100,7 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     # The call to point at is the nearest to the cause: one that a finished rank left unanswered.
     call = min(
         stuck.values(),
-        key=lambda c: (not waiting.absent(c, scene.states) & idle, c.rank not in odd, c.rank),
+        key=lambda c: (not deadlock.absent(c, scene.states) & idle, c.rank not in odd, c.rank),
     )
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
     lines = [f"Hang at {_position(scene, call)}.", *table(rows)]
@@ -203,8 +203,8 @@ def slow(scene: Scene, now: float, after: float) -> list[str]:
     rows = {}
     late: set[int] = set()
     for rank, state in scene.states.items():
-        for call in waiting.unmet(state, scene.states)[:1]:
-            missing = waiting.absent(call, scene.states)
+        for call in deadlock.unmet(state, scene.states)[:1]:
+            missing = deadlock.absent(call, scene.states)
             if now - call.start > after and missing:
                 what = f"wait{{s}} for {ranks_label(missing)} in {call_label(call)}"
                 rows[rank] = what, scene.line(call)

@@ -5,15 +5,15 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 
-from rankbook import _arguments
-from rankbook._cluster.task import Task
+from rankbook._cluster import arguments
+from rankbook._cluster.cell_view import CellView
+from rankbook._cluster.scripts import script_cell
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.flags import Flags, parse
+from rankbook._core.protocol import Cell
+from rankbook._core.text import ranks_label
 from rankbook._lab import Lab, current, new_cell
 from rankbook._notebook import completion
-from rankbook._notebook.flags import Flags, parse
-from rankbook._output import CellView
-from rankbook._protocol import Cell
-from rankbook._scripts import script_cell
-from rankbook._text import ranks_label
 
 
 @magics_class
@@ -125,7 +125,7 @@ def _as_px(lines: list[str]) -> list[str]:
 
 def _ranks(typed: str | None, lab: Lab) -> tuple[int, ...]:
     try:
-        return _arguments.targets(typed, lab.world_size)
+        return arguments.targets(typed, lab.world_size)
     except ValueError as error:
         raise UsageError(str(error)) from None
 

@@ -1,0 +1,124 @@
+"""The notebook's end of the helper process, which starts and ends every other one."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rankbook._cluster.requirements import pip
+
+# -P keeps a file such as the user's own random.py from shadowing what the helper imports.
+_BOOT = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+    "from rankbook._engine.helper import main; main()"
+)
+
+
+def forks() -> bool:
+    """Forking after torch is loaded is safe on Linux only."""
+    default = "fork" if sys.platform == "linux" else "spawn"
+    return os.environ.get("RANKBOOK_START_METHOD", default).strip().lower() == "fork"
+
+
+def place() -> tuple[str, list[str]]:
+    return os.getcwd(), [str(entry) for entry in sys.path]  # noqa: PTH109
+
+
+class ForkServer:
+    def __init__(
+        self, preload: Sequence[str], env: dict[str, str], address: str | None, shared: bool = False
+    ) -> None:
+        """It serves the controller and the store on `address`, if any; `shared` encrypts."""
+        env = {k: v for k, v in os.environ.items() if not k.startswith("IPP_")} | env
+        # Each rank sets its own share of the cores. Until then, no library starts a pool.
+        settings = {"own_threads": "OMP_NUM_THREADS" not in env, "fork": forks(), "pip": pip()}
+        env.setdefault("OMP_NUM_THREADS", "1")
+        self.folder = Path(tempfile.mkdtemp(prefix="rankbook-"))
+        # Still readable after the helper has removed the folder.
+        self._log = (self.folder / "helper.log").open("a+", errors="replace")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+            env=env,
+            # Jupyter interrupts the kernel's whole process group.
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        self.descriptor = self._process.stdout.fileno()
+        os.set_blocking(self.descriptor, False)
+        self._pending = b""
+        self.stop = weakref.finalize(self, _end, self._process, self.folder, self._log, os.getpid())
+        self.send(
+            {"folder": str(self.folder), "parent": os.getpid(), "path": place()[1]}
+            | {"preload": preload, "address": address, "shared": shared, **settings}
+        )
+
+    def send(self, command: dict[str, Any]) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(command).encode() + b"\n")
+
+    def events(self) -> list[dict[str, Any]]:
+        try:
+            data = os.read(self.descriptor, 1 << 16)
+        except BlockingIOError:
+            return []
+        if not data:
+            return [{"name": "helper", "code": 1}]
+        *lines, self._pending = (self._pending + data).split(b"\n")
+        return [self._with_last_words(json.loads(line)) for line in lines]
+
+    def _with_last_words(self, event: dict[str, Any]) -> dict[str, Any]:
+        if "code" in event and event["name"].startswith("rank"):
+            for part in ("stack", "stdout", "stderr"):
+                event[part] = self._read(f"{event['name']}.{part}")
+            files = list(self.folder.glob(f"{event['name']}.*"))
+            if not files:  # It ended before it had any of its own.
+                event["stderr"] = self.log()
+            for path in files:
+                path.unlink()
+        return event
+
+    def published(self, name: str) -> Any:
+        """What one of the services beside the ranks has said of itself, or None."""
+        path = self.folder / f"{name}.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def _read(self, name: str) -> str:
+        """The end of a file that a rank wrote, less what the rank has marked as read."""
+        bookmark = self.folder / f"{name}-read"
+        start = int(bookmark.read_text() or 0) if bookmark.exists() else 0
+        with contextlib.suppress(OSError), (self.folder / name).open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 50_000, start))
+            return file.read().decode(errors="replace")
+        return ""
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read()[-4000:]
+
+
+def _end(process: "subprocess.Popen[bytes]", folder: Path, log: Any, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    with process, log:
+        # The helper reaps its children on this signal, which leaves no zombies behind.
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+        # If it was killed itself, the others live on in its group.
+        if process.returncode is None or folder.exists():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,64 @@
+"""Reads what follows `%pxrun`, and checks the script once, before any rank sees it."""
+
+import ast
+import re
+import shlex
+import tokenize
+from pathlib import Path
+
+from rankbook._core.protocol import Cell, Script
+from rankbook._core.text import file_label
+
+_USAGE = "Write `%pxrun train.py --lr 0.1`, or `%pxrun script.py:worker` for a spawn-style script."
+_TARGET = re.compile(r"""\s*("[^"]+"|'[^']+'|\S+?)\s*:\s*([^\W\d][\w.]*)(?=[\s(]|$)\s*(.*)""")
+
+
+def script_cell(line: str, *, show: bool = False, memory: bool = False) -> Cell:
+    """Raises ValueError, with one message for the user, if the script cannot be run."""
+    typed, call, rest = "", "", line
+    if (target := _TARGET.fullmatch(line)) and not _path(line.split()[0]).is_file():
+        typed, function, rest = target.groups()
+        call, rest = _split_call(function, rest)
+    try:
+        argv = shlex.split(f"{typed} {rest}")
+    except ValueError as error:
+        raise ValueError(f"The arguments cannot be read: {error}.") from None
+    if not argv:
+        raise ValueError(f"Name a script. {_USAGE}")
+    path = _path(argv[0])
+    if not path.is_file():
+        raise ValueError(f"There is no file {argv[0]} in {Path.cwd()}.")
+    try:
+        with tokenize.open(path) as file:
+            source = file.read()
+        tree = ast.parse(source, str(path))
+        compile(tree, str(path), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        place = f"{file_label(str(path))}, line {error.lineno}"
+        raise ValueError(f"Syntax error in {place}: {error.msg}\n  {error.text or ''}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{argv[0]} cannot be read as Python: {error}") from None
+    name = re.split(r"[.(]", call)[0]
+    if name and not re.search(rf"\b{name}\b|import \*", source):
+        defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+        raise ValueError(
+            f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}."
+        )
+    return Cell(source, str(path), show, memory, script=Script(tuple(argv), call))
+
+
+def _path(typed: str) -> Path:
+    return Path(typed).expanduser().resolve()
+
+
+def _split_call(function: str, rest: str) -> tuple[str, str]:
+    """The call, and the command-line arguments after it."""
+    if not rest.startswith("("):
+        return f"{function}(rank, world_size)", rest
+    for end in (match.end() for match in re.finditer(r"\)", rest)):
+        try:
+            ast.parse(function + rest[:end], mode="eval")
+        except SyntaxError:
+            continue
+        return function + rest[:end], rest[end:]
+    raise ValueError(f"`{function}{rest}` is not a Python call. {_USAGE}")

@@ -1,0 +1,116 @@
+"""Ends a failed cell on every rank."""
+
+import time
+from collections.abc import Callable
+
+from rankbook._cluster.supervise import recovery
+from rankbook._cluster.supervise.ledger import Ledger
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.records import Finding, Kind
+from rankbook._core.text import file_label, ranks_label
+from rankbook._diagnose import deadlock, failures
+from rankbook._diagnose.scene import Scene, agree
+
+# Seconds that a rank may take to stop, when it is blocked in a call or nobody can interrupt.
+GRACE = 5.0
+
+# Shown the task and some lines on its state, whenever there may be news.
+Listener = Callable[[Task, list[str]], None]
+
+
+def fail(
+    ledger: Ledger,
+    culprits: list[Task],
+    scene: Scene,
+    *extra: Finding,
+    remark: str = "",
+    listen: Listener | None = None,
+    grace: float | None = None,
+) -> None:
+    """Name the cause, stop every task, and give the ranks a working group again."""
+    findings, marked = failures.diagnose(scene)
+    findings += extra
+    blocked = {rank for rank, state in scene.states.items() if deadlock.blocked_in(state)}
+    marked = marked or [c for rank in blocked for c in deadlock.blocked_in(scene.states[rank])]
+    abandoned = _stop(ledger, culprits[0], findings, blocked, listen, grace)
+    gone = {*ledger.deaths, *abandoned}
+    outcomes = [outcome for task in ledger.tasks for outcome in task.outcomes.values()]
+    remarks = [remark]
+    if abandoned:
+        remarks.append(f"{ranks_label(abandoned).capitalize()} did not stop in time.")
+    if (
+        gone
+        or blocked
+        or ledger.cut
+        or any(o.broken or o.unfinished or (o.stopped and o.calls) for o in outcomes)
+    ):
+        cut = {rank: ledger.partial.get(rank, []) for rank in blocked}
+        cut |= {rank: names for rank, names in ledger.partial.items() if names}
+        suspects = {
+            rank: [name for name in outcome.suspects if name not in cut.get(rank, ())]
+            for task in ledger.tasks
+            for rank, outcome in task.outcomes.items()
+            if outcome.suspects is not None
+        }
+        remarks.append(recovery.recover(ledger.cluster, gone, cut, suspects))
+    else:
+        ledger.cluster.send(ledger.cluster.ranks, "resume")
+        remarks.append("Your variables are kept.")
+    if findings:
+        findings[-1].message += "\n" + " ".join(filter(None, remarks))
+    for task in [*culprits, *(other for other in ledger.tasks if other not in culprits)]:
+        own = findings
+        if task not in culprits:
+            own = _bystander(task, culprits[0], findings, remarks)
+        ledger.complete(task, own, scene, marked if task in culprits else [])
+    ledger.deaths, ledger.partial = {}, {}
+    ledger.poller.restart()
+
+
+def _stop(
+    ledger: Ledger,
+    task: Task,
+    findings: list[Finding],
+    blocked: set[int],
+    listen: Listener | None,
+    grace: float | None,
+) -> set[int]:
+    """Stop every job. Returns the ranks that had to be killed for that."""
+    ledger.partial, ledger.cut, ledger.stop_token = {}, bool(blocked), next(ledger.cluster.tokens)
+    ledger.cluster.send(ledger.cluster.ranks, "brace")
+    began, sent = time.monotonic(), 0.0
+    while {*ledger.cluster.engines} - {*ledger.partial} and time.monotonic() < began + 0.5:
+        ledger.receive(0.05)
+    freeing = GRACE if ledger.cluster.watching else 0.5
+    while running := ledger.running(ledger.tasks):
+        now = time.monotonic()
+        if now > sent + 0.1:
+            sent = now
+            ledger.cluster.send(ledger.cluster.ranks, "stop", ledger.cut, token=ledger.stop_token)
+        ledger.receive(0.05)
+        waited = now - began
+        # Even after a second interrupt, the ranks that can stop get a moment to.
+        overdue = waited > (1.5 if ledger.interrupts else grace or float("inf"))
+        if overdue or (running <= blocked and waited > freeing):
+            running = ledger.running(ledger.tasks)
+            ledger.cluster.kill(running)
+            return running
+        if listen and waited > 1:
+            text = f"{ranks_label(running)} {{is}} in native code and will stop when it returns."
+            lines = [finding.message for finding in findings[:1]]
+            hint = "Interrupt again to replace it now, without its variables."
+            listen(task, [*lines, agree(text, list(running)).capitalize(), hint])
+    return set()
+
+
+def _bystander(
+    task: Task, culprit: Task, causes: list[Finding], remarks: list[str]
+) -> list[Finding]:
+    """The findings of a task that was under way or queued when another one failed."""
+    outcomes = task.outcomes.values()
+    if len(outcomes) == len(task.ranks) and not any(o.stopped or o.raised for o in outcomes):
+        return []
+    other = file_label(culprit.cell.file) or "another job"
+    text = f"This cell did not run to its end: the ranks were stopped because of {other}."
+    text += "" if causes else " " + " ".join(filter(None, remarks))
+    return [*causes, Finding(Kind.ERROR, task.ranks, task.cell.file, 0, text)]

@@ -1,0 +1,98 @@
+"""What the notebook knows of the ranks and their jobs, kept up from their replies."""
+
+from collections.abc import Collection, Container
+
+from rankbook._cluster.cluster import Cluster
+from rankbook._cluster.supervise.poller import Poller
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.protocol import Death, Frame
+from rankbook._core.records import Call, Finding
+from rankbook._diagnose.scene import Scene
+
+
+class Ledger:
+    def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
+        self.cluster, self.notebook_names = cluster, notebook_names
+        self.poller = Poller(cluster)
+        self.tasks: list[Task] = []
+        self.deaths: dict[int, Death] = {}
+        # The variables that a stop may leave half written, from the ranks that are braced for it.
+        self.partial: dict[int, list[str]] = {}
+        # Some rank has said, during a stop, that its groups are lost.
+        self.cut, self.stop_token = False, 0
+        # Presses of the interrupt button that have not been acted on.
+        self.interrupts = 0
+
+    def receive(self, timeout: float) -> None:
+        for rank, name, token, value in self.cluster.receive(timeout):
+            if name == "submit":
+                for task in self.tasks:
+                    if task.job.id == value.job:
+                        task.end(rank, value)
+            elif name == "poll":
+                self.poller.answer(rank, token, value)
+                for task in self.tasks:
+                    if task.job.id == value.job and rank not in task.outcomes:
+                        task.note(rank, value)
+            elif name == "brace":
+                self.partial[rank] = value
+            elif name == "stop":
+                self.cut = self.cut or (value and token == self.stop_token)
+            elif name == "died":
+                self._mourn(rank, *value)
+
+    def _mourn(self, rank: int, death: Death, written: dict[str, str]) -> None:
+        last = self.poller.last.get(rank)
+        if not death.stack and last and last.stack:
+            stack: list[Frame] = [frame for frame in last.stack if frame.user]
+            death = death._replace(stack=stack, stale=True)
+        self.deaths[rank] = death
+        for task in self.tasks:
+            if rank in task.ranks and rank not in task.outcomes:
+                task.write(rank, [(stream, text) for stream, text in written.items() if text])
+                break
+
+    def running(self, tasks: Collection[Task]) -> set[int]:
+        ranks = {rank for task in tasks for rank in task.ranks if rank not in task.outcomes}
+        return ranks & {*self.cluster.engines}
+
+    def scene(self, task: Task | None, stuck: dict[int, Call] | None = None) -> Scene:
+        raised = {
+            rank: outcome.raised
+            for other in self.tasks
+            for rank, outcome in other.outcomes.items()
+            if outcome.raised
+        }
+        return Scene(
+            task.cell.file if task else "",
+            task.ranks if task else (),
+            {r: s for r, s in self.poller.last.items() if r in self.deaths} | self.poller.states,
+            raised,
+            dict(self.deaths),
+            stuck or {},
+            self.running(self.tasks),
+            self.notebook_names,
+        )
+
+    def complete(self, task: Task, found: list[Finding], scene: Scene, marked: list[Call]) -> None:
+        task.complete(found, self.cluster.settings.ignore)
+        if found:
+            result = task.result
+            for rank in {*task.ranks} - {*task.outcomes}:
+                result.calls += self.poller.last[rank].recent if rank in self.poller.last else []
+            result.calls.sort(key=lambda call: call.rank)
+            cut_off = {rank for rank, raised in scene.raised.items() if raised.transport}
+            result._marked = marked + [c for c in result.calls if c.rank in cut_off and not c.end]
+            result._endings = {rank: _ending(rank, scene) for rank in self.cluster.ranks}
+        if task in self.tasks:
+            self.tasks.remove(task)
+
+
+def _ending(rank: int, scene: Scene) -> str:
+    if rank in scene.deaths:
+        return "died"
+    if rank in scene.raised:
+        return "cut off" if scene.raised[rank].transport and scene.deaths else "raised"
+    if rank in scene.running:
+        return "stopped"
+    return "finished" if rank in scene.sent_to else "not sent"

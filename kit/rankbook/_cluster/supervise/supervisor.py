@@ -1,0 +1,199 @@
+"""Sends jobs to the ranks and watches over them: every job ends in a result, never in a wait."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Collection, Container, Iterator
+from typing import Any
+
+from rankbook._cluster.cluster import Cluster
+from rankbook._cluster.forkserver import place
+from rankbook._cluster.supervise.halting import GRACE, Listener, fail
+from rankbook._cluster.supervise.keyboard import Keyboard
+from rankbook._cluster.supervise.ledger import Ledger
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.protocol import Job
+from rankbook._diagnose import deadlock, failures, stalls
+from rankbook._diagnose.scene import Scene
+
+# All in seconds. When a wait is first mentioned, and when every rank's stack is added to that.
+SLOW, LONG = 3.0, 20.0
+# How long a certain failure waits for the other ranks to come to a stop.
+QUORUM = 1.2
+
+
+class Supervisor:
+    def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
+        self.cluster = cluster
+        self.ledger = Ledger(cluster, notebook_names)
+        self.poller = self.ledger.poller
+        self.keyboard = Keyboard(cluster)
+        self._abandoned = 0.0
+        self.lock = threading.RLock()
+
+    def submit(self, function: str, args: tuple[Any, ...], ranks: tuple[int, ...]) -> Task:
+        with self.lock, self._counting_interrupts():
+            task = Task(Job(next(self.cluster.tokens), function, args, place()), ranks, self.device)
+            self.ledger.receive(0)
+            if self.ledger.deaths and not self.ledger.tasks:
+                fail(
+                    self.ledger,
+                    [task],
+                    self.ledger.scene(task),
+                    remark="This was found before the cell ran.",
+                )
+                return task
+            if not self.ledger.tasks:
+                self.poller.last.clear()
+                self.cluster.set_clocks()
+            self.ledger.tasks.append(task)
+            self.cluster.send(ranks, "submit", task.job)
+            return task
+
+    @property
+    def device(self) -> str:
+        return self.cluster.plan.device
+
+    def wait(self, task: Task, timeout: float | None, listen: Listener) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        self.poller.restart()
+        self._abandoned = 0.0
+        with self._counting_interrupts():
+            while not task.done:
+                with self.lock:
+                    self.ledger.receive(min(self.poller.due(), deadline - time.monotonic(), 0.1))
+                    self._conclude()
+                    if task.done:
+                        break
+                    if self.ledger.interrupts:
+                        self._halt(task, "Interrupted.", listen, None)
+                    elif time.monotonic() > deadline:
+                        self._halt(task, f"Stopped at the timeout of {timeout:g} s.", listen, GRACE)
+                    elif self.poller.advance():
+                        self._judge(task, listen)
+                        deadline += self._serve_debuggers()
+                # Lets another thread's `stacks` have the lock.
+                time.sleep(0)
+
+    def _serve_debuggers(self) -> float:
+        """Returns the seconds spent at a prompt, which do not count against a timeout."""
+        began = time.monotonic()
+        try:
+            self.keyboard.serve(self.poller.states)
+        except KeyboardInterrupt:
+            self.ledger.interrupts += 1
+        return time.monotonic() - began
+
+    def stacks(self) -> list[str]:
+        with self.lock:
+            self._look()
+            task = self.ledger.tasks[-1] if self.ledger.tasks else None
+            return failures.stacks(self.ledger.scene(task), self.cluster.ranks)
+
+    def query(self, name: str, *args: Any) -> dict[int, Any]:
+        """Ask the ranks something that their control threads answer. Silent ones are left out."""
+        with self.lock:
+            self.ledger.receive(0)
+            return self.cluster.ask(
+                list(self.cluster.engines), name, *args, timeout=1, strict=False
+            )
+
+    def _look(self) -> None:
+        """Two rounds: the second asks about the calls that the first found ranks blocked in."""
+        self.poller.restart()
+        for _ in range(2):
+            while not self.poller.advance(hurry=True):
+                self.ledger.receive(0.05)
+            if not any(map(deadlock.blocked_in, self.poller.states.values())):
+                break
+
+    def _conclude(self) -> None:
+        """Complete the tasks that have ended on every rank."""
+        for task in list(self.ledger.tasks):
+            if task.done or self.ledger.running([task]):
+                continue
+            outcomes = task.outcomes.values()
+            raised = any(outcome.raised for outcome in outcomes)
+            self.poller.restart()
+            if self.ledger.deaths or any(o.broken or (raised and o.unfinished) for o in outcomes):
+                fail(self.ledger, [task], self.ledger.scene(task))
+                continue
+            scene = self.ledger.scene(task)
+            scene.raised = {r: o.raised for r, o in task.outcomes.items() if o.raised}
+            self.ledger.complete(task, failures.diagnose(scene)[0] if raised else [], scene, [])
+            self.cluster.send(list(scene.raised), "resume")
+
+    def _judge(self, task: Task, listen: Listener) -> None:
+        if not task.cell.file and (task.troubled or self.ledger.deaths):
+            # The kit's own jobs go unwatched, so the peers of a rank that failed would wait unseen.
+            self._abandoned = self._abandoned or time.monotonic()
+            if time.monotonic() > self._abandoned + SLOW:
+                fail(self.ledger, [task], self.ledger.scene(task), listen=listen)
+                return
+        states = self.poller.states
+        still = self.poller.still(self.ledger.deaths)
+        stuck = deadlock.stuck(states, still, self.ledger.deaths)
+        # While the notebook waits for this task it sends nothing, so an idle rank stays idle. A
+        # --noblock cell that holds up no rank of this task may yet be helped by a later cell.
+        awaited = self.ledger.running(
+            [task, *(other for other in self.ledger.tasks if other.troubled)]
+        )
+        if not awaited & {*stuck} or not self._has_quorum(stuck, still):
+            listen(task, self._status(self.ledger.scene(task)))
+            return
+        # The cell is lost, so those who have only just come to a stop are counted in.
+        resting = {rank for rank, state in states.items() if not state.active}
+        stuck |= deadlock.stuck(states, resting, self.ledger.deaths)
+        jobs = {states[rank].job for rank in stuck}
+        culprits = [other for other in self.ledger.tasks if other.job.id in jobs or other.troubled]
+        fail(self.ledger, culprits, self.ledger.scene(culprits[0], stuck), listen=listen)
+
+    def _has_quorum(self, stuck: Collection[int], still: set[int]) -> bool:
+        """Ranks that are still on their way get a moment: they decide who the odd ones are."""
+        settled = {*self.cluster.engines} <= still
+        return settled or max(map(self.poller.still_for, stuck)) >= QUORUM
+
+    def _status(self, scene: Scene) -> list[str]:
+        if any(state.prompt for state in scene.states.values()):
+            return []
+        now = time.time()
+        lines = stalls.slow(scene, now, SLOW)
+        if lines and stalls.slow(scene, now, LONG):
+            lines += ["Where each rank is:", *failures.stacks(scene, self.cluster.ranks)]
+        if any(now > raised.time + SLOW for raised in scene.raised.values()):
+            cause = failures.diagnose(scene)[0][0].message.splitlines()[0]
+            lines = [cause, "The other ranks are running on.", *lines]
+        return lines
+
+    def _halt(self, task: Task, reason: str, listen: Listener, grace: float | None) -> None:
+        self.ledger.interrupts = 0
+        self._look()
+        self._conclude()
+        if not task.done:
+            scene = self.ledger.scene(task)
+            fail(
+                self.ledger,
+                [task],
+                scene,
+                failures.halted(scene, reason),
+                listen=listen,
+                grace=grace,
+            )
+
+    @contextlib.contextmanager
+    def _counting_interrupts(self) -> Iterator[None]:
+        """A KeyboardInterrupt raised at any point could lose a message or a recovery halfway."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def count(*_: object) -> None:
+            self.ledger.interrupts += 1
+
+        self.ledger.interrupts = 0
+        previous = signal.signal(signal.SIGINT, count)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)

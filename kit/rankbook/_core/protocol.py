@@ -1,0 +1,263 @@
+"""What the notebook and the ranks say to each other."""
+
+import sysconfig
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rankbook._core.records import Call, Channel, Kind, LiveTensor, MemorySample, Slot
+
+REQUEST = "rankbook_request"
+REPLY = "rankbook_reply"
+CELL_PREFIX = "<px cell"
+MAX_CHARACTERS = 1_000_000
+MAX_DISPLAYS = 100
+
+KIT = f"{Path(__file__).parent}/"
+_STDLIB = sysconfig.get_path("stdlib") + "/"
+_INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
+
+Output = tuple[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `start`, checked."""
+
+    ranks: int | None
+    backend: str | None
+    device: str | None
+    seed: int
+    env: dict[str, str]
+    watch: bool
+    ignore: tuple[str, ...]
+    preload: tuple[str, ...]
+    machines: int = 1
+    # Where the other machines reach this one, and what starts `rankbook join` on them.
+    address: str = "127.0.0.1"
+    launcher: Any = None
+    idle_minutes: float = 0
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    user: bool
+
+
+def is_users(file: str) -> bool:
+    """Whether a frame's file is a cell, a script or a local module."""
+    if file.startswith("<"):
+        return file.startswith((CELL_PREFIX, "<ipython-input", "<stdin"))
+    return not (file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED))
+
+
+class Job(NamedTuple):
+    """A call of `rankbook._rank.<module>:<function>` on a rank's main thread."""
+
+    id: int
+    function: str
+    args: tuple[Any, ...]
+    # The notebook's working directory and sys.path.
+    place: tuple[str, list[str]]
+
+
+class Script(NamedTuple):
+    """How %pxrun runs a file. The cell's `code` is its source, and its `file` its absolute path."""
+
+    # The path as typed, then the arguments.
+    argv: tuple[str, ...]
+    # For a spawn-style script, such as "worker(rank, world_size)".
+    call: str = ""
+
+
+class Cell(NamedTuple):
+    code: str
+    file: str
+    show: bool = False
+    memory: bool = False
+    # Run in a throwaway namespace.
+    scratch: bool = False
+    script: Script | None = None
+
+
+class Group(NamedTuple):
+    """Enough to build a process group again."""
+
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    timeout: float | None
+    description: str
+
+
+@dataclass
+class Raised:
+    text: str
+    frames: list[Frame]
+    time: float
+    step: int = 0
+    # The name that a NameError missed.
+    name: str | None = None
+    # A collective failed in the transport, as it does when a peer dies.
+    transport: bool = False
+    out_of_memory: bool = False
+    # The exception that this one was raised from, or while handling.
+    cause: "Raised | None" = None
+
+
+class Notice(NamedTuple):
+    """A rank's warning. Equal ones from several ranks become one finding."""
+
+    kind: Kind
+    file: str
+    line: int
+    text: str
+    op: str
+
+
+class Nonfinite(NamedTuple):
+    """A rank's first call on a channel with NaN or infinity in it, by name: 'NaN' or 'inf'."""
+
+    call: Call
+    brought: str
+    received: str
+
+
+class Replica(NamedTuple):
+    """A DDP model on one rank. `key` is the same on every member."""
+
+    key: tuple[Any, ...]
+    members: tuple[int, ...]
+    name: str
+    file: str
+    line: int
+    changed: bool
+    checksums: dict[str, int]
+
+
+class Prompt(NamedTuple):
+    """A debugger's request for a line, and what it has printed since the last."""
+
+    number: int
+    text: str
+
+
+class Vitals(NamedTuple):
+    machine: str
+    pid: int
+    busy: bool
+    # Allocated on an accelerator, and the process's own pages on a CPU.
+    memory: int
+    groups: list[Group]
+
+
+@dataclass
+class State:
+    """A rank's answer to 'where are you?'."""
+
+    job: int | None = None
+    # Changes whenever the rank does something that could free a peer.
+    progress: tuple[Any, ...] = ()
+    # Some thread can go on without help from another rank.
+    active: bool = False
+    # Calls that a thread is known to be blocked in.
+    waits: list[Call] = field(default_factory=list)
+    # A thread is blocked in native code, on one of these calls or one that already has its peers.
+    maybe: list[Call] = field(default_factory=list)
+    # A call kept from the transport because it disagrees with a peer's.
+    held: Call | None = None
+    # Its device is stuck in `maybe`, but the host may yet go on to calls that need no device.
+    may_wake: bool = False
+    # For the channels and slots that were asked about. The host has come to the slots `ahead`,
+    # but its device has not, and they are left out of the rest.
+    ahead: set[Slot] = field(default_factory=set)
+    counts: dict[Channel, int] = field(default_factory=dict)
+    counts_at_start: dict[Channel, int] = field(default_factory=dict)
+    found: dict[Slot, Call] = field(default_factory=dict)
+    stack: list[Frame] = field(default_factory=list)
+    # Where other threads are in the user's code.
+    threads: list[Frame] = field(default_factory=list)
+    recent: list[Call] = field(default_factory=list)
+    step: int = 0
+    outputs: list[Output] = field(default_factory=list)
+    memory: list[MemorySample] = field(default_factory=list)
+    prompt: Prompt | None = None
+
+
+@dataclass
+class Outcome:
+    """How a job ended on one rank."""
+
+    job: int
+    value: Any = None
+    # Locals of stopped frames have been lent to the namespace.
+    lent: bool = False
+    raised: Raised | None = None
+    stopped: bool = False
+    # The groups can no longer be trusted, or are gone.
+    broken: bool = False
+    # Calls made in this job are still waiting for peers.
+    unfinished: bool = False
+    # What the device computed after a call that is being aborted, if it has such a call.
+    suspects: list[str] | None = None
+    calls: list[Call] = field(default_factory=list)
+    dropped: int = 0
+    outputs: list[Output] = field(default_factory=list)
+    memory: list[MemorySample] = field(default_factory=list)
+    # Whether `allocated` counts tensors, rather than the whole heap.
+    exact: bool = True
+    capacity: int | None = None
+    largest: list[LiveTensor] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    nonfinite: list[Nonfinite] = field(default_factory=list)
+    replicas: list[Replica] = field(default_factory=list)
+
+
+class Death(NamedTuple):
+    # As in subprocess: negative for a signal.
+    code: int
+    stack: list[Frame]
+    # The stack is the last that was seen, not one dumped at the moment of death.
+    stale: bool = False
+    # The name of the machine, if that is what was lost.
+    machine: str = ""
+
+
+class Transcript:
+    """A rank's output in order, within the limits; the newest is kept."""
+
+    def __init__(self) -> None:
+        self._items: deque[Output] = deque()
+        self._characters = self._displays = self._skipped = 0
+
+    def add(self, kind: str, value: Any) -> None:
+        """`kind` is 'stdout', 'stderr', 'display', 'update', 'clear' or 'skipped' (a count)."""
+        if kind == "skipped":
+            self._skipped += value
+            return
+        self._items.append((kind, value))
+        self._count(kind, value, 1)
+        while self._characters > MAX_CHARACTERS or self._displays > MAX_DISPLAYS:
+            kind, value = self._items.popleft()
+            self._count(kind, value, -1)
+            if isinstance(value, str):
+                room = MAX_CHARACTERS - self._characters if self._displays <= MAX_DISPLAYS else 0
+                kept = value[-room:] if room > 0 else ""
+                self._skipped += len(value) - len(kept)
+                if kept:
+                    self._items.appendleft((kind, kept))
+                    self._count(kind, kept, 1)
+            elif kind == "display":
+                self._skipped += len(value["data"].get("text/plain", " "))
+
+    def _count(self, kind: str, value: Any, sign: int) -> None:
+        if isinstance(value, str):
+            self._characters += sign * len(value)
+        elif kind in ("display", "update"):
+            self._displays += sign
+
+    def items(self) -> list[Output]:
+        return [("skipped", self._skipped)] * bool(self._skipped) + list(self._items)

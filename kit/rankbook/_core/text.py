@@ -1,0 +1,86 @@
+"""The wording that messages and figures share."""
+
+import linecache
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from rankbook._core.records import BATCHED, Call
+
+
+def ranks_label(ranks: Iterable[int]) -> str:
+    """'rank 2', 'ranks 0, 2' or 'ranks 0–3, 7'."""
+    ordered = sorted(set(ranks))
+    parts: list[str] = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += [f"{run[0]}–{run[-1]}"] if len(run) > 2 else run
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def bytes_label(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024 or unit == "GiB":
+            break
+        size /= 1024
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of text, aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def tensor_label(dtype: str, shape: Sequence[int]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def group_label(call: Call) -> str:
+    if call.group == "default":
+        return "the default group"
+    return f"the group of {ranks_label(call.members)}"
+
+
+def call_label(call: Call) -> str:
+    """'all_reduce(float32[4], SUM)', or the same in the terms of whoever made it for the user."""
+    details = [tensor_label(call.dtype, call.shape)] if call.dtype else []
+    if call.reduce_op:
+        details.append(call.reduce_op)
+    if call.root is not None:
+        details.append(f"{'dst' if call.op in ('reduce', 'gather') else 'src'}={call.root}")
+    if call.op in ("send", "recv"):
+        peer = "any" if call.peer is None else call.peer
+        details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}")
+        if tag := call._slot.channel.tag:
+            details.append("in a batch" if tag == BATCHED else f"tag={tag}")
+    if call.op == "all_to_all" and call._splits:
+        details.append(f"sends {list(call._splits[0])}, expects {list(call._splits[1])}")
+    if call.op in ("new_group", "split_group"):
+        details.append(str(list(call.members)))
+    if call._via:
+        return call._via.format(call.op) + (f" ({', '.join(details)})" if details else "")
+    return f"{call.op}({', '.join(details)})"
+
+
+def file_label(file: str) -> str:
+    if "ipykernel_" in file or file.startswith("<ipython-input"):
+        return "a notebook cell"
+    return file.strip("<>").removeprefix(f"{Path.cwd()}/")
+
+
+def line_label(file: str, line: int, cell: str = "") -> str:
+    """'line 6: dist.all_reduce(loss)', with the file named unless it is `cell`.
+
+    Cells are kept in `linecache` under names such as '<px cell 3>'.
+    """
+    if not line:
+        return ""
+    place = f"line {line}" if file == cell else f"{file_label(file)}, line {line}"
+    linecache.checkcache(file)
+    source = linecache.getline(file, line).strip()
+    return f"{place}: {source if len(source) <= 100 else source[:99] + '…'}" if source else place

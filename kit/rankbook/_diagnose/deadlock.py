@@ -1,0 +1,128 @@
+"""Who waits for whom, and which waits can never end."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from rankbook._core.protocol import State
+from rankbook._core.records import Call, Channel, Slot
+
+States = Mapping[int, State]
+
+# How long a rank must stand still, in seconds, before its state is taken as settled.
+STILL = 0.5
+# Some calls can end before every member has made them. A rank in one is given this long a byte.
+_SECONDS_A_BYTE = 2e-8
+
+
+def blocked_in(state: State) -> list[Call]:
+    return [state.held] if state.held else state.waits + state.maybe
+
+
+def as_on_devices(states: States) -> dict[int, State]:
+    """A call that disagrees only with one that a peer's device has not reached is just waiting."""
+    ahead = {slot for state in states.values() for slot in state.ahead}
+
+    def adjusted(state: State) -> State:
+        if (held := state.held) is None or held._slot not in ahead:
+            return state
+        arrived = filter(None, (other.found.get(held._slot) for other in states.values()))
+        if any(call._signature != held._signature for call in arrived):
+            return state
+        return replace(state, held=None, waits=[*state.waits, held])
+
+    return {rank: adjusted(state) for rank, state in states.items()}
+
+
+def patience(state: State) -> float:
+    unsure = [call for call in state.waits if call.root is not None] + state.maybe
+    return STILL + _SECONDS_A_BYTE * sum(call.nbytes for call in unsure)
+
+
+def questions(states: States) -> tuple[set[Channel], set[Slot]]:
+    """What to ask every rank next, to learn whether the present waits can end."""
+    channels, slots = set(), set()
+    for state in states.values():
+        for call in blocked_in(state):
+            channel = call._slot.channel
+            channels.add(channel)
+            slots.add(call._slot)
+            if call.op == "send":
+                channels.add(channel._replace(src=None))
+            elif call.op == "recv" and call.peer is None:
+                channels.update(channel._replace(src=member) for member in call.members)
+    return channels, slots
+
+
+def parties(call: Call) -> tuple[int, ...]:
+    """The ranks that have a part in a call."""
+    if call.peer is not None:
+        return call.rank, call.peer
+    return call._awaits or call.members
+
+
+def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
+    """The ranks whose side of a call is known to be missing.
+
+    A receive from any source needs one of them. Every other call needs them all.
+    """
+    channel, number = call._slot
+
+    def count(rank: int, channel: Channel) -> float:
+        if rank in dead:
+            return 0
+        state = states.get(rank)
+        if state is None or channel not in state.counts:
+            return float("inf")
+        return state.counts[channel] - bool(state.held and state.held._slot.channel == channel)
+
+    others = [rank for rank in parties(call) if rank != call.rank]
+    if call.op == "send":
+        open_to_any = channel._replace(src=None)
+        return {r for r in others if count(r, channel) + count(r, open_to_any) <= number}
+    if call.op == "recv" and call.peer is None:
+        mine = states[call.rank].counts
+        from_each = {rank: channel._replace(src=rank) for rank in others}
+        silent = all(c in mine and count(r, c) <= mine[c] for r, c in from_each.items())
+        return set(others) if silent else set()
+    return {rank for rank in others if count(rank, channel) <= number}
+
+
+def unmet(state: State, states: States, dead: Collection[int] = ()) -> list[Call]:
+    """The calls that hold a rank up for want of a peer, the earliest first."""
+    calls = [call for call in blocked_in(state) if state.held or absent(call, states, dead)]
+    return sorted(calls, key=lambda call: call.start)
+
+
+def stuck(states: States, still: Collection[int], dead: Collection[int]) -> dict[int, Call]:
+    """The ranks that wait for something that can no longer come, each with its call.
+
+    `still` are the ranks that have stood still for long enough, whether blocked or idle. All of
+    them are first taken to be lost; then any that another rank could yet free is let off, until
+    none is. What is left is proof, since a rank that is merely slow is never in `still`.
+    """
+    lost = {*still, *dead}
+
+    def can_end(call: Call) -> bool:
+        missing = absent(call, states, dead)
+        gone = lost
+        if not call._queued:
+            gone = {rank for rank in lost if rank in dead or not states[rank].may_wake}
+        if call.op == "recv" and call.peer is None:
+            return not missing or bool(missing - gone)
+        return not missing & gone
+
+    def can_go_on(state: State) -> bool:
+        unsure = [call for call in state.maybe if absent(call, states, dead)]
+        if state.maybe and not unsure and not all(call._queued for call in state.maybe):
+            return True
+        if state.maybe and not (unsure or state.waits):
+            return True
+        return any(can_end(call) for call in state.waits + unsure)
+
+    while freed := {r for r in lost - {*dead} if not states[r].held and can_go_on(states[r])}:
+        lost -= freed
+    return {
+        rank: unmet(states[rank], states, dead)[0]
+        for rank in sorted(lost - {*dead})
+        if blocked_in(states[rank])
+    }

@@ -1,0 +1,129 @@
+"""How an answer did, and the words for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jinja2
+
+from rankbook._core.records import CellResult
+from rankbook._core.text import columns, plural, ranks_label
+from rankbook._diagnose.scene import alike
+from rankbook._features.exercises.rules import traffic
+from rankbook._plot.markup import BAD, GOOD, code_block, headline
+
+_MAX_PRINTED = 1500
+_BLOCKS = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
+    """{% for block in blocks %}
+{% if block is string %}
+<pre style="margin:8px 0; white-space:pre-wrap; word-break:normal">{{ block }}</pre>
+{% else %}
+<table style="margin:8px 0; table-layout:auto; font-family:monospace">
+{% for row in block %}
+{% set tag = "th" if loop.first else "td" %}
+<tr>{% for text in row %}<{{ tag }} style="text-align:left; padding:3px 10px
+{%- if loop.first %}; white-space:nowrap{% endif %}
+{%- if text[:1] in colours %}; color:{{ colours[text[0]] }}{% endif %}">{{ text }}</{{ tag }}>
+{%- endfor %}</tr>
+{% endfor %}
+</table>
+{% endif %}
+{% endfor %}""",
+    globals={"colours": {"✓": GOOD, "✗": BAD}},
+)
+
+Table = list[list[str]]
+
+
+class Row(NamedTuple):
+    """One rank in one try. A try that did not end has only what was given."""
+
+    given: str
+    got: str = ""
+    expected: str = ""
+    difference: str = ""
+    in_place: bool = False
+
+
+class Try(NamedTuple):
+    label: str
+    result: CellResult
+    rows: list[Row]
+    problems: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return self.result.ok and not self.problems and not any(row.difference for row in self.rows)
+
+
+class Verdict:
+    """True if the exercise is solved. `str` gives what was shown."""
+
+    def __init__(
+        self,
+        name: str,
+        tries: Sequence[Try] = (),
+        planned: int = 0,
+        note: str = "",
+        starter: str = "",
+    ) -> None:
+        self._name, self._tries, self._planned, self._note = name, tries, planned, note
+        self._starter = f"%%px\n{starter}" if starter else ""
+
+    def __bool__(self) -> bool:
+        return bool(self._tries) and all(each.ok for each in self._tries)
+
+    def __repr__(self) -> str:
+        if self:
+            return f"✓ {self._name}: solved, on {plural(self._planned, 'input')}."
+        where = f", at input {len(self._tries)} of {self._planned}" if self._tries else ""
+        return f"✗ {self._name}: not solved yet{where}."
+
+    def __str__(self) -> str:
+        texts = [block if isinstance(block, str) else columns(block) for block in self._blocks()]
+        return f"{self!r}\n" + "\n\n".join(filter(None, [*texts, self._starter]))
+
+    def _ipython_display_(self) -> None:
+        """It has been shown already, so that a cell may hold several checks."""
+
+    def _bundle(self) -> dict[str, str]:
+        page = headline(repr(self), GOOD if self else BAD) + _BLOCKS.render(blocks=self._blocks())
+        page += code_block(self._starter) if self._starter else ""
+        return {"text/plain": str(self), "text/html": page}
+
+    def _blocks(self) -> list[str | Table]:
+        if not self._tries:
+            return [self._note + " Start from this:" * bool(self._starter)]
+        summary = [
+            ["✓" if each.ok else "✗", f"input {n}: {each.label}", _traffic_label(each.result)]
+            for n, each in enumerate(self._tries, 1)
+        ]
+        number = 1 if self else len(self._tries)
+        shown = self._tries[number - 1]
+        blocks: list[str | Table] = [columns(summary), *shown.problems, _table(number, shown)]
+        if any(row.difference and row.in_place for row in shown.rows):
+            blocks.append("The function returned None, so “got” is its first argument.")
+        return [*blocks, *filter(None, [_printed(shown.result), self._note])]
+
+
+def _table(number: int, shown: Try) -> Table:
+    table = [[f"input {number}", "given", "got", "expected", ""]]
+    for row, ranks in alike(dict(enumerate(shown.rows))).items():
+        mark = f"✗ {row.difference}" if row.difference else "✓"
+        table.append([ranks_label(ranks), row.given, row.got, row.expected, mark])
+    return table if shown.result.ok else [line[:2] for line in table]
+
+
+def _printed(result: CellResult) -> str:
+    texts = {rank: text.rstrip()[-_MAX_PRINTED:] for rank, text in result.stdout.items() if text}
+    return "\n".join(f"[{ranks_label(ranks)}] {text}" for text, ranks in alike(texts).items())
+
+
+def _traffic_label(result: CellResult) -> str:
+    if not result.ok:
+        return ""
+    sent, made = (max(counts.values(), default=0) for counts in traffic(result))
+    return (
+        f"the busiest rank: {plural(made, 'call')}, {sent:,} B sent"
+        if made
+        else "no rank made a call"
+    )

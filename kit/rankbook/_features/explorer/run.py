@@ -1,0 +1,80 @@
+"""Runs the explorer's choice on real ranks."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from rankbook._core.devices import SHARED_NOTE
+from rankbook._core.ops import OPS
+from rankbook._core.records import FAILURES, CellResult, MemorySample
+from rankbook._core.text import plural, ranks_label
+from rankbook._features.explorer.check import Check, check_code, read_check
+from rankbook._features.explorer.choice import BUILT_IN, Choice, ChoiceError
+from rankbook._features.memory.figure import memory_figure
+from rankbook._features.show.collective import collective_figure
+from rankbook._features.show.steps import steps_figure
+from rankbook._lab import Lab
+from rankbook._plot.theme import Figure
+
+
+class Drawing(NamedTuple):
+    ok: bool
+    verdict: str
+    figure: Figure
+    memory: Figure
+
+
+def run(lab: Lab, choice: Choice) -> Drawing:
+    result = _run(lab, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
+    checks = {rank: read_check(text) for rank, text in result.stdout.items()}
+    memory = {rank: _until(checks[rank], samples) for rank, samples in result.memory.items()}
+    ok, verdict = _verdict(choice, result, checks)
+    return Drawing(
+        ok,
+        f"{verdict} {SHARED_NOTE}" if lab._cluster.plan.shared else verdict,
+        _figure(lab, choice, result),
+        memory_figure(replace(result, memory=memory, _largest={})),
+    )
+
+
+def _until(check: Check, samples: list[MemorySample]) -> list[MemorySample]:
+    """What the check allocates is not the op's doing, so the curve ends where the check begins."""
+    kept = [sample for sample in samples if sample.time <= check.time]
+    if check.sample:
+        kept.append(replace(MemorySample(**check.sample), _seq=samples[-1]._seq))
+    return kept
+
+
+def _figure(lab: Lab, choice: Choice, result: CellResult) -> Figure:
+    if choice.algorithm != BUILT_IN:
+        # A run of its own, since buffers are not followed while memory is measured.
+        return steps_figure(_run(lab, choice, choice._replace(iterations=1).code(), memory=False))
+    # Later iterations repeat the first. Its parts are drawn joined, so the title names the whole.
+    first = {
+        call.rank: replace(call, shape=choice.shape, _splits=None, line=0)
+        for call in reversed(result.calls)
+    }
+    return collective_figure([first[rank] for rank in sorted(first)], dim=choice.dim)
+
+
+def _run(lab: Lab, choice: Choice, code: str, *, memory: bool) -> CellResult:
+    result = lab._scratch(code, show=True, memory=memory)
+    if result.ok:
+        return result
+    message = next(finding.message for finding in result.findings if finding.kind in FAILURES)
+    raise ChoiceError(f"{choice.op} with {lab.backend}: {message.splitlines()[0]}")
+
+
+def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:
+    if not OPS[choice.op].has_data:
+        last = max(call.start for call in result.calls)
+        if early := [rank for rank, check in checks.items() if check.time < last]:
+            return False, f"Not as expected: {ranks_label(early)} left before the last arrived."
+        return True, "As expected: no rank left before the last arrived."
+    if wrong := [rank for rank, check in checks.items() if check.wrong]:
+        count = plural(sum(check.wrong for check in checks.values()), "element")
+        return False, f"Differs from the expected result in {count} on {ranks_label(wrong)}."
+    where = ranks_label(rank for rank, check in checks.items() if check.compared)
+    if overflowed := sum(check.overflowed for check in checks.values()):
+        count = plural(overflowed, "element")
+        return False, f"{choice.dtype} overflowed in {count} on {where}: try a wider dtype."
+    return True, f"Equals the expected result on {where}."

@@ -1,0 +1,90 @@
+"""Keeps watch over the process that does a machine's check, so that the command never hangs."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from rankbook._core.devices import BACKENDS
+from rankbook._features.healthcheck.account import Account
+from rankbook._features.healthcheck.spec import Spec
+
+# In seconds: for a first import from a network file system, and on top of a step's own limit.
+LOADING, MARGIN = 300, 10
+_VERBOSE = {"TORCH_CPP_LOG_LEVEL": "INFO"} | {
+    name: value for backend in BACKENDS.values() for name, value in backend.verbose.items()
+}
+
+
+def supervise(spec: Spec, account: Account, *, verbose: bool) -> None:
+    """Afterwards the account has its verdict, and nothing of the process is left."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with _machine(spec, verbose, log) as events:
+            silence = _relay(events, account, spec)
+        if account.ok is None:
+            log.seek(0)
+            account.fail("\n".join([silence, *log.read().splitlines()[-5:]]))
+
+
+@contextlib.contextmanager
+def _machine(spec: Spec, verbose: bool, log: IO[str]) -> Iterator[IO[bytes]]:
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "rankbook._features.healthcheck", json.dumps(vars(spec))],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if verbose else log,
+        env=(_VERBOSE if verbose else {}) | os.environ,
+        start_new_session=True,
+    )
+    assert process.stdin
+    assert process.stdout
+    with process.stdin, process.stdout:
+        try:
+            yield process.stdout
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            # A process that is stuck in a driver cannot even be killed.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+
+
+def _relay(events: IO[bytes], account: Account, spec: Spec) -> str:
+    """Pass events on until there are no more. Returns what to say if the last was not the end."""
+    patience, pending = LOADING, b""
+    try:
+        while select.select([events], [], [], patience)[0]:
+            if not (data := events.read(1 << 16)):
+                return "The check's own process ended early."
+            *lines, pending = (pending + data).split(b"\n")
+            for event in map(json.loads, lines):
+                if event["event"] == "lost":
+                    return _lost(account, spec, event["text"])
+                if event["event"] == "step":
+                    patience = event["seconds"] + MARGIN
+                account.take(**event)
+    except KeyboardInterrupt:
+        return "Interrupted."
+    return _lost(account, spec, f"no answer for {patience:g} s")
+
+
+def _lost(account: Account, spec: Spec, why: str) -> str:
+    if account.stage == "loading":
+        return f"torch did not load ({why}). Try: python -c 'import torch'"
+    if not account.versions:
+        return f"torch did not finish counting the devices ({why}). See whether their driver works."
+    if spec.machine == 0:
+        return f"The check's own store stopped working ({why}). Try again with --verbose."
+    if account.machines:
+        return f"Lost contact with machine 0 ({why}). See what the check printed there."
+    return (
+        f"What listens at {spec.url} did not answer as machine 0 would ({why}).\n"
+        "See what the check printed there. If another program has that port, choose a new one."
+    )

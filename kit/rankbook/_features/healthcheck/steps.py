@@ -1,0 +1,49 @@
+"""The steps of `rankbook check`, and what to say of a stage that passed."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rankbook._core.ops import OPS
+from rankbook._core.text import plural
+
+
+class Step(NamedTuple):
+    """Every rank finishes a step before any begins the next. A stage is one or more steps."""
+
+    stage: str
+    # The name of an op, or the number of a round of pairs.
+    part: Any = None
+
+
+class State(NamedTuple):
+    """A rank in a step: absent, waiting, done, raised, died, silent or vanished."""
+
+    kind: str
+    value: Any = None
+
+
+def steps(ranks: int, only_pairs: bool) -> list[Step]:
+    joining = [Step("devices"), Step("rendezvous")]
+    pairs = [Step("pairs", number) for number in range(ranks)]
+    if only_pairs:
+        return joining + pairs
+    ops = [Step("ops", op.name) for op in OPS.values() if ranks >= op.min_ranks]
+    return [*joining, Step("barrier"), Step("machine groups"), *ops, *pairs, Step("random")]
+
+
+def partner(rank: int, number: int, ranks: int) -> int:
+    """Over as many rounds as there are ranks, each pair meets once. Itself means a round off."""
+    return (number - rank) % ranks
+
+
+def passed(stage: str, states: Mapping[int, State], per_machine: int) -> str:
+    ranks = len(states)
+    details = {
+        "devices": ", ".join(dict.fromkeys(str(state.value) for state in states.values())),
+        "rendezvous": f"{plural(ranks, 'rank')} joined",
+        "machine groups": f"{plural(ranks // per_machine, 'group')} of {per_machine}",
+        "ops": ", ".join(step.part for step in steps(ranks, False) if step.stage == "ops"),
+        "pairs": f"{plural(ranks * (ranks - 1) // 2, 'pair')}, both ways",
+        "random": "\n".join(f"rank {rank}: {state.value}" for rank, state in states.items()),
+    }
+    return details.get(stage, "")

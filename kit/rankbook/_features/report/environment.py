@@ -1,0 +1,93 @@
+"""Describes the machine and the ranks that a report was made on."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from rankbook._core.devices import DEVICE_TYPES, Plan, versions
+from rankbook._core.text import ranks_label
+from rankbook._diagnose.scene import alike
+
+TOPOLOGY = [command for device in DEVICE_TYPES.values() for command in device.topology]
+_VARIABLE = re.compile(r"([NH]?CCL|TORCH|GLOO|PYTORCH)_|OMP_NUM_THREADS|ZE_AFF|\w+_VISIBLE_DEVICES")
+
+
+class Place(NamedTuple):
+    """One rank's view."""
+
+    host: str
+    device: str
+    facts: dict[str, str]
+    path: list[str]
+    account: str
+
+
+def look(device: str, thorough: bool) -> Place:
+    """Runs on a rank or, when there is none left, in the notebook."""
+    import torch
+
+    facts = {
+        "rankbook": version("rankbook"),
+        "torch": str(torch.__version__),
+        "numpy": version("numpy"),
+        "Python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+    facts |= versions(torch)
+    if device != "cpu":
+        # After an error on the device, its runtime may refuse even this.
+        with contextlib.suppress(RuntimeError):
+            facts["accelerator"] = torch.get_device_module(device).get_device_name(device)
+    facts |= {name: value for name, value in sorted(os.environ.items()) if _VARIABLE.match(name)}
+    return Place(platform.node(), device, facts, list(sys.path), _account() if thorough else "")
+
+
+@functools.cache
+def _account() -> str:
+    from torch.utils.collect_env import get_pretty_env_info
+
+    sections = [get_pretty_env_info().strip()]
+    for command in TOPOLOGY:
+        if shutil.which(command.split()[0]):
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                text = subprocess.check_output(shlex.split(command), text=True, timeout=30)
+                sections.append(f"Topology ({command}):\n" + re.sub(r"\x1b\[\d*m", "", text))
+    return "\n\n".join(sections).rstrip()
+
+
+def gather(call: Callable[..., list[Any]], plan: Plan, thorough: bool) -> list[Place]:
+    """Every rank's view. `call` runs a function of the engine on each."""
+    try:
+        return call("environment:place", plan.devices, thorough)
+    except RuntimeError:
+        here = look("cpu", thorough)
+        return [here._replace(device=device) for device in plan.devices]
+
+
+def facts(places: list[Place], plan: Plan) -> dict[str, str]:
+    found = {"ranks": str(len(places)), "device": plan.device, "backend": plan.backend}
+    for name in dict.fromkeys(name for place in places for name in place.facts):
+        values = alike({rank: place.facts.get(name, "unset") for rank, place in enumerate(places)})
+        parts = [f"{value} on {ranks_label(ranks)}" for value, ranks in values.items()]
+        found[name] = "; ".join(parts if len(parts) > 1 else values)
+    return found
+
+
+def account(places: list[Place], plan: Plan) -> str:
+    """`collect_env`, and before it what that leaves out."""
+    hosts = list(dict.fromkeys(place.host for place in places))
+    rows = alike({r: (hosts.index(place.host), place.device) for r, place in enumerate(places)})
+    lines = [
+        f"{ranks_label(ranks)}: machine {n + 1}, {device}" for (n, device), ranks in rows.items()
+    ]
+    lines += [f"{name}: {value}" for name, value in facts(places, plan).items()]
+    return "\n".join([*lines, "", places[0].account])

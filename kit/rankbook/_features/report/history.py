@@ -1,0 +1,137 @@
+"""What has been done on the ranks since they started, in order and in bounded memory."""
+
+import linecache
+import re
+import time
+import zlib
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from rankbook._core.protocol import Cell
+from rankbook._core.records import CellResult, Finding, Kind
+from rankbook._features.report.model import STOPPED, Entry, Symptom
+
+# In characters: a rank's output in one cell, all output, and all pushed values. A replay compares
+# output as it was cut, so the first two are part of the report format.
+MAX_OUTPUT, MAX_OUTPUTS, MAX_PUSHED = 10_000, 2_000_000, 5_000_000
+# Whole results, which figures are drawn from.
+MAX_RESULTS = 4
+
+
+class History:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.results: deque[tuple[Entry, CellResult]] = deque(maxlen=MAX_RESULTS)
+        self.scripts: set[Path] = set()
+        # Cells that had not ended at the last look, and when each was sent.
+        self._running: list[tuple[Entry, CellResult, float]] = []
+        # Cells that still hold their output, and its size.
+        self._printing: deque[tuple[Entry, int]] = deque()
+        self._printed = self._pushed = 0
+
+    def sent(self, cell: Cell, result: CellResult, *, timeout: float | None) -> None:
+        """`result` is filled in when the cell ends. Whether that was awaited shows at the next."""
+        name = Path(cell.file).name.strip("<>")
+        entry = Entry(cell.code, name, result._ranks, cell.script)
+        entry.show, entry.memory, entry.timeout = cell.show, cell.memory, timeout
+        if cell.script:
+            self.scripts.add(Path(cell.file))
+        self._add(entry)
+        self._running.append((entry, result, time.time()))
+
+    def pushed(self, name: str, value: Any) -> None:
+        """Written out now, since the notebook may change the value later."""
+        from rankbook._features.report.pushes import assignment
+
+        code, missing = assignment(name, value, room=self._pushed < MAX_PUSHED)
+        self._pushed += len(code)
+        self._add(Entry(code, missing=missing))
+
+    def _add(self, entry: Entry) -> None:
+        self.settle()
+        for earlier, _, _ in self._running:
+            earlier.block = False
+        self.entries.append(entry)
+
+    def settle(self) -> None:
+        """Keep the gist of the cells that have ended, and let go of their calls."""
+        ended = [item for item in self._running if item[1]._outputs]
+        self._running = [item for item in self._running if not item[1]._outputs]
+        for entry, result, began in ended:
+            _digest(entry, result, began)
+            pictures = any("image/png" in data for data in displayed(result))
+            if result.findings or entry.show or entry.memory or pictures:
+                self.results.append((entry, result))
+            if size := sum(map(len, [*entry.stdout.values(), *entry.stderr.values()])):
+                self._printing.append((entry, size))
+                self._printed += size
+        while self._printed > MAX_OUTPUTS and len(self._printing) > 1:
+            entry, size = self._printing.popleft()
+            self._printed -= size
+            entry.stdout, entry.stderr = {0: "… output left out …\n"}, {}
+
+
+def printed(entries: list[Entry]) -> dict[str, str]:
+    """Each rank's output, which stands for the outcome where there is no finding."""
+    ranks = sorted({rank for entry in entries for rank in entry.stdout})
+    return {str(rank): "".join(entry.stdout.get(rank, "") for entry in entries) for rank in ranks}
+
+
+def displayed(result: CellResult) -> list[dict[str, Any]]:
+    outputs = (output for outputs in result._outputs.values() for output in outputs)
+    return [value["data"] for kind, value in outputs if kind == "display"]
+
+
+def _digest(entry: Entry, result: CellResult, began: float) -> None:
+    for rank, outputs in result._outputs.items():
+        texts: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        for kind, value in outputs:
+            if kind in texts:
+                texts[kind].append(value)
+            elif kind == "display":
+                texts["stdout"].append(value["data"].get("text/plain", "") + "\n")
+                entry.echoes = True
+        for kept, pieces in zip((entry.stdout, entry.stderr), texts.values(), strict=True):
+            if pieces:
+                kept[rank] = _clip("".join(pieces))
+    entry.symptoms = [_symptom(finding, result) for finding in result.findings]
+    for call in result.calls:
+        entry.seconds = max(entry.seconds, call.start - began)
+        if call.end:
+            entry.wait = max(entry.wait, call.end - call.start)
+    if not result.ok:
+        text = "\n".join(finding.message for finding in result.findings)
+        places: list[Any] = [*result.findings, *result._marked]
+        lines = {place.line for place in places if place.file == result._file}
+        entry.marked = (*lines, *map(int, re.findall(r"^  line (\d+): ", text, re.MULTILINE)))
+        entry.fatal = not {*result._endings.values()} <= {"finished", "raised", "not sent"}
+
+
+def _symptom(finding: Finding, result: CellResult) -> Symptom:
+    if finding.file == result._file:
+        lines = result._code.split("\n")
+    else:
+        linecache.checkcache(finding.file)
+        lines = linecache.getlines(finding.file)
+    source = lines[finding.line - 1].strip() if 0 < finding.line <= len(lines) else ""
+    error = ""
+    if finding.kind == Kind.ERROR:
+        if raised := re.match(r"Error on [^:]+: ([\w.<>]+)", finding.message):
+            error = raised[1].rpartition(".")[2]
+        elif finding.message.startswith(("Interrupted", "Stopped")):
+            error = STOPPED
+    message = re.sub(r"\nTo write a bug report: .*", "", finding.message)
+    return Symptom(str(finding.kind), finding._op, source, error, message)
+
+
+def _clip(text: str) -> str:
+    """Cut between lines, so that no half of a secret escapes the scrubber."""
+    if len(text) <= MAX_OUTPUT:
+        return text
+    half = MAX_OUTPUT // 2
+    head, tail = text[:half].rpartition("\n")[0], text[-half:].partition("\n")[2]
+    middle = text[len(head) : len(text) - len(tail)]
+    # With the checksum, a replay still notices a difference in what was left out.
+    checksum = zlib.crc32(middle.encode(errors="replace"))
+    return f"{head}\n… {len(middle):,} characters left out (checksum {checksum:08x}) …\n{tail}"

@@ -1,0 +1,102 @@
+"""What a report is made of."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rankbook._core.protocol import Script
+from rankbook._core.records import FAILURES
+
+# Where a report's notebook writes the files that it carries, clear of the reader's own.
+FOLDER = "rankbook_files"
+# A symptom's `error` when the cell was interrupted or ran into its timeout.
+STOPPED = "stopped"
+# Seconds that a replay gives a cell which was interrupted by hand.
+PATIENCE = 30
+# The variables that every rank starts with.
+RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})
+
+
+class Symptom(NamedTuple):
+    """A finding, in terms that hold on another machine and after lines have moved."""
+
+    kind: str
+    op: str
+    source: str
+    # For an error, the type of the exception.
+    error: str
+    message: str
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """Equal for the same finding. Where a running cell gets stopped is a matter of chance."""
+        return self.kind, self.op, self.error, "" if self.error == STOPPED else self.source
+
+    @property
+    def fails(self) -> bool:
+        return self.kind in FAILURES
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+    def __str__(self) -> str:
+        details = {"({})": self.error, "in {}": self.op, "at `{}`": self.source}
+        return " ".join([self.kind, *(form.format(it) for form, it in details.items() if it)])
+
+
+@dataclass(eq=False)
+class Entry:
+    """A cell, a script or a push, with what came of it. A push is the cell that does the same."""
+
+    code: str
+    # What messages call it: "px cell 3", or a script's file name.
+    name: str = ""
+    ranks: tuple[int, ...] = ()
+    script: Script | None = None
+    # False if it was still running when the next one was sent.
+    block: bool = True
+    show: bool = False
+    memory: bool = False
+    timeout: float | None = None
+    stdout: dict[int, str] = field(default_factory=dict)
+    stderr: dict[int, str] = field(default_factory=dict)
+    displays: list[dict[str, Any]] = field(default_factory=list)
+    # It displayed a value, which a script has to print.
+    echoes: bool = False
+    symptoms: list[Symptom] = field(default_factory=list)
+    # Its own lines that a failure names.
+    marked: tuple[int, ...] = ()
+    # A failure left ranks waiting, stopped or dead, which a plain script does not get past.
+    fatal: bool = False
+    # Seconds until its last call began, and the longest that a completed call took.
+    seconds: float = 0.0
+    wait: float = 0.0
+    # For a push, what could not be carried.
+    missing: str = ""
+
+    @property
+    def failure(self) -> Symptom | None:
+        return next((symptom for symptom in self.symptoms if symptom.fails), None)
+
+    def some_of(self, size: int) -> list[int]:
+        """Its ranks, unless it went to all."""
+        return list(self.ranks) if len(self.ranks) < size else []
+
+
+@dataclass
+class Report:
+    title: str
+    expected: str
+    # The arguments of `start`.
+    start: dict[str, Any]
+    # Path and text of each included file.
+    modules: list[tuple[str, str]]
+    cells: list[Entry]
+    # The finding that the report is about, and the index of its cell.
+    symptom: Symptom | None
+    subject: int
+    # Short facts, which replay compares, and the long account for a reader.
+    facts: dict[str, str]
+    environment: str
+    # What it does not carry.
+    missing: list[str]

@@ -1,0 +1,74 @@
+"""The record of a report: what a replay needs beside the program, as docs/reports.md specifies.
+
+It is kept in a Markdown cell's text, because editors drop outputs and metadata but keep that.
+"""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from rankbook._features.report.history import printed
+from rankbook._features.report.model import Report, Symptom
+
+FORMAT = 1
+_KEY = "rankbook_report"
+_BLOCK = re.compile(rf'^`{{3,}}json\s*(?=\{{\s*"{_KEY}")', re.MULTILINE)
+
+
+class Record(NamedTuple):
+    title: str
+    expected: str
+    finding: Symptom | None
+    other_findings: list[Symptom]
+    printed: dict[str, str]
+    missing: list[str]
+    environment: dict[str, str]
+
+    def is_finding(self, found: Symptom) -> bool:
+        return self.finding is not None and found.key == self.finding.key
+
+    def is_other(self, found: Symptom) -> bool:
+        return any(found.key == other.key for other in self.other_findings)
+
+
+def dumps(report: Report) -> str:
+    others = {found.key: found for cell in report.cells for found in cell.symptoms}
+    if report.symptom:
+        del others[report.symptom.key]
+    fields = {
+        _KEY: FORMAT,
+        "title": report.title,
+        "expected": report.expected,
+        "finding": report.symptom._asdict() if report.symptom else None,
+        "other_findings": [found._asdict() for found in others.values()],
+        "printed": {} if report.symptom else printed(report.cells),
+        "missing": report.missing,
+        "environment": report.facts,
+    }
+    return json.dumps(fields, indent=1, ensure_ascii=False)
+
+
+def find(markdown: str) -> tuple[Any, dict[str, Any]] | None:
+    """The format and the fields of the last record in the text."""
+    if not (blocks := list(_BLOCK.finditer(markdown))):
+        return None
+    fields, _ = json.JSONDecoder().raw_decode(markdown, blocks[-1].end())
+    return fields[_KEY], fields
+
+
+def load(fields: dict[str, Any]) -> Record:
+    def symptom(found: dict[str, Any]) -> Symptom:
+        return Symptom(*(str(found[name]) for name in Symptom._fields))
+
+    def texts(name: str) -> dict[str, str]:
+        return {key: str(value) for key, value in fields[name].items()}
+
+    return Record(
+        title=str(fields["title"]),
+        expected=str(fields["expected"]),
+        finding=symptom(fields["finding"]) if fields["finding"] else None,
+        other_findings=list(map(symptom, fields["other_findings"])),
+        printed=texts("printed"),
+        missing=list(map(str, fields["missing"])),
+        environment=texts("environment"),
+    )

@@ -1,0 +1,178 @@
+"""Reads a report's notebook into steps. Nothing in it is executed or unpickled on the way."""
+
+import ast
+import json
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from rankbook._cluster import arguments
+from rankbook._core.flags import parse
+from rankbook._core.terminal import CannotRunError
+from rankbook._features.report import record, source
+from rankbook._features.report.model import FOLDER, PATIENCE, STOPPED
+from rankbook._features.report.record import FORMAT, Record
+
+_MAGIC = re.compile(r"\s*(%%px|%pxrun|%px|%%writefile)(?!\w)(.*)\n?((?s:.*))")
+# Not `machines`, `address` or `launcher`: a replay stays on this machine.
+_START = {
+    "ranks": int,
+    "backend": str,
+    "device": str,
+    "seed": int,
+    "env": dict,
+    "watch": bool,
+    "ignore": list,
+    "preload": list,
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """A cell to run, or with `file` a file to write, or with `script` the text after %pxrun."""
+
+    code: str
+    file: str = ""
+    script: str = ""
+    ranks: tuple[int, ...] | None = None
+    block: bool = True
+    show: bool = False
+    memory: bool = False
+    timeout: float | None = None
+
+
+@dataclass
+class Program:
+    path: Path
+    record: Record
+    start: dict[str, Any] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    # The files that come before the start call.
+    modules: list[str] = field(default_factory=list)
+    # The numbers of the code cells that are no part of the format.
+    skipped: list[int] = field(default_factory=list)
+
+
+def read(path: Path) -> Program:
+    cells, stamp = _open(path)
+    try:
+        markdown = "\n".join(text for kind, text in cells if kind == "markdown")
+        program = Program(path, _record(path, markdown, stamp))
+        for number, (kind, text) in enumerate(cells, 1):
+            if kind == "code" and text.strip():
+                _add(program, text, number)
+        if not program.start:
+            raise ValueError("no cell calls rankbook.start(...)")
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        problem = f"its record lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise CannotRunError(f"{path} is damaged: {problem.rstrip('.')}.") from None
+    return program
+
+
+def _open(path: Path) -> tuple[list[tuple[str, str]], Any]:
+    """The type and text of each cell, and the format in the metadata, if any."""
+    try:
+        book = json.loads(path.read_bytes())
+        cells = [
+            (cell["cell_type"], "".join(cell["source"]).replace("\r\n", "\n"))
+            for cell in book["cells"]
+        ]
+        return cells, book.get("metadata", {}).get("rankbook", {}).get("format")
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}."
+    except (ValueError, RecursionError) as error:
+        problem = f"is not valid JSON ({error}). If it came from GitHub, download the raw file."
+        if path.suffix.lower() != ".ipynb":
+            problem = "is no notebook."
+    except (KeyError, TypeError, AttributeError):
+        problem = "is damaged or is no notebook: it has no list of cells."
+    hint = "" if path.suffix.lower() == ".ipynb" else " Name the report's .ipynb file."
+    raise CannotRunError(f"{path} {problem}{hint}")
+
+
+def _record(path: Path, markdown: str, stamp: Any) -> Record:
+    # A newer format may keep its record elsewhere, and an editor may have dropped the stamp.
+    number, fields = record.find(markdown) or (None, None)
+    for given in filter(None, (stamp, number)):
+        if not isinstance(given, int):
+            raise TypeError(f"its format is {given!r}, not a whole number")
+        if given > FORMAT:
+            raise CannotRunError(
+                f"{path} is in report format {given}, which is newer than this rankbook's "
+                f"{FORMAT}. Upgrade rankbook."
+            )
+    if fields:
+        return record.load(fields)
+    if stamp:
+        raise ValueError("its last cell, with the record of what happened, is gone")
+    raise CannotRunError(
+        f"{path} is an ordinary notebook, not a rankbook report. "
+        'Run it, then write one with lab.report("bug.ipynb").'
+    )
+
+
+def _add(program: Program, text: str, number: int) -> None:
+    try:
+        if magic := _MAGIC.fullmatch(text):
+            program.steps.append(_magic(program, *magic.groups()))
+        elif (start := _literal_call(text, "rankbook.start", "ranks")) is not None:
+            for name, value in start.items():
+                if name not in _START or not isinstance(value, _START[name] | None):
+                    raise ValueError(f"start() cannot take {name}={value!r}")
+            program.start = start
+            program.modules = [step.file for step in program.steps if step.file]
+        elif (run := _literal_call(text, "lab.run", "code")) is not None:
+            timeout = float(run["timeout"]) if run.get("timeout") else None
+            ranks = _ranks(program, run.get("on"))
+            program.steps.append(Step(str(run["code"]), ranks=ranks, timeout=timeout))
+        elif f"abspath({FOLDER!r})" not in text.replace('"', "'"):
+            program.skipped.append(number)
+    except (UsageError, ValueError) as error:
+        raise ValueError(f"in cell {number}, {error}") from None
+
+
+def _magic(program: Program, magic: str, line: str, body: str) -> Step:
+    if magic == "%%writefile":
+        file = PurePosixPath("".join(shlex.split(line)[-1:]))
+        if file.parts[:1] != (FOLDER,) or ".." in file.parts or len(file.parts) < 2:
+            raise ValueError(f"{file} is not a file in {FOLDER}/")
+        return Step(body, file=str(file.relative_to(FOLDER)))
+    flags, rest = parse(line)
+    script, finding = rest if magic == "%pxrun" else "", program.record.finding
+    # %pxrun has no way to say that it must be stopped.
+    stopped = script and finding and finding.error == STOPPED
+    return Step(
+        {"%%px": body, "%px": rest}.get(magic, ""),
+        script=script,
+        ranks=_ranks(program, flags.targets),
+        block=flags.block,
+        show=flags.show,
+        memory=flags.memory,
+        timeout=PATIENCE if stopped else None,
+    )
+
+
+def _ranks(program: Program, typed: Any) -> tuple[int, ...] | None:
+    if not program.start:
+        raise ValueError("the ranks are used, but no cell calls rankbook.start(...) before it")
+    return None if typed is None else arguments.targets(typed, program.start["ranks"])
+
+
+def _literal_call(code: str, function: str, first: str) -> dict[str, Any] | None:
+    """The arguments by name, if the code calls the function. `first` names the one it needs."""
+    for node in source.nodes(code):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == function:
+            given = dict(zip([first], node.args, strict=False))
+            given |= {str(keyword.arg): keyword.value for keyword in node.keywords}
+            try:
+                arguments = {name: ast.literal_eval(value) for name, value in given.items()}
+            except ValueError:
+                raise ValueError(f"the arguments of {function}() must be plain values") from None
+            if arguments.get(first) is None:
+                raise ValueError(f"{function}() must be given its {first}")
+            return arguments
+    return None

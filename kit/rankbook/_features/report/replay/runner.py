@@ -1,0 +1,149 @@
+"""Runs a report's steps on fresh ranks, as often as asked."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rankbook._cluster.cluster import ClusterError
+from rankbook._cluster.scripts import script_cell
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.protocol import Cell
+from rankbook._core.terminal import CannotRunError
+from rankbook._features.report.history import printed
+from rankbook._features.report.model import FOLDER, STOPPED, Symptom
+from rankbook._features.report.replay.program import Program, Step
+from rankbook._features.report.scrub import Scrubber
+from rankbook._lab import Lab, new_cell
+
+
+class Run(NamedTuple):
+    symptoms: list[Symptom]
+    printed: dict[str, str]
+    timed_out: bool
+    seconds: float
+
+
+class Runner:
+    """Each run begins in an emptied folder, so that none profits from what another wrote."""
+
+    def __init__(self, program: Program, beside: Path, folder: Path) -> None:
+        self.program, self.beside, self.folder = program, beside, folder
+        # Whether files beside the report are within reach.
+        self.linking = True
+        # The ranks of the last run, and the arguments that started them.
+        self.lab: Lab | None = None
+        self._start: dict[str, Any] = {}
+
+    def run(
+        self,
+        steps: Sequence[Step],
+        start: dict[str, Any],
+        timeout: float,
+        enough: Callable[[Symptom], bool],
+    ) -> Run:
+        """Ends early at a finding that is `enough`."""
+        self._prepare_folder(steps)
+        lab = self._fresh_lab(start)
+        began = time.monotonic()
+        symptoms: list[Symptom] = []
+        timed_out = False
+        for task, limit in self._send_all(lab, steps):
+            left = began + timeout - time.monotonic()
+            lab._supervisor.wait(task, min(limit or left, left), lambda *_: None)
+            if any(found.message.startswith("Interrupted") for found in task.result.findings):
+                raise KeyboardInterrupt
+            lab._history.settle()
+            symptoms = [found for entry in lab._history.entries for found in entry.symptoms]
+            if timed_out := time.monotonic() > began + timeout:
+                symptoms = [found for found in symptoms if found.error != STOPPED]
+            if timed_out or any(map(enough, symptoms)):
+                break
+        # The report's side has been scrubbed.
+        scrub = Scrubber([step.code for step in steps], start.get("env") or {})
+        output = scrub(printed(lab._history.entries))
+        return Run(symptoms, output, timed_out, time.monotonic() - began)
+
+    def close(self) -> None:
+        if self.lab:
+            self.lab.stop()
+        self.lab = None
+
+    def _send_all(self, lab: Lab, steps: Sequence[Step]) -> Iterator[tuple[Task, float | None]]:
+        """Each task and its timeout, when it is to be waited for: a --noblock one at the end."""
+        postponed = []
+        for step in steps:
+            ranks = [rank for rank in step.ranks or range(lab.world_size) if rank < lab.world_size]
+            if step.file:
+                self._write(step)
+            elif ranks:
+                # With block=True, Lab would wait for earlier --noblock cells without a timeout.
+                task = lab._send(_cell(step), ranks, block=False, timeout=step.timeout)
+                if step.block:
+                    yield task, step.timeout
+                else:
+                    postponed.append((task, step.timeout))
+        yield from postponed
+
+    def _prepare_folder(self, steps: Sequence[Step]) -> None:
+        for entry in self.folder.iterdir():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+        (self.folder / FOLDER).mkdir()
+        text = repr(self.program.steps)
+        for entry in self.beside.iterdir() if self.linking else ():
+            if entry.name in text and entry.name != FOLDER:
+                (self.folder / entry.name).symlink_to(entry)
+        # `preload` may name one.
+        for step in steps:
+            if step.file in self.program.modules:
+                self._write(step)
+
+    def _write(self, step: Step) -> None:
+        path = self.folder / FOLDER / step.file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(step.code, encoding="utf-8")
+
+    def _fresh_lab(self, start: dict[str, Any]) -> Lab:
+        if self.lab and start == self._start:
+            self.lab.restart()
+            return self.lab
+        self.close()
+        try:
+            self.lab, self._start = Lab(**start), start
+        except (ValueError, TypeError) as error:
+            hint = "Choose others with --backend, --device or --ranks."
+            raise CannotRunError(f"The report's ranks cannot be started. {error}\n{hint}") from None
+        return self.lab
+
+
+def _cell(step: Step) -> Cell:
+    if not step.script:
+        return new_cell(step.code, show=step.show, memory=step.memory)
+    try:
+        return script_cell(step.script, show=step.show, memory=step.memory)
+    except ValueError as error:
+        raise CannotRunError(f"%pxrun {step.script}: {error}") from None
+
+
+@contextlib.contextmanager
+def open_runner(program: Program) -> Iterator[Runner]:
+    """Files beside the report can be imported and read, as from the notebook."""
+    beside, path = program.path.resolve().parent, list(sys.path)
+    with tempfile.TemporaryDirectory(prefix="rankbook-") as name, contextlib.chdir(name):
+        folder = Path(name).resolve()
+        sys.path[:] = [str(folder / FOLDER), str(folder), *path, str(beside)]
+        runner = Runner(program, beside, folder)
+        try:
+            yield runner
+        except ClusterError as error:
+            raise CannotRunError(str(error)) from None
+        finally:
+            runner.close()
+            sys.path[:] = path

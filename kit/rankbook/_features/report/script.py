@@ -1,0 +1,166 @@
+"""Translates a report into one script that needs only PyTorch and torchrun."""
+
+import ast
+import math
+import re
+
+from rankbook._core.devices import BACKENDS, DEVICE_TYPES
+from rankbook._core.records import Kind
+from rankbook._features.report import evidence, source
+from rankbook._features.report.model import STOPPED, Entry, Report
+
+# The least number of seconds that a collective waits.
+TIMEOUT = 10
+
+_IMPORTS = """\
+import random
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_store, rank, world_size = next(dist.rendezvous("env://"))
+RANK, local_rank = rank, int(os.environ["LOCAL_RANK"])"""
+_ACCELERATOR = """\
+device = torch.device("{}", local_rank % torch.accelerator.device_count())
+torch.accelerator.set_device_index(device)"""
+_SHARING = """\
+if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.accelerator.device_count():
+    # {name} lets ranks share a device only if it takes them for different hosts.
+    os.environ["{host_variable}"] = f"rank{{rank}}"
+    for _name, _value in {sharing!r}.items():
+        os.environ.setdefault(_name, _value)"""
+_MEET = '''\
+def _meet(name, store=_store, size=world_size):
+    """Wait for all ranks, as a notebook does between cells, without making a collective."""
+    store.set(f"{name}/{RANK}", "")
+    store.wait([f"{name}/{peer}" for peer in range(size)])'''
+_MODULES = """\
+import atexit, pathlib, shutil, tempfile
+
+_folder = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, _folder)
+sys.path.insert(0, _folder)
+for _name, _text in _FILES.items():
+    pathlib.Path(_folder, _name).parent.mkdir(parents=True, exist_ok=True)
+    pathlib.Path(_folder, _name).write_text(_text, encoding="utf-8")"""
+_ADOPT = """\
+# The script below joins the group that is already there.
+from torch.distributed.distributed_c10d import destroy_process_group as _destroy
+dist.init_process_group = lambda *args, **kwargs: None
+dist.destroy_process_group = lambda group=None: group and _destroy(group)"""
+_RESTORE = "dist.destroy_process_group = _destroy"
+_WATCHDOG = """
+# Whatever is still stuck by then prints its stack and exits.
+import faulthandler
+faulthandler.dump_traceback_later({:g}, exit=True)"""
+_FUTURE = re.compile(r"^from __future__ import .*", re.MULTILINE)
+
+
+def patience(report: Report) -> int:
+    """Seconds that a collective may wait: well over any wait that ended when it was recorded."""
+    return TIMEOUT + math.floor(3 * max(cell.wait for cell in report.cells))
+
+
+def script(report: Report, command: str) -> tuple[str, list[str]]:
+    """The script, and a sentence for each way in which it departs from the notebook."""
+    notes: list[str] = []
+    body = "\n\n".join(_cell(report, index, notes) for index in range(report.subject + 1))
+    if source.uses(body, "display"):
+        body = f"display = print\n\n{body}"
+    if "rankbook" in source.imports(body):
+        notes.append("The script imports rankbook, as a cell did.")
+    # In the first two lines, Python would take "decoding: x" in a title for the file's encoding.
+    heading = f"# Run with: {command}\n#\n# {report.title}"
+    future = "\n".join(dict.fromkeys(_FUTURE.findall(body)))
+    ending = "if dist.is_initialized():\n    dist.destroy_process_group()\n"
+    parts = [heading, future, *_setup(report, body), _FUTURE.sub("", body), ending]
+    return "\n\n".join(filter(None, parts)), notes
+
+
+def _cell(report: Report, index: int, notes: list[str]) -> str:
+    cell, number, symptom = report.cells[index], index + 1, report.symptom
+    code = _plain(cell, number, notes)
+    before = after = ""
+    if symptom and index == report.subject:
+        before, after = evidence.around(symptom, report)
+        if symptom.kind in (Kind.HANG, Kind.MISMATCH) or symptom.error == STOPPED:
+            limit = cell.timeout or 2 * patience(report) + math.ceil(3 * cell.seconds)
+            before += _WATCHDOG.format(limit)
+    elif cell.failure:
+        code = _survive(cell, code, number, notes)
+    if code.strip() and (ranks := cell.some_of(report.start["ranks"])):
+        code = f"if RANK in {ranks}:\n{_body(code)}"
+    meet = f'_meet("cell {number}")' if cell.block else ""
+    return "\n".join(
+        filter(None, [before.strip(), f"# Cell {number}", code.strip("\n"), meet, after])
+    )
+
+
+def _setup(report: Report, body: str) -> list[str]:
+    start, device = report.start, report.start["device"]
+    parts = ["import os\nimport sys"]
+    if env := start["env"] | evidence.variables(report.symptom, start["env"]):
+        parts.append(f"os.environ.update({env!r})")
+    lines = [_IMPORTS]
+    if package := DEVICE_TYPES[device].package:
+        lines.append(f"import {package}")
+    lines.append('device = torch.device("cpu")' if device == "cpu" else _ACCELERATOR.format(device))
+    backend = BACKENDS[start["backend"]]
+    if backend.host_variable and device != "cpu":
+        lines.append(_SHARING.format_map(vars(backend)))
+    parts.append("\n".join(lines))
+    if report.modules:
+        files = "".join(f"    {name!r}: {source.literal(text)},\n" for name, text in report.modules)
+        parts += [f"_FILES = {{\n{files}}}", _MODULES]
+    options = f"timeout=timedelta(seconds={patience(report)})"
+    if backend.queued:
+        options += ", device_id=device"
+    lines = [f"import {module}" for module in start.get("preload", ())]
+    lines += ['_meet("start")', f"dist.init_process_group({start['backend']!r}, {options})"]
+    seed = f"{start['seed']} + rank"
+    lines += [f"random.seed({seed})", f"torch.manual_seed({seed})"]
+    if any("numpy" in text for text in [body, *(text for _, text in report.modules)]):
+        lines += ["import numpy", f"numpy.random.seed(({seed}) % 2**32)"]
+    return [*parts, _MEET, "\n".join(lines)]
+
+
+def _plain(cell: Entry, number: int, notes: list[str]) -> str:
+    if cell.script:
+        lines = [_ADOPT, f"sys.argv = {[cell.name, *cell.script.argv[1:]]}"]
+        if not cell.script.call:
+            return "\n".join([*lines, cell.code.rstrip(), _RESTORE])
+        lines += ['__name__ = "__mp_main__"  # As in a spawned worker.', cell.code.rstrip()]
+        lines += ["rank, world_size = RANK, dist.get_world_size()", cell.script.call]
+        return "\n".join([*lines, '__name__ = "__main__"', _RESTORE])
+    code, lost = source.plain(cell.code)
+    notes += [
+        f"The script leaves out `{line}` of cell {number}: it needs IPython." for line in lost
+    ]
+    tree = source.parse(code)
+    if cell.echoes and tree and tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        text = ast.get_source_segment(code, last) or ""
+        before, _, after = code.rpartition(text)
+        if not text.startswith(("print(", "display(")) and "#" not in before.rpartition("\n")[2]:
+            code = f"{before}print({text}){after}"
+    return code
+
+
+def _survive(cell: Entry, code: str, number: int, notes: list[str]) -> str:
+    """An earlier cell that failed, as far as it got. Without the kit nothing frees a stuck rank."""
+    if not cell.fatal:
+        handler = f'except BaseException as error:\n    print("Cell {number} raised", repr(error))'
+        return f"try:\n{_body(code)}\n{handler}"
+    assert cell.failure
+    code = "" if cell.script else source.head(code, cell.marked)
+    what = "from the statement that failed on" if code else "altogether"
+    notes.append(
+        f"The script leaves out cell {number} {what}: it failed earlier ({cell.failure.kind})."
+    )
+    return f"{code}\n# The rest of this cell is left out. It failed: {cell.failure.kind}."
+
+
+def _body(code: str) -> str:
+    code = _FUTURE.sub("", code).rstrip()
+    tree = source.parse(code)
+    return source.indent(code if tree and tree.body else f"{code}\npass")

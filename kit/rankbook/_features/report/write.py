@@ -1,0 +1,184 @@
+"""Writes the three files of a report, and gives an account of them."""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from rankbook._core.devices import Plan
+from rankbook._core.protocol import Settings
+from rankbook._core.text import plural
+from rankbook._features.report import environment, files, markdown, selection, source
+from rankbook._features.report.history import History
+from rankbook._features.report.model import Entry, Report, Symptom
+from rankbook._features.report.notebook import notebook
+from rankbook._features.report.script import patience, script
+from rankbook._features.report.scrub import Scrubber
+from rankbook._features.report.verify import verify as run_script
+from rankbook._plot.static import add_pictures
+
+SUFFIXES = (".ipynb", ".py", ".md")
+# GitHub's limit on the text of an issue.
+MAX_ISSUE = 65_536
+
+
+def targets(path: Path, overwrite: bool, switch: str = "overwrite=True") -> list[Path]:
+    path = path.expanduser()
+    if path.is_dir():
+        path /= "bug"
+    path = path.with_name(path.name.strip())
+    stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
+    paths = [path.with_name(stem + suffix) for suffix in SUFFIXES]
+    if not overwrite and (taken := [str(file) for file in paths if file.exists()]):
+        verb = "exists" if len(taken) == 1 else "exist"
+        raise FileExistsError(
+            f"{', '.join(taken)} already {verb}. Choose another name, or pass {switch}."
+        )
+    return paths
+
+
+def write_report(
+    history: History,
+    settings: Settings,
+    plan: Plan,
+    call: Callable[..., list[Any]],
+    path: Path,
+    *,
+    title: str | None = None,
+    expected: str | None = None,
+    include: Iterable[Any] = (),
+    verify: bool = False,
+    overwrite: bool = False,
+    about: Symptom | None = None,
+    missing: Iterable[str] = (),
+) -> str:
+    """`about` chooses the finding, and `missing` adds to what the report says that it lacks."""
+    paths = targets(path, overwrite)
+    if not history.entries:
+        raise RuntimeError("Nothing has run on these ranks since they started. Run the cell first.")
+    # This also waits for --noblock cells, whose findings belong in the report.
+    places = environment.gather(call, plan, thorough=True)
+    folders = [*(file.parent for file in history.scripts), Path.cwd()]
+    search = [*map(str, folders), *sys.path, *places[0].path]
+    modules = files.included(include, search)
+    _check_name(paths[1], history, modules)
+    cells, subject, symptom, notes = selection.choose(
+        history, about, _prelude(history, settings, plan)
+    )
+    if not cells:
+        raise RuntimeError("No cell with code in it has run on these ranks. Run the cell first.")
+    notes += [*missing, *(cell.missing for cell in cells)]
+    notes += files.left_behind(cells, modules, search)
+    if settings.machines > 1:
+        notes.append(f"The ranks were on {settings.machines} machines. The report runs on one.")
+    if plan.shared:
+        notes.append("Ranks shared a device. The report gives each its own where there are enough.")
+    title = title or (symptom.headline if symptom else "Unexpected output")
+    raw = Report(
+        title=" ".join(str(title).split()),
+        expected=str(expected or "").strip(),
+        start=_start(settings, plan),
+        modules=modules,
+        cells=cells,
+        symptom=symptom,
+        subject=subject,
+        facts=environment.facts(places, plan),
+        environment=environment.account(places, plan),
+        missing=list(dict.fromkeys(filter(None, notes))),
+    )
+    scrub = Scrubber([*(cell.code for cell in cells), *(text for _, text in modules)], settings.env)
+    report = scrub(raw)
+    report.missing += _changed_by_scrubbing(raw, report)
+    lines, warnings = _save(report, paths, scrub, verify)
+    warnings += [
+        f"`{word}` is a name in the code, so it was not scrubbed." for word in scrub.spared
+    ]
+    lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
+    lines += _section("Warnings:", [*report.missing, *warnings])
+    return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _check_name(plain: Path, history: History, modules: list[tuple[str, str]]) -> None:
+    codes = {*(entry.code for entry in history.entries), *(text for _, text in modules)}
+    taken = {name for code in codes for name in source.imports(code)}
+    taken |= {"torch", *sys.stdlib_module_names, *(Path(name).stem for name, _ in modules)}
+    if plain.stem in taken or plain.resolve() in history.scripts:
+        raise ValueError(
+            f"The report would replace {plain.name}, or hide a module of that name. "
+            "Name it otherwise."
+        )
+
+
+def _prelude(history: History, settings: Settings, plan: Plan) -> list[Entry]:
+    """A cell that makes `local_group`, which ranks on one machine lack."""
+    if settings.machines == 1 or not any("local_group" in e.code for e in history.entries):
+        return []
+    each = len(plan.devices) // settings.machines
+    return [
+        Entry(f"# The ranks that shared a machine.\nlocal_group, _ = dist.new_subgroups({each})")
+    ]
+
+
+def _start(settings: Settings, plan: Plan) -> dict[str, Any]:
+    start = {"ranks": len(plan.devices), "backend": plan.backend, "device": plan.device}
+    start |= {"seed": settings.seed, "env": settings.env}
+    if not settings.watch:
+        start["watch"] = False
+    lists = {"ignore": settings.ignore, "preload": settings.preload}
+    return start | {name: list(names) for name, names in lists.items() if names}
+
+
+def _changed_by_scrubbing(raw: Report, report: Report) -> list[str]:
+    def programs(each: Report) -> list[tuple[str, object]]:
+        cells = [(f"cell {n}", (c.code, c.script)) for n, c in enumerate(each.cells, 1)]
+        return [("the start call", each.start), *each.modules, *cells]
+
+    pairs = zip(programs(raw), programs(report), strict=True)
+    changed = [name for (_, before), (name, after) in pairs if before != after]
+    if not changed:
+        return []
+    names = ", ".join(changed[:10]) + (" and more" if changed[10:] else "")
+    return [
+        f"Scrubbing changed text in {names}. If the program depends on it, it may act otherwise."
+    ]
+
+
+def _save(
+    report: Report, paths: list[Path], scrub: Scrubber, verify: bool
+) -> tuple[list[str], list[str]]:
+    """The opening lines of the account, and the warnings that only the writer needs."""
+    names = [shlex.quote(scrub(path.name)) for path in paths]
+    ranks = report.start["ranks"]
+    command = f"torchrun --nproc-per-node {ranks} {names[1]}"
+    plain, notes = script(report, command)
+    book = notebook(report, names[0])
+    warnings = [*notes, *filter(None, [add_pictures(book)])]
+    about = (
+        f"It is about the {report.symptom}."
+        if report.symptom
+        else "It has no finding: a replay compares the output."
+    )
+    lines = [f"Wrote {paths[0]}, {paths[1].name} and {paths[2].name}.", about]
+    failed = [n for n, cell in enumerate(report.cells) if cell.failure and n != report.subject]
+    if failed:
+        lines.append(f"It keeps {plural(len(failed), 'other failed cell')}, for what came of them.")
+    trial = ""
+    if verify:
+        limit = 120 + 4 * patience(report) + 4 * sum(cell.seconds for cell in report.cells)
+        ending, output = scrub(run_script(plain, paths[1].name, ranks, limit))
+        trial = f"`{command}` {ending}.\n\n{markdown.fenced(output or '(no output)')}"
+        lines.append(f"Under torchrun, {paths[1].name} {ending}. Its output is in {paths[2].name}.")
+    text = markdown.issue(report, plain, command, notes, trial)
+    if len(text) > MAX_ISSUE:
+        warnings.append(f"{paths[2].name} is too long for a GitHub issue. Try `rankbook shrink`.")
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    for path, content in zip(paths, (nbformat.writes(book) + "\n", plain, text), strict=True):
+        path.write_text(content, encoding="utf-8", errors="replace")
+    return lines, warnings
+
+
+def _section(heading: str, items: list[str]) -> list[str]:
+    return [heading, *(f"  {item}" for item in items)] if items else []

@@ -1,0 +1,63 @@
+"""One variable across the ranks."""
+
+from __future__ import annotations
+
+import math
+
+from rankbook._core.records import Snapshot
+from rankbook._features.show.collective_origin import Buffers
+from rankbook._plot.captions import escape, shorten, title
+from rankbook._plot.layout import Column, Entry, Index
+from rankbook._plot.numbers import full_number
+from rankbook._plot.panel import Panel, add_panel
+from rankbook._plot.sheet import Sheet, sheet_figure
+from rankbook._plot.theme import Figure, figure, rank_colour
+
+
+def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | None]) -> Figure:
+    """Draws each rank's tensor, or list of tensors; None where the rank has no such variable."""
+    label = escape(shorten(name, 40))
+
+    def entry(rank: int, tensors: list[Snapshot] | None) -> Entry:
+        if not tensors:
+            return Entry(note="not defined" if tensors is None else "no tensors")
+        buffers = Buffers(tensors)
+
+        def describe(k: int, index: Index) -> tuple[str, str]:
+            value = full_number(buffers.value(k, index))
+            return rank_colour(rank), f"{label}{buffers.name(k, index)} = {value}"
+
+        return Entry(tensors, describe)
+
+    sheet = Sheet()
+    add_panel(sheet, Panel([Column("", {r: entry(r, found) for r, found in snapshots.items()})]))
+    return sheet_figure(name, {"": sheet})
+
+
+def curves_figure(name: str, series: dict[int, tuple[list[int], list[float]]]) -> Figure:
+    """Draws a line for each rank, from its indices and values."""
+    data = []
+    for rank, (indices, values) in sorted(series.items()):
+        broken = sum(not math.isfinite(value) for value in values)
+        data.append(
+            {
+                "type": "scatter",
+                "name": f"rank {rank}" + (f" ({broken:,} NaN or infinite)" if broken else ""),
+                "x": indices,
+                "y": [value if math.isfinite(value) else None for value in values],
+                # A point between two gaps has no line to show it.
+                "mode": "lines+markers" if broken or len(values) <= 50 else "lines",
+                "line": {"color": rank_colour(rank), "width": 2},
+                "marker": {"size": 5},
+            }
+        )
+    label = escape(shorten(name, 40))
+    return figure(
+        data,
+        title=title(label),
+        height=max(340, 110 + 20 * min(len(data), 16)),
+        margin={"l": 64, "r": 16, "t": 48, "b": 48},
+        xaxis={"title": {"text": "index", "standoff": 6}, "zeroline": False},
+        yaxis={"title": {"text": label}, "zeroline": False, "automargin": True},
+        showlegend=True,
+    )

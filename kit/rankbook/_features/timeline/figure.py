@@ -1,0 +1,201 @@
+"""A cell's calls on one clock, with a summary by op and line."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankbook._core.records import Call, CellResult
+from rankbook._core.text import bytes_label, call_label, group_label, line_label, plural
+from rankbook._features.timeline.stragglers import Span, find_straggler, spans, totals
+from rankbook._plot import captions
+from rankbook._plot.captions import escape, muted, shorten
+from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
+
+CALLS_DRAWN = 1000
+SITES_LISTED = 8
+# More calls than this in flight at once on a rank are drawn over each other.
+_ROWS = 6
+_LEFT, _TOP, _AXIS = 72, 88, 54
+_WAITING = {"color": "#d5d9de", "line": {"width": 0}}
+
+
+class _Clock(NamedTuple):
+    """The axis: its zero as a Unix time, its units in a second, and its width in those units."""
+
+    origin: float
+    scale: int
+    width: float
+
+
+def timeline_figure(result: CellResult) -> Figure:
+    timed = spans(result.calls)
+    if not timed:
+        return captions.notice("Timeline", ["The cell made no collective or point-to-point call."])
+    # A call whose partners fall before the cut would look as if it had none.
+    cut = {span.call._slot for span in timed[:-CALLS_DRAWN]}
+    drawn = [span for span in timed if span.call._slot not in cut] or timed[-CALLS_DRAWN:]
+    origin, last = timed[0].call.start, max(span.end for span in drawn)
+    unit, scale = ("s", 1) if last - origin >= 5 else ("ms", 1000)
+    clock = _Clock(origin, scale, (last - drawn[0].call.start) * scale)
+    ranks = sorted({*result._ranks, *(call.rank for call in result.calls)})
+
+    bars: list[dict[str, Any]] = []
+    for lane, rank in enumerate(ranks):
+        if own := [span for span in drawn if span.call.rank == rank]:
+            bars += _lane(own, lane, clock, result._file)
+    key = {"type": "bar", "orientation": "h", "x": [None], "y": [None]}
+    bars.append(key | {"name": "waiting for the last rank", "marker": _WAITING})
+    bars.append(key | {"name": "transfer (in the rank's colour)", "marker": {"color": MUTED}})
+
+    below = _summary(timed, result._file) + [muted(note) for note in _left_out(result, drawn)]
+    bottom = _AXIS + captions.LINE_HEIGHT * len(below) + 10
+    lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
+    height = len(ranks) * max(lane_height, row_height * _rows(drawn))
+    return figure(
+        bars,
+        title=captions.title("Timeline"),
+        height=_TOP + height + bottom,
+        margin={"l": _LEFT, "r": 24, "t": _TOP, "b": bottom, "autoexpand": False},
+        barmode="overlay",
+        uniformtext={"minsize": 8, "mode": "hide"},
+        hovermode="closest",
+        hoverlabel={"align": "left", "bgcolor": "white"},
+        legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemclick": False},
+        xaxis={
+            "title": {"text": f"time since the first call ({unit})", "standoff": 6},
+            "zeroline": False,
+            "showgrid": True,
+        },
+        yaxis={
+            "tickvals": list(range(len(ranks))),
+            "ticktext": [f"rank {rank} " for rank in ranks],
+            "range": [len(ranks) - 0.5, -0.5],
+            "fixedrange": True,
+            "showgrid": False,
+            "zeroline": False,
+        },
+        annotations=[
+            captions.caption(_verdict(result.calls), y=1, dy=_TOP - 36, dx=11 - _LEFT),
+            captions.footer(below, dy=-_AXIS, dx=12 - _LEFT),
+        ],
+    )
+
+
+def _rows(drawn: list[Span]) -> int:
+    return min(max(span.row for span in drawn) + 1, _ROWS)
+
+
+def _lane(own: list[Span], lane: int, clock: _Clock, cell: str) -> list[dict[str, Any]]:
+    rank, rows = own[0].call.rank, _rows(own)
+    colour = rank_colour(rank)
+    times = np.array([(span.call.start, span.ready, span.end) for span in own])
+    start, ready, end = ((times - clock.origin) * clock.scale).T
+    y = np.array([lane + 0.8 * ((span.row % rows + 0.5) / rows - 0.5) for span in own], np.float32)
+    hover = np.array([_hover(span, clock.origin, cell) for span in own], object)
+    # The pointer cannot land on a bar narrower than a pixel, but finds a point from nearby.
+    narrow = end - start <= clock.width / 100
+    bar = {"type": "bar", "orientation": "h", "y": y, "width": 0.72 / rows, "showlegend": False}
+    # The grey bar is the whole call, and so takes the hover; the transfer covers its end.
+    waiting = {
+        "name": f"rank {rank} waiting",
+        "base": start.round(6).tolist(),
+        "x": end - start,
+        "marker": _WAITING,
+        "hovertext": np.where(narrow, "", hover).tolist(),
+        "hoverinfo": "text",
+    }
+    transfer = {
+        "name": f"rank {rank} transfer",
+        "base": ready.round(6).tolist(),
+        "x": end - ready,
+        "marker": {"color": colour, "line": {"color": colour, "width": 1}},
+        "text": [span.call.op for span in own],
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
+        "textfont": {"size": 10},
+        "hoverinfo": "skip",
+    }
+    points = {
+        "type": "scatter",
+        "mode": "markers",
+        "name": f"rank {rank} short calls",
+        "x": ready[narrow],
+        "y": y[narrow],
+        "marker": {"opacity": 0},
+        "hovertext": hover[narrow].tolist(),
+        "hoverinfo": "text",
+        "showlegend": False,
+    }
+    return [bar | waiting, bar | transfer, points]
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def _verdict(calls: list[Call]) -> str:
+    straggler = find_straggler(calls)
+    if straggler is None:
+        return muted("No single rank held the others up.")
+    return (
+        f"<b>Rank {straggler.rank} is the straggler</b>: it came last to {straggler.late:,} of "
+        f"{plural(straggler.calls, 'call')} and kept others waiting for "
+        f"{_duration(straggler.seconds)}."
+    )
+
+
+def _hover(span: Span, origin: float, cell: str) -> str:
+    call = span.call
+    when = f"start {(call.start - origin) * 1e3:,.3f} ms, "
+    if call.end is None:
+        when += "never ended"
+    else:
+        when += (
+            f"end {(span.end - origin) * 1e3:,.3f} ms<br>waiting "
+            f"{_duration(span.ready - call.start)}, transfer {_duration(span.end - span.ready)}"
+        )
+    stream = "" if call.stream is None else f", stream {call.stream}"
+    lines = [
+        f"<b>{escape(call_label(call))}</b>",
+        escape(line_label(call.file, call.line, cell)),
+        when,
+        f"count {call._count:,}, {call.dtype}, {bytes_label(call.nbytes)}" if call.dtype else "",
+        f"{call.device}{stream}, {group_label(call)}",
+    ]
+    return "<br>".join(filter(None, lines))
+
+
+def _summary(timed: list[Span], cell: str) -> list[str]:
+    sites = totals(timed)
+    rows = [("Total per rank", "calls", "bytes", "waiting", "transfer", "where")] + [
+        (
+            site.op,
+            f"{site.calls / site.ranks:,.1f}".removesuffix(".0"),
+            bytes_label(site.nbytes / site.ranks),
+            _duration(site.waiting / site.ranks),
+            _duration(site.transfer / site.ranks),
+            shorten(line_label(site.file, site.line, cell), 72),
+        )
+        for site in sites[:SITES_LISTED]
+    ]
+    lines = captions.table(rows, right=range(1, 5))
+    if rest := sites[SITES_LISTED:]:
+        lines.append(muted(f"and {plural(len(rest), 'quicker line')}"))
+    return lines
+
+
+def _left_out(result: CellResult, drawn: list[Span]) -> list[str]:
+    notes = []
+    if unfinished := sum(call.end is None for call in result.calls):
+        notes.append(f"{plural(unfinished, 'call')} never ended: drawn as waiting to the end.")
+    if len(drawn) < len(result.calls):
+        notes.append(
+            f"The last {len(drawn):,} of {len(result.calls):,} calls are drawn. The table counts "
+            'them all, and lab.timeline(trace="trace.json") saves them.'
+        )
+    if result.dropped:
+        notes.append(f"Not on record: {plural(result.dropped, 'earlier call')}.")
+    return notes

@@ -1,0 +1,119 @@
+"""Where the time in calls went: waiting for other ranks, or transfer."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rankbook._core.records import Call, Slot
+
+# Ranks start a cell, and are scheduled, some tens of milliseconds apart.
+_NOTICEABLE = 0.1
+
+
+class Span(NamedTuple):
+    """A call waits from its start until `ready`, and transfers from then until `end`.
+
+    Calls that overlap on a rank have different rows. One that never ended is drawn out to the
+    last time on record.
+    """
+
+    call: Call
+    ready: float
+    end: float
+    row: int
+
+
+class Straggler(NamedTuple):
+    """A rank that came last to `late` of its `calls`; others waited `seconds` for it alone."""
+
+    rank: int
+    seconds: float
+    late: int
+    calls: int
+
+
+class Total(NamedTuple):
+    """The calls of one op at one line. All figures are sums over `ranks`."""
+
+    op: str
+    file: str
+    line: int
+    ranks: int
+    calls: int
+    nbytes: int
+    waiting: float
+    transfer: float
+
+
+def _meetings(calls: Iterable[Call]) -> dict[Slot, list[Call]]:
+    meetings: dict[Slot, list[Call]] = defaultdict(list)
+    for call in sorted(calls, key=lambda call: call.start):
+        meetings[call._slot].append(call)
+    return meetings
+
+
+def spans(calls: Sequence[Call]) -> list[Span]:
+    """The calls in order of their start."""
+    arrivals = {slot: [call.start for call in met] for slot, met in _meetings(calls).items()}
+    horizon = max((call.end or call.start for call in calls), default=0.0)
+    busy_until: dict[int, list[float]] = defaultdict(list)
+    result = []
+    for call in sorted(calls, key=lambda call: call.start):
+        if call.end is None:
+            ready = end = horizon
+        else:
+            # A broadcast's root may be done before the last rank comes, and so never waited for it.
+            starts, end = arrivals[call._slot], max(call.end, call.start)
+            ready = starts[bisect_right(starts, end) - 1]
+        rows = busy_until[call.rank]
+        row = next((row for row, until in enumerate(rows) if until <= call.start), len(rows))
+        rows[row : row + 1] = [end]
+        result.append(Span(call, ready, end, row))
+    return result
+
+
+def find_straggler(calls: Sequence[Call]) -> Straggler | None:
+    """The rank that alone causes most of the waiting, if that is a real share of the time."""
+    delays: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    for *others, last in _meetings(calls).values():
+        waiting = [call.start for call in others if call.end and call.end >= last.start]
+        if waiting and last.end is not None:
+            delays[last.rank].append((max(waiting), last.start))
+    seconds = {rank: _covered(intervals) for rank, intervals in delays.items()}
+    if not seconds:
+        return None
+    rank = max(seconds, key=seconds.__getitem__)
+    elapsed = max(call.end or call.start for call in calls) - min(call.start for call in calls)
+    if seconds[rank] < max(_NOTICEABLE, 0.2 * elapsed, 0.8 * sum(seconds.values())):
+        return None
+    made = Counter(call.rank for call in calls)[rank]
+    return Straggler(rank, seconds[rank], len(delays[rank]), made)
+
+
+def _covered(intervals: list[tuple[float, float]]) -> float:
+    """The length of their union: async calls wait at the same time."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def totals(timed: Iterable[Span]) -> list[Total]:
+    """By op and line, the slowest first."""
+    sites: dict[tuple[str, str, int], list[Span]] = defaultdict(list)
+    for span in timed:
+        sites[span.call.op, span.call.file, span.call.line].append(span)
+    rows = [
+        Total(
+            *site,
+            ranks=len({span.call.rank for span in group}),
+            calls=len(group),
+            nbytes=sum(span.call.nbytes for span in group),
+            waiting=sum(span.ready - span.call.start for span in group),
+            transfer=sum(span.end - span.ready for span in group),
+        )
+        for site, group in sites.items()
+    ]
+    return sorted(rows, key=lambda row: -(row.waiting + row.transfer))

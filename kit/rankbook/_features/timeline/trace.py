@@ -1,0 +1,58 @@
+"""A cell's calls as a Chrome trace, which Perfetto opens."""
+
+from typing import Any
+
+from rankbook._core.records import Call, CellResult
+from rankbook._core.text import call_label, line_label
+from rankbook._features.timeline.stragglers import spans
+
+
+def chrome_trace(result: CellResult) -> dict[str, Any]:
+    """Every recorded call in the Trace Event Format, with a process for each rank.
+
+    Events on one thread must nest, so calls that overlap get threads of their own, and times are
+    whole microseconds so that no rounding pushes a phase past the end of its call.
+    """
+    timed = spans(result.calls)
+    events: list[dict[str, Any]] = []
+    threads: dict[tuple[int, int], int] = {}
+    # Perfetto reserves id 0 for the idle task, and takes a thread with its process's id as main.
+    first_thread = max((call.rank for call in result.calls), default=0) + 2
+    for span in timed:
+        call = span.call
+        thread = threads.setdefault((call.rank, span.row), first_thread + len(threads))
+        start, ready, end = (
+            round((time - timed[0].call.start) * 1e6) for time in (call.start, span.ready, span.end)
+        )
+        event = {"ph": "X", "cat": "collective", "pid": call.rank + 1, "tid": thread}
+        details = _details(call, result._file)
+        events.append(event | {"name": call.op, "ts": start, "dur": end - start, "args": details})
+        events += [
+            event | {"name": name, "cat": "phase", "ts": begin, "dur": stop - begin}
+            for name, begin, stop in (("waiting", start, ready), ("transfer", ready, end))
+            if stop > begin
+        ]
+    names = []
+    for (rank, row), thread in sorted(threads.items()):
+        label = {"ph": "M", "pid": rank + 1, "tid": thread}
+        if row == 0:
+            names.append(label | {"name": "process_name", "args": {"name": f"rank {rank}"}})
+        name = f"overlapping calls {row}" if row else "calls"
+        names.append(label | {"name": "thread_name", "args": {"name": name}})
+    return {
+        "traceEvents": names + events,
+        "displayTimeUnit": "ms",
+        "otherData": {"dropped": result.dropped},
+    }
+
+
+def _details(call: Call, cell: str) -> dict[str, Any]:
+    fields = ("rank", "seq", "group", "dtype", "reduce_op", "root", "peer", "device", "stream")
+    details = {name: getattr(call, name) for name in fields} | {
+        "call": call_label(call),
+        "count": call._count,
+        "bytes": call.nbytes,
+        "source": line_label(call.file, call.line, cell),
+        "finished": call.end is not None,
+    }
+    return {name: value for name, value in details.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The bugs that raise nothing. Each is a `Feature` with a `warning`."""

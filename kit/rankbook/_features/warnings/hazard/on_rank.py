@@ -1,0 +1,242 @@
+"""Warns of buffers that are misused around a call."""
+
+import sys
+import threading
+from typing import Any, ClassVar
+
+import torch
+
+from rankbook._core.protocol import Notice
+from rankbook._core.records import Call, Kind
+from rankbook._rank import stacks
+from rankbook._rank.compat import tensors
+from rankbook._rank.watch import buffers
+from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.watch.watcher import Watcher
+
+# A sent buffer up to this size is also compared, which catches writes through any alias.
+MAX_COMPARED = 1 << 16
+MAX_DROPPED = 1000
+# gloo copies the memory of these ops' tensors as it lies, without looking at strides.
+_RAW = {"broadcast", "reduce", "all_reduce", "scatter"}
+_LOOKS = {
+    *("__get__", "__len__", "__hash__", "data_ptr", "dim", "element_size", "get_device"),
+    *("is_complex", "is_contiguous", "is_floating_point", "is_inference", "ndimension"),
+    *("nelement", "numel", "record_stream", "size", "storage_offset", "stride", "untyped_storage"),
+    *("new_empty", "new_full", "new_ones", "new_zeros", "new_tensor", "result_type"),
+}
+
+
+class InFlight(torch.Tensor):
+    """The class of a buffer from the user's async call until they wait for it.
+
+    A torch function mode would leave the class alone, but would have to be pushed in the middle
+    of the user's own modes, and slows every tensor down.
+    """
+
+    hazards: ClassVar["Hazards"]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.hazards.used(func, args, kwargs or {})
+
+
+class Hazards(Observer):
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.notices: dict[Notice, None] = {}
+        # By a tensor's id: the tensor, and for each call that has it, whether the call writes it.
+        self.buffers: dict[int, tuple[torch.Tensor, dict[PendingCall, bool]]] = {}
+        self.guarded: dict[PendingCall, list[torch.Tensor]] = {}
+        self.lock = threading.RLock()
+        InFlight.hazards = self
+        tensors.hide_from_dynamo(InFlight.__torch_function__, Hazards.used)
+
+    def _warn(self, call: Call, text: str, place: tuple[str, int] = ("", 0)) -> None:
+        file, line = place if place[0] else (call.file, call.line)
+        if len(self.notices) < 20:
+            self.notices[Notice(Kind.HAZARD, file, line, text, call.op)] = None
+
+    def starting(self, pending: PendingCall) -> None:
+        call = pending.call
+        if len(pending.outputs) > 1 and buffers.overlap(pending.outputs):
+            self._warn(
+                call,
+                f"The outputs of {call.op} share memory, so the results overwrite each other.\n"
+                "`[t] * n` repeats one tensor; make one for each: "
+                "`[torch.empty_like(t) for _ in range(n)]`.",
+            )
+        if not pending.on_device:
+            in_place = pending.inputs is pending.outputs
+            for tensor in pending.inputs if in_place else pending.inputs + pending.outputs:
+                if buffers.layout(tensor) != "":
+                    self._check_layout(pending)
+                    break
+
+    def _check_layout(self, pending: PendingCall) -> None:
+        op = pending.call.op
+        raw = [*pending.inputs, *pending.outputs] if op in _RAW else []
+        if op == ("reduce_scatter" if pending.listed else "all_to_all"):
+            raw = pending.outputs + [t for t in pending.inputs if buffers.layout(t) is not None]
+        layouts = {buffers.layout(tensor) for tensor in raw}
+        if None in layouts or len(layouts) > 1:
+            self._warn(
+                pending.call,
+                f"{op} was given a non-contiguous view, and gloo ignores strides: it reads or "
+                "writes the wrong elements.\nPass `t.contiguous()`, and copy the result back.",
+            )
+        pending.layout = next(iter(layouts), "") or ""
+
+    def issued(self, pending: PendingCall) -> None:
+        call = pending.call
+        if pending.layouts_differ:
+            self._warn(
+                call,
+                f"The tensor of {call.op} is transposed or permuted on some ranks only, and gloo "
+                "ignores strides: it pairs the wrong elements.\nPass `t.contiguous()` everywhere.",
+            )
+        if not pending.left_open:
+            return
+        outputs = [] if call.op == "broadcast" and call.root == call.rank else pending.outputs
+        # A loop that fires calls and forgets them must not have its tensors kept by the kit.
+        for other in list(self.guarded)[:-4]:
+            if other.call.end is not None and self.watcher.pending_calls.is_dropped(other):
+                self._unwatch(other)
+        with self.lock:
+            pending.notes["guarded"] = True
+            self.guarded[pending] = []
+            named = buffers.in_scope(sys._getframe())
+            for group, written in ((pending.inputs, False), (outputs, True)):
+                for tensor in [*group, *buffers.within(named, group)]:
+                    self._watch(tensor, pending, written)
+        if call.op == "send" and not pending.on_device and call.nbytes <= MAX_COMPARED:
+            pending.notes["sent"] = buffers.contents(pending.inputs[0])
+
+    def _watch(self, tensor: torch.Tensor, pending: PendingCall, written: bool) -> None:
+        if type(tensor) in (torch.Tensor, InFlight):
+            self.buffers.setdefault(id(tensor), (tensor, {}))[1][pending] = written
+            self.guarded[pending].append(tensor)
+            tensor.__class__ = InFlight
+
+    def released(self, pending: PendingCall) -> None:
+        if not self.guarded:
+            return
+        sent = pending.notes.pop("sent", None)
+        if (
+            sent is not None
+            and pending in self.guarded
+            and sent != buffers.contents(pending.inputs[0])
+        ):
+            self._warn(pending.call, _written(pending.call))
+        self._unwatch(pending)
+        call = pending.call
+        if call.end is None or not (pending.blocking or call.op == "recv"):
+            return
+        # Hearing from a peer may be how the program knows that an earlier call is over.
+        heard = (call.peer,) if call.op == "recv" else call.members
+        for other in list(self.guarded):
+            over = other.ended or other.call.peer in heard
+            if over and other.call.seq < call.seq and (pending.blocking or other.call.op != "recv"):
+                self._unwatch(other)
+
+    def _unwatch(self, pending: PendingCall) -> None:
+        with self.lock:
+            pending.notes.pop("guarded", None)
+            for tensor in self.guarded.pop(pending, ()):
+                if entry := self.buffers.get(id(tensor)):
+                    entry[1].pop(pending, None)
+                    if not entry[1]:
+                        del self.buffers[id(tensor)]
+                        tensor.__class__ = torch.Tensor
+        if pending.call.end is not None:
+            self.watcher.land(pending)
+
+    def used(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run `func`, and warn if it read a buffer being written or wrote one in flight."""
+        given: list[Any] = [
+            leaf for leaf in tensors.leaves((args, kwargs)) if type(leaf) is InFlight
+        ]
+        uses = [(t, dict(self.buffers.get(id(t), (t, {}))[1])) for t in given]
+        for tensor, _ in uses:
+            tensor.__class__ = torch.Tensor
+        try:
+            versions = [tensors.version(tensor) for tensor in given]
+            result = func(*args, **kwargs)
+            name = getattr(func, "__name__", "")
+            for (tensor, pending_calls), version in zip(uses, versions, strict=True):
+                wrote = tensors.version(tensor) != version
+                views = [] if wrote else buffers.views(result, tensor)
+                looked = views or name in _LOOKS or name.endswith("_like")
+                for pending, written in pending_calls.items():
+                    self._judge(pending, wrote, written and not looked, func, views, written)
+            return result
+        finally:
+            with self.lock:
+                for tensor in given:
+                    if id(tensor) in self.buffers:
+                        tensor.__class__ = InFlight
+
+    def _judge(
+        self,
+        pending: PendingCall,
+        wrote: bool,
+        read: bool,
+        func: Any,
+        views: list[Any],
+        written: bool,
+    ) -> None:
+        call = pending.call
+        with self.lock:
+            if pending not in self.guarded:
+                return
+            for view in views if len(self.guarded[pending]) < 1000 else ():
+                self._watch(view, pending, written)
+        collective = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+        if collective and pending.backend and pending.backend.queued:
+            return  # A stream keeps its calls in order.
+        if wrote and not written:
+            text = _written(call)
+        elif wrote or read:
+            text = (
+                f"The result of the async {call.op} from line {call.line} is used before "
+                "`wait()`, while its contents are undefined.\nCall `wait()` on the handle first."
+            )
+        else:
+            return
+        self._warn(call, text, stacks.place(sys._getframe()))
+        self._unwatch(pending)
+
+    def finish_cell(self, completed: bool) -> list[Notice]:
+        """A cell that was not `completed` may just not have come to its waits."""
+        dropped = []
+        for pending in self.watcher.pending_calls:
+            call = pending.call
+            if call.end is not None:
+                self._unwatch(pending)
+            elif not (pending.future or call._queued) and self.watcher.pending_calls.is_dropped(
+                pending
+            ):
+                dropped.append(pending)
+        for pending in dropped:
+            message = pending.call.op in ("send", "recv") and pending.left_open
+            if message and completed and not pending.notes.get("told"):
+                pending.notes["told"] = True
+                self._warn(
+                    pending.call,
+                    f"The handle of i{flight.call.op} was dropped without `wait()`. The kit keeps "
+                    "it alive, but under torchrun the message can be lost.\n"
+                    "Keep the handle, and call `wait()` on it.",
+                )
+            self._unwatch(pending)
+        for pending in dropped[:-MAX_DROPPED]:
+            self.watcher.land(pending)
+        notices, self.notices = list(self.notices), {}
+        return notices
+
+
+def _written(call: Call) -> str:
+    name = "isend" if call.op == "send" else f"async {call.op}"
+    return (
+        f"The buffer of the {name} from line {call.line} is written before `wait()`, so peers may "
+        "get the old values or the new.\nCall `wait()` first, or send a clone."
+    )

@@ -1,0 +1,137 @@
+"""Notes where NaN or infinity enters a call, or comes out of one."""
+
+import cmath
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+
+from rankbook._core.protocol import Nonfinite
+from rankbook._core.records import Call, Channel
+from rankbook._rank.compat import tensors
+from rankbook._rank.watch.device_clock import DeviceClock
+from rankbook._rank.watch.pending_call import Observer, PendingCall
+
+# Small tensors are always checked. Larger ones are until a channel has carried BUDGET bytes in
+# the cell, and then at every STRIDE-th call. Every member decides alike, as no clock is involved.
+SMALL = 1 << 16
+BUDGET = 1 << 26
+STRIDE = 13
+# An accelerator's answers are read when the cell ends, so that no loop is made to synchronise.
+MAX_DEFERRED = 4096
+
+Extremes = list[tuple[Any, Any]]
+
+
+class Nonfinites(Observer):
+    def __init__(self, clock: DeviceClock | None) -> None:
+        self.clock, self.checks = clock, 0
+        self.spent: Counter[Channel] = Counter()
+        self.first: dict[tuple[str, int], Nonfinite] = {}
+        self.deferred: list[tuple[Call, Extremes, Extremes]] = []
+        self.scaling = self.scaled = False
+        scaler: Any = torch.amp.GradScaler
+        scale, update = scaler.scale, scaler.update
+
+        def noting_scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            self.scaling = self.scaled = self.scaled or scaler.is_enabled()
+            return scale(scaler, *args, **kwargs)
+
+        def noting_update(*args: Any, **kwargs: Any) -> Any:
+            self.scaling = False
+            return update(*args, **kwargs)
+
+        scaler.scale, scaler.update = noting_scale, noting_update
+
+    def starting(self, pending: PendingCall) -> None:
+        call = pending.call
+        if self.scaled or not call.dtype.startswith(("float", "bfloat", "complex")):
+            return
+        # Libraries move uninitialised padding about, and a broadcast only reads the root's tensor.
+        if not call.reduce_op and not pending.direct:
+            return
+        if call.op == "broadcast" and call.root != call.rank:
+            return
+        if call.nbytes > SMALL:
+            channel = Channel(call.group)
+            self.spent[channel] += call.nbytes
+            self.spent[channel._replace(tag=1)] += 1
+            if self.spent[channel] > BUDGET and self.spent[channel._replace(tag=1)] % STRIDE != 1:
+                return
+        if self.checks < MAX_DEFERRED and len(self.first) < 100:
+            brought = _extremes(pending.inputs, not pending.on_device)
+            if brought and "gather" in call.op and not pending.on_device and _is_padded(pending):
+                return
+            pending.notes["brought"] = brought
+
+    def ended(self, pending: PendingCall) -> None:
+        if (brought := pending.notes.pop("brought", None)) is None:
+            return
+        call = pending.call
+        has_result = call.reduce_op and call.root in (None, call.rank)
+        received = _extremes(pending.outputs, not pending.on_device) if has_result else []
+        if self.clock and pending.on_device:
+            self.checks += 1
+            self.clock.later(call, lambda: self.deferred.append((call, brought, received)))
+        else:
+            self._judge(call, brought, received)
+
+    def _judge(self, call: Call, brought: Extremes, received: Extremes) -> None:
+        if not (brought or received):
+            return
+        verdicts = _verdict(call, brought), _verdict(call, received)
+        if any(verdicts):
+            self.first.setdefault((call.file, call.line), Nonfinite(call, *verdicts))
+
+    def finish_cell(self, readable: bool) -> list[Nonfinite]:
+        for entry in self.deferred if readable else ():
+            self._judge(*entry)
+        found = list(self.first.values())
+        self.first, self.deferred, self.checks = {}, [], 0
+        self.spent.clear()
+        # A GradScaler expects overflow: it looks for it itself, and skips the step.
+        self.scaled = self.scaling
+        return found
+
+
+def _extremes(group: list[torch.Tensor], readable: bool) -> Extremes:
+    """The least and greatest element of each tensor that may not be finite; NaN if any is."""
+    found: Extremes = []
+    for tensor in group:
+        if tensor.layout is not torch.strided or tensor.element_size() < 2:
+            continue
+        # An operator costs as much as reading a few hundred numbers into Python.
+        few = readable and tensor.dim() < 2 and tensor.numel() <= 128
+        if few and cmath.isfinite(sum(tensor.tolist()) if tensor.dim() else tensor.item()):
+            continue
+        with tensors.unobserved():
+            # A sum is the quickest pass, but it can overflow by itself.
+            if tensor.numel() and not (readable and cmath.isfinite(tensor.sum().item())):
+                real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                found.append(torch.aminmax(real))
+    return found
+
+
+def _is_padded(pending: PendingCall) -> bool:
+    """Tensors of uneven lengths are gathered with padding at the end, which may be anything."""
+    with tensors.unobserved():
+        missing = pending.inputs[0].isnan().reshape(-1)
+        return bool(
+            missing[-1] and not missing[0] and missing[int(missing.byte().argmax()) :].all()
+        )
+
+
+def _verdict(call: Call, extremes: Extremes) -> str:
+    verdict = ""
+    for least, greatest in extremes:
+        low, high = least.item(), greatest.item()
+        if math.isnan(high):
+            return "NaN"
+        # Masks and running minima move infinities on purpose, and -inf is the identity of MAX.
+        if call.reduce_op and (
+            (high == math.inf and call.reduce_op != "MIN")
+            or (low == -math.inf and call.reduce_op != "MAX")
+        ):
+            verdict = "inf"
+    return verdict

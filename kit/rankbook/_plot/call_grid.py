@@ -1,0 +1,76 @@
+"""A failed cell as a grid of ranks by calls, marking where the ranks part."""
+
+from dataclasses import dataclass
+
+import jinja2
+
+from rankbook._core.records import Call, CellResult, Slot
+from rankbook._core.text import call_label, columns, line_label, ranks_label
+from rankbook._diagnose import deadlock
+from rankbook._diagnose.scene import alike
+from rankbook._plot.theme import rank_colour
+
+MAX_COLUMNS = 8
+
+_HTML = jinja2.Environment(autoescape=True).from_string(
+    """<table style="border-collapse:separate;border-spacing:3px;font:12px monospace;margin:4px 0">
+{%- for label, colour, boxes, ending in rows %}<tr style="background:none">
+<th style="text-align:left;padding:3px 8px;border-left:4px solid {{ colour }}">{{ label }}</th>
+{%- if earlier %}<td style="opacity:.6">…</td>{% endif %}
+{%- for box in boxes %}<td title="{{ box.hover }}" style="text-align:center;padding:3px 8px;
+border-radius:3px;{{ styles[box.mark] if box.text }}">{{ box.text }}</td>{% endfor -%}
+<td style="text-align:left;padding:3px 8px;opacity:.75">{{ ending }}</td></tr>
+{%- endfor %}</table>"""
+)
+_STYLES = {
+    "": "background:rgba(128,128,128,.15)",
+    "here": "background:rgba(213,94,0,.2);border:1.5px solid #d55e00;font-weight:bold",
+    "missing": "border:1.5px dashed #d55e00",
+}
+
+
+@dataclass(frozen=True)
+class _Box:
+    text: str = ""
+    mark: str = ""
+    hover: str = ""
+
+
+def call_grid(result: CellResult) -> dict[str, str] | None:
+    """As HTML and as text, by MIME type. None if the cell made no call."""
+    calls = {(call.rank, call._slot): call for call in [*result.calls, *result._marked]}
+    if not calls:
+        return None
+    first: dict[Slot, Call] = {}
+    for call in sorted(calls.values(), key=lambda call: call.start):
+        first.setdefault(call._slot, call)
+    marked = {call._slot for call in result._marked}
+    order = [slot for slot in first if slot not in marked] + [s for s in first if s in marked]
+    slots = order[-MAX_COLUMNS:]
+
+    def box(rank: int, slot: Slot) -> _Box:
+        if call := calls.get((rank, slot)):
+            hover = f"{call_label(call)}\n{line_label(call.file, call.line, result._file)}"
+            if slot in marked:
+                return _Box(call_label(call) if len(marked) < 3 else call.op, "here", hover)
+            return _Box(call.op, "", hover)
+        if rank not in deadlock.parties(first[slot]):
+            return _Box()
+        mark = "missing" if slot in marked else ""
+        if result._endings[rank] == "died":
+            return _Box("no record", mark, "A rank's latest records die with it.")
+        return _Box("no call", mark) if mark else _Box()
+
+    boxes = {rank: tuple(box(rank, slot) for slot in slots) for rank in result._endings}
+    grouped = alike({rank: (boxes[rank], ending) for rank, ending in result._endings.items()})
+    rows = [(ranks_label(r), rank_colour(r[0]), own, end) for (own, end), r in grouped.items()]
+    earlier = len(order) > len(slots)
+    lines = [
+        [label, *"…" * earlier, *(f"[{b.text}]" if b.mark else b.text for b in own), ending]
+        for label, _, own, ending in rows
+    ]
+    text = columns(lines)
+    return {
+        "text/html": _HTML.render(rows=rows, earlier=earlier, styles=_STYLES),
+        "text/plain": text,
+    }

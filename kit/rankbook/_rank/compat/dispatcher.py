@@ -1,0 +1,210 @@
+"""Hooks into torch's dispatcher, which every collective passes, even those made from C++."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankbook._rank.compat.tensors import hide_from_dynamo
+
+Tensors = list[torch.Tensor]
+
+# Operator: the op's name, and which arguments are its inputs and its outputs.
+_OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
+    "broadcast_": ("broadcast", 0, 0),
+    "reduce_": ("reduce", 0, 0),
+    "allreduce_": ("all_reduce", 0, 0),
+    "allreduce_coalesced_": ("all_reduce", 0, 0),
+    "gather_": ("gather", 1, 0),
+    "allgather_": ("all_gather", 1, 0),
+    "_allgather_base_": ("all_gather", 1, 0),
+    "allgather_coalesced_": ("all_gather", 1, 0),
+    "allgather_into_tensor_coalesced_": ("all_gather", 1, 0),
+    "scatter_": ("scatter", 1, 0),
+    "reduce_scatter_": ("reduce_scatter", 1, 0),
+    "_reduce_scatter_base_": ("reduce_scatter", 1, 0),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1, 0),
+    "alltoall_": ("all_to_all", 1, 0),
+    "alltoall_base_": ("all_to_all", 1, 0),
+    "send": ("send", 0, None),
+    "recv_": ("recv", None, 0),
+    "recv_any_source_": ("recv", None, 0),
+    "barrier": ("barrier", None, None),
+    "monitored_barrier_": ("barrier", None, None),
+}
+# The operators that take a list with a tensor for each member.
+_LISTED = {"allgather_", "reduce_scatter_", "alltoall_"}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_native: Any = torch._C._distributed_c10d
+_libraries: list[torch.library.Library] = []
+
+
+def _flat(value: Any) -> Tensors:
+    if not isinstance(value, list):
+        return [value]
+    return [t for part in value for t in part] if value and isinstance(value[0], list) else value
+
+
+class Operator:
+    def __init__(self, name: str) -> None:
+        overload = getattr(torch.ops.c10d, name).default
+        self.redispatch = overload._handle.redispatch_boxed
+        self.index = {arg.name: i for i, arg in enumerate(overload._schema.arguments)}
+        self.op, self.inputs, self.outputs = _OPERATORS[name]
+        self.listed = name in _LISTED
+        self.monitored = name == "monitored_barrier_"
+        self.returns_outputs = len(overload._schema.returns) > 1
+
+
+class Request:
+    """One call's arguments. Ranks are those within the group."""
+
+    __slots__ = ("args", "group", "inputs", "keys", "operator", "outputs", "over", "result")
+
+    def __init__(self, operator: Operator, keys: Any, args: tuple[Any, ...]) -> None:
+        self.operator, self.keys, self.args = operator, keys, args
+        self.group = dist.ProcessGroup.unbox(args[operator.index["process_group"]])
+        self.inputs = [] if operator.inputs is None else _flat(args[operator.inputs])
+        self.outputs = [] if operator.outputs is None else _flat(args[operator.outputs])
+        self.result: Any = None
+        # The work has been waited for.
+        self.over = False
+
+    def get(self, name: str, default: Any = None) -> Any:
+        # The dispatcher leaves out trailing arguments that have their default value.
+        index = self.operator.index.get(name)
+        return default if index is None or index >= len(self.args) else self.args[index]
+
+    def reduce_op(self) -> str | None:
+        boxed = self.get("reduce_op")
+        return None if boxed is None else _REDUCE_OPS.get(boxed.op(), "custom")
+
+    def forward(self, group: dist.ProcessGroup) -> dist.Work | None:
+        """Hand the call to the transport, on `group`."""
+        args = list(self.args)
+        if group is not self.group:
+            args[self.operator.index["process_group"]] = group.boxed()
+        result = self.result = self.operator.redispatch(self.keys, *args)
+        boxed = result[-1] if isinstance(result, tuple) else result
+        return None if boxed is None else dist.Work.unbox(boxed)
+
+    def forget_work(self) -> None:
+        """Give the caller a work that is over, and holds no tensors."""
+        self._give(finished_work())
+
+    def substitute(self, future: Any) -> dist.Work:
+        """Give the caller a work that ends with `future`."""
+        return self._give(_native._create_work_from_future(future))
+
+    def _give(self, work: dist.Work) -> dist.Work:
+        boxed = work.boxed()
+        self.result = (self.args[0], boxed) if self.operator.returns_outputs else boxed
+        return work
+
+
+def finished_work() -> dist.Work:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result([])
+    work: dist.Work = _native._create_work_from_future(future)
+    return work
+
+
+def install(
+    on_call: Callable[[Request], None],
+    on_wait: Callable[[dist.Work | torch.Tensor, float | None, Callable[[], Any]], Any],
+    on_known: Callable[[dist.Work, bool], Any],
+) -> None:
+    """`on_call` must forward each request. `on_wait` gets what is awaited, a timeout in seconds,
+    and the wait itself. `on_known` is told when the user learns of a work's end another way,
+    and whether that is by its future, for which it may return another."""
+    select = torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(select)
+
+    def kernel(operator: Operator) -> Callable[..., Any]:
+        def intercept(keys: Any, *args: Any) -> Any:
+            request = Request(operator, keys & below, args)
+            on_call(request)
+            return request.result
+
+        hide_from_dynamo(intercept)
+        return intercept
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name in _OPERATORS:
+        if hasattr(torch.ops.c10d, name):
+            library.impl(name, kernel(Operator(name)), "BackendSelect", with_keyset=True)
+
+    functional = torch.library.Library("_c10d_functional", "IMPL")
+    redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+
+    def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
+        return on_wait(tensor, None, lambda: redispatch(keys & below, tensor))
+
+    functional.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
+    _libraries.extend((library, functional))
+
+    work_class: Any = dist.Work
+
+    def wait(self: dist.Work, timeout: Any = None) -> Any:
+        if timeout is None:
+            return on_wait(self, None, lambda: plain_wait(self))
+        seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+        # A work that was made from a future takes no timeout.
+        limit = () if plain_completed(self) else (timeout,)
+        return on_wait(self, seconds or None, lambda: plain_wait(self, *limit))
+
+    def get_future(self: dist.Work) -> Any:
+        future = _plain_future(self)
+        return on_known(self, True) or future
+
+    def is_completed(self: dist.Work) -> Any:
+        if completed := plain_completed(self):
+            on_known(self, False)
+        return completed
+
+    work_class.wait, work_class.get_future, work_class.is_completed = wait, get_future, is_completed
+    future_class: Any = torch._C.Future
+    plain_future_wait = future_class.wait
+
+    def future_wait(self: Any) -> Any:
+        """This frame on its stack is what shows that a thread waits for a future."""
+        return plain_future_wait(self)
+
+    future_class.wait = future_wait
+    hide_from_dynamo(future_wait, wait_tensor, wait, get_future, is_completed)
+
+
+plain_wait = dist.Work.wait
+plain_completed: Callable[[Any], bool] = dist.Work.is_completed
+_plain_future = dist.Work.get_future
+
+
+def future_of(work: dist.Work) -> Any:
+    """None if the work only ends in `wait()`."""
+    try:
+        return _plain_future(work)
+    except RuntimeError:
+        return None
+
+
+def when_done(future: Any, callback: Callable[[RuntimeError | None], None]) -> None:
+    """Call back with the call's error, if it has one."""
+
+    def done(future: Any) -> None:
+        try:
+            future.value()
+        except RuntimeError as error:
+            callback(error)
+        else:
+            callback(None)
+
+    future.add_done_callback(done)
+
+
+def ended(boxed: Any) -> bool:
+    return plain_completed(dist.Work.unbox(boxed))
+
+
+def source_rank(work: dist.Work) -> int:
+    return int(work._source_rank())

@@ -1,0 +1,70 @@
+"""Everything that the kit replaces in a rank's process, and why. Nothing is patched otherwise."""
+
+import pkgutil
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+_DIST = "torch.distributed"
+# By owner: the attributes, and the reason.
+PATCHES = {
+    f"{_DIST}.Work": (
+        "wait get_future is_completed",
+        "Shows what a thread waits for, and lets a stop end the wait.",
+    ),
+    "torch._C.Future": ("wait", "Its frame shows that a thread waits for a future."),
+    f"{_DIST}.ProcessGroup": (
+        "_get_backend shutdown abort split_group _start_coalescing _end_coalescing allreduce",
+        "These pass no dispatcher, or in the case of allreduce are quicker to catch before it.",
+    ),
+    f"{_DIST}.distributed_c10d": (
+        "_new_process_group_helper rendezvous _process_group_name "
+        "init_process_group destroy_process_group",
+        "Groups are made through the lab's store, and rebuilt under their names. From the first "
+        "%pxrun on, also with watch=False, a script adopts the lab's group.",
+    ),
+    _DIST: (
+        "init_process_group destroy_process_group _register_builtin_comm_hook",
+        "A script adopts the lab's group. DDP's hooks in C++ cannot take the kit's futures.",
+    ),
+    "backend": ("allgather gather batch_isend_irecv", "torch_npu calls these on HCCL directly."),
+    "graph": ("capture_begin capture_end", "No event may be queried during a capture."),
+    "torch.nn.parallel.DistributedDataParallel": (
+        "__init__",
+        "Models are noted as they are made, to be repaired and compared later.",
+    ),
+    "torch.amp.GradScaler": ("scale update", "A scaler expects overflow, which is no warning."),
+    "torch.UntypedStorage": ("resize_", "During --memory: FSDP frees parameters this way."),
+    "multiprocessing.process.BaseProcess": (
+        "start",
+        "During %pxrun: a script that starts ranks of its own is told what to do instead.",
+    ),
+    "sys": ("argv breakpointhook", "A script has its own arguments, and a rank has no terminal."),
+    "pdb": ("set_trace", "A rank has no terminal."),
+    "builtins": ("input", "A rank has no keyboard."),
+    "getpass": ("getpass", "A rank has no keyboard."),
+    "os": ("_exit kill", "A rank that ends itself first writes down its stack."),
+    "kernel": (
+        "_publish_status pre_handler_hook post_handler_hook",
+        "The kit's requests publish no status, and jobs of lab.client get their own output.",
+    ),
+}
+
+
+def patch(owner: str, name: str, value: Any, on: object = None) -> None:
+    """For good. `on` is the owner itself, where its entry is no importable name."""
+    setattr(_resolve(owner, name, on), name, value)
+
+
+def patched(owner: str, name: str, value: Any) -> AbstractContextManager[object]:
+    return mock.patch.object(_resolve(owner, name, None), name, value)
+
+
+def _resolve(owner: str, name: str, on: object) -> object:
+    if name not in PATCHES[owner][0].split():
+        raise LookupError(f"{owner}.{name} is not in the list of patches.")
+    if on is not None:
+        return on
+    package, _, inside = owner.partition(".")
+    # After a colon come attributes, which nothing tries to import.
+    return pkgutil.resolve_name(f"{package}:{inside}" if package == "torch" else owner)

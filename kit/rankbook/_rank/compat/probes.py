@@ -1,0 +1,93 @@
+"""The private names of torch and ipykernel that each feature needs, and what goes without them."""
+
+import sys
+from functools import cache
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Need(NamedTuple):
+    # What `start` says if a name is missing. Nothing, where only speed is lost.
+    without: str
+    names: str
+
+
+_C, _C10D, _GROUP = "torch._C", "torch.distributed.distributed_c10d", "torch.distributed.ProcessGroup"
+NEEDS = {
+    "watch": Need(
+        "The watcher is off: this torch lacks the hooks it needs. Cells run, but calls are not "
+        "recorded and hangs are not diagnosed.",
+        f"""{_C}._dispatch_keyset_full_after {_C}._jit_get_custom_class_schemas
+        {_C}._distributed_c10d._create_work_from_future torch.utils._pytree.tree_leaves
+        torch.ops.c10d.barrier.default._handle.redispatch_boxed torch.ops.c10d.barrier.default._schema
+        torch.ops._c10d_functional.wait_tensor torch.Tensor._version
+        torch.distributed.Work.unbox torch.distributed.Work._source_rank
+        {_GROUP}.unbox {_GROUP}._get_backend {_GROUP}._device_types {_GROUP}.split_group
+        {_GROUP}._start_coalescing {_GROUP}._end_coalescing
+        {_C10D}._new_process_group_helper {_C10D}._process_group_name {_C10D}._world
+        {_C10D}._register_process_group {_C10D}._unregister_all_process_groups
+        {_C10D}._update_default_pg""",
+    ),
+    # The watcher needs these too.
+    "tensors": Need(
+        "The watcher and the figures of tensors are off: this torch lacks the hooks they need.",
+        f"""{_C}._DisableTorchDispatch {_C}.DisableTorchFunction {_C}.DisableTorchFunctionSubclass
+        {_C}._has_storage {_C}._dispatch_keys torch.Tensor._base""",
+    ),
+    "shortcut": Need(
+        "",
+        f"""{_C}.DispatchKeySet.raw_repr {_C}._autograd._profiler_enabled
+        {_C}._len_torch_dispatch_stack torch.distributed.AllreduceOptions.asyncOp""",
+    ),
+    "memory": Need(
+        "--memory cannot count tensors: this torch lacks the hooks it needs.",
+        "torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._use_count",
+    ),
+    "backward passes": Need(
+        "A leak is not found in a loop whose only calls are made during backward: this torch does "
+        "not number its backward passes.",
+        f"{_C}._current_graph_task_id",
+    ),
+    "DDP repair": Need(
+        "A DDP model must be wrapped again after a failure: this torch cannot reset one.",
+        "torch.nn.parallel.DistributedDataParallel._update_process_group",
+    ),
+    "DDP's own hooks": Need("", "torch.distributed._register_builtin_comm_hook"),
+    "compile": Need(
+        "torch.compile may trace the watcher: this torch cannot be told to skip it.",
+        f"""{_C}._dynamo.eval_frame.set_code_exec_strategy {_C}._dynamo.eval_frame._FrameAction
+        {_C}._dynamo.eval_frame._FrameExecStrategy""",
+    ),
+    "displays": Need(
+        "What the ranks display is not shown: this ipykernel lacks the hook for it.",
+        "kernel.shell.display_pub.register_hook",
+    ),
+    "client output": Need(
+        "Jobs of lab.client do not get their output back: this ipykernel lacks the hooks for it.",
+        "kernel.pre_handler_hook kernel.post_handler_hook kernel.get_parent kernel.iopub_socket",
+    ),
+    "quiet control": Need("", "kernel._publish_status"),
+}
+
+
+@cache
+def supports(feature: str) -> bool:
+    app: Any = sys.modules.get("ipykernel.kernelbase")
+    kernel = app.Kernel._instance if app else None
+    try:
+        attrgetter(*NEEDS[feature].names.split())(SimpleNamespace(torch=torch, kernel=_kernel or kernel))
+    except AttributeError:
+        return False
+    return feature != "watch" or (supports("tensors") and _reduce_ops_have_names())
+
+
+def remarks() -> list[str]:
+    return [need.without for name, need in NEEDS.items() if need.without and not supports(name)]
+
+
+def _reduce_ops_have_names() -> bool:
+    schemas = torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
+    return any(schema.name == "op" and "c10d.ReduceOp" in str(schema) for schema in schemas)

@@ -1,0 +1,139 @@
+"""Runs a script on a rank as torchrun would, on the group that the lab already has."""
+
+import contextlib
+import functools
+import inspect
+import multiprocessing.process
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch.distributed as dist
+import torch.multiprocessing
+
+from rankbook._core.protocol import Cell, Script
+from rankbook._rank import stacks
+from rankbook._rank.compat import world
+
+_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_init, _destroy = dist.init_process_group, dist.destroy_process_group
+_run: "_Run | None" = None
+
+
+def execute(
+    cell: Cell, names: dict[str, Any], namespace: dict[str, Any], on_init: Callable[[], None]
+) -> None:
+    """The script's globals are copied into `namespace` afterwards, also when it fails."""
+    assert cell.script
+    # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
+    module = types.ModuleType("__mp_main__" if cell.script.call else "__main__")
+    module.__file__ = cell.file
+    try:
+        with _Run(cell, cell.script, on_init).surroundings(module):
+            exec(compile(cell.code, cell.file, "exec", dont_inherit=True), vars(module))
+            if cell.script.call:
+                # The rank's own names win, except that a script may have a `device` of its own.
+                numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}
+                eval(cell.script.call, names | vars(module) | numbers)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
+    finally:
+        namespace.update({k: v for k, v in vars(module).items() if not k.startswith("__")})
+
+
+class _Run:
+    def __init__(self, cell: Cell, script: Script, on_init: Callable[[], None]) -> None:
+        self.cell, self.script, self.on_init = cell, script, on_init
+        self.groups = world.registered()
+        self.adopted = False
+
+    @contextlib.contextmanager
+    def surroundings(self, module: types.ModuleType) -> Iterator[None]:
+        global _run  # noqa: PLW0603
+        # Never put back: modules that the script imports keep these, and work without a script.
+        for owner in (dist, dist.distributed_c10d):
+            vars(owner).update(init_process_group=_adopt, destroy_process_group=_release)
+        process: Any = multiprocessing.process.BaseProcess
+        start = process.start
+
+        def guarded_start(child: Any) -> None:
+            self.check_child(child, sys._getframe(1))
+            start(child)
+
+        main, path = sys.modules["__main__"], list(sys.path)
+        rendezvous = {name: os.environ[name] for name in _RENDEZVOUS if name in os.environ}
+        sys.modules["__main__"] = sys.modules[module.__name__] = module
+        sys.path.insert(0, str(Path(self.cell.file).parent))
+        _run = self
+        try:
+            with (
+                mock.patch.object(sys, "argv", list(self.script.argv)),
+                mock.patch.object(process, "start", guarded_start),
+            ):
+                yield
+        finally:
+            _run = None
+            sys.modules["__main__"], sys.path[:] = main, path
+            os.environ.update(rendezvous)
+
+    def check_child(self, child: Any, caller: types.FrameType) -> None:
+        """A process started before the group is joined, by a script that joins one, is a rank."""
+        if self.adopted or self.script.call:
+            return
+        if caller.f_globals is vars(sys.modules[torch.multiprocessing.spawn.__module__]):
+            self.refuse(caller.f_locals["fn"], len(caller.f_locals["args"]) + 1)
+        by_user = stacks.owner(caller.f_code.co_filename) == "user"
+        if by_user and child._target is not None and "init_process_group" in self.cell.code:
+            self.refuse(child._target, len(child._args))
+
+    def refuse(self, worker: Any, given: int) -> NoReturn:
+        name = getattr(worker, "__name__", "worker")
+        parameters = list(inspect.signature(worker).parameters)[:given]
+        usual = len(parameters) == 2 and re.search("size|world|procs", parameters[1])
+        call = name if usual else f"{name}({', '.join(['rank', *parameters[1:]])})"
+        raise RuntimeError(
+            f"{self.script.argv[0]} starts ranks of its own, but the lab already has them. "
+            f"Call its worker on each: %pxrun {self.script.argv[0]}:{call}"
+        )
+
+    def adopt(self, backend: Any = None, rank: int = -1, world_size: int = -1, **_: Any) -> None:
+        running, size = str(dist.get_backend()), dist.get_world_size()
+        asked = str(backend or running).lower()
+        if running not in re.split("[:,]", asked):
+            raise RuntimeError(
+                f"The script asks for {asked}, but this lab runs {running}. "
+                f'Start one that does: rankbook.start({size}, backend="{asked.split(":")[-1]}").'
+            )
+        if world_size not in (-1, None, size):
+            raise RuntimeError(
+                f"The script asks for {world_size} ranks, but this lab has {size}. "
+                f"Start one that fits: rankbook.start({world_size})."
+            )
+        if rank not in (-1, None, dist.get_rank()):
+            raise RuntimeError(f"The script asks to be rank {rank} on rank {dist.get_rank()}.")
+        self.adopted = True
+        self.on_init()
+
+
+@functools.wraps(_init)
+def _adopt(*args: Any, **kwargs: Any) -> None:
+    if _run is None or not dist.is_initialized():
+        _init(*args, **kwargs)
+    else:
+        _run.adopt(**inspect.signature(_init).bind(*args, **kwargs).arguments)
+
+
+@functools.wraps(_destroy)
+def _release(group: Any = None) -> None:
+    if _run is None or group not in (None, dist.group.WORLD):
+        _destroy(group)
+        return
+    for made in world.registered():
+        if made not in _run.groups:
+            _destroy(made)

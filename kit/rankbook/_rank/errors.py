@@ -1,0 +1,38 @@
+"""Turns an exception into a record that the notebook can show without torch."""
+
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from rankbook._core.protocol import Frame, Raised
+from rankbook._rank import clock, stacks
+
+MAX_TEXT = 4000
+
+
+def is_transport_error(error: BaseException) -> bool:
+    network = (dist.DistNetworkError, dist.DistBackendError)
+    return isinstance(error, network) or "gloo/transport" in str(error)
+
+
+def explain(error: BaseException, depth: int = 3) -> Raised:
+    frames = [frame for frame in stacks.describe(error.__traceback__) if frame.user]
+    text = "".join(traceback.format_exception_only(error)).rstrip()
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append(Frame(error.filename, error.lineno, "<module>", True))
+        text = f"{type(error).__name__}: {error.msg}"
+    if len(text) > MAX_TEXT:
+        text = f"{text[: MAX_TEXT // 2]} […] {text[-MAX_TEXT // 2 :]}"
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    explained = explain(cause, depth - 1) if cause and depth else None
+    return Raised(
+        text,
+        frames if len(frames) <= 30 else frames[:10] + frames[-20:],
+        clock.now(),
+        name=error.name if type(error) is NameError else None,
+        transport=is_transport_error(error) or bool(explained and explained.transport),
+        out_of_memory=isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or "DefaultCPUAllocator" in text,
+        cause=explained if explained and explained.frames else None,
+    )

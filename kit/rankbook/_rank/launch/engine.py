@@ -1,0 +1,151 @@
+"""Turns a process into one rank: an ipyparallel engine with the kit's agent on board."""
+
+import faulthandler
+import functools
+import importlib
+import json
+import logging
+import os
+import random
+import signal
+from collections.abc import Callable
+from importlib.metadata import requires
+from pathlib import Path
+from typing import Any
+
+import ipyparallel
+import numpy as np
+import numpy.random  # NumPy would load it on first use, once per rank.
+import torch
+from ipyparallel.engine.app import IPEngine
+from traitlets.config import Config
+
+from rankbook._core import wire
+from rankbook._core.devices import DEVICE_TYPES
+from rankbook._core.protocol import REPLY, REQUEST
+from rankbook._rank import (
+    cell,  # noqa: F401  Loaded before the fork.
+    jobs,  # noqa: F401  Loaded before the fork.
+    values,  # noqa: F401  Loaded before the fork.
+)
+from rankbook._rank.agent import Agent
+from rankbook._rank.launch import startup  # noqa: F401  Loaded before the fork.
+from rankbook._rank.output import Capture
+
+
+class _Engine(IPEngine):  # type: ignore[misc]
+    """Requests come by the control channel, whose thread answers while the main one is blocked."""
+
+    spec: dict[str, Any]
+    capture: Capture
+    alarm: startup.Alarm
+
+    def load_config_file(self) -> None:
+        """The machine's IPython settings are for its notebooks: Colab's load Colab into a shell."""
+
+    async def register(self) -> None:
+        await super().register()
+        if REQUEST not in self.kernel.control_handlers:
+            wanted = next(r for r in requires("rankbook") or () if r.startswith("ipyparallel"))
+            raise RuntimeError(
+                f"ipyparallel {ipyparallel.__version__} started the engine without rankbook's "
+                f"hook. Install the release that rankbook was made for:\n"
+                f'  {self.spec["pip"]} install "{wanted.replace(">=", "==")}"'
+            )
+
+    def redirect_output(self, iopub_socket: Any) -> None:
+        """Called once the kernel exists, before it takes its first message."""
+        kernel = self.kernel
+        self.capture.attach(kernel)
+        hook = kernel.shell.displayhook
+        if not hasattr(hook, "semicolon_at_end_of_expression"):  # IPython 7
+            hook.semicolon_at_end_of_expression = lambda code: code.rstrip().endswith(";")
+        ports = [*self.connection_info.values(), *self.connection_info["broadcast"]]
+        self.spec["controller_ports"] = [port for port in ports if isinstance(port, int)]
+        rank = Agent(self.spec, kernel.shell, self.capture, self.loop)
+
+        def handle(stream: Any, ident: Any, message: dict[str, Any]) -> None:
+            def send(data: list[Any]) -> None:
+                kernel.session.send(stream, REPLY, message["content"], ident=ident, buffers=data)
+
+            def reply(value: Any) -> None:
+                # Once both threads have answered, the rank has started.
+                self.alarm.disarm()
+                kernel.control_thread.io_loop.add_callback(send, wire.frames(value))
+
+            name, args = wire.unframe(message["buffers"])
+            if name == "submit":
+                rank.submit(args[0], reply)
+            else:
+                send(wire.frames(getattr(rank, name)(*args)))
+
+        kernel.control_handlers[REQUEST] = handle
+        publish = kernel._publish_status
+
+        def publish_status(status: str, channel: str, parent: Any = None) -> None:
+            # Nobody listens, and two more messages a request would double the cost of a cell.
+            if channel != "control":
+                publish(status, channel, parent)
+
+        kernel._publish_status = publish_status
+
+
+def serve(spec: dict[str, Any]) -> None:
+    files = Path(spec["folder"], spec["name"])
+    capture = Capture(files)
+    _leave_last_words(files.with_suffix(".stack"))
+    if spec["own_threads"]:
+        del os.environ["OMP_NUM_THREADS"]
+    os.environ.update(spec["defaults"] | dict(os.environ) | spec["env"])
+    startup.preload(spec)
+    if spec["own_threads"]:
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    kind = spec["device"].partition(":")[0]
+    with startup.advising(
+        f"{spec['device']} cannot be used. Run `rankbook check` in a terminal to test the devices, "
+        'or start with device="cpu".'
+    ):
+        if package := DEVICE_TYPES[kind].package:
+            importlib.import_module(package)
+        if kind != "cpu":
+            torch.get_device_module(kind).set_device(torch.device(spec["device"]))
+
+    config = Config(
+        ProfileDir={"location": spec["folder"]},
+        IPEngine={"id": spec["rank"], "enable_nanny": False, "max_heartbeat_misses": 0},
+        Session={"session": spec["name"]},
+        HistoryManager={"enabled": False},
+    )
+    engine = _Engine.instance(config=config, log_level="ERROR", timeout=600)
+    engine.connection_info_env = json.dumps(spec["connection"])
+    engine.spec, engine.capture = spec, capture
+    engine.initialize([])
+    engine.alarm = startup.Alarm(spec, engine.log, *map(logging.getLogger, ("tornado", "asyncio")))
+    seed = spec["seed"] + spec["rank"]
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    engine.start()
+
+
+def _leave_last_words(path: Path) -> None:
+    """Have the Python stack written to `path` when this process dies."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(descriptor)
+    pid = os.getpid()
+
+    def announced(function: Callable[..., Any], fatal: Callable[..., bool]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if os.getpid() == pid and fatal(*args):
+                faulthandler.dump_traceback(descriptor)
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    # No handler sees these two ways out.
+    os._exit = announced(os._exit, lambda *_: True)
+    os.kill = announced(os.kill, lambda target, sent: target == pid and sent == signal.SIGKILL)
+    _Engine.init_signal = lambda _: faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+    # A DataLoader worker that crashes must not write here.
+    os.register_at_fork(after_in_child=faulthandler.disable)

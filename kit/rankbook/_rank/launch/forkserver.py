@@ -1,0 +1,164 @@
+"""The warm process that starts every other process of a lab, and takes them all with it.
+
+It reads commands from stdin and writes events to stdout, one JSON object a line. It must not
+touch a device or start a thread, or forking would be unsafe.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rankbook._rank.launch import startup
+
+Spec = dict[str, Any]
+
+
+class ForkServer:
+    def __init__(self, settings: Spec) -> None:
+        self.settings = settings
+        self.children: dict[int, str] = {}
+        # Kept so that subprocess does not reap them before `reap` does.
+        self.spawned: list[subprocess.Popen[bytes]] = []
+        self.events = os.dup(1)
+        os.dup2(2, 1)
+        self.wake, self.waker = os.pipe()
+
+    def serve(self) -> None:
+        os.set_blocking(self.waker, False)
+        signal.set_wakeup_fd(self.waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self.end())
+        # End of input usually tells that the notebook is gone. The timer also tells during a
+        # long import, and when a child of the notebook has kept the pipe open.
+        signal.signal(signal.SIGALRM, lambda *_: self.end_if_orphaned())
+        signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+        self.warm_up()
+        pending = b""
+        while True:
+            self.reap()
+            ready, _, _ = select.select([0, self.wake], [], [])
+            if self.wake in ready:
+                os.read(self.wake, 4096)
+            if 0 in ready:
+                if not (data := os.read(0, 1 << 16)):
+                    return
+                *lines, pending = (pending + data).split(b"\n")
+                for line in lines:
+                    self.obey(json.loads(line))
+
+    def warm_up(self) -> None:
+        gc.disable()
+        # Importing the debugger would cost every start 0.1 s, and an engine cannot use it.
+        sys.modules["debugpy"] = None  # type: ignore[assignment]
+        self.load("ipyparallel.controller.app")
+        # A machine that has joined a lab runs only ranks.
+        if self.settings["address"]:
+            self.launch("controller", "services:controller", {})
+        self.load("rankbook._rank.launch.engine")
+        # Every kernel imports these as it starts.
+        for module in ("ipykernel.debugger", "IPython.core.completerlib", "IPython.core.oinspect"):
+            self.load(module)
+        del sys.modules["debugpy"]
+        if self.settings["fork"]:
+            startup.preload(self.settings)
+        # Frozen objects are never scanned, so their pages stay shared with the ranks.
+        gc.freeze()
+        if self.settings["address"]:
+            self.launch("store", "services:store", {})
+        self.launch("probe", "services:probe", {})
+
+    def load(self, module: str) -> None:
+        if self.settings["fork"]:
+            importlib.import_module(module)
+
+    def obey(self, command: Spec) -> None:
+        if "kill" in command:
+            for pid, name in self.children.items():
+                if name == command["kill"]:
+                    os.kill(pid, signal.SIGKILL)
+        else:
+            self.launch(command["name"], "engine:serve", command)
+
+    def launch(self, name: str, function: str, spec: Spec) -> None:
+        spec = self.settings | spec | {"function": function}
+        if not self.settings["fork"]:
+            process = subprocess.Popen(
+                [sys.executable, *sys.orig_argv[1:]],
+                stdin=subprocess.PIPE,
+                env=os.environ | spec.get("env", {}),
+            )
+            assert process.stdin
+            with process.stdin:
+                process.stdin.write(json.dumps(spec).encode() + b"\n")
+            self.spawned.append(process)
+            pid = process.pid
+        elif (pid := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM):
+                signal.signal(number, signal.SIG_DFL)
+            for descriptor in (self.events, self.wake, self.waker):
+                os.close(descriptor)
+            gc.enable()
+            _become(spec)
+        self.children[pid] = name
+        self.tell(name=name, pid=pid)
+
+    def reap(self) -> None:
+        for pid in list(self.children):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                self.tell(name=self.children.pop(pid), code=os.waitstatus_to_exitcode(status))
+
+    def tell(self, **event: Any) -> None:
+        os.write(self.events, json.dumps(event).encode() + b"\n")
+
+    def end_if_orphaned(self) -> None:
+        if os.getppid() != self.settings["parent"]:
+            self.end()
+
+    def end(self) -> None:
+        # A child that is still alive could write a file after the folder has been emptied.
+        with contextlib.suppress(OSError):
+            for pid in self.children:
+                os.kill(pid, signal.SIGKILL)
+            for pid in self.children:
+                os.waitpid(pid, 0)
+        shutil.rmtree(self.settings["folder"], ignore_errors=True)
+        # The group also holds the controller's heart monitor and whatever the ranks started.
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _become(spec: Spec) -> NoReturn:
+    try:
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        module, function = spec["function"].split(":")
+        getattr(importlib.import_module(f"rankbook._rank.{module}"), function)(spec)
+    except BaseException as error:
+        startup.give_up(error, spec)
+    os._exit(0)
+
+
+def main() -> None:
+    faulthandler.enable()
+    # Unbuffered, so that the commands after the first line stay in the pipe for `serve`.
+    spec = json.loads(open(0, "rb", buffering=0, closefd=False).readline())  # noqa: SIM115
+    if "function" in spec:
+        _become(spec)
+    forkserver = ForkServer(spec)
+    try:
+        forkserver.serve()
+    except BaseException as error:
+        startup.explain(error, spec)
+    finally:
+        forkserver.end()

@@ -1,0 +1,213 @@
+"""The rank's process groups: knowing them, cutting them, and building them again.
+
+After a cut, the user's `ProcessGroup` objects stay registered as handles, so that their models
+and meshes live on. Calls on a handle go to a fresh group behind it.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from rankbook._core.devices import BACKENDS, Backend
+from rankbook._core.protocol import Group
+from rankbook._core.records import Channel
+from rankbook._rank.compat import dispatcher, tensors, world
+from rankbook._rank.recovery import sockets
+
+# Seconds that the aborts of a rank's groups may take.
+ABORT_TIMEOUT = 60.0
+
+Meeting = Callable[[Group, bool, Group | None], AbstractContextManager[None]]
+
+
+@dataclass(eq=False)
+class Known:
+    group: Group
+    channel: Channel
+    actual: dist.ProcessGroup | None
+    backends: list[Any]
+    sockets: set[sockets.Socket]
+    # The works that may occupy the backend's threads.
+    busy: dict[dist.Work | None, None] = field(default_factory=dict)
+    # The connections that have been used, and a lock that is held while one is being made.
+    connected: set[Hashable] = field(default_factory=set)
+    entered: threading.Lock = field(default_factory=threading.Lock)
+    aborting: threading.Thread | None = None
+    # Messages outside a batch go through a communicator of their pair's.
+    pairs_apart: bool = False
+
+    def backend(self, device: str) -> Backend | None:
+        return _backend(self.group.backend, device)
+
+
+@cache
+def _backend(config: str, device: str) -> Backend | None:
+    """The backend that serves a device, from 'gloo' or 'cpu:gloo,cuda:nccl'."""
+    names = dist.BackendConfig(dist.Backend(config)).get_device_backend_map()
+    return BACKENDS.get(names.get(device.partition(":")[0], ""))
+
+
+class Groups:
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec = spec
+        self.store = self.connect_store()
+        self.known: dict[dist.ProcessGroup, Known] = {}
+        # Groups that were cut. Destroying one would wait for the calls that it is still stuck in.
+        self.abandoned: list[Known] = []
+        self.epoch = self.inits = 0
+        self.rebuilding = False
+        # ZeroMQ may have opened a connection to the controller while a group was being made.
+        self.spare_ports = {spec["store"][1], *spec["controller_ports"]}
+
+    def connect_store(self) -> dist.Store:
+        return dist.TCPStore(*self.spec["store"])
+
+    def watch(self, meeting: Meeting, on_made: Callable[[Known], None]) -> None:
+        @contextlib.contextmanager
+        def around(group: Group, local: bool, parent: Any) -> Iterator[list[dist.ProcessGroup]]:
+            made: list[dist.ProcessGroup] = []
+            split_from = self.known[parent].group if parent in self.known else None
+            with contextlib.nullcontext() if self.rebuilding else meeting(group, local, split_from):
+                existing = sockets.open_sockets()
+                with _local_rank(torch.device(self.spec["device"]).index):
+                    yield made
+                for handle in made:
+                    new = sockets.open_sockets() - existing
+                    known = Known(group, Channel(group.name), handle, world.backends(handle), new)
+                    self.known.setdefault(handle, known)
+                    self._make_communicator(known, handle)
+                    on_made(known)
+
+        world.forward_methods(self.actual)
+        world.on_creation(around, self.fresh_store)
+
+    def _make_communicator(self, known: Known, handle: dist.ProcessGroup) -> None:
+        """A queued backend would make it in the first call, and block there for the peers."""
+        backend, device = known.backend(self.spec["device"]), torch.device(self.spec["device"])
+        if backend and backend.queued and len(known.group.members) > 1:
+            kinds = {type(each).__name__ for each in known.backends}
+            known.pairs_apart = not (handle.bound_device_id or kinds & {*backend.one_communicator})
+            module = torch.get_device_module(device.type)
+            with tensors.unobserved(), module.stream(module.Stream(priority=-1)):
+                known.backends.append(world.first_call(handle, torch.zeros(1, device=device)))
+
+    def fresh_store(self) -> dist.Store:
+        """Keys that an earlier default group left must not be mistaken for this one's."""
+        self.inits += 1
+        return dist.PrefixStore(f"{self.epoch}.{self.inits}", self.store)
+
+    def actual(self, handle: dist.ProcessGroup) -> dist.ProcessGroup:
+        known = self.known.get(handle)
+        return known.actual if known and known.actual else handle
+
+    def describe(self) -> tuple[list[Group], int]:
+        alive = [self.known[handle].group for handle in world.registered() if handle in self.known]
+        return alive, world.group_count()
+
+    def sweep(self) -> None:
+        """Let go of the groups that the user destroyed. A default group will be wanted again."""
+        alive = world.registered()
+        for handle, known in list(self.known.items()):
+            if handle not in alive and (alive or known.group.name != world.DEFAULT):
+                self.abandoned.append(self.known.pop(handle))
+        for known in list(self.abandoned):
+            if all(map(dispatcher.plain_completed, list(known.busy))):
+                self.abandoned.remove(known)
+                # The group goes first, so that `backends` holds the last references.
+                known.actual = None
+                known.backends.clear()
+
+    def cut(self) -> None:
+        """End the calls that are under way, as far as each backend allows."""
+        for known in list(self.known.values()):
+            backend = known.backend(self.spec["device"])
+            if backend is None or backend.recovery == "cut":
+                sockets.cut(known.sockets, self.spare_ports)
+            elif backend.recovery == "abort" and not known.aborting:
+                # All at once: one abort waits for the kernels of the others, and for other ranks.
+                known.aborting = threading.Thread(target=_abort, args=(known,), daemon=True)
+                known.aborting.start()
+
+    def connect(self, epoch: int) -> None:
+        self.epoch, self.inits = epoch, 0
+        dozing = _dozing() if self.spec["backend"] == "gloo" else contextlib.nullcontext()
+        with dozing, _local_rank(torch.device(self.spec["device"]).index):
+            # With a `device_id`, every rank would have a native part in each later new_group.
+            dist.init_process_group(
+                self.spec["backend"],
+                store=self.fresh_store(),
+                rank=self.spec["rank"],
+                world_size=self.spec["world_size"],
+            )
+
+    def rebuild(self, epoch: int, subgroups: list[Group], count: int) -> None:
+        self.cut()
+        old, self.known = self.known, {}
+        self.abandoned += old.values()
+        deadline = time.monotonic() + ABORT_TIMEOUT
+        for thread in filter(None, (known.aborting for known in old.values())):
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                raise RuntimeError("abort() did not return")
+        handles = {(known.group.name, known.group.members): h for h, known in old.items()}
+        world.forget_all()
+        self.rebuilding = True
+        try:
+            self.connect(epoch)
+            for group in subgroups:
+                world.new_group(group)
+        finally:
+            self.rebuilding = False
+        swaps = {
+            fresh: handles.get((known.group.name, known.group.members), fresh)
+            for fresh, known in self.known.items()
+        }
+        self.known = {swaps[fresh]: known for fresh, known in self.known.items()}
+        world.substitute(swaps, count)
+        if old:
+            world.clear_sharding_cache()
+        self.sweep()
+
+
+def _abort(known: Known) -> None:
+    # NCCL forbids an abort while another thread is connecting.
+    with known.entered, contextlib.suppress(RuntimeError):
+        if known.actual:
+            known.actual.abort()
+
+
+def _local_rank(index: int | None) -> AbstractContextManager[object]:
+    """torch's rewritten NCCL backend takes LOCAL_RANK for a group's device, not the current one."""
+    if index is None:
+        return contextlib.nullcontext()
+    return mock.patch.dict(os.environ, LOCAL_RANK=str(index))
+
+
+@contextlib.contextmanager
+def _dozing() -> Iterator[None]:
+    """On Linux, the timeouts of threads that the main one starts in here may come 50 ms late.
+
+    gloo's event loop wakes every 10 ms with nothing to do, which is most of an idle lab's CPU
+    time. Data still wakes it at once.
+    """
+
+    def allow(nanoseconds: int) -> None:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/timerslack_ns").write_text(str(nanoseconds))
+
+    allow(50_000_000)
+    try:
+        yield
+    finally:
+        allow(0)  # The thread's default.

@@ -1,0 +1,74 @@
+"""Stops the job that a rank is running."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from rankbook._rank.watch.pending_call import Stopped
+from rankbook._rank.watch.streams import Streams
+from rankbook._rank.watch.watcher import Watcher
+
+
+class Stopper:
+    def __init__(self, watcher: Watcher, aborting: Streams | None) -> None:
+        """`aborting` are the device's streams, if a stop will abort the calls on them."""
+        self.watcher, self.aborting = watcher, aborting
+        self.armed = self._cut = False
+        self._next_signal = self._unwound = 0.0
+
+    def note_losses(self) -> bool:
+        if self.aborting:
+            self.aborting.note_losses()
+        return bool(self.aborting and self.aborting.lost)
+
+    def brace(self) -> None:
+        """From now on every call raises, and so does every wait in Python."""
+        self._next_signal, self._unwound = 0.0, time.monotonic() + 1
+        self.watcher.stopping.set()
+
+    def stop(self, running: bool, cut: bool) -> None:
+        watcher, now = self.watcher, time.monotonic()
+        # A blocked rank is given the time to raise by itself: a signal that arrived during the
+        # unwinding could land in the `__exit__` of one of the user's contexts.
+        self._next_signal = self._next_signal or now + 0.15
+        on_stream = self.note_losses()
+        if on_stream and not self._cut:
+            # The signal goes first, so that a blocked item() raises before its value is used.
+            self._next_signal = now
+        if running and now >= self._next_signal:
+            self._next_signal = now + 1
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        unfinished = on_stream or any(each.call.end is None for each in watcher.pending_calls)
+        if cut or watcher.waiting or (running and (unfinished or watcher.exempt)):
+            watcher.broken = self._cut = True
+            watcher.groups.cut()
+            watcher.waits.cancel()
+
+    def resume(self) -> None:
+        self._cut = False
+        if self.aborting:
+            self.aborting.lost = {}
+        self.watcher.stopping.clear()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Only inside may a stop raise: elsewhere it would cut the kit's own bookkeeping short."""
+
+        def on_signal(*_: object) -> None:
+            # A stop that is already unwinding must not be cut short by another.
+            unwinding = isinstance(sys.exception(), Stopped) and time.monotonic() < self._unwound
+            committed = threading.get_ident() in self.watcher.waits.committed
+            if self.armed and not (committed or unwinding):
+                raise Stopped
+
+        signal.signal(signal.SIGINT, on_signal)
+        self.armed = True
+        try:
+            if self.watcher.stopping.is_set():
+                raise Stopped
+            yield
+        finally:
+            self.armed = False

@@ -1,0 +1,115 @@
+"""Waiting in ways that a stop can end.
+
+Nothing is sure to wake a thread that waits inside gloo: not a signal, not abort(), and on a Mac not
+a closed socket. So no thread of the user's waits there for long. What it was waiting for is
+abandoned with its group.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rankbook._rank.compat import dispatcher
+from rankbook._rank.watch.pending_call import Stopped
+
+Result = TypeVar("Result")
+
+_TURN = 0.05
+_TURN_DELTA = timedelta(seconds=_TURN)
+
+
+class Waits:
+    def __init__(self, stopping: threading.Event) -> None:
+        self.stopping = stopping
+        # The threads that a stop's signal must leave alone, because peers count on them.
+        self.committed: set[int] = set()
+        self._gates: dict[torch.futures.Future[Any], None] = {}
+        self._spare: list[queue.SimpleQueue[Any]] = []
+
+    def until(self, condition: Callable[[], Result | None], longest: float = 0.01) -> Result:
+        pause = 1e-4
+        while not (result := condition()):
+            if self.stopping.wait(pause):
+                raise Stopped
+            pause = min(2 * pause, longest)
+        return result
+
+    def for_collective(self, work: dist.Work, timeout: float | None = None) -> Any:
+        """A timeout only ends the wait, and leaves the call as it is."""
+        deadline = timeout and time.monotonic() + timeout
+        while True:
+            try:
+                return dispatcher.plain_wait(work, _TURN_DELTA)
+            except RuntimeError:
+                over = dispatcher.plain_completed(work)
+                if not over and deadline and time.monotonic() > deadline:
+                    raise
+            if over:
+                return dispatcher.plain_wait(work)
+            if self.stopping.is_set():
+                raise Stopped
+
+    def on_spare_thread(self, wait: Callable[[], Result]) -> Result:
+        """For a message or a monitored barrier, where a timeout would close every connection."""
+        try:
+            orders = self._spare.pop()
+        except IndexError:
+            orders = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(orders,), daemon=True).start()
+        outcome: futures.Future[Result] = futures.Future()
+        orders.put((wait, outcome))
+        while True:
+            try:
+                return outcome.result(_TURN)
+            except TimeoutError:
+                if self.stopping.is_set():
+                    raise Stopped from None
+
+    def _serve(self, orders: queue.SimpleQueue[Any]) -> None:
+        while True:
+            wait, outcome = orders.get()
+            try:
+                report, value = outcome.set_result, wait()
+            except Exception as error:
+                report, value = outcome.set_exception, error
+            # The caller may count on the message's tensor being let go.
+            del wait
+            if stays := len(self._spare) < 2:
+                self._spare.append(orders)
+            report(value)
+            del outcome, report, value
+            if not stays:
+                return
+
+    def relay(self, future: Any, devices: list[torch.device]) -> Any:
+        """A future that ends as `future` does, or at `cancel`: DDP waits for those in C++."""
+        gate: torch.futures.Future[Any] = torch.futures.Future(devices=[*devices])
+        self._gates[gate] = None
+        future.add_done_callback(lambda done: self._open(gate, done))
+        # Only an exception in a callback gives a future an error that C++ sees.
+        return gate.then(_passed_on)
+
+    def _open(self, gate: torch.futures.Future[Any], done: Any) -> None:
+        if self._gates.pop(gate, True) is None:
+            try:
+                value = done.value() if done else RuntimeError("The cell was stopped.")
+            except RuntimeError as error:
+                value = RuntimeError(str(error))
+            gate.set_result(value)
+
+    def cancel(self) -> None:
+        for gate in list(self._gates):
+            self._open(gate, None)
+
+
+def _passed_on(gate: torch.futures.Future[Any]) -> Any:
+    if isinstance(value := gate.value(), RuntimeError):
+        raise RuntimeError(*value.args)
+    return value

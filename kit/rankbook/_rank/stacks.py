@@ -1,0 +1,163 @@
+"""Reading Python stacks: whose code a frame is, and who made a call for the user."""
+
+import contextlib
+import gc
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+import torch
+
+from rankbook._core.protocol import KIT, Frame, is_users
+
+_TORCH = f"{Path(torch.__file__).parent}/"
+# The first match wins.
+_TORCH_PARTS = {
+    "distributed/distributed_c10d.py": "c10d",
+    "distributed/c10d_logger.py": "plumbing",
+    "overrides.py": "plumbing",
+    "_ops.py": "plumbing",
+    "distributed/fsdp/": "FSDP",
+    "distributed/tensor/": "DTensor",
+    "distributed/checkpoint/": "checkpoint",
+    "distributed/device_mesh.py": "DeviceMesh",
+    "distributed/_functional_collectives": "functional",
+    "distributed/algorithms/ddp_comm_hooks/": "DDP gradient",
+    "distributed/algorithms/join.py": "join()",
+    "distributed/optim/zero_": "ZeroRedundancyOptimizer",
+    "distributed/": "distributed",
+    "futures/": "distributed",
+    "nn/parallel/distributed.py": "DDP",
+    "nn/modules/module.py": "module",
+    "autograd/function.py": "distributed",
+    "autograd/": "autograd",
+}
+_MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gradient", "join()"}
+_MAKERS |= {"ZeroRedundancyOptimizer"}
+_DDP_STAGES = {"__init__": "while wrapping the model", "forward": "during forward"}
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+    # A template for `Call._via`.
+    via: str
+    # The user's own code made the call, with no library in between.
+    direct: bool
+    # It is `dist.send` or `dist.recv`, an async call with a wait straight after.
+    awaited: bool = False
+    # One of torch.distributed's own functions made it.
+    in_python: bool = False
+
+
+_origin = lru_cache(maxsize=1024)(Origin)
+
+
+@lru_cache(maxsize=4096)
+def owner(file: str) -> str:
+    """'user', 'kit', a part of torch, or 'library'."""
+    if file.startswith(KIT):
+        return "kit"
+    if file.startswith(_TORCH):
+        inside = file.removeprefix(_TORCH)
+        return next((v for k, v in _TORCH_PARTS.items() if inside.startswith(k)), "library")
+    return "user" if is_users(file) else "library"
+
+
+def origin(frame: FrameType | None) -> Origin:
+    """The user's line behind a call, and the outermost part of torch that made it for them."""
+    via = ""
+    direct, awaited, in_python, backward, settled = True, False, False, False, False
+    while frame is not None:
+        code = frame.f_code
+        part = owner(code.co_filename)
+        if part == "user":
+            break
+        if part == "c10d":
+            in_python = True
+            awaited = awaited or code.co_name in ("send", "recv")
+            if "_object" in code.co_name:
+                via, direct = f"{code.co_name}'s {{}}", False
+        elif part not in ("kit", "plumbing"):
+            direct = False
+            backward = backward or part == "autograd"
+            # Beyond a module's call, frames are those of whoever runs the model.
+            settled = settled or part == "module"
+            if part in _MAKERS and not settled:
+                via = f"{part} {{}}"
+            elif part == "DDP" and not (settled or via.startswith("join")):
+                via = f"DDP {{}} {_DDP_STAGES.get(code.co_name, '')}".strip()
+        frame = frame.f_back
+    if backward:
+        # Only DDP's reducer calls from C++ during backward.
+        via = (via or ("{}" if in_python else "DDP gradient {}")) + " during backward"
+    if frame is None:
+        return Origin("", 0, via, False, awaited, in_python)
+    return _origin(code.co_filename, frame.f_lineno, via, direct, awaited, in_python)
+
+
+@contextlib.contextmanager
+def other_threads() -> Iterator[dict[int, FrameType]]:
+    """The innermost frame of every other thread, by its id.
+
+    The collector is held off meanwhile: it could run a destructor that releases the GIL while
+    Python 3.11 is building another thread's frame object, which crashes the process.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    frames = sys._current_frames()
+    try:
+        # Our own frame would close a cycle, which would keep the others' tensors alive.
+        del frames[threading.get_ident()]
+        yield frames
+    finally:
+        frames.clear()
+        if collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def main_thread() -> Iterator[FrameType | None]:
+    with other_threads() as frames:
+        yield frames.get(threading.main_thread().ident or 0)
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and owner(frame.f_code.co_filename) != "user":
+        frame = frame.f_back
+    return frame
+
+
+def place(frame: FrameType | None) -> tuple[str, int]:
+    found = user_frame(frame)
+    return (found.f_code.co_filename, found.f_lineno) if found else ("", 0)
+
+
+def describe(start: FrameType | TracebackType | None) -> list[Frame]:
+    """The user's frames, outermost first, then the library function that the last one called."""
+    if isinstance(start, FrameType):
+        entries = list(traceback.walk_stack(start))[::-1]
+    else:
+        entries = list(traceback.walk_tb(start))
+    frames: list[Frame] = []
+    callee = None
+    for frame, line in entries:
+        code = frame.f_code
+        part = owner(code.co_filename)
+        if part == "user":
+            frames.append(Frame(code.co_filename, line, code.co_name, True))
+            callee = None
+        elif frames and not callee and part not in ("kit", "plumbing", "module"):
+            module = frame.f_globals.get("__name__", "")
+            callee = Frame(module, line, code.co_qualname, False)
+    return [*frames, callee] if callee else frames
+
+
+def last_user_frame(error: BaseException) -> FrameType | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((f for f in reversed(frames) if owner(f.f_code.co_filename) == "user"), None)

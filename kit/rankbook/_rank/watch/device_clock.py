@@ -1,0 +1,114 @@
+"""A device's events: they time calls, and tell when a value can be read without waiting."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+
+from rankbook._core.devices import DEVICE_TYPES
+from rankbook._core.records import Call
+from rankbook._rank import clock
+from rankbook._rank.watch.pending_call import MAX_CALLS, Observer, PendingCall
+
+# Seconds that a cell's end waits for the kit's own small copies.
+_PATIENCE = 2.0
+
+
+class DeviceClock(Observer):
+    def __init__(self, device: torch.device) -> None:
+        self.module = torch.get_device_module(device.type)
+        self.device = device
+        self.events: deque[tuple[Call, Any, Any]] = deque(maxlen=MAX_CALLS)
+        self.readings: list[tuple[Call, Any, Callable[[], None]]] = []
+        self.captures = 0
+        self._lock = threading.RLock()
+
+    def watch_captures(self) -> None:
+        """While a graph is being captured, a query of an event from any thread would spoil it."""
+        graph: Any = getattr(self.module, DEVICE_TYPES[self.device.type].graph, None)
+        if graph is None:
+            return
+        begin, end = graph.capture_begin, graph.capture_end
+
+        @functools.wraps(begin)
+        def capture_begin(*args: Any, **kwargs: Any) -> None:
+            with self._lock:
+                begin(*args, **kwargs)
+                self.captures += 1
+
+        @functools.wraps(end)
+        def capture_end(*args: Any, **kwargs: Any) -> None:
+            try:
+                end(*args, **kwargs)
+            finally:
+                self.captures = max(self.captures - 1, 0)
+
+        graph.capture_begin, graph.capture_end = capture_begin, capture_end
+
+    @contextlib.contextmanager
+    def outside_capture(self) -> Iterator[bool]:
+        """Yields whether events may be queried. No capture begins meanwhile."""
+        if not self._lock.acquire(timeout=0.05):
+            yield False
+            return
+        try:
+            yield not self.captures
+        finally:
+            self._lock.release()
+
+    def has_passed(self, event: Any) -> bool:
+        with self.outside_capture() as allowed:
+            return allowed and bool(event.query())
+
+    def event(self) -> Any:
+        event = self.module.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def stream(self) -> int:
+        return int(self.module.current_stream().stream_id)
+
+    def starting(self, pending: PendingCall) -> None:
+        if pending.on_device:
+            pending.call.stream = self.stream()
+            pending.notes["start"] = self.event()
+
+    def ended(self, pending: PendingCall) -> None:
+        if "start" in pending.notes:
+            pending.notes["end"] = self.event()
+            self.events.append((pending.call, pending.notes["start"], pending.notes["end"]))
+
+    def later(self, call: Call, read: Callable[[], None]) -> None:
+        """Call `read` at the cell's end, if the device has then run what is queued now."""
+        self.readings.append((call, self.event(), read))
+
+    def finish_cell(self, unfinished: Container[Call], stuck: bool) -> None:
+        """Take the readings of the calls that the device has run, and their true times."""
+        readings, self.readings = self.readings, []
+        events = [entry for entry in self.events if entry[0] not in unfinished]
+        self.events.clear()
+        deadline = time.monotonic() + (0.05 if stuck else _PATIENCE)
+
+        def arrives(event: Any) -> bool:
+            while not (passed := self.has_passed(event)) and time.monotonic() < deadline:
+                time.sleep(1e-4)
+            return passed
+
+        if events:
+            # The other streams of the ordinary priority may be following some call.
+            with self.module.stream(self.module.Stream(priority=-1)):
+                anchor = self.event()
+            if arrives(anchor):
+                now = clock.now()
+                for call, start, end in events:
+                    if arrives(end):
+                        call.start = now - start.elapsed_time(anchor) / 1000
+                        call.end = now - end.elapsed_time(anchor) / 1000
+        for call, event, read in readings:
+            if call not in unfinished and arrives(event):
+                read()

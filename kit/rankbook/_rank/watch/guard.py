@@ -1,0 +1,139 @@
+"""Keeps calls that disagree from the transport, where gloo would abort or add the wrong things.
+
+The first rank to reach a slot writes its call's signature where all can see it, and the others
+compare theirs with it. Nobody waits unless there is a disagreement.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+import torch.distributed as dist
+
+from rankbook._core.records import Call, Channel, Slot
+from rankbook._rank.watch.shared_table import SharedTable
+
+# Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
+# more calls than this goes unchecked.
+RING = 1024
+_NOBODY = "-1:0||"
+
+
+@lru_cache(maxsize=1024)
+def _short(text: str) -> str:
+    return text if len(text) <= 40 else hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+@lru_cache(maxsize=1024)
+def _row(channel: Channel) -> str:
+    return "/".join(map(str, channel))
+
+
+def _is_later(stamp: str, other: str) -> bool:
+    return [*map(int, stamp.split(":"))] > [*map(int, other.split(":"))]
+
+
+class Guard:
+    """Entries read 'epoch:number|signature|layout', or for splits 'epoch:number|rows|'."""
+
+    def __init__(self, store: dist.Store, shared_file: Path | None) -> None:
+        self.store = store
+        self.swap = (SharedTable(shared_file, store) if shared_file else store).compare_set
+        self.epoch = 0
+        # The last value seen under each key, which a write must name.
+        self.seen: dict[str, str] = {}
+
+    def claim(self, call: Call, layout: str = "") -> bool | None:
+        """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
+        key, stamp = self._address(call._slot)
+        signature, layout = _short(call._signature), layout and _short(layout)
+        if first := self._write(self.swap, key, stamp, f"{stamp}|{signature}|{layout}"):
+            _, their_signature, their_layout = first.split("|")
+            if their_signature != signature:
+                return False if self._is_withdrawn(call) else None
+        if call._splits and not self._splits_agree(call, f"{key}/splits", stamp):
+            return None
+        return bool(first) and their_layout != layout
+
+    def _write(
+        self, swap: Callable[[str, str, str], bytes], key: str, stamp: str, mine: str
+    ) -> str:
+        """Write over an older call's entry. Returns this call's entry if that is not `mine`."""
+        expected = self.seen.get(key, "")
+        if expected.startswith(f"{stamp}|"):
+            expected = ""
+        elif len(self.seen) > 16 * RING:
+            self.seen.clear()
+        while True:
+            expected = self.seen[key] = swap(key, expected, mine).decode()
+            if expected == mine:
+                return ""
+            theirs = expected.partition("|")[0]
+            if theirs == stamp:
+                return expected
+            if _is_later(theirs, stamp):
+                return ""
+
+    def _splits_agree(self, call: Call, key: str, stamp: str) -> bool:
+        """Each member checks its splits against those of the members before it, and adds them."""
+        assert call._splits
+        me, (sent, awaited) = call.members.index(call.rank), call._splits
+        mine = {str(me): call._splits}
+        entry = self._write(self.store.compare_set, key, stamp, f"{stamp}|{json.dumps(mine)}|")
+        while entry.startswith(f"{stamp}|"):
+            rows = json.loads(entry.split("|")[1])
+            for other, (their_sent, their_awaited) in rows.items():
+                ours = sent[int(other)], awaited[int(other)]
+                if int(other) != me and ours != (their_awaited[me], their_sent[me]):
+                    return False
+            wanted = f"{stamp}|{json.dumps(rows | mine)}|"
+            entry = self.seen[key] = self.store.compare_set(key, entry, wanted).decode()
+            if entry == wanted:
+                break
+        return True
+
+    def tally(self, call: Call, parties: int, step: int) -> bool:
+        """Whether all the parties have come to a call's slot.
+
+        A `step` of 1 counts this rank in. One of -1 calls the meeting off, unless all have come.
+        """
+        key, stamp = self._address(call._slot)
+        key = f"met/{key}"
+        entry = self.swap(key, "", _NOBODY).decode()
+        while True:
+            theirs, number, _ = entry.split("|")
+            count = int(number) if theirs == stamp else parties * _is_later(theirs, stamp)
+            if not (step and 0 <= count < parties):
+                return count >= parties
+            mine = f"{stamp}|{count + 1 if step > 0 else -1}|{call.rank}"
+            entry = self.swap(key, entry, mine).decode()
+            step = 0 if entry == mine else step
+
+    def peek(self, slot: Slot) -> str | None:
+        """A message's signature if its slot has been claimed, or '' if that is long past."""
+        key, stamp = self._address(slot)
+        theirs, signature, _ = self.swap(key, "", _NOBODY).decode().split("|")
+        if theirs == stamp:
+            return signature
+        return "" if _is_later(theirs, stamp) else None
+
+    def withdraw(self, call: Call) -> None:
+        """The call failed on its own arguments, so its slot is free again."""
+        key, stamp = self._address(call._slot)
+        self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
+        if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}|"):
+            self.swap(key, self.seen.pop(key), _NOBODY)
+        if splits := self.seen.pop(f"{key}/splits", ""):
+            self.store.compare_set(f"{key}/splits", splits, _NOBODY)
+
+    def _is_withdrawn(self, call: Call) -> bool:
+        """A peer made this very call, saw it fail and went on. Let it fail here too."""
+        key, stamp = self._address(call._slot)
+        key = f"{key}/withdrawn/{call._signature}"
+        return self.store.check([key]) and self.store.get(key).decode() == stamp
+
+    def _address(self, slot: Slot) -> tuple[str, str]:
+        channel, number = slot
+        return f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"

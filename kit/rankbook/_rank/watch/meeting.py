@@ -1,0 +1,94 @@
+"""Has ranks meet in Python before they enter what nothing could free them from.
+
+That is gloo's rendezvous for a new group, NCCL's first use of a connection, and any blocking call
+of a backend that cannot abort. A meeting either takes place for all, or is called off for all.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rankbook._core.protocol import Group
+from rankbook._core.records import Call, Channel
+from rankbook._rank import clock
+from rankbook._rank.compat import world
+from rankbook._rank.watch.pending_call import PendingCall, Stopped
+
+if TYPE_CHECKING:
+    from rankbook._rank.watch.watcher import Watcher
+
+
+class Meetings:
+    def __init__(self, watcher: "Watcher") -> None:
+        self.watcher = watcher
+        # The last group that this rank made, which ranks outside it may still have to make.
+        self.last: Call | None = None
+
+    @contextlib.contextmanager
+    def held(self, pending_calls: Sequence[PendingCall]) -> Iterator[list[PendingCall]]:
+        """Wait for the peers of these calls. Yields the calls whose meeting a stop called off.
+
+        The others have to be made even then, since their peers are on the way in.
+        """
+        watcher, thread = self.watcher, threading.get_ident()
+        watcher.waits.committed.add(thread)
+        try:
+            missed = [pending for pending in pending_calls if not self.attend(pending.call, 1)]
+            with contextlib.suppress(Stopped):
+                while missed:
+                    self._await(missed[0], missed)
+            yield [pending for pending in missed if not self.attend(pending.call, -1)]
+        finally:
+            watcher.waits.committed.discard(thread)
+        if watcher.stopping.is_set():
+            raise Stopped
+
+    def _await(self, first: PendingCall, missed: list[PendingCall]) -> None:
+        watcher = self.watcher
+        watcher.block(first, None, watcher.waits.until, lambda: self.attend(first.call, 0))
+        missed.remove(first)
+
+    def attend(self, call: Call, step: int) -> bool:
+        """Come (1), look (0) or leave (-1). Returns whether all have come."""
+        parties = 2 if call.peer is not None else len(call._awaits or call.members)
+        return self.watcher.guard.tally(call, parties, step)
+
+    @contextlib.contextmanager
+    def making(self, group: Group, local: bool, parent: Group | None) -> Iterator[None]:
+        """`local` says that only the members make the group, or with a `parent`, all of its own."""
+        watcher = self.watcher
+        if watcher.exempt or group.backend == "fake":
+            yield
+            return
+        default = group.name == world.DEFAULT
+        call, _ = watcher.record("init_process_group" if default else "new_group", group)
+        if parent:
+            call.op = call._signature = "split_group"
+            call._awaits = parent.members
+            watcher.enter(call, Channel(f"split {parent.name}"))
+        else:
+            call._signature = f"{call.op} {list(group.members)} {group.backend}"
+            watcher.enter(call, Channel(f"new {group.name if local else 'group'}"))
+            self._count(call, 1)
+        with self.held(
+            [PendingCall(call, [], [])] * (watcher.rank in (parent or group).members)
+        ) as off:
+            if off:
+                raise Stopped
+            call.end = clock.now()
+            if not local:
+                self.last = call
+            yield
+
+    def await_outsiders(self, world_size: int) -> None:
+        """A rank that skips the making of a group it is not in will misname every later group."""
+        call, self.last = self.last, None
+        if call:
+            call._awaits = tuple(range(world_size))
+            until, pending = self.watcher.waits.until, PendingCall(call, [], [])
+            self.watcher.block(pending, None, until, lambda: self._count(call, 0) >= world_size)
+
+    def _count(self, call: Call, add: int) -> int:
+        guard, (channel, number) = self.watcher.guard, call._slot
+        return guard.store.add(f"{guard.epoch}/{channel.group}/{number}", add)

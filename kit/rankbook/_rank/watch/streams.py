@@ -1,0 +1,154 @@
+"""Knows how far a device has come through the calls that the host has queued.
+
+The host runs ahead, so a call that it has made may lie behind one that will never end. For the
+proof of a hang, the rank is where its device is, and has not yet arrived at the calls behind.
+"""
+
+import time
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from rankbook._core.records import Call
+from rankbook._rank.compat import dispatcher, tensors
+from rankbook._rank.recovery.waits import Waits
+from rankbook._rank.watch.device_clock import DeviceClock
+from rankbook._rank.watch.pending_call import Observer, PendingCall
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    call: Call
+    number: int
+    # A communicator runs one kernel at a time. The calls of a batch are one kernel.
+    communicator: Hashable
+    kernel: object
+    # Recorded on the call's stream just before it.
+    start: Any
+    # The storages that it writes.
+    written: set[int]
+    # Whatever tells its end: an event, or a boxed work. None until the backend has the call.
+    end: Any = None
+    awaited: bool = False
+    # The stream that waits for it, and the number of the last call that was queued before that.
+    holds: tuple[int, int] | None = None
+
+    def is_over(self) -> bool:
+        if isinstance(end := self.end, torch.ScriptObject):
+            return dispatcher.ended(end)
+        return end is not None and end.query()
+
+
+class Position(NamedTuple):
+    # The calls that the device is in, and that the program needs.
+    blockers: list[Call]
+    behind: list[Call]
+
+
+class Streams(Observer):
+    def __init__(self, clock: DeviceClock) -> None:
+        self.clock = clock
+        self.entries: dict[Call, Entry] = {}
+        self.count = 0
+        self.draining = False
+        # The calls that were unfinished when a stop came. An abort makes them look finished.
+        self.lost: dict[Call, Entry] = {}
+
+    def starting(self, pending: PendingCall) -> None:
+        if not (pending.backend and pending.backend.queued):
+            return
+        while (oldest := next(iter(self.entries.values()), None)) and oldest.is_over():
+            self.entries.pop(oldest.call, None)
+        call = pending.call
+        self.count += 1
+        communicator = call.group, pending.pair
+        written = {tensors.storage_address(tensor) for tensor in pending.outputs}
+        kernel = pending.batch or self.count
+        entry = Entry(call, self.count, communicator, kernel, pending.notes["start"], written)
+        # No hook sees C++ wait for a future.
+        entry.awaited = not pending.from_python
+        self.entries[call] = entry
+
+    def refused(self, pending: PendingCall) -> None:
+        self.entries.pop(pending.call, None)
+
+    def issued(self, pending: PendingCall) -> None:
+        if pending.work and (entry := self.entries.get(pending.call)):
+            entry.end = pending.work.boxed()
+
+    def released(self, pending: PendingCall) -> None:
+        if entry := self.entries.get(pending.call):
+            entry.awaited = True
+            if pending.ordered:
+                entry.holds = self.clock.stream(), self.count
+            # Unlike the work, the event keeps no tensor alive.
+            if "end" in pending.notes and (
+                entry.end is None or (pending.future and pending.outputs)
+            ):
+                entry.end = pending.notes["end"]
+
+    def unfinished(self) -> list[Entry]:
+        with self.clock.outside_capture() as allowed:
+            return [e for e in list(self.entries.values()) if not e.is_over()] if allowed else []
+
+    def position(self, host_waits: Collection[Call]) -> Position:
+        entries = self.unfinished()
+        wanted = {e.communicator for e in entries if e.awaited or e.call in host_waits}
+        running: dict[Hashable, object] = {}
+        held: dict[int | None, int] = {}
+        position = Position([], [])
+        for entry in entries:
+            call = entry.call
+            if (
+                running.get(entry.communicator, entry.kernel) != entry.kernel
+                or held.get(call.stream, entry.number) < entry.number
+            ):
+                position.behind.append(call)
+            elif entry.end is None or not self.clock.has_passed(entry.start):
+                # It follows work of which the kit knows nothing, and which may just be long.
+                continue
+            elif entry.communicator in wanted:
+                position.blockers.append(call)
+            running.setdefault(entry.communicator, entry.kernel)
+            if entry.holds:
+                stream, number = entry.holds
+                held[stream] = min(number, held.get(stream, number))
+        return position
+
+    def drain(self, waits: Waits) -> None:
+        """A cell has not ended until the device has run the calls that it waited for."""
+        for entry in list(self.entries.values()):
+            if entry.end is None:  # An exception has left its batch open.
+                del self.entries[entry.call]
+        if not self.entries:
+            return
+        # The current stream may follow calls through futures, which no entry shows.
+        here = self.clock.event()
+
+        def is_drained() -> bool:
+            entries = self.unfinished()
+            return not entries or (here.query() and not any(entry.holds for entry in entries))
+
+        self.draining = True
+        try:
+            waits.until(is_drained, 0.002)
+        finally:
+            self.draining = False
+        self.entries = {entry.call: entry for entry in self.unfinished()}
+
+    def note_losses(self) -> None:
+        self.lost |= {entry.call: entry for entry in self.unfinished() if entry.end is not None}
+
+    def settles(self, seconds: float) -> bool:
+        """Whether the device comes to the end of every call that it was given, in that time."""
+        deadline = time.monotonic() + seconds
+        while any(entry.end is not None for entry in self.unfinished()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
+
+    def forget(self) -> None:
+        self.entries, self.lost = {}, {}

@@ -1,0 +1,160 @@
+"""Answers, from another thread, where a rank is and whether it can go on by itself."""
+
+import linecache
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from rankbook._core.protocol import State
+from rankbook._core.records import Call, Channel, Slot
+from rankbook._rank import stacks
+from rankbook._rank.compat import tensors
+from rankbook._rank.watch.pending_call import PendingCall
+from rankbook._rank.watch.streams import Entry, Streams
+from rankbook._rank.watch.watcher import Watcher
+
+# With one of these innermost, a thread whose clock stands still is waiting for a collective.
+_WAITS_NATIVELY = {"autograd", "DDP", "FSDP", "DTensor", "functional", "c10d", "distributed", "kit"}
+_COMMUNICATES = {"user", "c10d", "checkpoint"}
+
+
+def locate(
+    state: State, frames: dict[int, FrameType], watcher: Watcher, streams: Streams | None
+) -> list[Call]:
+    """Fill in the state of the rank's threads. Returns the calls ahead of its device."""
+    running, waiting = state.job is not None, dict(watcher.waiting)
+    in_calls = [pending.call for pending in waiting.values() if pending]
+    wanted = [*in_calls, *filter(None, [watcher.held])]
+    blockers, behind = streams.position(wanted) if streams else ([], [])
+    progress: list[object] = [watcher.progress, [call.seq for call in blockers]]
+    unfinished = [f.call for f in watcher.pending_calls if f.transport_work and not f.call.end]
+    for thread, frame in _participants(frames, running):
+        main = thread is threading.main_thread()
+        if main:
+            state.stack = stacks.describe(frame)
+        else:
+            state.threads += [place for place in stacks.describe(frame) if place.user][-1:]
+
+        pending = waiting.get(thread.ident or 0)
+        held = watcher.held if watcher.held and _is_in(frame, Watcher.enter) else None
+        call = pending.call if pending else held
+        if call in behind or call in blockers or (main and streams and streams.draining):
+            state.maybe = blockers
+        elif pending:
+            state.waits.append(pending.call)
+            state.maybe = blockers
+        elif thread.ident in waiting:
+            state.active = True
+        elif held:
+            state.held = held
+        elif _is_joining(frame, frames):
+            continue
+        elif blockers:
+            # The thread blocks wherever it next needs a result, and may spin while it does.
+            state.maybe = blockers
+            state.may_wake = state.may_wake or _may_wake(frame)
+            progress.append((id(frame), frame.f_lasti))
+        elif unfinished and stacks.owner(frame.f_code.co_filename) in _WAITS_NATIVELY:
+            state.maybe = unfinished
+            progress.append((id(frame), frame.f_lasti, _cpu_time(thread)))
+        else:
+            state.active = True
+    if running and not (state.waits or state.maybe or state.held):
+        state.active = True
+    state.progress = tuple(progress)
+    return behind
+
+
+def _may_wake(frame: FrameType) -> bool:
+    """Whether a thread that stands still is asleep or in a library, and so reads no tensor."""
+    file = frame.f_code.co_filename
+    if stacks.owner(file) == "user":
+        return "sleep" in linecache.getline(file, frame.f_lineno)
+    return stacks.owner(file) == "library" and not frame.f_globals["__name__"].startswith("torch")
+
+
+def _participants(
+    frames: dict[int, FrameType], running: bool
+) -> Iterator[tuple[threading.Thread, FrameType]]:
+    for thread in threading.enumerate():
+        if frame := frames.get(thread.ident or 0):
+            main = thread is threading.main_thread()
+            if running if main else _may_communicate(thread, frame):
+                yield thread, frame
+
+
+def _may_communicate(thread: threading.Thread, frame: FrameType) -> bool:
+    """torch.compile, a DataLoader and tqdm leave idle threads behind, which must not count."""
+    return isinstance(thread, threading.Timer) or any(
+        stacks.owner(outer.f_code.co_filename) in _COMMUNICATES
+        for outer, _ in traceback.walk_stack(frame)
+    )
+
+
+def _is_in(frame: FrameType, function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return any(outer.f_code is code for outer, _ in traceback.walk_stack(frame))
+
+
+def _is_joining(frame: FrameType, frames: dict[int, FrameType]) -> bool:
+    """Waiting without a timeout for a thread, which speaks for itself if it can matter."""
+    for outer in (frame, frame.f_back):
+        if outer is not None and outer.f_code is threading.Thread.join.__code__:
+            joined, timeout = outer.f_locals["self"], outer.f_locals["timeout"]
+            other = frames.get(joined.ident)
+            return timeout is None and other is not None and _may_communicate(joined, other)
+    return False
+
+
+def _cpu_time(thread: threading.Thread) -> float:
+    if hasattr(time, "pthread_getcpuclockid") and thread.ident:
+        return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    import psutil
+
+    # Without a clock per thread, take the process's, in steps that answering polls rarely crosses.
+    return float(round(sum(psutil.Process().cpu_times()[:2]) * 2))
+
+
+def look_up(
+    state: State, watcher: Watcher, behind: list[Call], channels: set[Channel], slots: set[Slot]
+) -> None:
+    """Fill in how far the rank has come on `channels`, and the calls it made in `slots`."""
+    state.counts = {channel: watcher.counts.get(channel, 0) for channel in channels}
+    for channel, number in (call._slot for call in behind if call._slot.channel in channels):
+        state.counts[channel] = min(state.counts[channel], number)
+    state.ahead = {call._slot for call in behind} & slots
+    state.counts_at_start = {c: watcher.counts_at_start.get(c, 0) for c in channels}
+    calls = list(watcher.calls)
+    state.recent, state.step = calls[-12:], watcher.step
+    if reached := slots - state.ahead:
+        calls += [pending.call for pending in watcher.pending_calls]
+        state.found = {call._slot: call for call in calls if call._slot in reached}
+
+
+def partial_names(watcher: Watcher, queued: list[Entry], namespace: dict[str, object]) -> list[str]:
+    """The variables that unfinished calls may have half written."""
+    pending_calls: list[PendingCall] = [
+        *watcher.pending_calls,
+        *filter(None, list(watcher.waiting.values())),
+    ]
+    pending_calls = [
+        pending for pending in pending_calls if not (pending.call.end or pending.call._queued)
+    ]
+    calls = [pending.call for pending in pending_calls] + [entry.call for entry in queued]
+    names = ["the gradients"] * any("backward" in call._via for call in calls)
+    with stacks.main_thread() as main:
+        for frame, _ in traceback.walk_stack(main) if main and calls else ():
+            if stacks.owner(frame.f_code.co_filename) == "user":
+                namespace = dict(frame.f_locals) | namespace
+    with tensors.plain_functions():
+        storage = tensors.storage_address
+        written = {storage(tensor) for pending in pending_calls for tensor in pending.outputs}
+        written = written.union(*(entry.written for entry in queued)) - {0}
+        for name, value in list(namespace.items()) if written else ():
+            parts = value.values() if isinstance(value, dict) else value
+            items = list(parts)[:256] if isinstance(value, dict | list | tuple) else [value]  # type: ignore[call-overload]
+            if not name.startswith("_") and any(storage(item) in written for item in items):
+                names.append(f"`{name}`")
+    return names[:8]

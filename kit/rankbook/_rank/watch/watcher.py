@@ -1,0 +1,292 @@
+"""Records every call, checks it against the peers', and knows what each thread is waiting for."""
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rankbook._core.devices import Backend
+from rankbook._core.protocol import Group
+from rankbook._core.records import BATCHED, Call, Channel, Slot
+from rankbook._rank import clock, errors, stacks
+from rankbook._rank.compat import dispatcher, shortcut, supports, tensors
+from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.recovery.groups import Groups, Known
+from rankbook._rank.recovery.waits import Waits
+from rankbook._rank.watch import batches
+from rankbook._rank.watch.describe import describe
+from rankbook._rank.watch.device_clock import DeviceClock
+from rankbook._rank.watch.guard import Guard
+from rankbook._rank.watch.host_calls import HostCalls
+from rankbook._rank.watch.meeting import Meetings
+from rankbook._rank.watch.pending_call import (
+    MAX_CALLS,
+    STAGES,
+    Observer,
+    PendingCall,
+    PendingCalls,
+    Stopped,
+)
+from rankbook._rank.watch.queued_calls import QueuedCalls
+
+Result = TypeVar("Result")
+
+# A wait with a timeout this short will end by itself, and the program may have plans for that.
+SHORT_TIMEOUT = 10.0
+
+
+class Watcher:
+    def __init__(self, rank: int, groups: Groups) -> None:
+        self.rank, self.groups = rank, groups
+        # The guard has a connection of its own, since a client serves one thread at a time.
+        store = dist.PrefixStore("guard", groups.connect_store())
+        alone = not (groups.spec["shared"] or groups.spec["remote"])
+        self.guard = Guard(store, Path(groups.spec["folder"], "board") if alone else None)
+        self.observers = []
+        self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
+        self.seq = self.progress = self.step = 0
+        self.counts: Counter[Channel] = Counter()
+        self.counts_at_start: dict[Channel, int] = {}
+        self.pending_calls = PendingCalls()
+        # By thread. A wait with a short timeout is None.
+        self.waiting: dict[int, PendingCall | None] = {}
+        self.held: Call | None = None
+        self.stopping = threading.Event()
+        self.broken = self.exempt = False
+        # The error of a call whose maker cannot hear of it.
+        self.failure = ""
+        # Whether a blocking call must have let go of its tensors by the time it returns.
+        self.prompt_release = False
+        self.clock: DeviceClock | None = None
+        self.waits = Waits(self.stopping)
+        self.meetings = Meetings(self)
+        self.on_host, self.on_stream = HostCalls(self), QueuedCalls(self)
+
+    @property
+    def observers(self) -> list[Observer]:
+        return list(self._observers)
+
+    @observers.setter
+    def observers(self, observers: list[Observer]) -> None:
+        self._observers = observers
+        self._listeners = {
+            stage: [
+                getattr(observer, stage)
+                for observer in observers
+                if getattr(type(observer), stage) is not getattr(Observer, stage)
+            ]
+            for stage in STAGES
+        }
+
+    def install(self) -> None:
+        dispatcher.install(self._on_call, self._on_wait, self._on_known)
+        if supports("shortcut"):
+            shortcut.install(self._on_call)
+        self.groups.watch(self.meetings.making, lambda known: batches.watch_backend(self, known))
+        batches.install(self)
+
+    def start_job(self) -> None:
+        self.calls.clear()
+        self.seq = self.step = 0
+        self.counts_at_start = dict(self.counts)
+        self.on_stream.batches.clear()
+
+    def reset(self, epoch: int) -> None:
+        """Forget every call: the groups are about to be built anew."""
+        pending_calls, self.pending_calls = self.pending_calls, PendingCalls()
+        self.waits.cancel()
+        for pending in pending_calls:
+            self.tell("released", pending)
+        self.guard.epoch = epoch
+        self.counts.clear()
+        self.waiting.clear()
+        self.held = self.meetings.last = None
+        self.broken, self.failure = False, ""
+
+    def tell(self, stage: str, pending: PendingCall) -> None:
+        for listener in self._listeners[stage]:
+            listener(pending)
+
+    def check_sound(self) -> None:
+        if self.stopping.is_set():
+            raise Stopped
+        if self.failure:
+            raise dist.DistBackendError(self.failure)
+
+    def record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
+        self.check_sound()
+        origin = shown = stacks.origin(sys._getframe(2).f_back)
+        if not origin.file and threading.current_thread() is not threading.main_thread():
+            # An accelerator's backward runs on a thread of torch's, with no line of the user's.
+            with stacks.main_thread() as main:
+                shown = stacks.origin(main)
+        call = Call(self.rank, 0, op, group.name, group.members)
+        call.file, call.line = shown.file, shown.line
+        call._via, call._step = origin.via or shown.via, self.step
+        if (error := sys.exception()) is not None:
+            call._handling = errors.explain(error)
+        return call, origin
+
+    def enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> bool:
+        """Take the channel's next slot. If a peer's call there disagrees, stay until stopped.
+
+        Returns whether the peer's tensor has another layout.
+        """
+        call.start = clock.now()
+        number = self.counts[channel]
+        call._slot, self.counts[channel] = Slot(channel, number), number + 1
+        self.seq = call.seq = self.seq + 1
+        self.progress += 1
+        self.calls.append(call)
+        while (differs := check and self.guard.claim(call, layout)) is None:
+            self.held = call
+            if self.stopping.wait(0.05):
+                raise Stopped
+        if self.held is call:
+            self.held = None
+        return differs
+
+    def watched(self, group: dist.ProcessGroup) -> Known | None:
+        """None for a group whose calls are passed on as they are, for now or for good."""
+        # A graph's calls run when it is replayed, where no hook sees them.
+        if self.exempt or (self.clock and self.clock.captures):
+            return None
+        return self.groups.known.get(group)
+
+    def _on_call(self, request: Request) -> None:
+        known = self.watched(request.group)
+        with tensors.plain_functions():
+            sample = request.inputs or request.outputs
+            if known is None or (sample and sample[0].is_meta):
+                request.forward(self.groups.actual(request.group))
+                return
+            call, origin = self.record(request.operator.op, known.group)
+            describe(request, call)
+            backend = known.backend(call.device if sample else self.groups.spec["device"])
+            if backend is None:
+                request.forward(self.groups.actual(request.group))
+                return
+            pending = PendingCall(call, request.inputs, request.outputs, backend, origin.direct)
+            pending.listed = request.operator.listed
+            pending.blocking = not request.get("async_op", not request.operator.monitored)
+            pending.awaited, pending.from_python = origin.awaited, origin.in_python
+            pending.left_open = origin.direct and not (pending.blocking or origin.awaited)
+            pending.on_device = backend.queued or call.device != "cpu"
+            self._launch(request, pending, known, backend)
+
+    def _launch(
+        self, request: Request, pending: PendingCall, known: Known, backend: Backend
+    ) -> None:
+        call, channel, check = pending.call, known.channel, True
+        if backend.queued:
+            call._queued = True
+            if (batch := self.on_stream.batch(request.group)) is not None:
+                pending.batch = batch[0].pending.batch if batch else object()
+        if call.op in ("send", "recv"):
+            tag = request.get("tag") if backend.tags else 0
+            if known.pairs_apart and backend.queued:
+                tag, pending.pair = (BATCHED, None) if pending.batch else (0, call.peer)
+            src, dst = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
+            channel = Channel(call.group, src, dst, tag)
+            # While a receive from any source is open, nobody knows which message is next.
+            check = call.op == "send" or not (
+                call.peer is None or self.counts.get(channel._replace(src=None))
+            )
+        if self.pending_calls:
+            self.notice_ends(4)
+        self.tell("starting", pending)
+        pending.layouts_differ = self.enter(call, channel, pending.layout, check)
+        (self.on_stream if backend.queued else self.on_host).launch(request, pending, known)
+
+    def forward(self, request: Request, pending: PendingCall, known: Known) -> dist.Work | None:
+        try:
+            return request.forward(known.actual or request.group)
+        except Exception as error:
+            self.broken = self.broken or errors.is_transport_error(error)
+            self.refuse(pending)
+            raise
+
+    def refuse(self, pending: PendingCall) -> None:
+        """The call never started: its arguments were wrong, or a peer is gone."""
+        self.guard.withdraw(pending.call)
+        self.unrecord(pending.call)
+        self.tell("refused", pending)
+
+    def unrecord(self, call: Call) -> None:
+        self.counts[call._slot.channel] -= 1
+        if self.calls and self.calls[-1] is call:
+            self.calls.pop()
+            self.seq -= 1
+
+    def notice_ends(self, most: int) -> None:
+        pending_calls = list(self.pending_calls)
+        for pending in pending_calls[-most:]:
+            if not pending.call._queued:
+                self.on_host.notice_end(pending)
+        for pending in pending_calls[:most]:
+            if pending.call._queued:
+                self.on_stream.notice_end(pending)
+
+    def end(self, pending: PendingCall, over: bool = True) -> None:
+        """The outputs hold the result: for the host too if `over`, else for the current stream."""
+        if over and pending.call.end is None:
+            pending.call.end = pending.seen_done or clock.now()
+            self.progress += 1
+        if not pending.ended:
+            pending.ended = True
+            self.tell("ended", pending)
+
+    def land(self, pending: PendingCall) -> None:
+        """Stop tracking a call, and let go of its work."""
+        if self.pending_calls.remove(pending):
+            self.tell("released", pending)
+            pending.work = pending.future = pending.transport_work = None
+
+    def block(
+        self, pending: PendingCall, timeout: float | None, wait: Callable[..., Result], *args: Any
+    ) -> Result:
+        """Call `wait`, with this thread known to be waiting for `flight` meanwhile."""
+        thread = threading.get_ident()
+        self.waiting[thread] = None if timeout and timeout <= SHORT_TIMEOUT else pending
+        try:
+            return wait(*args)
+        except BaseException:
+            self.broken = True
+            raise
+        finally:
+            self.waiting.pop(thread, None)
+            self.progress += 1
+
+    def _on_wait(self, awaited: Any, timeout: float | None, wait: Callable[[], Any]) -> Any:
+        is_tensor = isinstance(awaited, torch.Tensor)
+        pending_calls = (
+            self.pending_calls.writing(awaited) if is_tensor else self.pending_calls.of(awaited)
+        )
+        if not pending_calls:
+            # The kit's own jobs go unwatched, but a stop must end their waits too.
+            if self.exempt and not (is_tensor or self.clock) and dispatcher.future_of(awaited):
+                return self.waits.for_collective(awaited, timeout)
+            return wait()
+        queued = pending_calls[0].call._queued
+        result = (self.on_stream if queued else self.on_host).wait(pending_calls[0], timeout, wait)
+        for pending in pending_calls:
+            with tensors.plain_functions():
+                self.end(pending)
+            self.land(pending)
+        return wait() if is_tensor and not queued else result
+
+    def _on_known(self, work: dist.Work, wants_future: bool) -> Any:
+        """Returns the future to give in place of the work's own, if any."""
+        future = None
+        for pending in self.pending_calls.of(work):
+            if wants_future and not pending.call._queued:
+                future = self.on_host.future(pending)
+            self.tell("released", pending)
+            if pending.call.end is not None:
+                self.land(pending)
+        return future

@@ -1,1 +1,0 @@
-"""The bug report format: what is kept, scrubbing, writing and reading."""
