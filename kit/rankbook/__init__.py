@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from rankbook import _moved  # noqa: F401
 from rankbook._core.records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
 from rankbook._lab import Lab
 from rankbook._notebook.start import start
@@ -30,11 +31,11 @@ __all__ = [
 
 # These bring in ipywidgets or plotly, which a start should not wait for.
 _LAZY = {
-    "Sweep": "_sweep.result",
-    "check_exercise": "_notebook.exercise.check",
-    "explore": "_notebook.explorer.explore",
-    "log_memory": "_memory_log",
-    "read_memory_log": "_memory_log",
+    "Sweep": "_features.sweep.result",
+    "check_exercise": "_features.exercises.check",
+    "explore": "_notebook.explore",
+    "log_memory": "_features.memory.log",
+    "read_memory_log": "_features.memory.log",
 }
 
 

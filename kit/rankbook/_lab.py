@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
+import inspect
 import json
 import keyword
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from rankbook._cluster import arguments
 from rankbook._cluster.cell_view import CellView
-from rankbook._cluster.session import Ranks, Session
+from rankbook._cluster.session import Ranks, Session, new_cell
 from rankbook._core import wire
-from rankbook._core.protocol import CELL_PREFIX, Cell
+from rankbook._core.options import SUMMARIES, CellOptions
 from rankbook._core.records import CellResult
+from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural, ranks_label
+from rankbook._features import FEATURES
+from rankbook._features.report.history import History
 
 if TYPE_CHECKING:
+    import ipyparallel
     from plotly.graph_objects import Figure
 
+    from rankbook._features.diff.on_rank import compare
+    from rankbook._features.show.on_rank import variables
     from rankbook._features.sweep.result import Sweep
+    from rankbook._rank import jobs, values
+else:
+    compare = RemoteModule("rankbook._features.diff.on_rank.compare")
+    variables = RemoteModule("rankbook._features.show.on_rank.variables")
+    jobs, values = RemoteModule("rankbook._rank.jobs"), RemoteModule("rankbook._rank.values")
 
-_current: Lab | None = None
-# Numbered across labs, since they share `linecache`.
-_cell_numbers = itertools.count(1)
-
-
-def current() -> Lab | None:
-    """The lab that `start` made last, unless it has been stopped."""
-    return _current if _current and not _current._stopped else None
-
-
-def make_current(lab: Lab) -> None:
-    global _current
-    previous, _current = _current, lab
-    if previous:
-        previous.stop()
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class _Text(str):
@@ -47,7 +45,16 @@ class _Text(str):
         return str(self)
 
 
-class Lab(Session):
+def _with_options(method: Method) -> Method:
+    """Have help and completion list each cell option, in place of `**options`."""
+    signature = inspect.signature(method)
+    *own, rest = signature.parameters.values()
+    options = [rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=False) for name in SUMMARIES]
+    vars(method)["__signature__"] = signature.replace(parameters=own + options)
+    return method
+
+
+class Lab:
     """Ranks of its own, which replace no others. See `rankbook.start` for the arguments."""
 
     def __init__(
@@ -65,14 +72,33 @@ class Lab(Session):
         address: str | None = None,
         launcher: Any = None,
     ) -> None:
-        arguments = ranks, backend, device, seed, env, watch, ignore, preload
-        super().__init__(arguments.settings(*arguments, machines, address, launcher))
+        given = ranks, backend, device, seed, env, watch, ignore, preload
+        self._session = Session(arguments.settings(FEATURES, *given, machines, address, launcher))
+
+    @property
+    def world_size(self) -> int:
+        return self._session.world_size
+
+    @property
+    def backend(self) -> str:
+        return self._session.backend
+
+    @property
+    def device(self) -> str:
+        """The ranks' device type, such as 'cpu'."""
+        return self._session.device
+
+    @property
+    def client(self) -> ipyparallel.Client:
+        """The ipyparallel client. Its engine ids are the ranks; its jobs are not supervised."""
+        return self._session.client
 
     @property
     def seed(self) -> int:
         """Rank r was seeded with `seed + r`."""
-        return self._settings.seed
+        return self._session.settings.seed
 
+    @_with_options
     def run(
         self,
         code: str,
@@ -80,21 +106,20 @@ class Lab(Session):
         on: Ranks = None,
         check: bool = True,
         timeout: float | None = None,
-        show: bool = False,
-        memory: bool = False,
+        **options: bool,
     ) -> CellResult:
         """Run `code` on the ranks `on`, or on all. Raises `CellError` if it fails, with `check`."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        task = self._send(new_cell(code, show=show, memory=memory), on, timeout=timeout)
-        return self._collect(task, CellView(), check=check, timeout=timeout)
+        task = self._session.send(new_cell(code, CellOptions(**options)), on, timeout=timeout)
+        return self._session.collect(task, CellView(), check=check, timeout=timeout)
 
     def __getitem__(self, name: str) -> list[Any]:
         """A variable, or any expression, from every rank. Tensors arrive on the CPU."""
-        values = self._call("values:pull", _expression(name))
-        if missing := [rank for rank, value in enumerate(values) if value is None]:
+        pulled = self._session.call(values.pull, _expression(name))
+        if missing := [rank for rank, value in enumerate(pulled) if value is None]:
             raise KeyError(_Text(f"`{name}` is not defined on {ranks_label(missing)}."))
-        return [wire.loads(value) for value in values]
+        return [wire.loads(value) for value in pulled if value]
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Send a value to every rank. Tensors land on the rank's device."""
@@ -107,8 +132,8 @@ class Lab(Session):
             raise TypeError(
                 f"`{name}` cannot be sent to the ranks: {error}. Make it in a %%px cell instead."
             ) from None
-        self._call("values:push", name, data)
-        self._history.pushed(name, value)
+        self._session.call(values.push, name, data)
+        self._session.state(History).pushed(name, value)
 
     def show(self, name: str | None = None) -> Figure:
         """A tensor, mesh or list of numbers across the ranks, or else the last `--show` cell."""
@@ -117,8 +142,8 @@ class Lab(Session):
 
         if name is None:
             missing = 'No cell has run with --show yet. For a tensor, use lab.show("x").'
-            return collective_figure(self._result(self._last_shown, missing).calls)
-        views = dict(enumerate(self._call("values:view", _expression(name))))
+            return collective_figure(self._session.result(self._session.last_shown, missing).calls)
+        views = dict(enumerate(self._session.call(variables.view, _expression(name))))
         if all(view is None for view in views.values()):
             raise KeyError(_Text(f"`{name}` is not defined on any rank."))
         return value_figure(name, views)
@@ -128,20 +153,20 @@ class Lab(Session):
         from rankbook._features.show.steps import steps_figure
 
         return steps_figure(
-            self._result(self._last_shown, "No cell has run with --show yet."), name
+            self._session.result(self._session.last_shown, "No cell has run with --show yet."), name
         )
 
     def diff(self, name: str) -> Figure:
         """Where a tensor, module, state dict or plain value differs between the ranks."""
         from rankbook._features.diff.figure import diff_figure
 
-        return diff_figure(name, self._call("compare:compare", _expression(name)))
+        return diff_figure(name, self._session.call(compare.compare, _expression(name)))
 
     def memory(self) -> Figure:
         """The memory curves of the last cell."""
         from rankbook._features.memory.figure import memory_figure
 
-        result = self._result(self._last, "No cell has run yet.")
+        result = self._session.result(self._session.last, "No cell has run yet.")
         if not result.memory:
             raise RuntimeError("The last cell has no memory curves. Run it with %%px --memory.")
         return memory_figure(result)
@@ -151,7 +176,7 @@ class Lab(Session):
         from rankbook._features.timeline.figure import timeline_figure
         from rankbook._features.timeline.trace import chrome_trace
 
-        result = self._result(self._last, "No cell has run yet.")
+        result = self._session.result(self._session.last, "No cell has run yet.")
         if trace is not None:
             Path(trace).expanduser().write_text(json.dumps(chrome_trace(result)))
         return timeline_figure(result)
@@ -181,20 +206,30 @@ class Lab(Session):
         """
         from rankbook._features.sweep.run import sweep
 
-        return sweep(self, op, sizes, dtype, using, warmup, repeats, label)
+        return sweep(self._session, op, sizes, dtype, using, warmup, repeats, label)
 
     def stacks(self) -> str:
         """Where each rank is, equal stacks merged. Works while a cell is blocked."""
-        self._check_alive()
-        return _Text("\n".join(line[2:] for line in self._supervisor.stacks()))
+        self._session.check_alive()
+        return _Text("\n".join(line[2:] for line in self._session.supervisor.stacks()))
 
     def release(self) -> None:
         """Let go of the frames in which the ranks last stopped, and of their locals."""
-        self._call("jobs:release")
+        self._session.on_agent(jobs.release)
 
-    def _complete(self, text: str) -> list[str]:
-        answers = self._supervisor.query("complete", text)
-        return sorted({name for names in answers.values() for name in names})
+    def restart(self) -> None:
+        """Fresh ranks, with the same settings and seed and no variables."""
+        self._session.restart()
+
+    def stop(self) -> None:
+        """End every process of the lab and remove its files."""
+        self._session.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def report(
         self,
@@ -215,10 +250,7 @@ class Lab(Session):
 
         return _Text(
             write_report(
-                self._history,
-                self._settings,
-                self._cluster.plan,
-                self._call,
+                self._session,
                 Path(path),
                 title=title,
                 expected=expected,
@@ -231,22 +263,15 @@ class Lab(Session):
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         from rankbook._plot.roster import roster
 
-        if self._cluster.lost:
+        if self._session.cluster.lost:
             return {}
-        vitals, alive = self._supervisor.query("vitals"), self._cluster.engines
+        vitals, alive = self._session.supervisor.query("vitals"), self._session.cluster.engines
         title = f"{plural(self.world_size, 'rank')} with {self.backend}, seed {self.seed}"
-        return roster(title, self._cluster.plan.devices, vitals, alive)
+        return roster(title, self._session.cluster.plan.devices, vitals, alive)
 
     def __repr__(self) -> str:
-        state = ", stopped" if self._stopped else ""
+        state = ", stopped" if self._session.stopped else ""
         return f"<Lab: {plural(self.world_size, 'rank')} on {self.device}, {self.backend}{state}>"
-
-
-def new_cell(code: str, *, show: bool, memory: bool) -> Cell:
-    if not isinstance(code, str):
-        raise TypeError(f"A cell is a string of code, not a {type(code).__name__}.")
-    code = code.replace("\r\n", "\n").removeprefix("\ufeff")
-    return Cell(code, f"{CELL_PREFIX} {next(_cell_numbers)}>", show, memory)
 
 
 def _expression(name: object) -> str:

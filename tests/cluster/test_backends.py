@@ -1,6 +1,7 @@
 """The promise on each way of waiting: the same findings as on gloo, and no variable lost."""
 
 import random
+import textwrap
 
 import pytest
 import stand_ins
@@ -33,7 +34,11 @@ def slow_unless(quick, *values):
 @pytest.mark.parametrize(
     ("mode", "name"),
     [
-        slow_unless(mode == "queued" or "any source" in name or "future" in name, mode, name)
+        slow_unless(
+            mode == "queued" or "any source" in name or "future" in name or "functional" in name,
+            mode,
+            name,
+        )
         for mode in STAND_INS
         for name in HANGS
         if mode != "queued" or not any(words in name for words in GLOO_ONLY)
@@ -289,6 +294,22 @@ def test_the_algorithms_are_drawn_as_on_gloo(labs, mode, name):
 
     assert seen(labs(4, mode)) == seen(labs(4))
     assert labs(4, mode).steps().data
+
+
+@each_stand_in
+@pytest.mark.parametrize("async_op", [False, slow_unless(False, True)])
+@pytest.mark.parametrize("name", [slow_unless(name == "reduce_scatter", name) for name in OPS])
+def test_a_hang_in_any_op_costs_no_variables(labs, mode, name, async_op):
+    code = OPS[name].code(2, root=int(name in ("gather", "reduce")), async_op=async_op)
+    code = f"x = torch.ones(2)\nif rank == 1:\n{textwrap.indent(code, '    ')}"
+    assert "variables are kept" in fails(labs(2, mode), code, "hang").message
+
+
+@each_stand_in
+def test_a_hang_in_reduce_scatter_of_one_tensor(labs, mode):
+    code = "with torch.inference_mode(): dist.reduce_scatter_tensor(torch.ones(1), torch.ones(2))"
+    passes(labs(2, mode), code)
+    assert "variables are kept" in fails(labs(2, mode), code, "hang", on=1).message
 
 
 @each_stand_in

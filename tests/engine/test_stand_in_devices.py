@@ -19,7 +19,7 @@ from rankbook._core.devices import BACKENDS, DEVICE_TYPES, Machine, choose
 from rankbook._core.protocol import State
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._diagnose import deadlock
-from rankbook._features.memory.on_rank.sampler import Sampler
+from rankbook._features.memory.on_rank import Sampler
 from rankbook._features.memory.on_rank.tracker import Tracker
 from rankbook._rank import clock
 from rankbook._rank.launch import services

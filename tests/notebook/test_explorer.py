@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import rankbook
+from rankbook._cluster.session import current
 from rankbook._core.devices import Option
 from rankbook._core.ops import OPS
 from rankbook._features.explorer import sessions
@@ -15,7 +16,6 @@ from rankbook._features.explorer.choice import (
     choose,
     parse_shape,
 )
-from rankbook._lab import current
 from rankbook._plot.theme import PLOTLY_MIME
 
 

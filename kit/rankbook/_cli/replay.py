@@ -33,9 +33,9 @@ def run(args: Namespace) -> int:
             if args.repeat > 1:
                 verdict = "not reproduced" if difference(record, outcomes[-1]) else "reproduced"
                 say(f"Run {number} of {args.repeat}: {verdict}")
-        assert runner.lab
-        plan = runner.lab._cluster.plan
-        here = environment.facts(environment.gather(runner.lab._call, plan, thorough=False), plan)
+        assert runner.session
+        plan = runner.session.cluster.plan
+        here = environment.facts(environment.gather(runner.session, thorough=False), plan)
     say(f"\n{environment_table(record.environment, Scrubber([], {})(here))}\n")
     return _conclude(record, outcomes)
 

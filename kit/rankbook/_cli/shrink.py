@@ -75,23 +75,23 @@ def run(args: Namespace) -> int:
 
 def _write(search: Search, output: Path, overwrite: bool) -> str:
     """A report of the search's last run."""
-    lab, program, text = search.runner.lab, search.program, repr(search.steps)
+    session, program, text = search.runner.session, search.program, repr(search.steps)
     record = program.record
-    assert lab
+    assert session
     assert record.finding
     kept = sorted({step.file for step in search.steps} & {*program.modules})
     return write_report(
-        lab._history,
-        # Without what the search preloaded for its own speed.
-        dataclasses.replace(lab._settings, preload=tuple(program.start.get("preload") or ())),
-        lab._cluster.plan,
-        lab._call,
+        session,
         output,
         title=record.title if record.title != record.finding.headline else None,
         expected=record.expected,
         include=[search.runner.folder / FOLDER / file.partition("/")[0] for file in kept],
         overwrite=overwrite,
         about=search.found,
+        # Without what the search preloaded for its own speed.
+        settings=dataclasses.replace(
+            session.settings, preload=tuple(program.start.get("preload") or ())
+        ),
         # A note that begins with a `name` holds for as long as the program has that name.
         missing=[note for note in record.missing if note[:1] == "`" and note.split("`")[1] in text],
     )

@@ -5,34 +5,35 @@ import operator
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rankbook._cluster import limits
 from rankbook._cluster.forkserver import forks
 from rankbook._core import network
+from rankbook._core.feature import Feature
 from rankbook._core.protocol import Settings
-from rankbook._core.records import FAILURES, Kind
 from rankbook._core.text import ranks_label
 
 _SPAN = re.compile(r"(\d+)[-–](\d+)")
 
 
 def settings(
-    ranks: int | None,
-    backend: str | None,
-    device: Any,
-    seed: int | None,
-    env: Mapping[str, object] | None,
-    watch: bool,
-    ignore: Iterable[str],
-    preload: Iterable[str],
-    machines: int,
-    address: str | None,
-    launcher: Any,
+    features: Sequence[Feature],
+    ranks: int | None = None,
+    backend: str | None = None,
+    device: Any = None,
+    seed: int | None = None,
+    env: Mapping[str, object] | None = None,
+    watch: bool = True,
+    ignore: Iterable[str] = (),
+    preload: Iterable[str] = (),
+    machines: int = 1,
+    address: str | None = None,
+    launcher: Any = None,
 ) -> Settings:
     kinds = tuple(kind.lower() for kind in _names(ignore))
-    warnings = [str(kind) for kind in Kind if kind not in FAILURES]
+    warnings = [str(feature.warning) for feature in features if feature.warning]
     if unknown := [kind for kind in kinds if kind not in warnings]:
         raise ValueError(f"{unknown[0]!r} cannot be ignored. Choose from {', '.join(warnings)}.")
     # What the keeper of a shared machine has set.
@@ -63,6 +64,7 @@ def settings(
         network.own_address(address) if machines > 1 else network.LOOPBACK,
         launcher,
         _number("RANKBOOK_IDLE_MINUTES", float),
+        tuple(feature for feature in features if feature.warning not in {*kinds} - {""}),
     )
 
 

@@ -3,70 +3,15 @@
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any, Self
 
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.protocol import Output
 from rankbook._core.records import FAILURES, CellResult, wrapped
+from rankbook._plot.display import Live, notebook, publish
 from rankbook._plot.transcript import by_rank
 
 # Of one rank's text. `CellResult.stdout` keeps far more.
 MAX_LINES, MAX_LIVE_LINES = 400, 12
-
-Bundle = dict[str, Any]
-
-
-def notebook() -> Any:
-    """The IPython shell, if this process is a Jupyter kernel."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return shell if hasattr(shell, "kernel") else None
-
-
-def publish(bundle: Bundle, metadata: Bundle | None = None) -> None:
-    if shell := notebook():
-        shell.display_pub.publish(bundle, metadata)
-    elif "text/plain" in bundle:
-        print(bundle["text/plain"], flush=True)
-
-
-class Live:
-    """A piece of output that is rewritten in place, and appears only once it has content."""
-
-    def __init__(self) -> None:
-        self.handle: Any = None
-        self.shown: Bundle = {}
-
-    def show(self, bundle: Bundle) -> None:
-        if bundle == self.shown or not notebook():
-            return
-        from IPython.display import display
-
-        self.shown = bundle
-        if self.handle is None:
-            self.handle = display(bundle, raw=True, display_id=True)
-        else:
-            # display() would skip an empty bundle.
-            transient = {"display_id": self.handle.display_id}
-            notebook().display_pub.publish(bundle, transient=transient, update=True)
-
-
-class Progress(Live):
-    """The stages of a start. They are gone afterwards, and with them the key for `join`."""
-
-    stage = ""
-
-    def __call__(self, stage: str) -> None:
-        self.show({"text/plain": f"Starting: {stage}"})
-        # A script is only told what someone has to act on.
-        if "\n" in stage and stage != self.stage and not notebook():
-            print(f"Starting: {stage}", file=sys.stderr, flush=True)
-        self.stage = stage
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.show({})
 
 
 class CellView:
@@ -97,10 +42,9 @@ class CellView:
         heading = [f"After {now - task.began:.0f} s:"] if status else []
         text = (self.output + "\n".join(heading + status)).rstrip()
         self.text.show({"text/plain": text} if text else {})
-        if task.cell.memory and task.result.memory and now > self.drawn + 0.5:
-            from rankbook._features.memory.figure import memory_figure
-
-            self.curve.show(memory_figure(task.result)._repr_mimebundle_())
+        if task.progressed and now > self.drawn + 0.5:
+            if (figure := task.progressed.figure(task.result, task.cell.options)) is not None:
+                self.curve.show(figure._repr_mimebundle_())
             self.drawn = time.monotonic()
 
     def _print(self, outputs: Mapping[int, list[Output]]) -> None:
@@ -119,32 +63,15 @@ class CellView:
         self.text.show({})
         self.curve.show({})
 
-    def finish(self, task: Task, *, timeline: bool = False, raising: bool = True) -> None:
+    def finish(self, task: Task, *, raising: bool = True) -> None:
         """`raising` says that the failure's message is about to be shown by its exception."""
         result = task.result
         self.clear()
         self._print(result._outputs)
-        if notebook():
-            for figure in _figures(task, timeline):
+        for feature in task.features if notebook() else ():
+            if (figure := feature.figure(result, task.cell.options)) is not None:
                 publish(figure._repr_mimebundle_())
         _say_findings(result, raising)
-
-
-def _figures(task: Task, timeline: bool) -> list[Any]:
-    result, figures = task.result, []
-    if task.cell.show and (result.ok or any(call.after for call in result.calls)):
-        from rankbook._features.show.collective import collective_figure
-
-        figures.append(collective_figure(result.calls))
-    if (task.cell.memory or task.out_of_memory) and result.memory:
-        from rankbook._features.memory.figure import memory_figure
-
-        figures.append(memory_figure(result))
-    if timeline:
-        from rankbook._features.timeline.figure import timeline_figure
-
-        figures.append(timeline_figure(result))
-    return figures
 
 
 def _say_findings(result: CellResult, raising: bool) -> None:

@@ -4,21 +4,27 @@ import itertools
 import re
 import select
 import signal
+import sys
 import time
 from collections.abc import Callable, Collection
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster import limits, requirements
 from rankbook._cluster.forkserver import ForkServer, place
 from rankbook._cluster.placement import Placement
 from rankbook._core import devices, network
-from rankbook._core.protocol import Death, Frame, Group, Job, Outcome, Settings, is_users
+from rankbook._core.protocol import Connected, Death, Frame, Group, Job, Outcome, Settings, is_users
 from rankbook._core.records import wrapped
+from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural
 
 if TYPE_CHECKING:
     from rankbook._cluster.join_server import JoinServer
     from rankbook._cluster.link import Link
+    from rankbook._rank import jobs
+else:
+    jobs = RemoteModule("rankbook._rank.jobs")
 
 # A cold start from a network file system can take minutes.
 START_TIMEOUT = 600.0
@@ -48,6 +54,8 @@ class Cluster:
         self.pids: dict[str, int] = {}
         self.watching = settings.watch
         self.lost = ""
+        # What the ranks' torch or ipykernel cannot do.
+        self.notes: list[str] = []
         self.tokens = itertools.count(1)
         self.join_server: JoinServer | None = None
         self._epochs = itertools.count()
@@ -57,7 +65,11 @@ class Cluster:
         self._started = False
         self._launching: Collection[int] = ()
         shared = settings.machines > 1
-        self.forkserver = ForkServer(settings.preload, settings.env, settings.address, shared)
+        packages = (sys.modules[type(feature).__module__] for feature in settings.features)
+        modules = [f"{p.__name__}.on_rank" for p in packages if hasattr(p, "__path__")]
+        self.forkserver = ForkServer(
+            settings.preload, settings.env, settings.address, shared, [*filter(find_spec, modules)]
+        )
         try:
             self._start(progress)
         except BaseException:
@@ -171,7 +183,7 @@ class Cluster:
             host = self.join_server.guests[number].about if self.join_server and number else here
             name = self.engines[rank] = f"rank{rank}-{next(self.tokens)}"
             spec = self.placement.spec(rank, host, self._store)
-            self._command(rank, spec | {"name": name, "connection": self._engine_connection})
+            self._command(rank, {**spec, "name": name, "connection": self._engine_connection})
         self._launching = ranks
         try:
             # The controller drops what is sent to an engine that has not connected yet.
@@ -188,11 +200,13 @@ class Cluster:
         """Have every rank build its groups. Returns their remarks for the user."""
         local = self.placement.groups()
         subgroups = local + [g for g in subgroups if g.name not in {own.name for own in local}]
-        args = next(self._epochs), subgroups, count
-        job = Job(next(self.tokens), "jobs:connect", args, place())
+        args = next(self._epochs), subgroups, count, self.settings.features
+        job = Job(next(self.tokens), jobs.connect, args, place())
         outcomes: dict[int, Outcome] = self.ask(self.ranks, "submit", job, timeout=120)
-        self.watching = outcomes[0].value[0]
-        return sorted({remark for outcome in outcomes.values() for remark in outcome.value[1]})
+        replies: list[Connected] = [outcome.value for outcome in outcomes.values()]
+        self.watching = all(reply.watching for reply in replies)
+        self.notes = list(dict.fromkeys(note for reply in replies for note in reply.lacking))
+        return sorted({remark for reply in replies for remark in reply.remarks})
 
     def set_clocks(self) -> None:
         """Put the other machines' ranks on the notebook's clock, at most once a minute."""

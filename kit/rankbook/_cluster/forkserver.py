@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.requirements import pip
+from rankbook._core.protocol import ServerSpec
+from rankbook._core.wire import JsonLines
 
 # -P keeps a file such as the user's own random.py from shadowing what the helper imports.
 _BOOT = (
@@ -34,12 +36,17 @@ def place() -> tuple[str, list[str]]:
 
 class ForkServer:
     def __init__(
-        self, preload: Sequence[str], env: dict[str, str], address: str | None, shared: bool = False
+        self,
+        preload: Sequence[str],
+        env: dict[str, str],
+        address: str | None,
+        shared: bool = False,
+        modules: Sequence[str] = (),
     ) -> None:
         """It serves the controller and the store on `address`, if any; `shared` encrypts."""
         env = {k: v for k, v in os.environ.items() if not k.startswith("IPP_")} | env
         # Each rank sets its own share of the cores. Until then, no library starts a pool.
-        settings = {"own_threads": "OMP_NUM_THREADS" not in env, "fork": forks(), "pip": pip()}
+        own_threads = "OMP_NUM_THREADS" not in env
         env.setdefault("OMP_NUM_THREADS", "1")
         self.folder = Path(tempfile.mkdtemp(prefix="rankbook-"))
         # Still readable after the helper has removed the folder.
@@ -57,12 +64,21 @@ class ForkServer:
         assert self._process.stdout
         self.descriptor = self._process.stdout.fileno()
         os.set_blocking(self.descriptor, False)
-        self._pending = b""
+        self._lines = JsonLines()
         self.stop = weakref.finalize(self, _end, self._process, self.folder, self._log, os.getpid())
-        self.send(
-            {"folder": str(self.folder), "parent": os.getpid(), "path": place()[1]}
-            | {"preload": preload, "address": address, "shared": shared, **settings}
+        spec = ServerSpec(
+            folder=str(self.folder),
+            parent=os.getpid(),
+            path=place()[1],
+            preload=preload,
+            modules=modules,
+            address=address,
+            shared=shared,
+            fork=forks(),
+            own_threads=own_threads,
+            pip=pip(),
         )
+        self.send({**spec})
 
     def send(self, command: dict[str, Any]) -> None:
         assert self._process.stdin
@@ -76,8 +92,7 @@ class ForkServer:
             return []
         if not data:
             return [{"name": "helper", "code": 1}]
-        *lines, self._pending = (self._pending + data).split(b"\n")
-        return [self._with_last_words(json.loads(line)) for line in lines]
+        return [self._with_last_words(event) for event in self._lines.feed(data)]
 
     def _with_last_words(self, event: dict[str, Any]) -> dict[str, Any]:
         if "code" in event and event["name"].startswith("rank"):

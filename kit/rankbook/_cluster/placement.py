@@ -3,7 +3,7 @@
 from typing import Any
 
 from rankbook._core import devices
-from rankbook._core.protocol import Group, Settings
+from rankbook._core.protocol import Group, Seat, Settings
 
 
 class Placement:
@@ -36,7 +36,7 @@ class Placement:
         backend = self.plan.backend
         return [Group(f"machine{n}", self.ranks_on(n), backend, None, "local") for n in numbers]
 
-    def spec(self, rank: int, host: dict[str, Any], store: tuple[str, int]) -> dict[str, Any]:
+    def spec(self, rank: int, host: dict[str, Any], store: tuple[str, int]) -> Seat:
         settings, size = self.settings, len(self.plan.devices)
         number, local_rank = divmod(rank, self.each)
         defaults = {"OMP_NUM_THREADS": str(max(host["cores"] // self.each, 1))}
@@ -68,7 +68,6 @@ class Placement:
             "backend": self.plan.backend,
             "seed": settings.seed,
             "watch": settings.watch,
-            "ignore": settings.ignore,
             "store": store,
             "env": {name: str(value) for name, value in env.items()},
             "defaults": defaults,

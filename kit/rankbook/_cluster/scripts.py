@@ -6,6 +6,7 @@ import shlex
 import tokenize
 from pathlib import Path
 
+from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import Cell, Script
 from rankbook._core.text import file_label
 
@@ -13,7 +14,7 @@ _USAGE = "Write `%pxrun train.py --lr 0.1`, or `%pxrun script.py:worker` for a s
 _TARGET = re.compile(r"""\s*("[^"]+"|'[^']+'|\S+?)\s*:\s*([^\W\d][\w.]*)(?=[\s(]|$)\s*(.*)""")
 
 
-def script_cell(line: str, *, show: bool = False, memory: bool = False) -> Cell:
+def script_cell(line: str, options: CellOptions = PLAIN) -> Cell:
     """Raises ValueError, with one message for the user, if the script cannot be run."""
     typed, call, rest = "", "", line
     if (target := _TARGET.fullmatch(line)) and not _path(line.split()[0]).is_file():
@@ -44,7 +45,7 @@ def script_cell(line: str, *, show: bool = False, memory: bool = False) -> Cell:
         raise ValueError(
             f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}."
         )
-    return Cell(source, str(path), show, memory, script=Script(tuple(argv), call))
+    return Cell(source, str(path), options, script=Script(tuple(argv), call))
 
 
 def _path(typed: str) -> Path:

@@ -4,9 +4,11 @@
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from IPython.core.error import UsageError
+
+from rankbook._core.options import PLAIN, SUMMARIES, CellOptions
 
 _FLAG = re.compile(r"\s*(--[A-Za-z][\w-]*|-[A-Za-z](?![A-Za-z_]))")
 _TARGET = r"-?[\d:][-–\d:]*"
@@ -21,7 +23,7 @@ _SWITCHES = {
     "--block": ("block", True),
     "--noblock": ("block", False),
     "--no-stream": ("stream", False),
-    **{f"--{name}": (name, True) for name in ("local", "show", "memory", "timeline")},
+    "--local": ("local", True),
 }
 
 
@@ -32,9 +34,7 @@ class Flags:
     block: bool = True
     stream: bool = True
     local: bool = False
-    show: bool = False
-    memory: bool = False
-    timeline: bool = False
+    options: CellOptions = PLAIN
 
 
 def parse(line: str) -> tuple[Flags, str]:
@@ -45,6 +45,8 @@ def parse(line: str) -> tuple[Flags, str]:
         line = line[found.end() :]
         if flag in _SWITCHES:
             setattr(flags, *_SWITCHES[flag])
+        elif flag[2:] in SUMMARIES:
+            flags.options = replace(flags.options, **{flag[2:]: True})
         elif flag[2:] in _VALUES:
             if not (value := _VALUES[flag[2:]].match(line)):
                 raise UsageError(f"{found[1]} needs {'a name' if flag == '--out' else 'ranks'}.")
@@ -53,6 +55,6 @@ def parse(line: str) -> tuple[Flags, str]:
         else:
             raise UsageError(
                 f"rankbook's px magics have no flag {found[1]}. "
-                f"They take -t, -o, {', '.join(_SWITCHES)}."
+                f"They take -t, -o, {', '.join(_SWITCHES)}, --{', --'.join(SUMMARIES)}."
             )
     return flags, line.strip()

@@ -2,11 +2,14 @@
 
 import sysconfig
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from rankbook._core.records import Call, Channel, Kind, LiveTensor, MemorySample, Slot
+from rankbook._core.feature import Feature
+from rankbook._core.options import PLAIN, CellOptions
+from rankbook._core.records import Call, Channel, Slot
 
 REQUEST = "rankbook_request"
 REPLY = "rankbook_reply"
@@ -14,9 +17,12 @@ CELL_PREFIX = "<px cell"
 MAX_CHARACTERS = 1_000_000
 MAX_DISPLAYS = 100
 
-KIT = f"{Path(__file__).parent}/"
+KIT = f"{Path(__file__).parents[1]}/"
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
+
+# The variables that every rank starts with.
+RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})
 
 Output = tuple[str, Any]
 
@@ -38,6 +44,51 @@ class Settings:
     address: str = "127.0.0.1"
     launcher: Any = None
     idle_minutes: float = 0
+    # Those that are not ignored.
+    features: tuple[Feature, ...] = ()
+
+
+class ServerSpec(TypedDict):
+    """What a machine's fork server is told, and tells every process that it starts."""
+
+    folder: str
+    parent: int
+    path: list[str]
+    # The user's modules to import before the fork, and the kit's.
+    preload: Sequence[str]
+    modules: Sequence[str]
+    # Where it serves the controller and the store. None on a machine that has joined a lab.
+    address: str | None
+    # Other machines take part, so messages are encrypted.
+    shared: bool
+    fork: bool
+    # The user has not set OMP_NUM_THREADS.
+    own_threads: bool
+    # What the user types to reach pip.
+    pip: str
+
+
+class Seat(TypedDict):
+    """A rank's place in the lab."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    remote: bool
+    device: str
+    backend: str
+    seed: int
+    watch: bool
+    store: tuple[str, int]
+    # Variables that are always set, and those that give way to the user's.
+    env: dict[str, str]
+    defaults: dict[str, str]
+
+
+class RankSpec(ServerSpec, Seat):
+    name: str
+    # ipyparallel's connection file for engines.
+    connection: dict[str, Any]
 
 
 class Frame(NamedTuple):
@@ -55,10 +106,10 @@ def is_users(file: str) -> bool:
 
 
 class Job(NamedTuple):
-    """A call of `rankbook._rank.<module>:<function>` on a rank's main thread."""
+    """A call of `function(agent, outcome, *args)` on a rank's main thread."""
 
     id: int
-    function: str
+    function: Callable[..., Any]
     args: tuple[Any, ...]
     # The notebook's working directory and sys.path.
     place: tuple[str, list[str]]
@@ -76,8 +127,7 @@ class Script(NamedTuple):
 class Cell(NamedTuple):
     code: str
     file: str
-    show: bool = False
-    memory: bool = False
+    options: CellOptions = PLAIN
     # Run in a throwaway namespace.
     scratch: bool = False
     script: Script | None = None
@@ -95,6 +145,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Raised:
+    kind: str
     text: str
     frames: list[Frame]
     time: float
@@ -108,41 +159,18 @@ class Raised:
     cause: "Raised | None" = None
 
 
-class Notice(NamedTuple):
-    """A rank's warning. Equal ones from several ranks become one finding."""
-
-    kind: Kind
-    file: str
-    line: int
-    text: str
-    op: str
-
-
-class Nonfinite(NamedTuple):
-    """A rank's first call on a channel with NaN or infinity in it, by name: 'NaN' or 'inf'."""
-
-    call: Call
-    brought: str
-    received: str
-
-
-class Replica(NamedTuple):
-    """A DDP model on one rank. `key` is the same on every member."""
-
-    key: tuple[Any, ...]
-    members: tuple[int, ...]
-    name: str
-    file: str
-    line: int
-    changed: bool
-    checksums: dict[str, int]
-
-
 class Prompt(NamedTuple):
     """A debugger's request for a line, and what it has printed since the last."""
 
     number: int
     text: str
+
+
+class Connected(NamedTuple):
+    watching: bool
+    # Sentences on the features that are off, and on what this rebuilding has left undone.
+    lacking: list[str]
+    remarks: list[str]
 
 
 class Vitals(NamedTuple):
@@ -183,7 +211,8 @@ class State:
     recent: list[Call] = field(default_factory=list)
     step: int = 0
     outputs: list[Output] = field(default_factory=list)
-    memory: list[MemorySample] = field(default_factory=list)
+    # What the features' observers have so far, by the feature's name.
+    records: dict[str, Any] = field(default_factory=dict)
     prompt: Prompt | None = None
 
 
@@ -206,14 +235,8 @@ class Outcome:
     calls: list[Call] = field(default_factory=list)
     dropped: int = 0
     outputs: list[Output] = field(default_factory=list)
-    memory: list[MemorySample] = field(default_factory=list)
-    # Whether `allocated` counts tensors, rather than the whole heap.
-    exact: bool = True
-    capacity: int | None = None
-    largest: list[LiveTensor] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
-    nonfinite: list[Nonfinite] = field(default_factory=list)
-    replicas: list[Replica] = field(default_factory=list)
+    # What the features' observers recorded, by the feature's name.
+    records: dict[str, Any] = field(default_factory=dict)
 
 
 class Death(NamedTuple):

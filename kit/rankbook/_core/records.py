@@ -22,6 +22,7 @@ class Kind(StrEnum):
     LEAK = "leak"
 
 
+INTERRUPTED, TIMED_OUT = "interrupted", "timed out"
 FAILURES = frozenset({Kind.HANG, Kind.MISMATCH, Kind.ERROR, Kind.CRASH})
 
 
@@ -47,6 +48,21 @@ class Slot(NamedTuple):
 
     channel: Channel
     number: int
+
+
+class Via(NamedTuple):
+    """Who made a call for the user. False if they made it themselves."""
+
+    # A part of torch, such as "DDP", "FSDP" or "join()".
+    library: str = ""
+    # For DDP: "wrapping", "forward" or "gradient".
+    stage: str = ""
+    # A collective of Python objects, such as "all_gather_object".
+    function: str = ""
+    backward: bool = False
+
+    def __bool__(self) -> bool:
+        return any(self)
 
 
 @dataclass(eq=False)
@@ -106,8 +122,7 @@ class Call:
     _splits: tuple[tuple[int, ...], tuple[int, ...]] | None = field(default=None, repr=False)
     # What members must agree on, beside the splits.
     _signature: str = field(default="", repr=False)
-    # Who made the call for the user, with {} for the op: "DDP gradient {} during backward".
-    _via: str = field(default="", repr=False)
+    _via: Via = field(default=Via(), repr=False)
     # Optimizer steps that the rank had completed in the cell, once it has completed any.
     _step: int = field(default=0, repr=False)
     # The exception, as a `Raised`, in whose `finally` or `except` block the call was made.
@@ -117,6 +132,18 @@ class Call:
     # It is queued on a device's stream, and how many such calls the cell had then made.
     _queued: bool = field(default=False, repr=False)
     _made: int = field(default=0, repr=False)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """An earlier release's pickle lacks the newer fields, and has words for `_via`."""
+        values = state[1]
+        if isinstance(words := values["_via"], str):
+            values["_via"] = Via(words.replace("{}", "").strip())
+        self.__init__(**values)  # type: ignore[misc]
+
+    @property
+    def _parties(self) -> tuple[int, ...]:
+        """The ranks that have a part in it."""
+        return self._awaits or self.members if self.peer is None else (self.rank, self.peer)
 
 
 @dataclass(slots=True)
@@ -156,13 +183,20 @@ class LiveTensor(NamedTuple):
 class Finding:
     """Something wrong with a cell. `ranks` are the odd ones out, or all those involved."""
 
-    kind: Kind
+    kind: str
     ranks: tuple[int, ...]
     file: str
     line: int
     message: str
     # The op at which it showed, if any.
     _op: str = field(default="", repr=False)
+    # For an error: the type of the exception, or INTERRUPTED or TIMED_OUT.
+    _error: str = field(default="", repr=False)
+    # For an exception, the cell's own lines from which it came.
+    _lines: tuple[int, ...] = field(default=(), repr=False)
+    # The parts of a failure's message: its advice, and what it says only to the notebook's user.
+    _advice: str = field(default="", repr=False)
+    _hint: str = field(default="", repr=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -183,6 +217,7 @@ class CellResult:
     # Everything each rank wrote, in order, as `Transcript` keeps it.
     _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
     _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)
+    _out_of_memory: bool = False
     # The calls at which the ranks part, when the cell failed.
     _marked: list[Call] = field(default_factory=list)
     # How each rank's part ended, when the cell failed: "finished", "raised", "died" and so on.

@@ -1,11 +1,31 @@
 """The wording that messages and figures share."""
 
 import linecache
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
-from rankbook._core.records import BATCHED, Call
+from rankbook._core.records import BATCHED, Call, Via
+
+_STAGES = {"wrapping": "while wrapping the model", "forward": "during forward"}
+Key = TypeVar("Key", bound=Hashable)
+
+
+def alike(keys: Mapping[int, Key]) -> dict[Key, list[int]]:
+    """Ranks gathered by what they have in common, in order of the lowest."""
+    groups: dict[Key, list[int]] = defaultdict(list)
+    for rank in sorted(keys):
+        groups[keys[rank]].append(rank)
+    return groups
+
+
+def odd_ones(keys: Mapping[int, Key]) -> tuple[int, ...]:
+    """The ranks outside the majority, or all of them where there is none."""
+    largest = max(alike(keys).values(), key=len)
+    majority = largest if len(keys) > len(largest) > len(keys) / 2 else []
+    return tuple(rank for rank in sorted(keys) if rank not in majority)
 
 
 def ranks_label(ranks: Iterable[int]) -> str:
@@ -30,10 +50,11 @@ def bytes_label(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
-def columns(rows: Sequence[Sequence[str]]) -> str:
-    """Rows of text, aligned."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def columns(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:
+    """Rows as aligned lines. The columns in `right` are flush right."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    forms = [f"{{!s:{'>' if n in right else '<'}{width}}}" for n, width in enumerate(widths)]
+    return "\n".join("  ".join(forms).format(*row).rstrip() for row in rows)
 
 
 def tensor_label(dtype: str, shape: Sequence[int]) -> str:
@@ -63,8 +84,14 @@ def call_label(call: Call) -> str:
     if call.op in ("new_group", "split_group"):
         details.append(str(list(call.members)))
     if call._via:
-        return call._via.format(call.op) + (f" ({', '.join(details)})" if details else "")
+        return _on_behalf(call._via, call.op) + (f" ({', '.join(details)})" if details else "")
     return f"{call.op}({', '.join(details)})"
+
+
+def _on_behalf(via: Via, op: str) -> str:
+    maker = f"{via.function}'s" if via.function else via.library
+    words = maker, "gradient" * (via.stage == "gradient"), op, _STAGES.get(via.stage)
+    return " ".join(filter(None, [*words, "during backward" * via.backward]))
 
 
 def file_label(file: str) -> str:

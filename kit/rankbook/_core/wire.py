@@ -1,6 +1,7 @@
 """Pickling of users' values between the notebook and the ranks."""
 
 import io
+import json
 import marshal
 import pickle
 import sys
@@ -36,6 +37,17 @@ def loads(data: Packed, names: dict[str, Any] | None = None) -> Any:
         _device.reset(token)
     shared.update(names or {})
     return value
+
+
+class JsonLines:
+    """The objects in a stream of JSON lines, which may come in pieces of any size."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[Any]:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        return [json.loads(line) for line in lines]
 
 
 def frames(message: Any) -> list[Any]:

@@ -53,13 +53,6 @@ def questions(states: States) -> tuple[set[Channel], set[Slot]]:
     return channels, slots
 
 
-def parties(call: Call) -> tuple[int, ...]:
-    """The ranks that have a part in a call."""
-    if call.peer is not None:
-        return call.rank, call.peer
-    return call._awaits or call.members
-
-
 def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
     """The ranks whose side of a call is known to be missing.
 
@@ -75,7 +68,7 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
             return float("inf")
         return state.counts[channel] - bool(state.held and state.held._slot.channel == channel)
 
-    others = [rank for rank in parties(call) if rank != call.rank]
+    others = [rank for rank in call._parties if rank != call.rank]
     if call.op == "send":
         open_to_any = channel._replace(src=None)
         return {r for r in others if count(r, channel) + count(r, open_to_any) <= number}

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from rankbook._core.protocol import Frame, Raised, State
-from rankbook._core.records import Call, Finding, Kind
-from rankbook._core.text import call_label, ranks_label
+from rankbook._core.records import INTERRUPTED, TIMED_OUT, Call, Finding, Kind
+from rankbook._core.text import alike, call_label, ranks_label
 from rankbook._diagnose import deadlock, stalls
-from rankbook._diagnose.scene import Scene, agree, alike, innermost, step_remark
+from rankbook._diagnose.scene import Scene, agree, innermost, step_remark
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _SIGNAL_HINTS = {
@@ -73,7 +73,10 @@ def _behind_clean_up(scene: Scene, stall: Finding, calls: list[Call]) -> Finding
     raised = {call.rank: call._handling for call in calls if call._handling}
     if not raised or len(raised) == len(scene.sent_to) or not {*raised} <= {*stall.ranks}:
         return None
-    effects = ["While it was being handled:", *stall.message.splitlines()[:-1]]
+    effects = [
+        "While it was being handled:",
+        *stall.message.removesuffix(stall._advice).splitlines(),
+    ]
     return _error(replace(scene, raised=raised), sorted(raised), [f"  {line}" for line in effects])
 
 
@@ -115,7 +118,9 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
             f"`{raised.name}` exists in the notebook, but the ranks are processes of their own.\n"
             f'Send it with lab["{raised.name}"] = {raised.name}, or import it in a %%px cell.'
         )
-    return _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)
+    finding = _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)
+    own = (f.line for f in raised.frames if (f.file, f.function) == (scene.cell, "<module>"))
+    return replace(finding, _error=raised.kind, _lines=tuple(own))
 
 
 def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
@@ -142,13 +147,15 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     )
 
 
-def halted(scene: Scene, reason: str) -> Finding:
+def halted(scene: Scene, timeout: float | None) -> Finding:
     """The finding for a cell that the user, or their timeout, stopped."""
     ranks = [rank for rank in scene.sent_to if rank in scene.running] or list(scene.sent_to)
     # The ranks to look at are those that the others were waiting for.
     ranks = [r for r in ranks if not deadlock.blocked_in(scene.states.get(r, State()))] or ranks
     place = innermost(scene.states.get(ranks[0], State()).stack)
-    return _finding(Kind.ERROR, scene, ranks, place, [reason, *stacks(scene, scene.sent_to)])
+    reason = "Interrupted." if timeout is None else f"Stopped at the timeout of {timeout:g} s."
+    finding = _finding(Kind.ERROR, scene, ranks, place, [reason, *stacks(scene, scene.sent_to)])
+    return replace(finding, _error=INTERRUPTED if timeout is None else TIMED_OUT)
 
 
 def stacks(scene: Scene, ranks: Collection[int]) -> list[str]:

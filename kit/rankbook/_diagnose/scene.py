@@ -1,15 +1,11 @@
 """Everything known about the ranks at one moment, and how messages lay it out."""
 
-from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from rankbook._core.protocol import Death, Frame, Raised, State
 from rankbook._core.records import Call
-from rankbook._core.text import line_label, plural, ranks_label
-
-Key = TypeVar("Key", bound=Hashable)
+from rankbook._core.text import alike, line_label, plural, ranks_label
 
 
 @dataclass
@@ -43,21 +39,6 @@ class Scene:
 
 def innermost(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if frame.user), None)
-
-
-def alike(keys: Mapping[int, Key]) -> dict[Key, list[int]]:
-    """Ranks gathered by what they have in common, in order of the lowest."""
-    groups: dict[Key, list[int]] = defaultdict(list)
-    for rank in sorted(keys):
-        groups[keys[rank]].append(rank)
-    return groups
-
-
-def odd_ones(keys: Mapping[int, Key]) -> tuple[int, ...]:
-    """The ranks outside the majority, or all of them where there is none."""
-    largest = max(alike(keys).values(), key=len)
-    majority = largest if len(keys) > len(largest) > len(keys) / 2 else []
-    return tuple(rank for rank in sorted(keys) if rank not in majority)
 
 
 def table(rows: Mapping[int, tuple[str, str]]) -> list[str]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rankbook._core.records import BATCHED, Call, Finding, Kind
-from rankbook._core.text import call_label, group_label, plural, ranks_label
+from rankbook._core.text import call_label, group_label, odd_ones, plural, ranks_label
 from rankbook._diagnose import deadlock
-from rankbook._diagnose.scene import Scene, agree, innermost, odd_ones, step_remark, table
+from rankbook._diagnose.scene import Scene, agree, innermost, step_remark, table
 
 _SAME_CALLS = "Every rank of a group must make the same calls in the same order."
 _NEW_GROUP = "Every rank must call new_group for every group, in the same order, member or not."
@@ -46,11 +46,12 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     if len({*labels.values()}) == 1:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
     rows = {rank: (f"call{{s}} {labels[rank]}", scene.line(c)) for rank, c in calls.items()}
-    rows |= {r: _doing(scene, r, held) for r in deadlock.parties(held) if r not in calls}
+    rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
     lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
     lines += [*step_remark(call._step for call in calls.values()), advice]
     call = calls[held.rank if held.rank in odd else odd[0]]
     finding = Finding(Kind.MISMATCH, odd, call.file, call.line, "\n".join(lines), call.op)
+    finding._advice = advice
     return finding, list(calls.values())
 
 
@@ -63,11 +64,11 @@ def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
 def _on_behalf(calls: list[Call]) -> str:
     """Advice for calls that a library made, whose tensors are not the user's to mend."""
     vias = [call._via for call in calls]
-    if any("join()" in via for via in vias):
+    if any(via.library == "join()" for via in vias):
         return "Under join(), a rank that has finished answers only DDP's own calls, not yours."
-    if all("object_list" in via for via in vias):
+    if all(via.function.endswith("_list") for via in vias):
         return "Every rank must pass a list of the same length, and name the same root."
-    if len({call.op for call in calls}) == 1 and all("DDP" in via for via in vias):
+    if len({call.op for call in calls}) == 1 and all(via.library == "DDP" for via in vias):
         return "Every rank must wrap the same model, with the same options and hooks."
     return _SAME_CALLS if any(vias) else ""
 
@@ -104,8 +105,9 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     )
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
     lines = [f"Hang at {_position(scene, call)}.", *table(rows)]
-    lines += [*step_remark(c._step for c in stuck.values()), _advice(scene, call, stuck, idle)]
-    return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op)
+    advice = _advice(scene, call, stuck, idle)
+    lines += [*step_remark(c._step for c in stuck.values()), advice]
+    return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op, _advice=advice)
 
 
 def _position(scene: Scene, call: Call) -> str:
@@ -177,12 +179,12 @@ def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int])
         return "The ranks wait for each other. Make these calls in the same order on every rank."
     if call.op in messages:
         return "Every send needs a recv with the same peer, group and tag."
-    if "DDP" in call._via and "wrapping" not in call._via:
+    if call._via.library == "DDP" and call._via.stage != "wrapping":
         return (
             "Every rank must run as many forward and backward passes as the others. For uneven "
             "inputs use `with model.join():`, and to evaluate on one rank call `model.module(x)`."
         )
-    if "FSDP" in call._via:
+    if call._via.library == "FSDP":
         return "Every rank must run the same forward and backward passes, in evaluation too."
     return _SAME_CALLS
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import IPython
 
-from rankbook._lab import current
+from rankbook._cluster.session import current
 
 _NAME = re.compile(r"(?<![\w.\])'\"])[^\W\d][\w.]*$")
 
@@ -24,7 +24,8 @@ def install(shell: Any, automatic: Any) -> None:
         typed = _NAME.search(line)
         if not (lab and typed and (in_px or line.lstrip().startswith("%px ") or automatic())):
             return {"completions": []}
-        names = lab._complete(typed[0])
+        answers = lab.supervisor.query("complete", typed[0]).values()
+        names = sorted({name for answer in answers for name in answer})
         # The notebook's own names would only mislead.
         return {
             "completions": [SimpleCompletion(name) for name in names],

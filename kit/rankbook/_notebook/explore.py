@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from rankbook._cluster.session import Session, current
 from rankbook._core.devices import Option
 from rankbook._core.ops import REDUCTIONS, find_op
 from rankbook._features.explorer import sessions
 from rankbook._features.explorer.choice import BUILT_IN, DTYPES, FILLS, algorithms, choose
 from rankbook._features.explorer.run import run
 from rankbook._features.explorer.widget import Explorer
-from rankbook._lab import Lab, current
 from rankbook._notebook.start import start
 from rankbook._plot.theme import Figure
 
@@ -51,11 +51,11 @@ def explore(
         "async_op": async_op,
         "iterations": iterations,
     }
-    lab = current() or start(ranks, backend=backend, device=device)
-    option = _pick_backend(lab, backend, device)
-    values |= {"backend": option, "ranks": lab.world_size if ranks is None else ranks}
+    session = current() or start(ranks, backend=backend, device=device)._session
+    option = _pick_backend(session, backend, device)
+    values |= {"backend": option, "ranks": session.world_size if ranks is None else ranks}
     if controls:
-        return Explorer(values, lab._options())
+        return Explorer(values, session.options())
     choice = choose(values)
     try:
         return run(sessions.get(choice.ranks, option), choice).figure
@@ -76,9 +76,9 @@ def _pick(what: str, value: object, options: Iterable[str]) -> str:
     return names[name]
 
 
-def _pick_backend(lab: Lab, backend: str | None, device: str | None) -> Option:
+def _pick_backend(session: Session, backend: str | None, device: str | None) -> Option:
     """Of the pairs that fit, one that can run, and then the one most like the lab's."""
-    options = lab._options()
+    options = session.options()
     if backend is not None:
         backend = _pick("backend", backend, (option.backend for option in options))
     if device is not None:
@@ -87,5 +87,6 @@ def _pick_backend(lab: Lab, backend: str | None, device: str | None) -> Option:
     if not asked:
         raise ValueError(f"{backend} does not run on {device}. Leave one of the two out.")
     return max(
-        asked, key=lambda o: (not o.reason, o.device == lab.device, o.backend == lab.backend)
+        asked,
+        key=lambda o: (not o.reason, o.device == session.device, o.backend == session.backend),
     )

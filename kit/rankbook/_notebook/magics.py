@@ -1,6 +1,7 @@
 """The px magics, which run cells on the current lab."""
 
-from typing import Any
+import inspect
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
@@ -8,18 +9,25 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from rankbook._cluster import arguments
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.scripts import script_cell
+from rankbook._cluster.session import Session, current, new_cell
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.flags import Flags, parse
+from rankbook._core.options import SUMMARIES
 from rankbook._core.protocol import Cell
+from rankbook._core.remote import RemoteModule
 from rankbook._core.text import ranks_label
-from rankbook._lab import Lab, current, new_cell
 from rankbook._notebook import completion
+
+if TYPE_CHECKING:
+    from rankbook._rank import jobs
+else:
+    jobs = RemoteModule("rankbook._rank.jobs")
 
 
 @magics_class
 class PxMagics(Magics):
     shell: Any
-    last: tuple[Lab, Task, Flags] | None = None
+    last: tuple[Session, Task, Flags] | None = None
 
     @no_var_expand
     @line_cell_magic
@@ -28,9 +36,6 @@ class PxMagics(Magics):
 
         -t RANKS     only on these ranks: 0, or 0,2, or 1:3
         -o NAME      keep the CellResult in this variable of the notebook
-        --show       draw the tensors before and after each collective
-        --memory     draw each rank's memory curves
-        --timeline   draw the calls on one clock
         --noblock    return at once; %pxresult collects the result
         --block      wait for the ranks (the default)
         --no-stream  show output only when the cell has ended
@@ -40,7 +45,11 @@ class PxMagics(Magics):
         if cell is not None and rest and not rest.startswith("#"):
             raise UsageError(f"%%px does not understand {rest!r}. Code goes on the lines below.")
         code = rest if cell is None else cell
-        self._send(new_cell(code, show=flags.show, memory=flags.memory), flags)
+        self._send(new_cell(code, flags.options), flags)
+
+    px.__doc__ = inspect.cleandoc(px.__doc__ or "") + "".join(
+        f"\n--{name:<11}{summary}" for name, summary in SUMMARIES.items()
+    )
 
     @line_magic
     def pxrun(self, line: str) -> None:
@@ -54,43 +63,43 @@ class PxMagics(Magics):
         if flags.local:
             raise UsageError("%pxrun has no --local. Use IPython's %run for that.")
         try:
-            cell = script_cell(rest, show=flags.show, memory=flags.memory)
+            cell = script_cell(rest, flags.options)
         except ValueError as error:
             raise UsageError(str(error).rstrip()) from None
         self._send(cell, flags)
 
     def _send(self, cell: Cell, flags: Flags) -> None:
-        lab = _running_lab()
-        ranks = _ranks(flags.targets, lab)
-        task = lab._send(cell, ranks, block=flags.block)
-        self.last = lab, task, flags
+        session = _running_lab()
+        ranks = _ranks(flags.targets, session)
+        task = session.send(cell, ranks, block=flags.block)
+        self.last = session, task, flags
         if flags.out:
             self.shell.user_ns[flags.out] = task.result
         if flags.local:
             self.shell.run_cell(cell.code)
         if flags.block:
-            lab._collect(task, CellView(flags.stream), timeline=flags.timeline)
+            session.collect(task, CellView(flags.stream))
         else:
             print(f"Sent to {ranks_label(ranks)}. %pxresult waits for the result.")
 
     @line_magic
     def pxdebug(self, line: str = "") -> None:
         """Open a debugger where the last failure stopped: on the rank at fault, or on this one."""
-        lab, typed = _running_lab(), line.strip().removeprefix("-t").strip()
-        if (failed := lab._failed) is None:
+        session, typed = _running_lab(), line.strip().removeprefix("-t").strip()
+        if (failed := session.failed) is None:
             raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
         stopped = [
             r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")
         ]
         at_fault = [rank for rank in failed.findings[0].ranks if rank in stopped]
-        ranks = _ranks(typed, lab) if typed else (at_fault or stopped or [0])[:1]
+        ranks = _ranks(typed, session) if typed else (at_fault or stopped or [0])[:1]
         if len(ranks) > 1:
             raise UsageError(f"%pxdebug opens one rank at a time, not {ranks_label(ranks)}.")
         if ranks[0] not in stopped:
             others = f" Try {ranks_label(stopped)}." if stopped else ""
             ending = failed._endings[ranks[0]].replace("not sent", "was not sent the cell")
             raise UsageError(f"Rank {ranks[0]} {ending}, so it has no frames to look at.{others}")
-        if not lab._call("jobs:post_mortem", on=ranks)[0]:
+        if not session.on_agent(jobs.post_mortem, on=ranks)[0]:
             raise UsageError(f"Rank {ranks[0]} no longer has the frames of that failure.")
 
     @line_magic
@@ -100,8 +109,8 @@ class PxMagics(Magics):
             raise UsageError(f"%pxresult takes no flags, so not {line.strip()!r}.")
         if self.last is None:
             raise UsageError("No px cell has run yet.")
-        lab, task, flags = self.last
-        lab._collect(task, CellView(flags.stream), timeline=flags.timeline)
+        session, task, flags = self.last
+        session.collect(task, CellView(flags.stream))
 
     @line_magic
     def autopx(self, _line: str = "") -> None:
@@ -123,16 +132,16 @@ def _as_px(lines: list[str]) -> list[str]:
     return ["%%px\n", *lines]
 
 
-def _ranks(typed: str | None, lab: Lab) -> tuple[int, ...]:
+def _ranks(typed: str | None, session: Session) -> tuple[int, ...]:
     try:
-        return arguments.targets(typed, lab.world_size)
+        return arguments.targets(typed, session.world_size)
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def _running_lab() -> Lab:
-    if lab := current():
-        return lab
+def _running_lab() -> Session:
+    if session := current():
+        return session
     raise UsageError("No lab is running. Start one with `lab = rankbook.start()`.")
 
 

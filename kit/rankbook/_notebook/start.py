@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rankbook._lab import Lab, make_current
+from rankbook._cluster.session import make_current
+from rankbook._lab import Lab
 
 
 def start(
@@ -50,7 +51,7 @@ def start(
         address=address,
         launcher=launcher,
     )
-    make_current(lab)
+    make_current(lab._session)
     if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
         from rankbook._notebook.magics import activate
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import jinja2
 
 from rankbook._core.records import Call, CellResult, Slot
-from rankbook._core.text import call_label, columns, line_label, ranks_label
-from rankbook._diagnose import deadlock
-from rankbook._diagnose.scene import alike
+from rankbook._core.text import alike, call_label, columns, line_label, ranks_label
 from rankbook._plot.theme import rank_colour
 
 MAX_COLUMNS = 8
@@ -54,7 +52,7 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
             if slot in marked:
                 return _Box(call_label(call) if len(marked) < 3 else call.op, "here", hover)
             return _Box(call.op, "", hover)
-        if rank not in deadlock.parties(first[slot]):
+        if rank not in first[slot]._parties:
             return _Box()
         mark = "missing" if slot in marked else ""
         if result._endings[rank] == "died":

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from rankbook._core.text import columns
 from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 
 LINE_HEIGHT = 15
@@ -62,15 +63,7 @@ def caption(text: str, *, y: float, dy: int = 0, dx: int = 0, **style: Any) -> d
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
     """Rows of plain text as aligned lines for `footer`. The first row is the header."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(width) if column in right else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]
-    header, *body = (escape(line.rstrip()) for line in lines)
+    header, *body = map(escape, columns(rows, right).split("\n"))
     return [bold(header), *body]
 
 

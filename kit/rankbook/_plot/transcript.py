@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rankbook._core.protocol import Output
-from rankbook._core.text import ranks_label
-from rankbook._diagnose.scene import alike
+from rankbook._core.text import alike, ranks_label
 
 MAX_LINE_LENGTH = 2000
 

@@ -3,79 +3,65 @@
 import ast
 import contextlib
 import linecache
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.display import display
 
+from rankbook._core.feature import Observer
 from rankbook._core.protocol import Cell, Outcome
-from rankbook._features.memory.on_rank.sampler import Sampler
-from rankbook._features.memory.on_rank.tracker import Tracker
-from rankbook._features.show.on_rank.calls import Snapshotter
-from rankbook._rank import compat, stacks
+from rankbook._core.records import Call
+from rankbook._rank import stacks
+from rankbook._rank.agent import Agent
 from rankbook._rank.debug import script
 from rankbook._rank.recovery.suspects import Suspects
 
-if TYPE_CHECKING:
-    from rankbook._rank.agent import Agent
 
-
-def run(agent: "Agent", outcome: Outcome, cell: Cell) -> None:
+def run(agent: Agent, outcome: Outcome, cell: Cell) -> None:
     watcher = agent.watcher
     namespace = {"__name__": "__main__", **agent.names} if cell.scratch else agent.namespace
     agent.modules.refresh(Path(cell.file).parent if cell.script else None)
     if cell.script:
         agent.frames.release()
-    tracker = Tracker(agent.device) if cell.memory and compat.supports("memory") else None
-    sampler = agent.sampler = Sampler(agent.device, tracker)
-    # Following buffers keeps them alive for longer, which memory curves would show.
-    snapshotter = Snapshotter(not cell.memory, agent.clock)
-    suspects = Suspects(cell.code, namespace) if agent.aborts else None
-    wanted = (
-        (snapshotter, cell.show),
-        (sampler, cell.memory or "leak" not in agent.ignore),
-        (agent.frames, cell.script),
-        (suspects, True),
-    )
-    extra = [observer for observer, is_wanted in wanted if observer and is_wanted]
+    own = {type(f).__name__: o for f in agent.features if (o := f.observe(agent, cell))}
+    suspects = Suspects(cell.code, namespace) if agent.stopper.aborting else None
+    extra: list[Observer] = [*own.values(), *filter(None, [suspects, cell.script and agent.frames])]
+    observers = agent.observers = agent.installed | own
     watcher.observers += extra
-    watcher.prompt_release = tracker is not None
     try:
-        with tracker.tracking() if tracker else contextlib.nullcontext():
-            if tracker:
-                sampler.take()
-            _attempt(agent, outcome, cell, namespace, sampler)
+        with contextlib.ExitStack() as contexts:
+            for observer in observers.values():
+                contexts.enter_context(observer.around())
+            _attempt(agent, outcome, cell, namespace)
     finally:
-        agent.sampler, watcher.prompt_release = None, False
+        agent.observers, watcher.prompt_release = {}, False
         watcher.observers = [observer for observer in watcher.observers if observer not in extra]
-    snapshotter.finish()
-    if (first := agent.read_device(outcome)) and suspects:
+    if (first := _read_device(agent, outcome)) and suspects:
         outcome.suspects = suspects.after(first, watcher.step)
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
     agent.modules.note()
-    agent.gather(outcome)
+    _gather(agent, outcome, observers)
 
 
-def _attempt(
-    agent: "Agent", outcome: Outcome, cell: Cell, namespace: dict[str, Any], sampler: Sampler
-) -> None:
+def _attempt(agent: Agent, outcome: Outcome, cell: Cell, namespace: dict[str, Any]) -> None:
     lines = cell.code.splitlines(keepends=True)
     # With no modification time, linecache keeps the entry although there is no such file.
     linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
     try:
-        with agent.interruptible(), agent.awaiting_peers():
+        with agent.interruptible(), _awaiting_peers(agent):
             if cell.script:
                 script.execute(cell, agent.names, namespace, agent.frames.note_main)
             else:
                 _execute(agent.shell, cell, namespace)
     except BaseException as error:
         outcome.raised = agent.explain(error)
-        full = outcome.raised.out_of_memory
         frame = stacks.last_user_frame(error)
-        # Measured here, while the frames that hold the memory are still alive.
-        _measure(outcome, sampler, namespace | dict(frame.f_locals if frame else {}), full)
-        if full:
+        for observer in agent.observers.values():
+            observer.leaving(namespace | dict(frame.f_locals if frame else {}), outcome.raised)
+        if full := outcome.raised.out_of_memory:
             agent.frames.mains.clear()
         if not cell.scratch:
             # Frames that filled the device would leave no room for the next cell.
@@ -83,21 +69,9 @@ def _attempt(
     else:
         if cell.script:
             agent.frames.keep(None, script=True)
-        _measure(outcome, sampler, namespace, False)
+        for observer in agent.observers.values():
+            observer.leaving(namespace, None)
     outcome.lent = bool(agent.frames.lent)
-
-
-def _measure(outcome: Outcome, sampler: Sampler, names: dict[str, Any], full: bool) -> None:
-    tracker = sampler.tracker
-    if tracker or sampler.samples or full:
-        sampler.take()
-    if full and tracker is None:
-        tracker = Tracker(sampler.device)
-        tracker.find_live()
-    outcome.memory, outcome.exact = sampler.samples, sampler.exact
-    outcome.largest = tracker.largest(names) if tracker else []
-    # Too few samples show no growth, and asking costs more than a small cell does.
-    outcome.capacity = sampler.free() if len(sampler.samples) > 4 else None
 
 
 def _execute(shell: Any, cell: Cell, namespace: dict[str, Any]) -> None:
@@ -120,3 +94,56 @@ def _execute(shell: Any, cell: Cell, namespace: dict[str, Any]) -> None:
     exec(statements, namespace)
     if (value := eval(expression, namespace)) is not None:
         display(value)
+
+
+@contextlib.contextmanager
+def _awaiting_peers(agent: Agent) -> Iterator[None]:
+    """At the end, wait for what the cell's calls returned without waiting for."""
+    watcher, streams = agent.watcher, agent.streams
+    try:
+        yield
+    except Exception:
+        # Had the host not run ahead of a call that never ends, it would not have raised.
+        if streams and not watcher.broken:
+            streams.drain(watcher.waits)
+        raise
+    if watcher.failure:
+        watcher.check_sound()
+    if streams:
+        streams.drain(watcher.waits)
+    watcher.meetings.await_outsiders(agent.names["world_size"])
+
+
+def _read_device(agent: Agent, outcome: Outcome) -> Call | None:
+    """Collect what the device has finished. Returns the first awaited call that is lost."""
+    if not (streams := agent.streams):
+        return None
+    watcher = agent.watcher
+    if outcome.raised and (watcher.stopping.is_set() or watcher.broken):
+        agent.stopper.note_losses()
+    if not (lost := dict(streams.lost)):
+        watcher.notice_ends(sys.maxsize)
+    unfinished = {*lost, *(entry.call for entry in streams.unfinished())}
+    streams.clock.finish_cell(unfinished, stuck=bool(outcome.raised and unfinished))
+    for call in unfinished:
+        call.end = None
+    watcher.broken = watcher.broken or bool(lost)
+    return next((call for call, entry in lost.items() if entry.awaited), None)
+
+
+def _gather(agent: Agent, outcome: Outcome, observers: dict[str, Observer]) -> None:
+    watcher, raised = agent.watcher, outcome.raised
+    outcome.calls = list(watcher.calls)
+    outcome.dropped = watcher.seq - len(outcome.calls)
+    outcome.unfinished = any(call.end is None for call in outcome.calls) or bool(
+        raised and watcher.meetings.last
+    )
+    watcher.meetings.last = None
+    # Reading a device's memory behind an unfinished call could wait for ever.
+    readable = not (agent.streams and (watcher.broken or (raised and outcome.unfinished)))
+    outcome.records = {name: each.record(raised, readable) for name, each in observers.items()}
+    if raised is None:
+        agent.models.settle()
+    if agent.watching:
+        agent.groups.sweep()
+    outcome.outputs = agent.capture.take()

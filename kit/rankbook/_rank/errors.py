@@ -27,6 +27,7 @@ def explain(error: BaseException, depth: int = 3) -> Raised:
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     explained = explain(cause, depth - 1) if cause and depth else None
     return Raised(
+        type(error).__name__,
         text,
         frames if len(frames) <= 30 else frames[:10] + frames[-20:],
         clock.now(),

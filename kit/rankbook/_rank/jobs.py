@@ -1,30 +1,39 @@
-"""The jobs that work on the agent itself, rather than on the user's variables."""
+"""The jobs that work on the agent itself."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rankbook._core.devices import BACKENDS
-from rankbook._core.protocol import Group, Outcome
+from rankbook._core.feature import Feature
+from rankbook._core.protocol import Connected, Group, Outcome
+from rankbook._rank.agent import Agent
+from rankbook._rank.compat import probes, tensors
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
 
-if TYPE_CHECKING:
-    from rankbook._rank.agent import Agent
+T = TypeVar("T")
 
 
 def connect(
-    agent: "Agent", _: Outcome, epoch: int, subgroups: list[Group], count: int
-) -> tuple[bool, list[str]]:
-    """Build the groups, anew if need be. Returns whether the watcher is on, and any remarks."""
-    if agent.models is None:
+    agent: Agent,
+    _: Outcome,
+    epoch: int,
+    subgroups: list[Group],
+    count: int,
+    features: Sequence[Feature],
+) -> Connected:
+    """Build the groups, anew if need be."""
+    if not agent.features:
+        agent.install(features)
+    lacking = probes.remarks(skip="" if agent.groups.spec["watch"] else "watch")
+    if not agent.watching:
         agent.groups.connect(epoch)
         for group in subgroups:
             _offer(agent, group, dist.new_group(list(group.members)))
-        return False, []
+        return Connected(False, lacking, [])
     if agent.streams:
         agent.groups.cut()
-        aborts = BACKENDS[agent.groups.spec["backend"]].recovery != "restart"
-        if not agent.streams.settles(ABORT_TIMEOUT if aborts else 2):
+        if not agent.streams.settles(ABORT_TIMEOUT if agent.stopper.aborting else 2):
             raise RuntimeError("a call that cannot be aborted is still on the device")
         agent.streams.forget()
     agent.watcher.reset(epoch)
@@ -32,19 +41,27 @@ def connect(
     for handle, known in agent.groups.known.items():
         _offer(agent, known.group, handle)
     agent.watcher.broken = False
-    agent.models.reset()
-    if agent.streams and "divergence" not in agent.ignore:
-        # The failed cell could not read them, and the next must not be blamed for its changes.
-        agent.models.replicas({})
-    return True, list(filter(None, [agent.models.warning()]))
+    remarks = agent.models.reset()
+    for observer in agent.installed.values():
+        observer.rebuilt()
+    return Connected(True, lacking, remarks)
 
 
-def _offer(agent: "Agent", group: Group, handle: object) -> None:
+def _offer(agent: Agent, group: Group, handle: object) -> None:
     if group.name.startswith("machine") and agent.names["rank"] in group.members:
         agent.names["local_group"] = agent.namespace["local_group"] = handle
 
 
-def post_mortem(agent: "Agent", _: Outcome) -> bool:
+def unwatched(agent: Agent, _: Outcome, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    agent.watcher.exempt = True
+    try:
+        with agent.interruptible(), tensors.plain_functions():
+            return function(agent.namespace, *args)
+    finally:
+        agent.watcher.exempt = False
+
+
+def post_mortem(agent: Agent, _: Outcome) -> bool:
     """False if the rank has no stopped frames."""
     if agent.frames.traceback is None:
         return False
@@ -53,5 +70,5 @@ def post_mortem(agent: "Agent", _: Outcome) -> bool:
     return True
 
 
-def release(agent: "Agent", _: Outcome) -> None:
+def release(agent: Agent, _: Outcome) -> None:
     agent.frames.release()

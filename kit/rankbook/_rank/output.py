@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import tqdm
-from ipykernel.iostream import OutStream
 
 from rankbook._core.protocol import MAX_CHARACTERS, Output, Transcript
+from rankbook._rank.compat import kernel as compat
 
 _libc = ctypes.CDLL(None)
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -74,27 +74,7 @@ class Capture:
 
     def attach(self, kernel: Any) -> None:
         """Take over the kernel's displays, except while it serves `lab.client`."""
-        streams = [
-            OutStream(kernel.session, kernel.iopub_socket, name, watchfd=False)
-            for name in self.files
-        ]
-        before, after = kernel.pre_handler_hook, kernel.post_handler_hook
-
-        def serve_client() -> None:
-            before()
-            sys.stdout, sys.stderr = streams
-            self.ours = False
-            for stream in streams:
-                stream.set_parent(kernel.get_parent("shell"))
-
-        def serve_lab() -> None:
-            for stream in streams:
-                stream.flush()
-            self.use_files()
-            after()
-
-        kernel.pre_handler_hook, kernel.post_handler_hook = serve_client, serve_lab
-        kernel.shell.display_pub.register_hook(self._displayed)
+        compat.attach(kernel, self._displayed, lambda: setattr(self, "ours", False), self.use_files)
         # Widgets cannot reach the notebook from a rank, so progress bars are text. tqdm.auto
         # takes this key to mean that widgets work.
         kernel.shell.config.pop("IPKernelApp", None)

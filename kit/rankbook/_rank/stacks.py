@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from rankbook._core.protocol import KIT, Frame, is_users
+from rankbook._core.records import Via
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 # The first match wins.
@@ -39,14 +40,14 @@ _TORCH_PARTS = {
 }
 _MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gradient", "join()"}
 _MAKERS |= {"ZeroRedundancyOptimizer"}
-_DDP_STAGES = {"__init__": "while wrapping the model", "forward": "during forward"}
+_DDP_STAGES = {"__init__": "wrapping", "forward": "forward"}
+_NOBODY, _DDP_GRADIENT = Via(), Via("DDP", "gradient")
 
 
 class Origin(NamedTuple):
     file: str
     line: int
-    # A template for `Call._via`.
-    via: str
+    via: Via
     # The user's own code made the call, with no library in between.
     direct: bool
     # It is `dist.send` or `dist.recv`, an async call with a wait straight after.
@@ -71,7 +72,7 @@ def owner(file: str) -> str:
 
 def origin(frame: FrameType | None) -> Origin:
     """The user's line behind a call, and the outermost part of torch that made it for them."""
-    via = ""
+    via = _NOBODY
     direct, awaited, in_python, backward, settled = True, False, False, False, False
     while frame is not None:
         code = frame.f_code
@@ -82,20 +83,20 @@ def origin(frame: FrameType | None) -> Origin:
             in_python = True
             awaited = awaited or code.co_name in ("send", "recv")
             if "_object" in code.co_name:
-                via, direct = f"{code.co_name}'s {{}}", False
+                via, direct = Via(function=code.co_name), False
         elif part not in ("kit", "plumbing"):
             direct = False
             backward = backward or part == "autograd"
             # Beyond a module's call, frames are those of whoever runs the model.
             settled = settled or part == "module"
             if part in _MAKERS and not settled:
-                via = f"{part} {{}}"
-            elif part == "DDP" and not (settled or via.startswith("join")):
-                via = f"DDP {{}} {_DDP_STAGES.get(code.co_name, '')}".strip()
+                via = _DDP_GRADIENT if part == "DDP gradient" else Via(part)
+            elif part == "DDP" and not (settled or via.library == "join()"):
+                via = Via("DDP", _DDP_STAGES.get(code.co_name, ""))
         frame = frame.f_back
     if backward:
         # Only DDP's reducer calls from C++ during backward.
-        via = (via or ("{}" if in_python else "DDP gradient {}")) + " during backward"
+        via = (via if via or in_python else _DDP_GRADIENT)._replace(backward=True)
     if frame is None:
         return Origin("", 0, via, False, awaited, in_python)
     return _origin(code.co_filename, frame.f_lineno, via, direct, awaited, in_python)

@@ -75,7 +75,7 @@ class Ledger:
         )
 
     def complete(self, task: Task, found: list[Finding], scene: Scene, marked: list[Call]) -> None:
-        task.complete(found, self.cluster.settings.ignore)
+        task.complete(found)
         if found:
             result = task.result
             for rank in {*task.ranks} - {*task.outcomes}:

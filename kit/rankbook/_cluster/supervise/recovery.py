@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from rankbook._cluster.cluster import Cluster, ClusterError
 from rankbook._core.protocol import Group
-from rankbook._core.text import ranks_label
-from rankbook._diagnose.scene import agree, alike
+from rankbook._core.text import alike, ranks_label
+from rankbook._diagnose.scene import agree
 
 Names = Mapping[int, list[str]]
 

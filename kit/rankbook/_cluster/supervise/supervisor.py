@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
 from rankbook._cluster.cluster import Cluster
@@ -32,9 +32,12 @@ class Supervisor:
         self._abandoned = 0.0
         self.lock = threading.RLock()
 
-    def submit(self, function: str, args: tuple[Any, ...], ranks: tuple[int, ...]) -> Task:
+    def submit(
+        self, function: Callable[..., Any], args: tuple[Any, ...], ranks: tuple[int, ...]
+    ) -> Task:
         with self.lock, self._counting_interrupts():
-            task = Task(Job(next(self.cluster.tokens), function, args, place()), ranks, self.device)
+            job = Job(next(self.cluster.tokens), function, args, place())
+            task = Task(job, ranks, self.cluster.plan.device, self.cluster.settings.features)
             self.ledger.receive(0)
             if self.ledger.deaths and not self.ledger.tasks:
                 fail(
@@ -51,10 +54,6 @@ class Supervisor:
             self.cluster.send(ranks, "submit", task.job)
             return task
 
-    @property
-    def device(self) -> str:
-        return self.cluster.plan.device
-
     def wait(self, task: Task, timeout: float | None, listen: Listener) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         self.poller.restart()
@@ -67,9 +66,9 @@ class Supervisor:
                     if task.done:
                         break
                     if self.ledger.interrupts:
-                        self._halt(task, "Interrupted.", listen, None)
+                        self._halt(task, None, listen)
                     elif time.monotonic() > deadline:
-                        self._halt(task, f"Stopped at the timeout of {timeout:g} s.", listen, GRACE)
+                        self._halt(task, timeout, listen)
                     elif self.poller.advance():
                         self._judge(task, listen)
                         deadline += self._serve_debuggers()
@@ -166,20 +165,15 @@ class Supervisor:
             lines = [cause, "The other ranks are running on.", *lines]
         return lines
 
-    def _halt(self, task: Task, reason: str, listen: Listener, grace: float | None) -> None:
+    def _halt(self, task: Task, timeout: float | None, listen: Listener) -> None:
+        """At a timeout, or else on an interrupt."""
         self.ledger.interrupts = 0
         self._look()
         self._conclude()
         if not task.done:
             scene = self.ledger.scene(task)
-            fail(
-                self.ledger,
-                [task],
-                scene,
-                failures.halted(scene, reason),
-                listen=listen,
-                grace=grace,
-            )
+            finding, grace = failures.halted(scene, timeout), GRACE if timeout else None
+            fail(self.ledger, [task], scene, finding, listen=listen, grace=grace)
 
     @contextlib.contextmanager
     def _counting_interrupts(self) -> Iterator[None]:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rankbook._core.text import plural, ranks_label
-from rankbook._diagnose.scene import alike
+from rankbook._core.text import alike, plural, ranks_label
 from rankbook._features.diff.records import Comparison, Difference, Gap
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted, shorten

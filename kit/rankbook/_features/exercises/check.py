@@ -9,17 +9,21 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from rankbook._cluster.cell_view import publish
+from rankbook._cluster.session import Session, current
 from rankbook._core import wire
 from rankbook._core.ops import OPS, find_op
 from rankbook._core.records import FAILURES, CellResult, Kind
+from rankbook._core.remote import RemoteModule
 from rankbook._core.text import ranks_label
 from rankbook._features.exercises.rules import Rules
 from rankbook._features.exercises.verdict import Row, Try, Verdict
-from rankbook._lab import Lab, current
+from rankbook._plot.display import publish
 
 if TYPE_CHECKING:
+    from rankbook._features.exercises.on_rank import trial
     from rankbook._features.exercises.on_rank.course import Limit
+else:
+    trial = RemoteModule("rankbook._features.exercises.on_rank.trial")
 
 _CELL = """from rankbook._engine.exercise.trial import attempt as _attempt
 with _attempt({number}) as ({name}, inputs, results):
@@ -46,7 +50,7 @@ def check_exercise(
     `forbid` names ops, or "collectives". `max_bytes` and `max_calls` limit each rank in each try,
     and may be functions of `given`.
     """
-    if (lab := current()) is None:
+    if (session := current()) is None:
         raise RuntimeError(
             "No lab is running here. Call rankbook.start() first, and check_exercise in an "
             "ordinary cell, not under %%px."
@@ -60,22 +64,22 @@ def check_exercise(
         name, task, starter = name.strip(), "", ""
         exercise = _own_exercise(inputs, expected, forbid, max_bytes=max_bytes, max_calls=max_calls)
     else:
-        name, task, starter = _course_exercise(lab, name)
+        name, task, starter = _course_exercise(session, name)
         exercise = name
-    function, note = _locate(lab, name if answer is None else answer)
+    function, note = _locate(session, name if answer is None else answer)
     if function is None:
         verdict = Verdict(name, note=f"{note}\n{task}".strip(), starter=starter)
     else:
-        plans = list(zip(*lab._call("exercise.trial:prepare", exercise, function), strict=True))
-        verdict = Verdict(name, list(_tries(lab, name, plans)), len(plans), note)
-        lab._call("exercise.trial:forget")
+        plans = list(zip(*session.call(trial.prepare, exercise, function), strict=True))
+        verdict = Verdict(name, list(_tries(session, name, plans)), len(plans), note)
+        session.call(trial.forget)
     publish(verdict._bundle())
     return verdict
 
 
-def _course_exercise(lab: Lab, typed: str) -> tuple[str, str, str]:
+def _course_exercise(session: Session, typed: str) -> tuple[str, str, str]:
     """Its name, task and starter."""
-    (known,) = lab._call("exercise.trial:catalogue", on=0)
+    (known,) = session.call(trial.catalogue, on=0)
     if (name := re.sub(r"[\s-]+", "_", typed.strip().lower())) not in known:
         raise ValueError(
             f"There is no exercise called {typed!r}. Choose from {', '.join(known)}; or, for one "
@@ -122,14 +126,14 @@ def _pickled(value: Any, what: str) -> wire.Packed:
         ) from None
 
 
-def _locate(lab: Lab, answer: object) -> tuple[str | wire.Packed | None, str]:
+def _locate(session: Session, answer: object) -> tuple[str | wire.Packed | None, str]:
     """A name on the ranks, a function of the notebook's, pickled, or None; and a remark on it."""
     if callable(answer):
         return _pickled(answer, "The answer"), ""
     if not isinstance(answer, str):
         raise TypeError(f"An answer is a function or its name, not {answer!r}.")
     local = vars(sys.modules["__main__"]).get(answer)
-    defined = lab._call("exercise.trial:defines", answer)
+    defined = session.call(trial.defines, answer)
     if all(defined):
         both = f"This is the `{answer}` on the ranks. For the notebook's own, use answer={answer}."
         return answer, both if callable(local) else ""
@@ -139,15 +143,15 @@ def _locate(lab: Lab, answer: object) -> tuple[str | wire.Packed | None, str]:
     return None, f"There is no function called `{answer}` on {missing}."
 
 
-def _tries(lab: Lab, name: str, plans: list[tuple[dict[str, Any], ...]]) -> Iterator[Try]:
+def _tries(session: Session, name: str, plans: list[tuple[dict[str, Any], ...]]) -> Iterator[Try]:
     """Up to the first that fails. `plans[n][r]` is rank r's account of try n."""
     if not name.isidentifier() or keyword.iskeyword(name) or name in ("inputs", "results"):
         name = "answer"
     for number, plan in enumerate(plans):
-        result = lab._scratch(_CELL.format(number=number, name=name))
+        result = session.scratch(_CELL.format(number=number, name=name))
         rules = Rules(*plan[0]["rules"])
-        problems = _findings(result) or rules.broken_by(result, watched=lab._cluster.watching)
-        judged = lab._call("exercise.trial:judge", number) if result.ok else [()] * len(plan)
+        problems = _findings(result) or rules.broken_by(result, watched=session.cluster.watching)
+        judged: list[Any] = session.call(trial.judge, number) if result.ok else [()] * len(plan)
         rows = [Row(own["given"], *judgement) for own, judgement in zip(plan, judged, strict=True)]
         uneven = len({own["label"] for own in plan}) > 1
         this = Try(plan[0]["label"] + " on rank 0" * uneven, result, rows, problems)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jinja2
 
 from rankbook._core.records import CellResult
-from rankbook._core.text import columns, plural, ranks_label
-from rankbook._diagnose.scene import alike
+from rankbook._core.text import alike, columns, plural, ranks_label
 from rankbook._features.exercises.rules import traffic
 from rankbook._plot.markup import BAD, GOOD, code_block, headline
 

@@ -38,12 +38,12 @@ def read_check(stdout: str) -> Check:
 
 
 def print_check(choice: Choice, rank: int, device: Any, result: Any) -> None:
-    from rankbook._features.memory.on_rank import sampler
+    from rankbook._features.memory.on_rank import current
 
     left, sample = time.time(), {}
     # Not every torch lets the kit count a CPU's tensors.
     with contextlib.suppress(RuntimeError):
-        sample = asdict(sampler.current())
+        sample = asdict(current())
     counts = compare(choice, rank, device, result) if OPS[choice.op].has_data else ()
     print("\ncheck", json.dumps([left, sample, *counts]))
 

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from rankbook._cluster.session import Session
 from rankbook._core.devices import SHARED_NOTE
 from rankbook._core.ops import OPS
+from rankbook._core.options import CellOptions
 from rankbook._core.records import FAILURES, CellResult, MemorySample
 from rankbook._core.text import plural, ranks_label
 from rankbook._features.explorer.check import Check, check_code, read_check
@@ -12,7 +14,6 @@ from rankbook._features.explorer.choice import BUILT_IN, Choice, ChoiceError
 from rankbook._features.memory.figure import memory_figure
 from rankbook._features.show.collective import collective_figure
 from rankbook._features.show.steps import steps_figure
-from rankbook._lab import Lab
 from rankbook._plot.theme import Figure
 
 
@@ -23,15 +24,15 @@ class Drawing(NamedTuple):
     memory: Figure
 
 
-def run(lab: Lab, choice: Choice) -> Drawing:
-    result = _run(lab, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
+def run(session: Session, choice: Choice) -> Drawing:
+    result = _run(session, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
     checks = {rank: read_check(text) for rank, text in result.stdout.items()}
     memory = {rank: _until(checks[rank], samples) for rank, samples in result.memory.items()}
     ok, verdict = _verdict(choice, result, checks)
     return Drawing(
         ok,
-        f"{verdict} {SHARED_NOTE}" if lab._cluster.plan.shared else verdict,
-        _figure(lab, choice, result),
+        f"{verdict} {SHARED_NOTE}" if session.cluster.plan.shared else verdict,
+        _figure(session, choice, result),
         memory_figure(replace(result, memory=memory, _largest={})),
     )
 
@@ -44,10 +45,12 @@ def _until(check: Check, samples: list[MemorySample]) -> list[MemorySample]:
     return kept
 
 
-def _figure(lab: Lab, choice: Choice, result: CellResult) -> Figure:
+def _figure(session: Session, choice: Choice, result: CellResult) -> Figure:
     if choice.algorithm != BUILT_IN:
         # A run of its own, since buffers are not followed while memory is measured.
-        return steps_figure(_run(lab, choice, choice._replace(iterations=1).code(), memory=False))
+        return steps_figure(
+            _run(session, choice, choice._replace(iterations=1).code(), memory=False)
+        )
     # Later iterations repeat the first. Its parts are drawn joined, so the title names the whole.
     first = {
         call.rank: replace(call, shape=choice.shape, _splits=None, line=0)
@@ -56,12 +59,12 @@ def _figure(lab: Lab, choice: Choice, result: CellResult) -> Figure:
     return collective_figure([first[rank] for rank in sorted(first)], dim=choice.dim)
 
 
-def _run(lab: Lab, choice: Choice, code: str, *, memory: bool) -> CellResult:
-    result = lab._scratch(code, show=True, memory=memory)
+def _run(session: Session, choice: Choice, code: str, *, memory: bool) -> CellResult:
+    result = session.scratch(code, CellOptions(show=True, memory=memory))
     if result.ok:
         return result
     message = next(finding.message for finding in result.findings if finding.kind in FAILURES)
-    raise ChoiceError(f"{choice.op} with {lab.backend}: {message.splitlines()[0]}")
+    raise ChoiceError(f"{choice.op} with {session.backend}: {message.splitlines()[0]}")
 
 
 def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:

@@ -2,39 +2,41 @@
 
 from IPython.utils.capture import capture_output
 
+from rankbook._cluster.arguments import settings
+from rankbook._cluster.session import Session, current
 from rankbook._core.devices import Option
+from rankbook._features import FEATURES
 from rankbook._features.explorer.choice import ChoiceError
-from rankbook._lab import Lab, current
 
 # One for all explorers, so that running a cell again does not leave a lab behind each time.
-_private: Lab | None = None
+_private: Session | None = None
 
 
-def find(ranks: int, option: Option) -> Lab | None:
+def find(ranks: int, option: Option) -> Session | None:
     if option.reason:
         raise ChoiceError(f"{option.backend} on {option.device} cannot run here: {option.reason}.")
     wanted = ranks, option.device, option.backend
-    for lab in filter(None, (current(), _private)):
-        records = lab._settings.watch and not lab._cluster.lost
-        if records and (lab.world_size, lab.device, lab.backend) == wanted:
-            return lab
+    for session in filter(None, (current(), _private)):
+        records = session.settings.watch and not session.cluster.lost
+        if records and (session.world_size, session.device, session.backend) == wanted:
+            return session
     return None
 
 
-def get(ranks: int, option: Option) -> Lab:
+def get(ranks: int, option: Option) -> Session:
     global _private  # noqa: PLW0603
-    lab = find(ranks, option)
-    if lab is not _private:
+    session = find(ranks, option)
+    if session is not _private:
         release()
-    if lab is None:
+    if session is None:
         # What a widget's callback displays would end up in JupyterLab's log.
         with capture_output():
-            lab = _private = Lab(ranks, backend=option.backend, device=option.device)
-    return lab
+            session = _private = Session(settings(FEATURES, ranks, option.backend, option.device))
+    return session
 
 
 def release() -> None:
     global _private
-    lab, _private = _private, None
-    if lab:
-        lab.stop()
+    session, _private = _private, None
+    if session:
+        session.stop()

@@ -6,13 +6,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from rankbook._cluster.cell_view import publish
 from rankbook._core.devices import Option
 from rankbook._core.ops import OPS
 from rankbook._features.explorer import sessions
 from rankbook._features.explorer.choice import BUILT_IN, ChoiceError, choose
 from rankbook._features.explorer.controls import Controls
 from rankbook._features.explorer.run import Drawing, run
+from rankbook._plot.display import publish
 from rankbook._plot.layout import WIDTH
 from rankbook._plot.markup import BAD, GOOD, code_block, headline
 from rankbook._plot.theme import Figure

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rankbook._core.devices import BACKENDS
-from rankbook._core.text import ranks_label
-from rankbook._diagnose.scene import alike
+from rankbook._core.text import alike, ranks_label
 from rankbook._features.healthcheck.spec import Spec, machines_label
 from rankbook._features.healthcheck.steps import State, Step, partner
 

@@ -11,11 +11,9 @@ import multiprocessing
 import os
 import platform
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -192,8 +190,6 @@ def _fail(tell: Callable[..., None], stage: str, text: str, ranks: Any = ()) -> 
 
 
 def _probe(pipe: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        services.probe({"folder": folder})
-        machine = devices.Machine(*json.loads(Path(folder, "probe.json").read_text()))
+    machine = services.look_at_machine()
     own = {"rankbook": version("rankbook"), "Python": platform.python_version()}
     pipe.send((own | devices.versions(torch), machine))

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from rankbook._core.devices import BACKENDS
+from rankbook._core.wire import JsonLines
 from rankbook._features.healthcheck.account import Account
 from rankbook._features.healthcheck.spec import Spec
 
@@ -58,13 +59,12 @@ def _machine(spec: Spec, verbose: bool, log: IO[str]) -> Iterator[IO[bytes]]:
 
 def _relay(events: IO[bytes], account: Account, spec: Spec) -> str:
     """Pass events on until there are no more. Returns what to say if the last was not the end."""
-    patience, pending = LOADING, b""
+    patience, lines = LOADING, JsonLines()
     try:
         while select.select([events], [], [], patience)[0]:
             if not (data := events.read(1 << 16)):
                 return "The check's own process ended early."
-            *lines, pending = (pending + data).split(b"\n")
-            for event in map(json.loads, lines):
+            for event in lines.feed(data):
                 if event["event"] == "lost":
                     return _lost(account, spec, event["text"])
                 if event["event"] == "step":

@@ -57,7 +57,7 @@ def log_memory(iteration: int | None = None, *, unit: str = "MiB") -> None:
         raise ValueError(f'unit must be "MiB" or "GiB", not {unit!r}.')
     unit, size = units[unit.lower()]
     # Reading a log needs no torch.
-    from rankbook._features.memory.on_rank.sampler import current
+    from rankbook._features.memory.on_rank import current
 
     sample = current()
     figures = [

@@ -9,13 +9,18 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._core.devices import DEVICE_TYPES, Plan, versions
-from rankbook._core.text import ranks_label
-from rankbook._diagnose.scene import alike
+from rankbook._core.remote import RemoteModule
+from rankbook._core.text import alike, ranks_label
+
+if TYPE_CHECKING:
+    from rankbook._cluster.session import Session
+    from rankbook._features.report import on_rank
+else:
+    on_rank = RemoteModule("rankbook._features.report.on_rank")
 
 TOPOLOGY = [command for device in DEVICE_TYPES.values() for command in device.topology]
 _VARIABLE = re.compile(r"([NH]?CCL|TORCH|GLOO|PYTORCH)_|OMP_NUM_THREADS|ZE_AFF|\w+_VISIBLE_DEVICES")
@@ -64,10 +69,11 @@ def _account() -> str:
     return "\n\n".join(sections).rstrip()
 
 
-def gather(call: Callable[..., list[Any]], plan: Plan, thorough: bool) -> list[Place]:
-    """Every rank's view. `call` runs a function of the engine on each."""
+def gather(session: "Session", thorough: bool) -> list[Place]:
+    """Every rank's view."""
+    plan = session.cluster.plan
     try:
-        return call("environment:place", plan.devices, thorough)
+        return session.call(on_rank.place, plan.devices, thorough)
     except RuntimeError:
         here = look("cpu", thorough)
         return [here._replace(device=device) for device in plan.devices]

@@ -1,7 +1,6 @@
 """What has been done on the ranks since they started, in order and in bounded memory."""
 
 import linecache
-import re
 import time
 import zlib
 from collections import deque
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._core.protocol import Cell
-from rankbook._core.records import CellResult, Finding, Kind
+from rankbook._core.records import INTERRUPTED, TIMED_OUT, CellResult, Finding
 from rankbook._features.report.model import STOPPED, Entry, Symptom
 
 # In characters: a rank's output in one cell, all output, and all pushed values. A replay compares
@@ -34,7 +33,7 @@ class History:
         """`result` is filled in when the cell ends. Whether that was awaited shows at the next."""
         name = Path(cell.file).name.strip("<>")
         entry = Entry(cell.code, name, result._ranks, cell.script)
-        entry.show, entry.memory, entry.timeout = cell.show, cell.memory, timeout
+        entry.options, entry.timeout = cell.options, timeout
         if cell.script:
             self.scripts.add(Path(cell.file))
         self._add(entry)
@@ -61,7 +60,7 @@ class History:
         for entry, result, began in ended:
             _digest(entry, result, began)
             pictures = any("image/png" in data for data in displayed(result))
-            if result.findings or entry.show or entry.memory or pictures:
+            if result.findings or entry.options.chosen() or pictures:
                 self.results.append((entry, result))
             if size := sum(map(len, [*entry.stdout.values(), *entry.stderr.values()])):
                 self._printing.append((entry, size))
@@ -101,10 +100,9 @@ def _digest(entry: Entry, result: CellResult, began: float) -> None:
         if call.end:
             entry.wait = max(entry.wait, call.end - call.start)
     if not result.ok:
-        text = "\n".join(finding.message for finding in result.findings)
         places: list[Any] = [*result.findings, *result._marked]
         lines = {place.line for place in places if place.file == result._file}
-        entry.marked = (*lines, *map(int, re.findall(r"^  line (\d+): ", text, re.MULTILINE)))
+        entry.marked = (*lines, *(line for found in result.findings for line in found._lines))
         entry.fatal = not {*result._endings.values()} <= {"finished", "raised", "not sent"}
 
 
@@ -115,13 +113,8 @@ def _symptom(finding: Finding, result: CellResult) -> Symptom:
         linecache.checkcache(finding.file)
         lines = linecache.getlines(finding.file)
     source = lines[finding.line - 1].strip() if 0 < finding.line <= len(lines) else ""
-    error = ""
-    if finding.kind == Kind.ERROR:
-        if raised := re.match(r"Error on [^:]+: ([\w.<>]+)", finding.message):
-            error = raised[1].rpartition(".")[2]
-        elif finding.message.startswith(("Interrupted", "Stopped")):
-            error = STOPPED
-    message = re.sub(r"\nTo write a bug report: .*", "", finding.message)
+    error = STOPPED if finding._error in (INTERRUPTED, TIMED_OUT) else finding._error
+    message = finding.message.removesuffix(finding._hint)
     return Symptom(str(finding.kind), finding._op, source, error, message)
 
 

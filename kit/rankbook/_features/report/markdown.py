@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rankbook._core.text import plural, ranks_label
-from rankbook._diagnose.scene import alike
+from rankbook._core.text import alike, plural, ranks_label
 from rankbook._features.report.model import Report
 
 

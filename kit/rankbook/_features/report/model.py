@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import Script
 from rankbook._core.records import FAILURES
 
@@ -12,8 +13,6 @@ FOLDER = "rankbook_files"
 STOPPED = "stopped"
 # Seconds that a replay gives a cell which was interrupted by hand.
 PATIENCE = 30
-# The variables that every rank starts with.
-RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})
 
 
 class Symptom(NamedTuple):
@@ -55,8 +54,7 @@ class Entry:
     script: Script | None = None
     # False if it was still running when the next one was sent.
     block: bool = True
-    show: bool = False
-    memory: bool = False
+    options: CellOptions = PLAIN
     timeout: float | None = None
     stdout: dict[int, str] = field(default_factory=dict)
     stderr: dict[int, str] = field(default_factory=dict)

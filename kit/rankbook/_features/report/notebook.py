@@ -71,8 +71,7 @@ def _source(entry: Entry, size: int) -> str:
     wanted = {
         f" -t {','.join(map(str, ranks))}": ranks,
         " --noblock": not entry.block,
-        " --show": entry.show,
-        " --memory": entry.memory,
+        **{f" --{name}": True for name in entry.options.chosen()},
     }
     flags = "".join(flag for flag in wanted if wanted[flag])
     if not entry.script:

@@ -11,10 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rankbook._core.protocol import RANK_NAMES
 from rankbook._core.text import tensor_label
 from rankbook._features.report import source
 from rankbook._features.report.definitions import definition
-from rankbook._features.report.model import RANK_NAMES
 
 # Numbers and other items in one push. Text counts one item for ten characters.
 MAX_ITEMS = 20_000

@@ -5,11 +5,10 @@ import re
 from typing import Any
 
 from rankbook._core.records import CellResult, Kind
-from rankbook._features.memory.figure import memory_figure
+from rankbook._features import FEATURES
 from rankbook._features.report import source
 from rankbook._features.report.history import History, displayed
 from rankbook._features.report.model import PATIENCE, STOPPED, Entry, Symptom
-from rankbook._features.show.collective import collective_figure
 from rankbook._plot.call_grid import call_grid
 
 # Of those that the ranks displayed in one cell.
@@ -81,10 +80,10 @@ def _displays(entry: Entry, result: CellResult) -> list[dict[str, Any]]:
         for picture in list(pictures)[:MAX_PICTURES]
         if isinstance(picture, str)
     ]
-    if entry.show and any(call.after for call in result.calls):
-        bundles.append(collective_figure(result.calls)._repr_mimebundle_())
-    if result.memory and (entry.memory or any(f.kind == Kind.LEAK for f in result.findings)):
-        bundles.append(memory_figure(result)._repr_mimebundle_())
+    leaks = any(found.kind == Kind.LEAK for found in result.findings)
+    options = dataclasses.replace(entry.options, memory=entry.options.memory or leaks)
+    figures = (feature.figure(result, options) for feature in FEATURES)
+    bundles += [figure._repr_mimebundle_() for figure in figures if figure is not None]
     if not result.ok and (grid := call_grid(result)):
         bundles.append(grid)
     return bundles

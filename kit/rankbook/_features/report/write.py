@@ -2,12 +2,13 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import nbformat
 
+from rankbook._cluster.session import Session
 from rankbook._core.devices import Plan
 from rankbook._core.protocol import Settings
 from rankbook._core.text import plural
@@ -41,10 +42,7 @@ def targets(path: Path, overwrite: bool, switch: str = "overwrite=True") -> list
 
 
 def write_report(
-    history: History,
-    settings: Settings,
-    plan: Plan,
-    call: Callable[..., list[Any]],
+    session: Session,
     path: Path,
     *,
     title: str | None = None,
@@ -54,13 +52,17 @@ def write_report(
     overwrite: bool = False,
     about: Symptom | None = None,
     missing: Iterable[str] = (),
+    settings: Settings | None = None,
 ) -> str:
-    """`about` chooses the finding, and `missing` adds to what the report says that it lacks."""
+    """`about` chooses the finding, `missing` adds to what the report says that it lacks, and
+    `settings` stand in for the session's."""
+    history, plan = session.state(History), session.cluster.plan
+    settings = settings or session.settings
     paths = targets(path, overwrite)
     if not history.entries:
         raise RuntimeError("Nothing has run on these ranks since they started. Run the cell first.")
     # This also waits for --noblock cells, whose findings belong in the report.
-    places = environment.gather(call, plan, thorough=True)
+    places = environment.gather(session, thorough=True)
     folders = [*(file.parent for file in history.scripts), Path.cwd()]
     search = [*map(str, folders), *sys.path, *places[0].path]
     modules = files.included(include, search)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankbook._core.devices import SHARED_NOTE
 from rankbook._core.ops import OPS
-from rankbook._core.text import bytes_label, plural
+from rankbook._core.text import bytes_label, columns, plural
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,8 @@ class Curve:
         for row in self.rows:
             rates = f"{row.algbw / 1e9:.4f}", f"{row.busbw / 1e9:.4f}"
             lines.append((*self._arguments(row), f"{1e6 * row.time:.1f}", *rates, row.wrong))
-        widths = [max(len(str(cell)) for cell in column) for column in zip(*lines, strict=True)]
-        aligned = ["  ".join(map(str.rjust, map(str, line), widths)).rstrip() for line in lines]
-        return "\n".join([", ".join(filter(None, self._traits())), *aligned])
+        aligned = columns(lines, right=range(len(lines[0])))
+        return "\n".join([", ".join(filter(None, self._traits())), aligned])
 
 
 def labels(curves: Sequence[Curve]) -> list[str]:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core.ops import OPS, Array, Given, Op
-from rankbook._features.memory.on_rank import sampler
+from rankbook._features.memory.on_rank import free
 from rankbook._rank.compat.direct import straight_to_backend
 
 # A sample is a burst of calls that lasts about this long, so that the ranks' uneven starts and the
@@ -28,7 +28,7 @@ Burst = Callable[[int], None]
 
 
 def free_memory(namespace: dict[str, Any], device_name: str) -> int | None:
-    return sampler.free(torch.device(device_name))
+    return free(torch.device(device_name))
 
 
 def measure(

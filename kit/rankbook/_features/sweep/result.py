@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankbook._cluster.cell_view import notebook
 from rankbook._features.sweep.curves import Curve, Row, labels
+from rankbook._plot.display import notebook
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -5,16 +5,16 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from rankbook._cluster import limits
-from rankbook._cluster.cell_view import Live, notebook
 from rankbook._cluster.session import Session
 from rankbook._core.devices import BACKENDS
 from rankbook._core.ops import Op, find_op
 from rankbook._core.records import CellError
+from rankbook._core.remote import RemoteModule
 from rankbook._core.text import bytes_label, plural
 from rankbook._features.sweep.arguments import (
     ITEM_SIZES,
@@ -27,6 +27,12 @@ from rankbook._features.sweep.arguments import (
 )
 from rankbook._features.sweep.curves import Curve, Row
 from rankbook._features.sweep.result import Sweep
+from rankbook._plot.display import Live, notebook
+
+if TYPE_CHECKING:
+    from rankbook._features.sweep import on_rank
+else:
+    on_rank = RemoteModule("rankbook._features.sweep.on_rank")
 
 T = TypeVar("T")
 
@@ -35,7 +41,7 @@ _COPIES = 6
 
 
 def sweep(
-    lab: Session,
+    session: Session,
     op: str | Iterable[str],
     sizes: Sizes | None,
     dtype: object,
@@ -49,32 +55,32 @@ def sweep(
     functions = (
         [None] if using is None else [function_name(each) for each in several("using", using)]
     )
-    default = "256..16M" if lab.device == "cpu" else "256..256M"
+    default = "256..16M" if session.device == "cpu" else "256..256M"
     wanted = parse_sizes(default if sizes is None else sizes)
     warmup, repeats = positive("warmup", warmup), positive("repeats", repeats)
-    plan, machines = lab._cluster.plan, lab._settings.machines
-    ranks, devices = lab.world_size, list(plan.devices)
+    plan, machines = session.cluster.plan, session.settings.machines
+    ranks, devices = session.world_size, list(plan.devices)
     if ranks < 2:
         raise ValueError("A sweep needs at least 2 ranks, and this lab has 1. Try start(2).")
-    _check_room(lab, devices, wanted[-1])
+    _check_room(session, devices, wanted[-1])
 
     curves, points = [], []
     for each, kind, function in itertools.product(ops, dtypes, functions):
-        if not function and (refusal := BACKENDS[lab.backend].refusal(each.name, kind)):
+        if not function and (refusal := BACKENDS[session.backend].refusal(each.name, kind)):
             raise ValueError(refusal)
-        setting = ranks, limits.cores(), lab.backend, lab.device, str(label)
+        setting = ranks, limits.cores(), session.backend, session.device, str(label)
         curve = Curve(each.name, function, kind, *setting, _machines=machines, _shared=plan.shared)
         curves.append(curve)
         step = ITEM_SIZES[kind] * (ranks if each.splits or each.joins else 1)
         counts = {max(size // step, 1) for size in wanted} if each.has_data else {0}
         points += [(curve, each, count, count * step) for count in sorted(counts)]
         if function:
-            _try_watched(lab, function, kind, min(counts) * (ranks if each.splits else 1))
+            _try_watched(session, function, kind, min(counts) * (ranks if each.splits else 1))
     # Curves take turns, so that a change in the machine's load does not favour one of them.
     points.sort(key=lambda point: point[-1])
     for curve, each, count, size in _with_progress(points):
         arguments = each.name, curve.using, curve.dtype, count, warmup, repeats
-        by_rank = lab._call("sweep:measure", devices, lab._cluster.watching, *arguments)
+        by_rank = session.call(on_rank.measure, devices, session.cluster.watching, *arguments)
         curve.rows.append(_row(each, size, count, by_rank))
     return Sweep(tuple(curves))
 
@@ -87,19 +93,21 @@ def _row(op: Op, size: int, count: int, by_rank: list[tuple[list[float], int]]) 
     return Row(size, count, time, p10, p90, algbw, algbw * op.bus_factor(len(samples)), sum(wrong))
 
 
-def _try_watched(lab: Session, function: str, dtype: str, count: int) -> None:
+def _try_watched(session: Session, function: str, dtype: str, count: int) -> None:
     """The timed calls are not watched, so a function that hangs must be found out before them."""
     x = f"torch.zeros({count}, dtype=torch.{dtype}, device=device)"
-    result = lab._scratch(f"import __main__; eval({function!r}, vars(__main__))({x})")
+    result = session.scratch(f"import __main__; eval({function!r}, vars(__main__))({x})")
     if not result.ok:
         raise CellError(result)
 
 
-def _check_room(lab: Session, devices: list[str], size: int) -> None:
-    places = [(lab._cluster.placement.machine_of(rank), name) for rank, name in enumerate(devices)]
+def _check_room(session: Session, devices: list[str], size: int) -> None:
+    places = [
+        (session.cluster.placement.machine_of(rank), name) for rank, name in enumerate(devices)
+    ]
     for place, sharing in Counter(places).items():
         machine, device = place
-        (free,) = lab._call("sweep:free_memory", device, on=places.index(place))
+        (free,) = session.call(on_rank.free_memory, device, on=places.index(place))
         if free is None:
             continue
         if place == (0, "cpu"):

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+from rankbook._core.feature import CellEnd, Feature
 from rankbook._core.records import Finding, Kind, LiveTensor, MemorySample
 from rankbook._core.text import bytes_label, line_label, plural, ranks_label
+from rankbook._features.memory import Memory, Usage
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 # An upper bound on what the kit's own record of a call adds to the heap.
@@ -63,6 +65,26 @@ class _Growth(NamedTuple):
     step: float
     iterations: int
     calls_per_iteration: int
+
+
+class Leak(Feature):
+    warning = Kind.LEAK
+
+    def conclude(self, end: CellEnd) -> list[Finding]:
+        result = end.result
+        usages: dict[int, Usage] = end.records(Memory)
+        samples = {rank: usage.samples for rank, usage in usages.items() if usage.samples}
+        # A loop that was stopped halfway leaves memory in no state to judge.
+        if not samples or (end.failed and not result._out_of_memory):
+            return []
+        return find_leaks(
+            samples,
+            capacity=min((u.capacity for u in usages.values() if u.capacity), default=None),
+            largest=result._largest,
+            cell=result._file,
+            exact=all(usage.exact for usage in usages.values()),
+            device=result._device,
+        )
 
 
 def find_leaks(

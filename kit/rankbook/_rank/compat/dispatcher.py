@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.tensors import hide_from_dynamo
 
 Tensors = list[torch.Tensor]
@@ -143,9 +144,11 @@ def install(
 
     functional.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
     _libraries.extend((library, functional))
+    hide_from_dynamo(wait_tensor)
+    _watch_works(on_wait, on_known)
 
-    work_class: Any = dist.Work
 
+def _watch_works(on_wait: Callable[..., Any], on_known: Callable[[dist.Work, bool], Any]) -> None:
     def wait(self: dist.Work, timeout: Any = None) -> Any:
         if timeout is None:
             return on_wait(self, None, lambda: plain_wait(self))
@@ -163,7 +166,8 @@ def install(
             on_known(self, False)
         return completed
 
-    work_class.wait, work_class.get_future, work_class.is_completed = wait, get_future, is_completed
+    for method in (wait, get_future, is_completed):
+        patch("torch.distributed.Work", method.__name__, method)
     future_class: Any = torch._C.Future
     plain_future_wait = future_class.wait
 
@@ -171,8 +175,8 @@ def install(
         """This frame on its stack is what shows that a thread waits for a future."""
         return plain_future_wait(self)
 
-    future_class.wait = future_wait
-    hide_from_dynamo(future_wait, wait_tensor, wait, get_future, is_completed)
+    patch("torch._C.Future", "wait", future_wait)
+    hide_from_dynamo(future_wait, wait, get_future, is_completed)
 
 
 plain_wait = dist.Work.wait

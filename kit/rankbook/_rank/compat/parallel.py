@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from rankbook._rank.compat.patches import patch
+from rankbook._rank.compat.probes import supports
+
 # In FSDP2's states, contexts and parameter groups: what only an iteration under way holds.
 _UNDER_WAY = (
     *("iter_forward_root", "all_gather_state", "reduce_scatter_state", "reduce_scatter_states"),
@@ -15,6 +18,8 @@ _builtin_hooks: list[object] = []
 
 
 def watch_builtin_hooks() -> None:
+    if not supports("DDP's own hooks"):
+        return
     distributed: Any = torch.distributed
     register = distributed._register_builtin_comm_hook
 
@@ -22,7 +27,7 @@ def watch_builtin_hooks() -> None:
         _builtin_hooks.append(kind)
         register(reducer, kind)
 
-    distributed._register_builtin_comm_hook = noting
+    patch("torch.distributed", "_register_builtin_comm_hook", noting)
 
 
 def takes_python_futures() -> bool:
@@ -31,7 +36,8 @@ def takes_python_futures() -> bool:
 
 
 def reset_ddp(model: torch.nn.parallel.DistributedDataParallel) -> None:
-    model._update_process_group(model.process_group)
+    if supports("DDP repair"):
+        model._update_process_group(model.process_group)
 
 
 def has_run_backward(model: torch.nn.parallel.DistributedDataParallel) -> bool:
@@ -45,10 +51,20 @@ def averages_elsewhere(model: torch.nn.parallel.DistributedDataParallel) -> bool
     return any("localsgd" in type(state).__name__.lower() for _, state in hooks)
 
 
-def reset_fsdp() -> None:
-    """Bring every FSDP2 model back from the middle of an iteration."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return
+def reset_fsdp() -> bool:
+    """Bring every FSDP2 model back from the middle of an iteration. False if that cannot be done.
+
+    These names belong to instances, which no probe can see beforehand.
+    """
+    try:
+        if "torch.distributed.fsdp" in sys.modules:
+            _reset_fsdp()
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
+def _reset_fsdp() -> None:
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FSDPModule
 

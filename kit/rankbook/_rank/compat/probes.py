@@ -1,10 +1,9 @@
 """The private names of torch and ipykernel that each feature needs, and what goes without them."""
 
-import sys
 from functools import cache
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,14 +14,19 @@ class Need(NamedTuple):
     names: str
 
 
-_C, _C10D, _GROUP = "torch._C", "torch.distributed.distributed_c10d", "torch.distributed.ProcessGroup"
+_C, _C10D, _GROUP = (
+    "torch._C",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.ProcessGroup",
+)
 NEEDS = {
     "watch": Need(
         "The watcher is off: this torch lacks the hooks it needs. Cells run, but calls are not "
         "recorded and hangs are not diagnosed.",
         f"""{_C}._dispatch_keyset_full_after {_C}._jit_get_custom_class_schemas
         {_C}._distributed_c10d._create_work_from_future torch.utils._pytree.tree_leaves
-        torch.ops.c10d.barrier.default._handle.redispatch_boxed torch.ops.c10d.barrier.default._schema
+        torch.ops.c10d.barrier.default._handle.redispatch_boxed
+        torch.ops.c10d.barrier.default._schema
         torch.ops._c10d_functional.wait_tensor torch.Tensor._version
         torch.distributed.Work.unbox torch.distributed.Work._source_rank
         {_GROUP}.unbox {_GROUP}._get_backend {_GROUP}._device_types {_GROUP}.split_group
@@ -71,21 +75,25 @@ NEEDS = {
     ),
     "quiet control": Need("", "kernel._publish_status"),
 }
+# Where the names begin. The kernel is added once it exists.
+roots = SimpleNamespace(torch=torch)
 
 
 @cache
 def supports(feature: str) -> bool:
-    app: Any = sys.modules.get("ipykernel.kernelbase")
-    kernel = app.Kernel._instance if app else None
     try:
-        attrgetter(*NEEDS[feature].names.split())(SimpleNamespace(torch=torch, kernel=_kernel or kernel))
+        attrgetter(*NEEDS[feature].names.split())(roots)
     except AttributeError:
         return False
     return feature != "watch" or (supports("tensors") and _reduce_ops_have_names())
 
 
-def remarks() -> list[str]:
-    return [need.without for name, need in NEEDS.items() if need.without and not supports(name)]
+def remarks(skip: str) -> list[str]:
+    """One sentence for each feature that is off."""
+    missing = [name for name in NEEDS if not supports(name)]
+    if "tensors" in missing:
+        skip = "watch"
+    return [NEEDS[name].without for name in missing if name != skip and NEEDS[name].without]
 
 
 def _reduce_ops_have_names() -> bool:

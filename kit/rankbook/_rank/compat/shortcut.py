@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._rank.compat.dispatcher import Operator, Request, Tensors
+from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.tensors import hide_from_dynamo
 
 _C: Any = torch._C
@@ -64,4 +65,4 @@ def install(on_call: Callable[[Request], None]) -> None:
         return usual(group, *args, **kwargs)
 
     hide_from_dynamo(allreduce)
-    group_class.allreduce = allreduce
+    patch("torch.distributed.ProcessGroup", "allreduce", allreduce)

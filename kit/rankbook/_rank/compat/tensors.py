@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-leaves: Callable[[Any], list[Any]] = tree_leaves
+from rankbook._rank.compat.probes import supports
+
+
+def leaves(tree: Any) -> list[Any]:
+    return list(torch.utils._pytree.tree_leaves(tree))
 
 
 @contextlib.contextmanager
@@ -20,7 +22,9 @@ def unobserved() -> Iterator[None]:
 
 def plain_functions() -> contextlib.AbstractContextManager[Any]:
     """Inside, tensor subclasses' `__torch_function__` is not called."""
-    return torch._C.DisableTorchFunctionSubclass()
+    return (
+        torch._C.DisableTorchFunctionSubclass() if supports("tensors") else contextlib.nullcontext()
+    )
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -47,7 +51,7 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
 
 def backward_pass() -> int:
     """A number that is the same all through one backward pass."""
-    return int(torch._C._current_graph_task_id())
+    return int(torch._C._current_graph_task_id()) if supports("backward passes") else -1
 
 
 def uses(tensors: Sequence[Any]) -> int:
@@ -61,37 +65,9 @@ def await_release(tensors: Sequence[torch.Tensor], before: int) -> None:
         time.sleep(1e-4)
 
 
-class ResultMode(TorchDispatchMode):
-    """Shows `observe` the result of every operator."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, observe: Callable[[Any], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.observe = observe
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first use imports dynamo, which takes seconds.
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # Otherwise torch.compile silently runs eagerly from then on.
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            # Let a DTensor or the like unwrap itself; the plain operators come back here.
-            return NotImplemented
-        result = func(*args, **(kwargs or {}))
-        self.observe(result)
-        return result
-
-
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
     """Keep torch.compile from tracing these functions and whatever they call."""
-    with contextlib.suppress(AttributeError):
+    if supports("compile"):
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         for function in functions:

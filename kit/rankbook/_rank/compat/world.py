@@ -8,15 +8,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from rankbook._core.protocol import Group
+from rankbook._rank.compat.patches import patch, patched
 
 _c10d: Any = dist.distributed_c10d
+_C10D, _GROUP = "torch.distributed.distributed_c10d", "torch.distributed.ProcessGroup"
 _BY_GROUP = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
 _PAST_THE_DISPATCHER = (
     *("_start_coalescing", "_end_coalescing", "_get_backend", "split_group", "shutdown", "abort"),
@@ -89,8 +91,9 @@ def on_creation(
         rank = int(os.environ["RANK"]) if rank < 0 else rank
         yield store(), rank, int(os.environ["WORLD_SIZE"]) if size < 0 else size
 
-    _c10d._new_process_group_helper, _c10d.rendezvous = helper, rendezvous
-    group_class.split_group = split_group
+    patch(_C10D, "_new_process_group_helper", helper)
+    patch(_C10D, "rendezvous", rendezvous)
+    patch(_GROUP, "split_group", split_group)
 
 
 def _list_members(handle: dist.ProcessGroup, group: Group) -> None:
@@ -106,12 +109,15 @@ def on_coalescing(start: Callable[..., None], end: Callable[..., Any]) -> None:
     and torch's own end."""
     group_class: Any = dist.ProcessGroup
     plain_start, plain_end = group_class._start_coalescing, group_class._end_coalescing
-    group_class._start_coalescing = lambda group, device: start(
-        group, device, lambda: plain_start(group, device)
-    )
-    group_class._end_coalescing = lambda group, device: end(
-        group, lambda: plain_start(group, device), lambda: plain_end(group, device)
-    )
+
+    def starting(group: Any, device: Any) -> None:
+        start(group, device, partial(plain_start, group, device))
+
+    def ending(group: Any, device: Any) -> Any:
+        return end(group, partial(plain_start, group, device), partial(plain_end, group, device))
+
+    patch(_GROUP, "_start_coalescing", starting)
+    patch(_GROUP, "_end_coalescing", ending)
 
 
 def first_call(group: dist.ProcessGroup, tensor: torch.Tensor) -> Any:
@@ -128,7 +134,7 @@ def forward_methods(actual: Callable[[dist.ProcessGroup], dist.ProcessGroup]) ->
 
     for name in _PAST_THE_DISPATCHER:
         if method := getattr(dist.ProcessGroup, name, None):
-            setattr(dist.ProcessGroup, name, forwarded(method))
+            patch(_GROUP, name, forwarded(method))
 
 
 def forget_all() -> None:
@@ -142,7 +148,7 @@ def forget_all() -> None:
 
 def new_group(group: Group) -> Any:
     """`dist.new_group`, under the name that the group had."""
-    with mock.patch.object(_c10d, "_process_group_name", return_value=group.name):
+    with patched(_C10D, "_process_group_name", lambda *_, **__: group.name):
         return _c10d.new_group(
             list(group.members),
             None if group.timeout is None else timedelta(seconds=group.timeout),

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from rankbook._core.protocol import Prompt
+from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch.pending_call import Stopped
 
 
@@ -22,7 +23,8 @@ class Console:
         self.asked = 0
         self.screen = io.StringIO()
         self.lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        sys.breakpointhook = pdb.set_trace = self.breakpoint
+        patch("sys", "breakpointhook", self.breakpoint)
+        patch("pdb", "set_trace", self.breakpoint)
 
     def answer(self, line: str) -> None:
         self.prompt = None

@@ -5,8 +5,9 @@ import traceback
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
+from rankbook._core.feature import Observer
 from rankbook._rank import stacks
-from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.watch.pending_call import PendingCall
 
 _ABSENT = object()
 

@@ -11,7 +11,6 @@ import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch.distributed as dist
 import torch.multiprocessing
@@ -19,6 +18,7 @@ import torch.multiprocessing
 from rankbook._core.protocol import Cell, Script
 from rankbook._rank import stacks
 from rankbook._rank.compat import world
+from rankbook._rank.compat.patches import patch, patched
 
 _RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 _init, _destroy = dist.init_process_group, dist.destroy_process_group
@@ -57,8 +57,9 @@ class _Run:
     def surroundings(self, module: types.ModuleType) -> Iterator[None]:
         global _run  # noqa: PLW0603
         # Never put back: modules that the script imports keep these, and work without a script.
-        for owner in (dist, dist.distributed_c10d):
-            vars(owner).update(init_process_group=_adopt, destroy_process_group=_release)
+        for owner in ("torch.distributed", "torch.distributed.distributed_c10d"):
+            patch(owner, "init_process_group", _adopt)
+            patch(owner, "destroy_process_group", _release)
         process: Any = multiprocessing.process.BaseProcess
         start = process.start
 
@@ -73,8 +74,8 @@ class _Run:
         _run = self
         try:
             with (
-                mock.patch.object(sys, "argv", list(self.script.argv)),
-                mock.patch.object(process, "start", guarded_start),
+                patched("sys", "argv", list(self.script.argv)),
+                patched("multiprocessing.process.BaseProcess", "start", guarded_start),
             ):
                 yield
         finally:

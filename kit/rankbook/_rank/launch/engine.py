@@ -22,21 +22,17 @@ from traitlets.config import Config
 
 from rankbook._core import wire
 from rankbook._core.devices import DEVICE_TYPES
-from rankbook._core.protocol import REPLY, REQUEST
-from rankbook._rank import (
-    cell,  # noqa: F401  Loaded before the fork.
-    jobs,  # noqa: F401  Loaded before the fork.
-    values,  # noqa: F401  Loaded before the fork.
-)
+from rankbook._core.protocol import REPLY, REQUEST, RankSpec
 from rankbook._rank.agent import Agent
-from rankbook._rank.launch import startup  # noqa: F401  Loaded before the fork.
+from rankbook._rank.compat.patches import patch
+from rankbook._rank.launch import startup
 from rankbook._rank.output import Capture
 
 
 class _Engine(IPEngine):  # type: ignore[misc]
     """Requests come by the control channel, whose thread answers while the main one is blocked."""
 
-    spec: dict[str, Any]
+    spec: RankSpec
     capture: Capture
     alarm: startup.Alarm
 
@@ -57,11 +53,6 @@ class _Engine(IPEngine):  # type: ignore[misc]
         """Called once the kernel exists, before it takes its first message."""
         kernel = self.kernel
         self.capture.attach(kernel)
-        hook = kernel.shell.displayhook
-        if not hasattr(hook, "semicolon_at_end_of_expression"):  # IPython 7
-            hook.semicolon_at_end_of_expression = lambda code: code.rstrip().endswith(";")
-        ports = [*self.connection_info.values(), *self.connection_info["broadcast"]]
-        self.spec["controller_ports"] = [port for port in ports if isinstance(port, int)]
         rank = Agent(self.spec, kernel.shell, self.capture, self.loop)
 
         def handle(stream: Any, ident: Any, message: dict[str, Any]) -> None:
@@ -80,17 +71,9 @@ class _Engine(IPEngine):  # type: ignore[misc]
                 send(wire.frames(getattr(rank, name)(*args)))
 
         kernel.control_handlers[REQUEST] = handle
-        publish = kernel._publish_status
-
-        def publish_status(status: str, channel: str, parent: Any = None) -> None:
-            # Nobody listens, and two more messages a request would double the cost of a cell.
-            if channel != "control":
-                publish(status, channel, parent)
-
-        kernel._publish_status = publish_status
 
 
-def serve(spec: dict[str, Any]) -> None:
+def serve(spec: RankSpec) -> None:
     files = Path(spec["folder"], spec["name"])
     capture = Capture(files)
     _leave_last_words(files.with_suffix(".stack"))
@@ -144,8 +127,8 @@ def _leave_last_words(path: Path) -> None:
         return wrapper
 
     # No handler sees these two ways out.
-    os._exit = announced(os._exit, lambda *_: True)
-    os.kill = announced(os.kill, lambda target, sent: target == pid and sent == signal.SIGKILL)
+    patch("os", "_exit", announced(os._exit, lambda *_: True))
+    patch("os", "kill", announced(os.kill, lambda to, sent: to == pid and sent == signal.SIGKILL))
     _Engine.init_signal = lambda _: faulthandler.register(signal.SIGTERM, descriptor, chain=True)
     # A DataLoader worker that crashes must not write here.
     os.register_at_fork(after_in_child=faulthandler.disable)

@@ -18,13 +18,18 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rankbook._core.protocol import ServerSpec
+from rankbook._core.remote import Remote, RemoteModule
+from rankbook._core.wire import JsonLines
 from rankbook._rank.launch import startup
 
-Spec = dict[str, Any]
+Command = dict[str, Any]
+_services = RemoteModule("rankbook._rank.launch.services")
+_engine = RemoteModule("rankbook._rank.launch.engine")
 
 
 class ForkServer:
-    def __init__(self, settings: Spec) -> None:
+    def __init__(self, settings: ServerSpec) -> None:
         self.settings = settings
         self.children: dict[int, str] = {}
         # Kept so that subprocess does not reap them before `reap` does.
@@ -43,7 +48,7 @@ class ForkServer:
         signal.signal(signal.SIGALRM, lambda *_: self.end_if_orphaned())
         signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
         self.warm_up()
-        pending = b""
+        lines = JsonLines()
         while True:
             self.reap()
             ready, _, _ = select.select([0, self.wake], [], [])
@@ -52,9 +57,8 @@ class ForkServer:
             if 0 in ready:
                 if not (data := os.read(0, 1 << 16)):
                     return
-                *lines, pending = (pending + data).split(b"\n")
-                for line in lines:
-                    self.obey(json.loads(line))
+                for command in lines.feed(data):
+                    self.obey(command)
 
     def warm_up(self) -> None:
         gc.disable()
@@ -63,8 +67,11 @@ class ForkServer:
         self.load("ipyparallel.controller.app")
         # A machine that has joined a lab runs only ranks.
         if self.settings["address"]:
-            self.launch("controller", "services:controller", {})
-        self.load("rankbook._rank.launch.engine")
+            self.launch("controller", _services.controller, {})
+        for module in ("launch.engine", "cell", "jobs", "values"):
+            self.load(f"rankbook._rank.{module}")
+        for module in self.settings["modules"]:
+            self.load(module)
         # Every kernel imports these as it starts.
         for module in ("ipykernel.debugger", "IPython.core.completerlib", "IPython.core.oinspect"):
             self.load(module)
@@ -74,23 +81,23 @@ class ForkServer:
         # Frozen objects are never scanned, so their pages stay shared with the ranks.
         gc.freeze()
         if self.settings["address"]:
-            self.launch("store", "services:store", {})
-        self.launch("probe", "services:probe", {})
+            self.launch("store", _services.store, {})
+        self.launch("probe", _services.probe, {})
 
     def load(self, module: str) -> None:
         if self.settings["fork"]:
             importlib.import_module(module)
 
-    def obey(self, command: Spec) -> None:
+    def obey(self, command: Command) -> None:
         if "kill" in command:
             for pid, name in self.children.items():
                 if name == command["kill"]:
                     os.kill(pid, signal.SIGKILL)
         else:
-            self.launch(command["name"], "engine:serve", command)
+            self.launch(command["name"], _engine.serve, command)
 
-    def launch(self, name: str, function: str, spec: Spec) -> None:
-        spec = self.settings | spec | {"function": function}
+    def launch(self, name: str, function: Remote, own: Command) -> None:
+        spec: Any = {**self.settings, **own, "function": [function.module, function.name]}
         if not self.settings["fork"]:
             process = subprocess.Popen(
                 [sys.executable, *sys.orig_argv[1:]],
@@ -138,12 +145,11 @@ class ForkServer:
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _become(spec: Spec) -> NoReturn:
+def _become(spec: Any) -> NoReturn:
     try:
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), 0)
-        module, function = spec["function"].split(":")
-        getattr(importlib.import_module(f"rankbook._rank.{module}"), function)(spec)
+        Remote(*spec["function"])(spec)
     except BaseException as error:
         startup.give_up(error, spec)
     os._exit(0)

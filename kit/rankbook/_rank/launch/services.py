@@ -9,11 +9,12 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from rankbook._core.devices import BACKENDS, DEVICE_TYPES
+from rankbook._core.devices import BACKENDS, DEVICE_TYPES, Machine
+from rankbook._core.protocol import ServerSpec
 from rankbook._rank.launch import startup
 
 
-def controller(spec: dict[str, Any]) -> None:
+def controller(spec: ServerSpec) -> None:
     from ipyparallel.controller.app import IPController
 
     # Its queues are threads, and without one of them the ranks would just be silent.
@@ -46,12 +47,13 @@ def controller(spec: dict[str, Any]) -> None:
     app.start()
 
 
-def store(spec: dict[str, Any]) -> None:
+def store(spec: ServerSpec) -> None:
     """Host torch's store outside the ranks, so that it outlives any of them."""
     import torch.distributed as dist
 
     # Left to bind for itself, TCPStore listens on every interface. A bound socket also ends the
     # race for a free port.
+    assert spec["address"]
     listener = socket.create_server((spec["address"], 0))
     port = listener.getsockname()[1]
     descriptor = listener.detach()
@@ -63,8 +65,12 @@ def store(spec: dict[str, Any]) -> None:
         signal.pause()
 
 
-def probe(spec: dict[str, Any]) -> None:
-    """Count devices in a process of its own: asking spoils later forks."""
+def probe(spec: ServerSpec) -> None:
+    _publish(spec, "probe", look_at_machine())
+
+
+def look_at_machine() -> Machine:
+    """Count devices, in a process of its own: asking spoils later forks."""
     import torch
     import torch.distributed as dist
 
@@ -79,10 +85,10 @@ def probe(spec: dict[str, Any]) -> None:
         module = torch.get_device_module(device.name)
         accelerators[device.name] = module.device_count() if module.is_available() else 0
     backends = [name for name in BACKENDS if dist.is_backend_available(name)]
-    _publish(spec, "probe", [accelerators, backends])
+    return Machine(accelerators, backends)
 
 
-def _publish(spec: dict[str, Any], name: str, value: Any) -> None:
+def _publish(spec: ServerSpec, name: str, value: Any) -> None:
     draft = Path(spec["folder"], f"{name}.draft")
     draft.touch(0o600)
     draft.write_text(json.dumps(value))

@@ -10,10 +10,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from rankbook._core.protocol import ServerSpec
 
 
-def explain(error: BaseException | None, spec: dict[str, Any]) -> None:
+def explain(error: BaseException | None, spec: ServerSpec) -> None:
     text = "".join(traceback.format_exception(error))
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
         text += "If the name is right, install the module's package, which is probably:\n"
@@ -21,7 +23,7 @@ def explain(error: BaseException | None, spec: dict[str, Any]) -> None:
     os.write(2, text.encode(errors="replace"))
 
 
-def give_up(error: BaseException | None, spec: dict[str, Any]) -> NoReturn:
+def give_up(error: BaseException | None, spec: ServerSpec) -> NoReturn:
     try:
         explain(error, spec)
     finally:
@@ -37,7 +39,7 @@ def advising(advice: str) -> Iterator[None]:
         raise
 
 
-def preload(spec: dict[str, Any]) -> None:
+def preload(spec: ServerSpec) -> None:
     sys.path[:] = spec["path"]
     for module in spec["preload"]:
         with advising(f"{module!r} could not be preloaded. Mend it, or leave it out of preload=."):
@@ -48,7 +50,7 @@ def preload(spec: dict[str, Any]) -> None:
 class Alarm(logging.Handler):
     """Until it is disarmed, an exception that is only logged, or ends only a thread, is fatal."""
 
-    def __init__(self, spec: dict[str, Any], *loggers: logging.Logger) -> None:
+    def __init__(self, spec: ServerSpec, *loggers: logging.Logger) -> None:
         super().__init__(logging.ERROR)
         self.spec, self.loggers, self.usual = spec, list(loggers), threading.excepthook
         threading.excepthook = self.thread_failed

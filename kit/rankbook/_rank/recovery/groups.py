@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core.devices import BACKENDS, Backend
-from rankbook._core.protocol import Group
+from rankbook._core.protocol import Group, RankSpec
 from rankbook._core.records import Channel
 from rankbook._rank.compat import dispatcher, tensors, world
 from rankbook._rank.recovery import sockets
@@ -59,7 +59,7 @@ def _backend(config: str, device: str) -> Backend | None:
 
 
 class Groups:
-    def __init__(self, spec: dict[str, Any]) -> None:
+    def __init__(self, spec: RankSpec) -> None:
         self.spec = spec
         self.store = self.connect_store()
         self.known: dict[dist.ProcessGroup, Known] = {}
@@ -67,8 +67,9 @@ class Groups:
         self.abandoned: list[Known] = []
         self.epoch = self.inits = 0
         self.rebuilding = False
+        ports = [*spec["connection"].values(), *spec["connection"]["broadcast"]]
         # ZeroMQ may have opened a connection to the controller while a group was being made.
-        self.spare_ports = {spec["store"][1], *spec["controller_ports"]}
+        self.spare_ports = {spec["store"][1], *(port for port in ports if isinstance(port, int))}
 
     def connect_store(self) -> dist.Store:
         return dist.TCPStore(*self.spec["store"])

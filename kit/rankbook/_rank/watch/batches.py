@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._rank.compat import world
+from rankbook._rank.compat.patches import patch
 from rankbook._rank.recovery.groups import Known
 from rankbook._rank.watch.queued_calls import Deferred
 
@@ -49,7 +50,7 @@ def watch_backend(watcher: "Watcher", known: Known) -> None:
         for name in row.called_directly if row else ():
             plain = getattr(type(backend), name, None)
             if plain and plain.__module__ != __name__:
-                setattr(type(backend), name, _rerouted(watcher, name, plain))
+                patch("backend", name, _rerouted(watcher, name, plain), type(backend))
 
 
 def _rerouted(watcher: "Watcher", name: str, plain: Callable[..., Any]) -> Callable[..., Any]:

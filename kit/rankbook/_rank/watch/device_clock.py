@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from rankbook._core.devices import DEVICE_TYPES
+from rankbook._core.feature import Observer
 from rankbook._core.records import Call
 from rankbook._rank import clock
-from rankbook._rank.watch.pending_call import MAX_CALLS, Observer, PendingCall
+from rankbook._rank.compat.patches import patch
+from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 
 # Seconds that a cell's end waits for the kit's own small copies.
 _PATIENCE = 2.0
@@ -48,7 +50,8 @@ class DeviceClock(Observer):
             finally:
                 self.captures = max(self.captures - 1, 0)
 
-        graph.capture_begin, graph.capture_end = capture_begin, capture_end
+        patch("graph", "capture_begin", capture_begin, graph)
+        patch("graph", "capture_end", capture_end, graph)
 
     @contextlib.contextmanager
     def outside_capture(self) -> Iterator[bool]:

@@ -1,9 +1,11 @@
 """Hands calls to a backend that runs them on the host's own threads, which is gloo."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from rankbook._core.records import Call, Slot
@@ -37,8 +39,11 @@ class HostCalls:
         if work is None or pending.blocking:
             if work is not None:
                 known.busy[work] = None
-                watcher.block(pending, None, self.waits.for_collective, work)
-                del known.busy[work]
+                if dispatcher.future_of(work):
+                    watcher.block(pending, None, self.waits.for_collective, work)
+                    del known.busy[work]
+                else:
+                    self._wait_aside(pending, work, known)
                 request.over = True
                 if held:
                     del work
@@ -46,7 +51,10 @@ class HostCalls:
                     tensors.await_release(held, uses)
             watcher.end(pending)
             watcher.tell("released", pending)
-        elif call.op in ("send", "recv") or not (future := dispatcher.future_of(work)):
+        elif call.op in ("send", "recv"):
+            watcher.pending_calls.add(work, pending)
+        elif not (future := dispatcher.future_of(work)):
+            known.busy[work], pending.notes["group"] = None, known
             watcher.pending_calls.add(work, pending)
         else:
             known.busy[work] = None
@@ -55,6 +63,24 @@ class HostCalls:
                 work = request.substitute(self.future(pending))
             watcher.pending_calls.add(work, pending)
             dispatcher.when_done(future, partial(self._on_done, pending, known))
+
+    def _wait_aside(self, pending: PendingCall, work: dist.Work, known: Known) -> Any:
+        """gloo's reduce_scatter ignores a timeout, and copies its result on the waiting thread."""
+        inference, on_device = torch.is_inference_mode_enabled(), pending.on_device
+        stream = torch.accelerator.current_stream(pending.call.device) if on_device else None
+
+        def wait() -> Any:
+            try:
+                with (
+                    stream or contextlib.nullcontext(),
+                    torch.inference_mode(inference),
+                    torch.no_grad(),
+                ):
+                    return dispatcher.plain_wait(work)
+            finally:
+                known.busy.pop(work, None)
+
+        return self.watcher.block(pending, None, self.waits.on_spare_thread, wait)
 
     def future(self, pending: PendingCall) -> Any:
         devices = {tensor.device for tensor in pending.outputs if not tensor.is_cpu}
@@ -86,6 +112,8 @@ class HostCalls:
         watcher, call = self.watcher, pending.call
         if work := pending.transport_work:
             return watcher.block(pending, timeout, self.waits.for_collective, work, timeout)
+        if pending.work and (known := pending.notes.get("group")):
+            return self._wait_aside(pending, pending.work, known)
         if call.op not in ("send", "recv"):
             return wait()  # It has ended this very moment.
         result = watcher.block(pending, timeout, self.waits.on_spare_thread, wait)

@@ -51,8 +51,7 @@ class Meetings:
 
     def attend(self, call: Call, step: int) -> bool:
         """Come (1), look (0) or leave (-1). Returns whether all have come."""
-        parties = 2 if call.peer is not None else len(call._awaits or call.members)
-        return self.watcher.guard.tally(call, parties, step)
+        return self.watcher.guard.tally(call, len(call._parties), step)
 
     @contextlib.contextmanager
     def making(self, group: Group, local: bool, parent: Group | None) -> Iterator[None]:

@@ -14,7 +14,6 @@ from rankbook._rank.compat import tensors
 from rankbook._rank.compat.dispatcher import Tensors
 
 MAX_CALLS = 10_000
-STAGES = ("starting", "refused", "issued", "ended", "released")
 
 
 class Stopped(KeyboardInterrupt):
@@ -106,22 +105,3 @@ class PendingCalls:
         """Whether only the flights, this table and getrefcount's argument hold the work."""
         ours = len(self.of(pending.work)) + 2 + (pending.transport_work is pending.work)
         return sys.getrefcount(pending.work) <= ours
-
-
-class Observer:
-    """Told of each stage of a call, possibly on a backend's thread."""
-
-    def starting(self, pending: PendingCall) -> None:
-        """The peers are about to be consulted; the inputs are untouched."""
-
-    def refused(self, pending: PendingCall) -> None:
-        """The transport did not take the call."""
-
-    def issued(self, pending: PendingCall) -> None:
-        """The transport has the call."""
-
-    def ended(self, pending: PendingCall) -> None:
-        """The outputs hold the result, or will for whatever the current stream runs next."""
-
-    def released(self, pending: PendingCall) -> None:
-        """The program has waited for the call."""

@@ -106,7 +106,7 @@ class QueuedCalls:
                 self._check_arguments(pending)
                 awaited.append(pending)
             elif pending.backend.recovery == "restart":
-                if pending.blocking or pending.awaited or "DDP" in pending.call._via:
+                if pending.blocking or pending.awaited or pending.call._via.library == "DDP":
                     awaited.append(pending)
                 else:
                     meetings.attend(pending.call, 1)

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rankbook._core.feature import Observer
 from rankbook._core.records import Call
 from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.recovery.waits import Waits
 from rankbook._rank.watch.device_clock import DeviceClock
-from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.watch.pending_call import PendingCall
 
 
 @dataclass(slots=True, eq=False)

@@ -143,7 +143,7 @@ def partial_names(watcher: Watcher, queued: list[Entry], namespace: dict[str, ob
         pending for pending in pending_calls if not (pending.call.end or pending.call._queued)
     ]
     calls = [pending.call for pending in pending_calls] + [entry.call for entry in queued]
-    names = ["the gradients"] * any("backward" in call._via for call in calls)
+    names = ["the gradients"] * any(call._via.backward for call in calls)
     with stacks.main_thread() as main:
         for frame, _ in traceback.walk_stack(main) if main and calls else ():
             if stacks.owner(frame.f_code.co_filename) == "user":

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core.devices import Backend
+from rankbook._core.feature import STAGES, Observer
 from rankbook._core.protocol import Group
 from rankbook._core.records import BATCHED, Call, Channel, Slot
 from rankbook._rank import clock, errors, stacks
-from rankbook._rank.compat import dispatcher, shortcut, supports, tensors
+from rankbook._rank.compat import dispatcher, shortcut, tensors
 from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.compat.probes import supports
 from rankbook._rank.recovery.groups import Groups, Known
 from rankbook._rank.recovery.waits import Waits
 from rankbook._rank.watch import batches
@@ -24,14 +26,7 @@ from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.guard import Guard
 from rankbook._rank.watch.host_calls import HostCalls
 from rankbook._rank.watch.meeting import Meetings
-from rankbook._rank.watch.pending_call import (
-    MAX_CALLS,
-    STAGES,
-    Observer,
-    PendingCall,
-    PendingCalls,
-    Stopped,
-)
+from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall, PendingCalls, Stopped
 from rankbook._rank.watch.queued_calls import QueuedCalls
 
 Result = TypeVar("Result")

@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core import wire
+from rankbook._core.protocol import RANK_NAMES
 from rankbook._features.exercises.on_rank.compare import compare, describe, show_arguments
 from rankbook._features.exercises.on_rank.course import EXERCISES, Exercise, Limit
-
-_OF_THE_RANK = ("torch", "dist", "rank", "world_size", "local_rank", "device")
 
 
 @dataclass
@@ -39,7 +38,7 @@ def prepare(
     namespace: dict[str, Any], which: str | wire.Packed, answer: str | wire.Packed
 ) -> list[dict[str, Any]]:
     """Each argument is a name or a pickle. Returns each try's input, as text, and its rules."""
-    names = {key: namespace[key] for key in _OF_THE_RANK if key in namespace}
+    names = {key: namespace[key] for key in RANK_NAMES if key in namespace}
     exercise = EXERCISES[which] if isinstance(which, str) else Exercise(**wire.loads(which, names))
     function = namespace[answer] if isinstance(answer, str) else wire.loads(answer, names)
     rank, plans = dist.get_rank(), []

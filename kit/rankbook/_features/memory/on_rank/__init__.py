@@ -1,18 +1,26 @@
 """Samples a rank's memory while a cell runs."""
 
+import contextlib
 import ctypes
+import functools
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 import torch
 
-from rankbook._core.records import MemorySample
+from rankbook._core.feature import Observer
+from rankbook._core.protocol import Cell, Raised
+from rankbook._core.records import Kind, LiveTensor, MemorySample
+from rankbook._features.memory import Usage
 from rankbook._features.memory.on_rank.tracker import Tracker
-from rankbook._rank import clock
+from rankbook._rank import clock, stacks
+from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
-from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.compat.probes import supports
+from rankbook._rank.watch.pending_call import PendingCall
 
 MAX_SAMPLES = 2000
 # The share of a plain cell's time that sampling may take, after the first few milliseconds.
@@ -37,8 +45,19 @@ def _count_parameter(*_: Any) -> None:
     _parameters[0] += 1
 
 
-def count_parameters() -> None:
+@functools.cache
+def _count_parameters() -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(_count_parameter)
+
+
+def sampler_for(agent: Agent, cell: Cell) -> "Sampler":
+    tracker = Tracker(agent.device) if cell.options.memory and supports("memory") else None
+    agent.watcher.prompt_release = tracker is not None
+    sampler = Sampler(agent.device, tracker)
+    sampler.wanted = cell.options.memory or any(f.warning == Kind.LEAK for f in agent.features)
+    if agent.watching:
+        _count_parameters()
+    return sampler
 
 
 def current() -> MemorySample:
@@ -75,7 +94,8 @@ class Sampler(Observer):
         self.samples: list[MemorySample] = []
         self.visits: Counter[tuple[str, int, str, bool]] = Counter()
         self.seq = self.peak = self.ticks = 0
-        self.stride = 1
+        self.stride, self.wanted = 1, True
+        self.largest: list[LiveTensor] = []
         # While a plain cell's memory stands still, fewer samples do.
         self.flat = False
         self.parameters, self.backward = _parameters[0], -1
@@ -92,7 +112,7 @@ class Sampler(Observer):
                 for kind in ("allocated", "reserved")
                 for when in ("current", "peak")
             ]
-            return MemorySample(now, *figures, free=self.free() if self.tracker else None)  # type: ignore[misc]
+            return MemorySample(now, *figures, free=free(self.device) if self.tracker else None)  # type: ignore[misc]
         if self.tracker and self.process:
             resident = self.process.memory_info().rss
             self.peak = max(self.peak, resident)
@@ -102,10 +122,34 @@ class Sampler(Observer):
         self.peak = max(self.peak, used)
         return MemorySample(now, used, self.peak, 0, 0)
 
-    def free(self) -> int | None:
-        return free(self.device)
+    @contextlib.contextmanager
+    def around(self) -> Iterator[None]:
+        with self.tracker.tracking() if self.tracker else contextlib.nullcontext():
+            if self.tracker:
+                self.take()
+            yield
+
+    def progress(self) -> list[MemorySample]:
+        samples = self.samples if self.tracker else []
+        return samples and [*samples[: -1 : len(samples) // 100 + 1], samples[-1]]
+
+    def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
+        tracker, full = self.tracker, bool(raised and raised.out_of_memory)
+        if tracker or self.samples or full:
+            self.take()
+        if full and tracker is None:
+            tracker = Tracker(self.device)
+            tracker.find_live()
+        self.largest = tracker.largest(names) if tracker else []
+
+    def record(self, raised: Raised | None, readable: bool) -> Usage:
+        # Too few samples show no growth, and asking costs more than a small cell does.
+        capacity = free(self.device) if len(self.samples) > 4 else None
+        return Usage(self.samples, self.exact, capacity, self.largest)
 
     def starting(self, pending: PendingCall) -> None:
+        if not self.wanted:
+            return
         call = pending.call
         self.seq += 1
         loops = self._marks_iteration(pending)
@@ -129,15 +173,18 @@ class Sampler(Observer):
         call = pending.call
         if building or call.op in ("send", "recv"):
             return False
-        if "backward" not in call._via:
-            return not call._via or "_object" in call._via
+        if not call._via.backward:
+            return not call._via or bool(call._via.function)
         earlier, self.backward = self.backward, tensors.backward_pass()
         return earlier != self.backward
 
-    def tick(self, file: str, line: int) -> None:
+    def tick(self) -> None:
         self.ticks += 1
-        if self.ticks % self.stride == 0:
-            self.take(file, line)._visit = self.ticks + 1
+        if self.tracker and self.ticks % self.stride == 0:
+            with stacks.main_thread() as main:
+                place = stacks.place(main)
+            del main
+            self.take(*place)._visit = self.ticks + 1
 
     def take(self, file: str = "", line: int = 0) -> MemorySample:
         if len(self.samples) >= MAX_SAMPLES:

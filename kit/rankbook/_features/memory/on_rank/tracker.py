@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -16,6 +15,7 @@ from rankbook._core.records import LiveTensor
 from rankbook._core.text import tensor_label
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.compat.patches import patched
 from rankbook._rank.snapshots import dtype_name
 
 
@@ -44,6 +44,8 @@ class Tracker:
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
+        from rankbook._rank.compat.modes import ResultMode
+
         resize = torch.UntypedStorage.resize_
 
         def resized(storage: torch.UntypedStorage, size: int) -> Any:
@@ -54,9 +56,9 @@ class Tracker:
             return result
 
         self.find_live()
-        with mock.patch.object(torch.UntypedStorage, "resize_", resized):
+        with patched("torch.UntypedStorage", "resize_", resized):
             try:
-                with tensors.ResultMode(self._observe):
+                with ResultMode(self._observe):
                     yield
             finally:
                 self.blocks = {}

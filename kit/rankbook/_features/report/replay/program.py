@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 from rankbook._cluster import arguments
 from rankbook._core.flags import parse
+from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.terminal import CannotRunError
 from rankbook._features.report import record, source
 from rankbook._features.report.model import FOLDER, PATIENCE, STOPPED
@@ -40,8 +41,7 @@ class Step:
     script: str = ""
     ranks: tuple[int, ...] | None = None
     block: bool = True
-    show: bool = False
-    memory: bool = False
+    options: CellOptions = PLAIN
     timeout: float | None = None
 
 
@@ -150,8 +150,7 @@ def _magic(program: Program, magic: str, line: str, body: str) -> Step:
         script=script,
         ranks=_ranks(program, flags.targets),
         block=flags.block,
-        show=flags.show,
-        memory=flags.memory,
+        options=flags.options,
         timeout=PATIENCE if stopped else None,
     )
 

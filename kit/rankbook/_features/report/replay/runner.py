@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankbook._cluster.arguments import settings
 from rankbook._cluster.cluster import ClusterError
 from rankbook._cluster.scripts import script_cell
+from rankbook._cluster.session import Session, new_cell
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.protocol import Cell
+from rankbook._core.records import INTERRUPTED
 from rankbook._core.terminal import CannotRunError
-from rankbook._features.report.history import printed
+from rankbook._features import FEATURES
+from rankbook._features.report.history import History, printed
 from rankbook._features.report.model import FOLDER, STOPPED, Symptom
 from rankbook._features.report.replay.program import Program, Step
 from rankbook._features.report.scrub import Scrubber
-from rankbook._lab import Lab, new_cell
 
 
 class Run(NamedTuple):
@@ -36,7 +39,7 @@ class Runner:
         # Whether files beside the report are within reach.
         self.linking = True
         # The ranks of the last run, and the arguments that started them.
-        self.lab: Lab | None = None
+        self.session: Session | None = None
         self._start: dict[str, Any] = {}
 
     def run(
@@ -48,41 +51,49 @@ class Runner:
     ) -> Run:
         """Ends early at a finding that is `enough`."""
         self._prepare_folder(steps)
-        lab = self._fresh_lab(start)
+        session = self._fresh_lab(start)
         began = time.monotonic()
         symptoms: list[Symptom] = []
         timed_out = False
-        for task, limit in self._send_all(lab, steps):
+        for task, limit in self._send_all(session, steps):
             left = began + timeout - time.monotonic()
-            lab._supervisor.wait(task, min(limit or left, left), lambda *_: None)
-            if any(found.message.startswith("Interrupted") for found in task.result.findings):
+            session.supervisor.wait(task, min(limit or left, left), lambda *_: None)
+            if any(found._error == INTERRUPTED for found in task.result.findings):
                 raise KeyboardInterrupt
-            lab._history.settle()
-            symptoms = [found for entry in lab._history.entries for found in entry.symptoms]
+            session.state(History).settle()
+            symptoms = [
+                found for entry in session.state(History).entries for found in entry.symptoms
+            ]
             if timed_out := time.monotonic() > began + timeout:
                 symptoms = [found for found in symptoms if found.error != STOPPED]
             if timed_out or any(map(enough, symptoms)):
                 break
         # The report's side has been scrubbed.
         scrub = Scrubber([step.code for step in steps], start.get("env") or {})
-        output = scrub(printed(lab._history.entries))
+        output = scrub(printed(session.state(History).entries))
         return Run(symptoms, output, timed_out, time.monotonic() - began)
 
     def close(self) -> None:
-        if self.lab:
-            self.lab.stop()
-        self.lab = None
+        if self.session:
+            self.session.stop()
+        self.session = None
 
-    def _send_all(self, lab: Lab, steps: Sequence[Step]) -> Iterator[tuple[Task, float | None]]:
+    def _send_all(
+        self, session: Session, steps: Sequence[Step]
+    ) -> Iterator[tuple[Task, float | None]]:
         """Each task and its timeout, when it is to be waited for: a --noblock one at the end."""
         postponed = []
         for step in steps:
-            ranks = [rank for rank in step.ranks or range(lab.world_size) if rank < lab.world_size]
+            ranks = [
+                rank
+                for rank in step.ranks or range(session.world_size)
+                if rank < session.world_size
+            ]
             if step.file:
                 self._write(step)
             elif ranks:
-                # With block=True, Lab would wait for earlier --noblock cells without a timeout.
-                task = lab._send(_cell(step), ranks, block=False, timeout=step.timeout)
+                # With block=True, earlier --noblock cells would be awaited without a timeout.
+                task = session.send(_cell(step), ranks, block=False, timeout=step.timeout)
                 if step.block:
                     yield task, step.timeout
                 else:
@@ -110,24 +121,24 @@ class Runner:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(step.code, encoding="utf-8")
 
-    def _fresh_lab(self, start: dict[str, Any]) -> Lab:
-        if self.lab and start == self._start:
-            self.lab.restart()
-            return self.lab
+    def _fresh_lab(self, start: dict[str, Any]) -> Session:
+        if self.session and start == self._start:
+            self.session.restart()
+            return self.session
         self.close()
         try:
-            self.lab, self._start = Lab(**start), start
+            self.session, self._start = Session(settings(FEATURES, **start)), start
         except (ValueError, TypeError) as error:
             hint = "Choose others with --backend, --device or --ranks."
             raise CannotRunError(f"The report's ranks cannot be started. {error}\n{hint}") from None
-        return self.lab
+        return self.session
 
 
 def _cell(step: Step) -> Cell:
     if not step.script:
-        return new_cell(step.code, show=step.show, memory=step.memory)
+        return new_cell(step.code, step.options)
     try:
-        return script_cell(step.script, show=step.show, memory=step.memory)
+        return script_cell(step.script, step.options)
     except ValueError as error:
         raise CannotRunError(f"%pxrun {step.script}: {error}") from None
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from rankbook._core.protocol import RANK_NAMES
 from rankbook._features.report import source
-from rankbook._features.report.model import RANK_NAMES
 from rankbook._features.report.replay.program import Step
 
 T = TypeVar("T")

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankbook._core.feature import Observer
+from rankbook._core.protocol import Raised
 from rankbook._core.records import Buffer, Call
 from rankbook._core.text import tensor_label
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.snapshots import copies, dtype_name
 from rankbook._rank.watch.device_clock import DeviceClock
-from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.watch.pending_call import PendingCall
 
 MAX_SHOWN_CALLS = 100
 MAX_BUFFERS = 24
@@ -46,7 +48,7 @@ class Snapshotter(Observer):
             if self.last and self.last[1] == frames:
                 self._keep(self.last[0], "_buffers_later", view)
                 self.last = None
-        self.finish()
+        self.leaving({}, None)
         if followed:
             self.last = call, frames
         if self.left:
@@ -62,7 +64,7 @@ class Snapshotter(Observer):
         if "shown" in pending.notes:
             self._keep(pending.call, "after", copies(pending.outputs))
 
-    def finish(self) -> None:
+    def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         """Look at what the program has made of its last message."""
         last, self.last = self.last, None
         if last:

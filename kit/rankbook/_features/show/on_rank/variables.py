@@ -1,17 +1,19 @@
-"""Where a rank's part of a DTensor lies in the whole, and the few values of it that get drawn.
-
-Every rank works out the same drawn indices from the placements, so nothing is communicated.
-"""
+"""What `lab.show` draws of a variable: tensors, numbers, a mesh, or a DTensor's shard."""
 
 from __future__ import annotations
 
 import math
+import numbers
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
+from rankbook._core.records import Snapshot
 from rankbook._rank.snapshots import dtype_name, snapshots
+from rankbook._rank.values import Missing, evaluate
 
 if TYPE_CHECKING:
     from rankbook._features.show.shards import MeshView, ShardView
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 MAX_CELLS = 1024
 # Rows and columns of a tensor that is drawn whole, and of the excerpt of a larger one.
 WHOLE, EXCERPT = (32, 32), (16, 8)
+
+MAX_POINTS = 2000
 
 
 def mesh_view(mesh: Any) -> MeshView:
@@ -146,3 +150,48 @@ def _positions(runs: list[range], drawn: tuple[int, ...]) -> list[int]:
         positions += [offset + run.index(index) for index in drawn if index in run]
         offset += len(run)
     return positions
+
+
+def view(
+    namespace: dict[str, Any], expression: str
+) -> list[Snapshot] | tuple[list[int], list[float]] | MeshView | ShardView | None:
+    """Snapshots of tensors, the points of a list of numbers, a mesh, or a DTensor's shard."""
+    value = evaluate(namespace, expression)
+    if value is Missing:
+        return None
+    if isinstance(value, DeviceMesh):
+        return mesh_view(value)
+    # Asked of the object, because importing DTensor takes a second.
+    if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
+        return shard_view(value)
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple) and all(map(_is_number, items)):
+        return _points([float(item.detach() if torch.is_tensor(item) else item) for item in items])
+    tensors = []
+    for item in items:
+        if not isinstance(item, torch.Tensor | np.ndarray | numbers.Number | list | tuple):
+            raise TypeError(
+                f"`{expression}` holds a {type(item).__name__}. "
+                "lab.show draws a tensor, a list of tensors, a list of numbers or a DeviceMesh."
+            )
+        tensor = item if isinstance(item, torch.Tensor) else torch.as_tensor(item)
+        for unwrap in ("to_local", "trigger_wait"):
+            tensor = getattr(tensor, unwrap)() if hasattr(tensor, unwrap) else tensor
+        tensors.append(tensor)
+    return snapshots(tensors)
+
+
+def _is_number(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return item.dim() == 0 and not item.is_complex()
+    return isinstance(item, numbers.Real)
+
+
+def _points(values: list[float]) -> tuple[list[int], list[float]]:
+    """Thinned to each stretch's lowest and highest value, so that spikes stay."""
+    if len(values) <= MAX_POINTS:
+        return list(range(len(values))), values
+    array, kept = np.array(values), {0, len(values) - 1}
+    for stretch in np.array_split(np.arange(len(values)), MAX_POINTS // 2):
+        kept |= {int(stretch[array[stretch].argmin()]), int(stretch[array[stretch].argmax()])}
+    return sorted(kept), [values[index] for index in sorted(kept)]

@@ -1,4 +1,4 @@
-"""Warns of buffers that are misused around a call."""
+"""Follows the buffers of calls under way, and looks at how they lie in memory."""
 
 import sys
 import threading
@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from rankbook._core.protocol import Notice
-from rankbook._core.records import Call, Kind
+from rankbook._core.feature import Observer
+from rankbook._core.protocol import Raised
+from rankbook._core.records import Call
+from rankbook._features.warnings.hazard import Notice
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.watch import buffers
-from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.watch.pending_call import PendingCall
 from rankbook._rank.watch.watcher import Watcher
 
 # A sent buffer up to this size is also compared, which catches writes through any alias.
@@ -54,8 +56,9 @@ class Hazards(Observer):
 
     def _warn(self, call: Call, text: str, place: tuple[str, int] = ("", 0)) -> None:
         file, line = place if place[0] else (call.file, call.line)
+        what, advice = text.split("\n")
         if len(self.notices) < 20:
-            self.notices[Notice(Kind.HAZARD, file, line, text, call.op)] = None
+            self.notices[Notice(file, line, what, advice, call.op)] = None
 
     def starting(self, pending: PendingCall) -> None:
         call = pending.call
@@ -206,8 +209,8 @@ class Hazards(Observer):
         self._warn(call, text, stacks.place(sys._getframe()))
         self._unwatch(pending)
 
-    def finish_cell(self, completed: bool) -> list[Notice]:
-        """A cell that was not `completed` may just not have come to its waits."""
+    def record(self, raised: Raised | None, readable: bool) -> list[Notice]:
+        """A cell that has raised may just not have come to its waits."""
         dropped = []
         for pending in self.watcher.pending_calls:
             call = pending.call
@@ -219,11 +222,11 @@ class Hazards(Observer):
                 dropped.append(pending)
         for pending in dropped:
             message = pending.call.op in ("send", "recv") and pending.left_open
-            if message and completed and not pending.notes.get("told"):
+            if message and not raised and not pending.notes.get("told"):
                 pending.notes["told"] = True
                 self._warn(
                     pending.call,
-                    f"The handle of i{flight.call.op} was dropped without `wait()`. The kit keeps "
+                    f"The handle of i{pending.call.op} was dropped without `wait()`. The kit keeps "
                     "it alive, but under torchrun the message can be lost.\n"
                     "Keep the handle, and call `wait()` on it.",
                 )

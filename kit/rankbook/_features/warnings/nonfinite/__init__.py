@@ -1,0 +1,62 @@
+"""The NaN check: names the rank that brought NaN or infinity into a call, or an overflow."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._core.records import Call, Finding, Kind, Slot
+from rankbook._core.text import call_label, line_label, ranks_label
+from rankbook._diagnose.scene import step_remark
+
+if TYPE_CHECKING:
+    from rankbook._rank.agent import Agent
+
+
+class Sighting(NamedTuple):
+    """A rank's first call on a channel with NaN or infinity in it, by name: 'NaN' or 'inf'."""
+
+    call: Call
+    brought: str
+    received: str
+
+
+class Nonfinite(Feature):
+    warning = Kind.NONFINITE
+
+    def install(self, agent: "Agent") -> Observer:
+        from rankbook._features.warnings.nonfinite.on_rank import Nonfinites
+
+        return Nonfinites(agent.watcher.clock)
+
+    def conclude(self, end: CellEnd) -> list[Finding]:
+        return nonfinite(end.records(Nonfinite), {*end.outcomes}, end.result._file)
+
+
+def nonfinite(sightings: Mapping[int, list[Sighting]], ended: set[int], cell: str) -> list[Finding]:
+    """Only the earliest call counts: later ones are mostly the same values spreading."""
+    slots: dict[Slot, list[Sighting]] = defaultdict(list)
+    for rank in sorted(sightings):
+        for record in sightings[rank]:
+            slots[record.call._slot].append(record)
+    if not slots:
+        return []
+    records = min(slots.values(), key=lambda group: min(record.call.start for record in group))
+    sources = [record for record in records if record.brought]
+    call = (sources or records)[0].call
+    if sources:
+        ranks = tuple(record.call.rank for record in sources)
+        what = " and ".join(sorted({record.brought for record in sources}))
+        headline = f"{ranks_label(ranks)} brought {what} into {call_label(call)}."
+        advice = (
+            "Look at how that value was computed there: an empty mean, a log of 0, an overflow."
+        )
+    elif {*call.members} <= ended:
+        ranks = tuple(sorted(call.members))
+        headline = f"{call_label(call)} overflowed: every input was finite, and the result is not."
+        advice = f"Divide before reducing, or reduce in a wider dtype than {call.dtype}."
+    else:
+        return []
+    lines = [f"Non-finite values: {headline}", f"  {line_label(call.file, call.line, cell)}"]
+    message = "\n".join([*lines, *step_remark([call._step]), advice])
+    return [Finding(Kind.NONFINITE, ranks, call.file, call.line, message, call.op)]

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
-from rankbook._core.protocol import Nonfinite
+from rankbook._core.feature import Observer
+from rankbook._core.protocol import Raised
 from rankbook._core.records import Call, Channel
+from rankbook._features.warnings.nonfinite import Sighting
 from rankbook._rank.compat import tensors
+from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch.device_clock import DeviceClock
-from rankbook._rank.watch.pending_call import Observer, PendingCall
+from rankbook._rank.watch.pending_call import PendingCall
 
 # Small tensors are always checked. Larger ones are until a channel has carried BUDGET bytes in
 # the cell, and then at every STRIDE-th call. Every member decides alike, as no clock is involved.
@@ -28,7 +31,7 @@ class Nonfinites(Observer):
     def __init__(self, clock: DeviceClock | None) -> None:
         self.clock, self.checks = clock, 0
         self.spent: Counter[Channel] = Counter()
-        self.first: dict[tuple[str, int], Nonfinite] = {}
+        self.first: dict[tuple[str, int], Sighting] = {}
         self.deferred: list[tuple[Call, Extremes, Extremes]] = []
         self.scaling = self.scaled = False
         scaler: Any = torch.amp.GradScaler
@@ -42,7 +45,8 @@ class Nonfinites(Observer):
             self.scaling = False
             return update(*args, **kwargs)
 
-        scaler.scale, scaler.update = noting_scale, noting_update
+        patch("torch.amp.GradScaler", "scale", noting_scale)
+        patch("torch.amp.GradScaler", "update", noting_update)
 
     def starting(self, pending: PendingCall) -> None:
         call = pending.call
@@ -82,9 +86,9 @@ class Nonfinites(Observer):
             return
         verdicts = _verdict(call, brought), _verdict(call, received)
         if any(verdicts):
-            self.first.setdefault((call.file, call.line), Nonfinite(call, *verdicts))
+            self.first.setdefault((call.file, call.line), Sighting(call, *verdicts))
 
-    def finish_cell(self, readable: bool) -> list[Nonfinite]:
+    def record(self, raised: Raised | None, readable: bool) -> list[Sighting]:
         for entry in self.deferred if readable else ():
             self._judge(*entry)
         found = list(self.first.values())

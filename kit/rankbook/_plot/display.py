@@ -1,0 +1,59 @@
+"""Puts things below a cell, or on the terminal where there is no notebook."""
+
+import sys
+from typing import Any, Self
+
+Bundle = dict[str, Any]
+
+
+def notebook() -> Any:
+    """The IPython shell, if this process is a Jupyter kernel."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+def publish(bundle: Bundle, metadata: Bundle | None = None) -> None:
+    if shell := notebook():
+        shell.display_pub.publish(bundle, metadata)
+    elif "text/plain" in bundle:
+        print(bundle["text/plain"], flush=True)
+
+
+class Live:
+    """A piece of output that is rewritten in place, and appears only once it has content."""
+
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self.shown: Bundle = {}
+
+    def show(self, bundle: Bundle) -> None:
+        if bundle == self.shown or not notebook():
+            return
+        from IPython.display import display
+
+        self.shown = bundle
+        if self.handle is None:
+            self.handle = display(bundle, raw=True, display_id=True)
+        else:
+            # display() would skip an empty bundle.
+            transient = {"display_id": self.handle.display_id}
+            notebook().display_pub.publish(bundle, transient=transient, update=True)
+
+
+class Progress(Live):
+    """The stages of a start. They are gone afterwards, and with them the key for `join`."""
+
+    stage = ""
+
+    def __call__(self, stage: str) -> None:
+        self.show({"text/plain": f"Starting: {stage}"})
+        # A script is only told what someone has to act on.
+        if "\n" in stage and stage != self.stage and not notebook():
+            print(f"Starting: {stage}", file=sys.stderr, flush=True)
+        self.stage = stage
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.show({})
