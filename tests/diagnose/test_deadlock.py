@@ -100,6 +100,7 @@ CASES = {
     "any source, one slow": ([waits(recv(0, None)), IDLE, BUSY], []),
     "any source, one silent": ([waits(recv(0, None)), IDLE, SILENT], []),
     "any source, one sending": ([waits(recv(0, None)), IDLE, waits(send(2, 0))], []),
+    "any source, posted by a rank that has left": ([after(recv(0, None)), waits(send(1, 0))], []),
     "any source, another tag": ([waits(recv(0, None)), IDLE, waits(send(2, 0, tag=1))], [0, 2]),
     "any source, the message was taken before": (
         [State(waits=[recv(0, None)], recent=[recv(0, 1)]), after(send(1, 0)), IDLE],

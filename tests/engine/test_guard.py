@@ -150,6 +150,15 @@ def test_a_long_loop_is_checked_to_its_end_and_takes_no_more_keys(guards):
     assert len(guards[0].seen) == RING
 
 
+def test_a_rank_that_uses_ever_new_tags_forgets_old_keys_and_is_still_checked(guards):
+    guards[0].claim(call(0))
+    for tag in range(17 * RING):
+        guards[0].claim(call(0, ends=(0, 1, tag)))
+    assert len(guards[0].seen) <= RING
+    assert guards[0].claim(call(0, "max", RING)) is False
+    assert guards[1].claim(call(1, "sum", RING)) is HELD
+
+
 @pytest.mark.parametrize(("lead", "expected"), [(RING - 1, HELD), (RING, False)])
 def test_a_rank_a_whole_ring_behind_goes_unchecked_and_overwrites_nothing(guards, lead, expected):
     guards[0].claim(call(0))
