@@ -14,6 +14,8 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 TORCH ?= torch==2.13.0
 BACKEND ?= gloo
 CASES ?= tests/cases
+# Ranks mostly wait, so more workers than cores still help. A file's tests share their labs.
+PARALLEL ?= -n 3 --dist loadfile
 BIN := .venv/bin
 
 .PHONY: lab test test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
@@ -22,10 +24,10 @@ lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
 
 test: .venv/has-tools
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-all: .venv/has-tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # BACKEND is gloo, nccl, or one of tests/stand_ins, such as queued or uncuttable.
 test-cases: .venv/has-tools
@@ -45,6 +47,7 @@ test-oldest:
 	"$$python" -m pip list --format freeze > "$$work/after"; \
 	if grep -vxFf "$$work/after" "$$work/before"; then echo "These were replaced."; exit 1; fi; \
 	"$$python" -m pytest -m "not slow" tests/notebook tests/test_notebooks.py \
+		tests/features/explorer tests/features/exercises \
 		-k "not test_notebooks and not completion or runs_as and ($(FIRST_LESSONS) or 11-)" $(ARGS)
 
 # In an environment that is kept, each run upgrades torch and points the kit at this checkout.

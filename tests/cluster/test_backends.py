@@ -263,7 +263,7 @@ def test_every_op_is_right_and_shown(labs, mode, name, async_op):
     from rankbook._features.explorer.run import run as explore
 
     choice = Choice(name, 3, (3, 6), dim=1, root=1, async_op=async_op)
-    outcome = explore(labs(3, mode), choice)
+    outcome = explore(labs(3, mode)._session, choice)
     assert outcome.ok, outcome.verdict
     ours, gloos = (passes(labs(3, m), choice.code(), show=True).calls for m in (mode, "gloo"))
     for our, their in zip(ours, gloos, strict=True):

@@ -140,7 +140,8 @@ def test_a_spawned_rank_that_cannot_import_its_engine(site, monkeypatch):
 BREAK = """
 import threading
 from ipyparallel.engine.app import IPEngine
-from rankbook._engine import agent, engine
+from rankbook._rank import agent
+from rankbook._rank.launch import engine
 
 def broken(*args, **kwargs):
     raise OSError("the cause")

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from rankbook._core.protocol import Death, Frame, Raised, State
+from rankbook._core.records import BATCHED, Call, Channel, Slot, Via
+from rankbook._core.text import odd_ones
+from rankbook._diagnose.deadlock import blocked_in, questions
 from rankbook._diagnose.failures import diagnose, halted, stacks
-from rankbook._diagnose.scene import Scene, odd_ones
+from rankbook._diagnose.scene import Scene
 from rankbook._diagnose.stalls import slow
-from rankbook._diagnose.waiting import blocked_in, questions
-from rankbook._protocol import Death, Frame, Raised, State
-from rankbook._records import BATCHED, Call, Channel, Slot
 
 CELL = "<px cell>"
 ALL, PAIR = (0, 1, 2), (0, 1)
@@ -50,7 +51,7 @@ def held(call):
 
 
 def raised(text="ValueError: bad", line=5, time=0.0, **fields):
-    return Raised(text, [frame(line)], time, **fields)
+    return Raised(text.partition(":")[0], text, [frame(line)], time, **fields)
 
 
 DONE, BUSY = State(), State(job=1, active=True, stack=[frame(7)])
@@ -157,9 +158,9 @@ HANGS = {
         "Every send needs a recv",
     ),
     "no recv": (scene(send(0, 1), DONE), PAIR, "Every send needs a recv"),
-    "DDP's backward": (skipped("DDP gradient {} during backward"), (1,), "model.join()"),
-    "DDP's wrapping": (skipped("{} while wrapping in DDP"), (1,), SAME_CALLS),
-    "FSDP": (skipped("FSDP {} during forward"), (1,), "in evaluation too"),
+    "DDP's backward": (skipped(Via("DDP", "gradient", backward=True)), (1,), "model.join()"),
+    "DDP's wrapping": (skipped(Via("DDP", "wrapping")), (1,), SAME_CALLS),
+    "FSDP": (skipped(Via("FSDP")), (1,), "in evaluation too"),
 }
 
 
@@ -273,16 +274,16 @@ MISMATCHES = {
         "splits",
         "The two numbers must be the same.",
     ),
-    "join": (one_differs(shape=(5,), _via="{} under join()"), (1,), "shape", "Under join()"),
+    "join": (one_differs(shape=(5,), _via=Via("join()")), (1,), "shape", "Under join()"),
     "object lists": (
-        one_differs({"_via": "{} in broadcast_object_list"}, shape=(5,)),
+        one_differs({"_via": Via(function="broadcast_object_list")}, shape=(5,)),
         (1,),
         "shape",
         "a list of the same length",
     ),
-    "two models": (one_differs({"_via": "DDP {}"}, shape=(5,)), (1,), "shape", "the same model"),
-    "two of DDP's ops": (one_differs({"_via": "DDP {}"}, op="broadcast"), (1,), "op", SAME_CALLS),
-    "DDP against the user": (one_differs(shape=(5,), _via="DDP {}"), (1,), "shape", SAME_CALLS),
+    "two models": (one_differs({"_via": Via("DDP")}, shape=(5,)), (1,), "shape", "the same model"),
+    "two of DDP's ops": (one_differs({"_via": Via("DDP")}, op="broadcast"), (1,), "op", SAME_CALLS),
+    "DDP against the user": (one_differs(shape=(5,), _via=Via("DDP")), (1,), "shape", SAME_CALLS),
 }
 
 
@@ -429,7 +430,7 @@ def test_a_hint_follows_the_stack_only_where_it_applies(scene, hint):
     ids=["those waited for", "else those that wait", "else all"],
 )
 def test_whom_a_stopped_cell_points_at(scene, ranks, line):
-    finding = halted(scene, "Interrupted.")
+    finding = halted(scene, None)
     assert (finding.kind, finding.ranks, finding.line) == ("error", ranks, line)
     assert finding.message.startswith("Interrupted.\n")
 

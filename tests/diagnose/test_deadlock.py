@@ -9,7 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rankbook._diagnose.waiting import (
+from rankbook._core.protocol import State
+from rankbook._core.records import Call, Channel, Slot
+from rankbook._diagnose.deadlock import (
     STILL,
     absent,
     as_on_devices,
@@ -18,8 +20,6 @@ from rankbook._diagnose.waiting import (
     stuck,
     unmet,
 )
-from rankbook._protocol import State
-from rankbook._records import Call, Channel, Slot
 
 ALL = (0, 1, 2)
 

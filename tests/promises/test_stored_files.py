@@ -83,11 +83,6 @@ def test_a_pickled_result(results):
     assert isinstance(result.memory[0][0], rankbook.MemorySample)
 
 
-@pytest.mark.xfail(
-    raises=AttributeError,
-    strict=True,
-    reason="Call has gained slots since, and unpickling leaves them unset",
-)
 def test_a_pickled_call_turns_into_a_table_row(results):
     assert dataclasses.asdict(results["shown"].calls[0])["op"] == "all_reduce"
 

@@ -9,6 +9,7 @@ uncuttable    gloo whose closed sockets wake nobody, as on a Mac
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import os
 import shutil
@@ -66,9 +67,13 @@ def build():
     sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]*")))
     digest = hashlib.sha256(sources + f"{torch.version} {root}".encode()).hexdigest()[:16]
     module = HERE.parents[1] / "build" / f"queued-{digest}" / "queued_native.so"
-    if not module.exists():
-        module.parent.mkdir(parents=True, exist_ok=True)
-        draft = module.with_suffix(f".{os.getpid()}")
+    module.parent.mkdir(parents=True, exist_ok=True)
+    with module.with_suffix(".lock").open("w") as lock:
+        # Another test process may be compiling it.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if module.exists():
+            return module
+        draft = module.with_suffix(".draft")
         includes = root / "include", root / "include/torch/csrc/api/include"
         command = [COMPILER, "-std=c++20", "-shared", "-fPIC", "-w", HERE / "backend.cpp"]
         command += [f"-I{folder}" for folder in (*includes, sysconfig.get_path("include"))]

@@ -3,6 +3,7 @@ import pytest
 import rankbook
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.scripts import script_cell
+from rankbook._core.options import CellOptions
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,9 @@ def pxrun():
 
     def run(lab, line, **flags):
         return lab._session.collect(
-            lab._session.send(script_cell(line, **flags), None), CellView(), timeout=280
+            lab._session.send(script_cell(line, CellOptions(**flags)), None),
+            CellView(),
+            timeout=280,
         )
 
     return run

@@ -1,4 +1,4 @@
-"""`rankbook check`. Its ranks run in `_engine/check`."""
+"""`rankbook check`. Its ranks run in `_features/healthcheck`."""
 
 import contextlib
 import json

@@ -20,7 +20,7 @@ from rankbook._core.wire import JsonLines
 # -P keeps a file such as the user's own random.py from shadowing what the helper imports.
 _BOOT = (
     f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
-    "from rankbook._engine.helper import main; main()"
+    "from rankbook._rank.launch.forkserver import main; main()"
 )
 
 

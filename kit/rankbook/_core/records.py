@@ -137,7 +137,7 @@ class Call:
         """An earlier release's pickle lacks the newer fields, and has words for `_via`."""
         values = state[1]
         if isinstance(words := values["_via"], str):
-            values["_via"] = Via(words.replace("{}", "").strip())
+            values["_via"] = Via(words.partition("{}")[0].strip(), backward="backward" in words)
         self.__init__(**values)  # type: ignore[misc]
 
     @property

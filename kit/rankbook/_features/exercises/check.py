@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 else:
     trial = RemoteModule("rankbook._features.exercises.on_rank.trial")
 
-_CELL = """from rankbook._engine.exercise.trial import attempt as _attempt
+_CELL = """from rankbook._features.exercises.on_rank.trial import attempt as _attempt
 with _attempt({number}) as ({name}, inputs, results):
     results.append({name}(*inputs))"""
 # A diagnosis may quote that call, which the reader never wrote, or warn of inputs that are gone.

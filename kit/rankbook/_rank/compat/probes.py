@@ -35,9 +35,9 @@ NEEDS = {
         {_C10D}._register_process_group {_C10D}._unregister_all_process_groups
         {_C10D}._update_default_pg""",
     ),
-    # The watcher needs these too.
+    # The watcher and --memory need these too.
     "tensors": Need(
-        "The watcher and the figures of tensors are off: this torch lacks the hooks they need.",
+        "The watcher, --memory and figures of tensors are off: this torch lacks their hooks.",
         f"""{_C}._DisableTorchDispatch {_C}.DisableTorchFunction {_C}.DisableTorchFunctionSubclass
         {_C}._has_storage {_C}._dispatch_keys torch.Tensor._base""",
     ),
@@ -85,15 +85,16 @@ def supports(feature: str) -> bool:
         attrgetter(*NEEDS[feature].names.split())(roots)
     except AttributeError:
         return False
-    return feature != "watch" or (supports("tensors") and _reduce_ops_have_names())
+    if feature in ("watch", "memory") and not supports("tensors"):
+        return False
+    return feature != "watch" or _reduce_ops_have_names()
 
 
 def remarks(skip: str) -> list[str]:
     """One sentence for each feature that is off."""
     missing = [name for name in NEEDS if not supports(name)]
-    if "tensors" in missing:
-        skip = "watch"
-    return [NEEDS[name].without for name in missing if name != skip and NEEDS[name].without]
+    said = {skip, "watch", "memory"} if "tensors" in missing else {skip}
+    return [NEEDS[name].without for name in missing if name not in said and NEEDS[name].without]
 
 
 def _reduce_ops_have_names() -> bool:

@@ -60,7 +60,7 @@ def test_plain_data(value):
         math,
         len,
     ],
-    ids=repr,
+    ids=lambda value: repr(value).partition(" at 0x")[0],
 )
 def test_other_values(value):
     again = carried(value)
@@ -78,7 +78,7 @@ def test_other_values(value):
         torch.empty(0, 3, dtype=torch.bool),
         np.arange(6, dtype=np.int16).reshape(2, 3),
     ],
-    ids=repr,
+    ids=lambda value: repr(value).partition(" at 0x")[0],
 )
 def test_arrays_come_back_exactly(value):
     torch.testing.assert_close(carried(value), value, rtol=0, atol=0, equal_nan=True)

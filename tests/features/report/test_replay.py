@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from rankbook._cli import main
+from rankbook._core.options import CellOptions
 from rankbook._features.report.replay.program import Step, read
 
 # Every later release must replay this file as it is. As an .ipynb, ruff would reformat it.
-FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
+FORMAT_1 = Path(__file__).with_name("format-1.json")
 
 
 @pytest.fixture
@@ -101,12 +102,15 @@ def test_a_noblock_cell_that_outlasts_the_last_one_is_awaited(replay, edited):
 @pytest.mark.parametrize(
     ("text", "step"),
     [
-        ("%%px -t 0,1 --noblock --show --memory\nx", Step("x", "", "", (0, 1), False, True, True)),
+        (
+            "%%px -t 0,1 --noblock --show --memory\nx",
+            Step("x", "", "", (0, 1), False, CellOptions(True, True)),
+        ),
         ("%px -t 1 x", Step("x", ranks=(1,))),
         ("%%writefile 'rankbook_files/a b.py'\nx\n", Step("x\n", file="a b.py")),
         (
             "%pxrun --show rankbook_files/a.py:f -n 1",
-            Step("", script="rankbook_files/a.py:f -n 1", show=True),
+            Step("", script="rankbook_files/a.py:f -n 1", options=CellOptions(show=True)),
         ),
         ('lab.run(r"""x\n""", on=[1], timeout=30)', Step("x\n", ranks=(1,), timeout=30)),
     ],

@@ -13,8 +13,9 @@ from nbclient import NotebookClient
 import rankbook
 from rankbook._cli import main
 from rankbook._features.report import markdown
+from rankbook._features.report.history import History
 
-CASES = Path(__file__).parents[1] / "cases" / "faulty"
+CASES = Path(__file__).parents[2] / "cases" / "faulty"
 CRASH = "import os\nif rank == 1:\n    os.abort()\ndist.barrier()"
 ERROR = "share = 1 / rank\ndist.barrier()"
 NONFINITE = "loss = torch.ones(1) / rank\ndist.all_reduce(loss)"
@@ -178,7 +179,7 @@ def test_what_it_refuses(lab):
 @pytest.mark.slow
 def test_a_report_from_two_machines_makes_its_own_local_group(lab, monkeypatch):
     lab.run("local_group, _ = dist.new_subgroups(1)")
-    lab._history.entries.clear()
+    lab._session.state(History).entries.clear()
     lab.run("x = torch.tensor(rank + 1)\ndist.all_reduce(x, group=local_group)\nprint(x)")
     with monkeypatch.context() as patch:
         patch.setattr(lab, "_settings", dataclasses.replace(lab._session.settings, machines=2))

@@ -15,7 +15,6 @@ from rankbook._core.devices import Machine, choose
 from rankbook._features.explorer.choice import Choice
 from rankbook._features.explorer.run import run
 from rankbook._features.report.replay.program import read
-from rankbook._features.report.write import write_report
 
 ONE, TWO = (Machine({"cuda": count}, ["gloo", "nccl"]) for count in (1, 2))
 
@@ -60,7 +59,7 @@ def test_the_sweep_and_the_explorer_say_that_timings_mean_nothing(labs, monkeypa
         lab._session.cluster, "plan", lab._session.cluster.plan._replace(shared=True)
     )
     sweep = lab.sweep(sizes="1K", warmup=1, repeats=1)
-    for text in (repr(sweep), sweep.figure().to_json(), run(lab, Choice(ranks=2)).verdict):
+    for text in (repr(sweep), sweep.figure().to_json(), run(lab._session, Choice(ranks=2)).verdict):
         assert "timings mean nothing" in text
 
 
@@ -72,15 +71,15 @@ def test_a_report_s_script_and_start_cell_share_the_gpu_again(tmp_path, monkeypa
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("GPUS", "1")
     monkeypatch.setenv("NCCL_HOSTID", "inherited")
-    plan = choose(2, "nccl", None, ONE)
-    account = write_report(
-        lab._history, lab._session.settings, plan, lab._session.call, tmp_path, verify=True
-    )
+    lab._session.cluster.plan = choose(2, "nccl", None, ONE)
+    account = lab.report(tmp_path, verify=True)
     assert "bug.py exited with code 0" in account
     assert "Ranks shared a device" in account
     assert "network: Socket" in (tmp_path / "bug.md").read_text()
     start = read(tmp_path / "bug.ipynb").start
-    assert choose(start["ranks"], start["backend"], start["device"], ONE) == plan
+    assert (
+        choose(start["ranks"], start["backend"], start["device"], ONE) == lab._session.cluster.plan
+    )
 
 
 @pytest.mark.gpu

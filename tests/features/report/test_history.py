@@ -1,5 +1,6 @@
 import weakref
 
+from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
 from rankbook._features.report import history
@@ -7,7 +8,7 @@ from rankbook._features.report import history
 
 def run(log, text="", **flags):
     result = CellResult(ok=True, _ranks=(0,))
-    log.sent(Cell("pass", "<px cell 1>", **flags), result, timeout=None)
+    log.sent(Cell("pass", "<px cell 1>", CellOptions(**flags)), result, timeout=None)
     result._outputs[0] = [("stdout", text)]
     return weakref.ref(result)
 

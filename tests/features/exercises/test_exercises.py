@@ -27,7 +27,7 @@ def ranks():
 
 @pytest.fixture(autouse=True)
 def lab(labs, ranks, monkeypatch):
-    monkeypatch.setattr("rankbook._lab._current", labs(ranks))
+    monkeypatch.setattr("rankbook._cluster.session._current", labs(ranks)._session)
     return labs(ranks)
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from rankbook._core.remote import Remote
 from rankbook._features.diff.figure import diff_figure
 
 
@@ -12,7 +13,9 @@ def lab(labs):
 def compare(lab):
     def compare(code, expression="x"):
         lab.run(code)
-        return lab._session.call("compare:compare", expression)
+        return lab._session.call(
+            Remote("rankbook._features.diff.on_rank.compare", "compare"), expression
+        )
 
     return compare
 

@@ -187,7 +187,7 @@ def test_a_hanging_collective_is_traced_to_a_pair(check):
 def test_a_failing_backend_is_retried_with_its_workarounds_and_then_gloo(check):
     stand_in = """
         from dataclasses import replace
-        from rankbook._devices import BACKENDS, DEVICE_TYPES
+        from rankbook._core.devices import BACKENDS, DEVICE_TYPES
         dist.is_backend_available = lambda name: True
         BACKENDS["nccl"] = replace(BACKENDS["nccl"], queued=False)
         DEVICE_TYPES["cpu"] = replace(DEVICE_TYPES["cpu"], backends=("gloo", "nccl"))

@@ -7,7 +7,7 @@ from rankbook._cli import main
 from rankbook._features.report.replay.program import Step, read
 from rankbook._features.report.shrink import cuts
 
-FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
+FORMAT_1 = Path(__file__).with_name("format-1.json")
 
 
 def program(path):

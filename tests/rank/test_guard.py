@@ -9,10 +9,10 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankbook._engine import board
-from rankbook._engine.board import Board
-from rankbook._engine.guard import RING, Guard
-from rankbook._records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, Slot
+from rankbook._rank.watch import shared_table
+from rankbook._rank.watch.guard import RING, Guard
+from rankbook._rank.watch.shared_table import SharedTable
 
 HELD = None
 # Examples share the guards, and keep apart by taking a new channel each.
@@ -312,9 +312,9 @@ def test_in_every_interleaving_splits_are_compared(guards, awaited, expected):
 @pytest.fixture
 def boards(tmp_path, monkeypatch):
     """Two views of one file with room for 8 keys."""
-    monkeypatch.setattr(board, "_SLOTS", 8)
+    monkeypatch.setattr(shared_table, "_SLOTS", 8)
     store = dist.HashStore()
-    made = [Board(tmp_path / "board", store) for _ in range(2)]
+    made = [SharedTable(tmp_path / "board", store) for _ in range(2)]
     yield made
     for each in made:
         close(each)

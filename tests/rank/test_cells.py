@@ -102,7 +102,7 @@ def test_modes_and_the_profiler_still_see_a_blocking_all_reduce(labs):
     result = passes(
         lab,
         """
-        from rankbook._engine.internals.tensors import ResultMode
+        from rankbook._rank.compat.modes import ResultMode
         x, seen = torch.ones(4), []
         returned = dist.all_reduce(x)
         with ResultMode(seen.append):

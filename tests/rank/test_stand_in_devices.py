@@ -7,7 +7,6 @@ and streams.py.
 
 import contextlib
 import inspect
-import json
 import sys
 import threading
 import types
@@ -15,7 +14,7 @@ import types
 import pytest
 import torch
 
-from rankbook._core.devices import BACKENDS, DEVICE_TYPES, Machine, choose
+from rankbook._core.devices import BACKENDS, DEVICE_TYPES, choose
 from rankbook._core.protocol import State
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._diagnose import deadlock
@@ -119,11 +118,10 @@ def device(request, monkeypatch):
     return fake
 
 
-def test_detection_and_choice(device, tmp_path, monkeypatch):
+def test_detection_and_choice(device, monkeypatch):
     backend = DEVICE_TYPES[device.type].backends[0]
     monkeypatch.setattr(torch.distributed, "is_backend_available", ("gloo", backend).__contains__)
-    services.probe({"folder": tmp_path})
-    plan = choose(None, None, None, Machine(*json.loads((tmp_path / "probe.json").read_text())))
+    plan = choose(None, None, None, services.look_at_machine())
     assert (plan.backend, plan.devices) == (backend, (f"{device.type}:0", f"{device.type}:1"))
 
 

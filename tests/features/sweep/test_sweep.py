@@ -127,7 +127,7 @@ def test_timed_calls_skip_the_hook_even_on_a_rebuilt_group(labs):
         lab,
         """
         from unittest import mock
-        from rankbook._engine.internals import dispatcher
+        from rankbook._rank.compat import dispatcher
         patch = mock.patch.object(dispatcher, "Request", wraps=dispatcher.Request)
         hook = patch.start()
         """,
@@ -195,7 +195,7 @@ def test_a_device_that_does_not_report_its_free_memory(labs):
     lab = labs(3)
     silent_device = """
         from unittest import mock
-        from rankbook._engine import sweep as _sweep
+        from rankbook._features.sweep import on_rank as _sweep
         _plain = _sweep.free_memory
         _sweep.free_memory = lambda namespace, _: _plain(namespace, "xpu:0")
         _patch = mock.patch("torch.xpu.mem_get_info", side_effect=RuntimeError("no such aspect"))

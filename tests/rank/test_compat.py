@@ -1,0 +1,96 @@
+"""Private names of torch and ipykernel stay in compat/, and a missing one costs one feature."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from helpers import fails, passes
+
+import rankbook
+from rankbook._rank.compat.patches import PATCHES, patch
+from rankbook._rank.compat.probes import NEEDS
+
+KIT = Path(rankbook.__file__).parent
+TREES = {path: ast.parse(path.read_text()) for path in KIT.rglob("*.py")}
+PYTHONS = {"_replace", "_asdict", "_getframe", "_fields", "_exit", "_current_frames"}
+PYTHONS |= {"_set_running_loop", "_args", "_target"}
+# Their absence is caught where they are used: see `reset_fsdp`.
+FSDP = {"_get_fsdp_state", "_unsharded_param", "_training_state", "_comm_ctx", "_device_handle"}
+FSDP |= {"_fsdp_param_group", "_fsdp_param_groups", "_is_root", "_state_ctx"}
+TRAIN = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+for _ in range(3): model(torch.full((1, 2), float(rank))).sum().backward()
+assert model.module.weight.grad.tolist() == [[1.5, 1.5]]
+"""
+
+
+def own_names():
+    names = set()
+    for node in (node for tree in TREES.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            names.add(node.target.id)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            names.add(node.attr)
+    return names
+
+
+def test_every_private_name_is_in_compat_and_probed():
+    allowed = own_names() | PYTHONS
+    probed = {part for need in NEEDS.values() for part in re.findall(r"\w+", need.names)}
+    for path, tree in TREES.items():
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        private = {name for name in used if re.fullmatch(r"_[^_]\w*", name)} - allowed
+        assert private <= (probed | FSDP if path.parent.name == "compat" else set()), path
+
+
+def lacking(tmp_path, monkeypatch, code):
+    (tmp_path / "older_torch.py").write_text(f"import torch, torch._dynamo\n{code}")
+    monkeypatch.syspath_prepend(tmp_path)
+    return rankbook.Lab(2, device="cpu", preload=["older_torch"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", NEEDS)
+def test_a_failed_probe_turns_off_one_feature(feature, tmp_path, monkeypatch, capsys):
+    code = (
+        "from rankbook._rank.compat import probes\n"
+        f"need = probes.NEEDS[{feature!r}]\n"
+        f"probes.NEEDS[{feature!r}] = need._replace(names=need.names + ' torch._gone')\n"
+        "probes.supports.cache_clear()"
+    )
+    with lacking(tmp_path, monkeypatch, code) as lab:
+        assert capsys.readouterr().err.strip() == NEEDS[feature].without
+        result = passes(lab, TRAIN, memory=True)
+        assert bool(result.calls) == (feature not in ("watch", "tensors"))
+        assert bool(result.memory) == (feature not in ("memory", "tensors"))
+
+
+def test_a_correct_program_is_not_blamed_for_a_name_that_is_gone(tmp_path, monkeypatch, capsys):
+    code = (
+        "del torch._C._current_graph_task_id, torch.distributed._register_builtin_comm_hook\n"
+        "del torch.nn.parallel.DistributedDataParallel._update_process_group\n"
+        "from torch.distributed.fsdp import FSDPModule, fully_shard"
+    )
+    with lacking(tmp_path, monkeypatch, code) as lab:
+        said = [NEEDS[feature].without for feature in ("backward passes", "DDP repair")]
+        assert capsys.readouterr().err.strip() == " ".join(said)
+        passes(lab, TRAIN)
+        code = """
+            from older_torch import FSDPModule, fully_shard
+            sharded = fully_shard(torch.nn.Linear(2, 2))
+            del FSDPModule._get_fsdp_state
+            if rank: dist.barrier()
+            """
+        assert "kept. Shard any FSDP2 model again" in fails(lab, code, "hang").message
+
+
+def test_a_patch_must_be_listed_and_the_manual_has_the_list():
+    with pytest.raises(LookupError, match="not in the list"):
+        patch("os", "getcwd", None)
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    section = page.partition("## Patches")[2].partition("\n## ")[0]
+    names = {name for names, _ in PATCHES.values() for name in names.split()}
+    assert names <= {*re.findall(r"\w+", section)}
