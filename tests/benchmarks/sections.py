@@ -37,6 +37,18 @@ def step():
     optimizer.step()
 step()
 """
+FSDP = """
+from torch.distributed.fsdp import fully_shard
+layers = torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(4)))
+for layer in [*layers, layers]:
+    fully_shard(layer)
+sharded_optimizer = torch.optim.SGD(layers.parameters(), lr=0.001)
+def sharded_step():
+    sharded_optimizer.zero_grad()
+    layers(batch[:, :500]).square().mean().backward()
+    sharded_optimizer.step()
+sharded_step()
+"""
 TIMED = """
 import time
 def timed(function, count):
@@ -144,11 +156,12 @@ def watcher():
         "16-byte all_reduce (10th percentile)": ("lambda: dist.all_reduce(small)", 200, 0.1, 1.6),
         "16 MiB all_reduce": ("lambda: dist.all_reduce(large)", 15, 0.5, 1.15),
         "DDP step, a million parameters": ("step", 20, 0.5, 1.15),
+        "FSDP2 step, a million parameters": ("sharded_step", 10, 0.5, 1.15),
     }
     with Rankbook(2, preload=["torch._dynamo"]) as kernel:
         kernel.run(
             "plain = rankbook.Lab(2, device='cpu', watch=False, preload=['torch._dynamo'])\n"
-            f"for each in lab, plain: each.run({TIMED + DDP!r})"
+            f"for each in lab, plain: each.run({TIMED + DDP + FSDP!r})"
         )
         for measure, (function, count, quantile, target) in cases.items():
             turns = {"lab": [], "plain": []}
@@ -157,6 +170,24 @@ def watcher():
                 turns[name].append(max(kernel.value(f"{name}['seconds[{int(count * quantile)}]']")))
             watched, plain = (1e6 * statistics.median(each) for each in turns.values())
             yield Reading(measure, "µs", {"watched": watched, "watch=False": plain}, target)
+
+
+def context():
+    """What a call's module, phase and mesh dimension add to a step, at 2 ranks."""
+    switch = (
+        "from rankbook._rank.watch import context\n"
+        "places = {'named': context.place, 'unnamed': lambda *_: None}"
+    )
+    with Rankbook(2, preload=["torch._dynamo"]) as kernel:
+        kernel.run(f"lab.run({TIMED + DDP + FSDP + switch!r})")
+        for measure, function in {"DDP": "step", "FSDP2": "sharded_step"}.items():
+            turns = {"named": [], "unnamed": []}
+            for name in 4 * TURNS * list(turns):
+                code = f"context.place = places[{name!r}]; seconds = timed({function}, 9)"
+                kernel.run(f"lab.run({code!r})")
+                turns[name].append(max(kernel.value("lab['seconds[4]']")))
+            values = {name: 1e6 * statistics.median(each) for name, each in turns.items()}
+            yield Reading(f"{measure} step, with the model's names", "µs", values, 1.02)
 
 
 def ranks():
@@ -219,5 +250,6 @@ def sweep():
 
 
 SECTIONS = {
-    section.__name__: section for section in (four, eight, ddp, lab, watcher, ranks, tenfold, sweep)
+    section.__name__: section
+    for section in (four, eight, ddp, lab, watcher, context, ranks, tenfold, sweep)
 }

@@ -1,5 +1,6 @@
 """Who is blamed and what is advised, for scenes that are written down. No rank runs."""
 
+import linecache
 import signal
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from rankbook._diagnose.stalls import slow
 CELL = "<px cell>"
 ALL, PAIR = (0, 1, 2), (0, 1)
 SAME_CALLS = "must make the same calls in the same order"
+SKIPPED = "this call, and a collective needs every rank"
 EACH_OTHER = "The ranks wait for each other"
 NEW_GROUP = "must call new_group for every group"
 
@@ -118,11 +120,11 @@ def skipped(via):
 
 ON_A, ON_B = call(group="a"), call(group="b")
 HANGS = {
-    "one rank left": (scene(call(), DONE, call()), (1,), SAME_CALLS),
-    "one rank stayed": (scene(DONE, DONE, call()), (2,), SAME_CALLS),
-    "two ranks, so no majority": (scene(call(members=PAIR), DONE), PAIR, SAME_CALLS),
-    "a slow rank is not blamed": (scene(call(), DONE, BUSY), PAIR, SAME_CALLS),
-    "beside one that left, the others count as alike": (scene(ON_A, ON_B, DONE), (2,), SAME_CALLS),
+    "one rank left": (scene(call(), DONE, call()), (1,), SKIPPED),
+    "one rank stayed": (scene(DONE, DONE, call()), (2,), SKIPPED),
+    "two ranks, so no majority": (scene(call(members=PAIR), DONE), PAIR, SKIPPED),
+    "a slow rank is not blamed": (scene(call(), DONE, BUSY), PAIR, SKIPPED),
+    "beside one that left, the others count as alike": (scene(ON_A, ON_B, DONE), (2,), SKIPPED),
     "one rank is on another group": (scene(ON_A, ON_B, ON_A), (1,), EACH_OTHER),
     "sent to too few": (
         scene(call(), DONE, DONE, sent_to=(0,)),
@@ -144,7 +146,7 @@ HANGS = {
     "tags differ": (scene(send(0, 1, 3), recv(0, 1, 4)), PAIR, "send has tag 3 and the recv tag 4"),
     "tags differ, from any source": (
         scene(recv(None, 0, 4), send(1, 0, 3), DONE),
-        (2,),
+        PAIR,
         "send has tag 3 and the recv tag 4",
     ),
     "one side is in a batch": (scene(send(0, 1, BATCHED), recv(0, 1)), PAIR, "batch_isend_irecv"),
@@ -159,7 +161,7 @@ HANGS = {
     ),
     "no recv": (scene(send(0, 1), DONE), PAIR, "Every send needs a recv"),
     "DDP's backward": (skipped(Via("DDP", "gradient", backward=True)), (1,), "model.join()"),
-    "DDP's wrapping": (skipped(Via("DDP", "wrapping")), (1,), SAME_CALLS),
+    "DDP's wrapping": (skipped(Via("DDP", "wrapping")), (1,), SKIPPED),
     "FSDP": (skipped(Via("FSDP")), (1,), "in evaluation too"),
 }
 
@@ -264,7 +266,7 @@ MISMATCHES = {
     ),
     "splits": (
         scene(exchange(1, 1, 1), exchange(1, 1, 1), held(exchange(2, 1, 1))),
-        (0, 2),
+        (2,),
         "splits",
         "Rank 0 sends 1 element to rank 2, which expects 2. The two numbers",
     ),
@@ -296,6 +298,22 @@ def test_a_mismatch(scene, odd, differs, advice):
     assert advice in lines[-1]
     assert finding.line - 10 in odd
     assert {each.rank for each in diagnose(scene)[1]} == {*scene.stuck}
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        ("if rank == 0:\n    reduce(a)\nelse: reduce(b)", "Pad the tensors"),
+        ("if rank == 0:\n    reduce(a)\nreduce(b)", "a call that the others skipped"),
+    ],
+)
+def test_calls_on_different_lines_are_meant_for_each_other_only_in_branches(
+    source, advice, monkeypatch
+):
+    lines = (8 * "\n" + source).splitlines(keepends=True)
+    monkeypatch.setitem(linecache.cache, CELL, (0, None, lines, CELL))
+    calls = call(members=PAIR), held(call(members=PAIR, shape=(5,)))
+    assert advice in only(scene(*calls), "mismatch").message
 
 
 def killed(number, line=5, **fields):
@@ -400,6 +418,7 @@ HINTS = {
     "a plain error": (scene(raised()), None),
     "a second init": (scene(raised("initialize the default process group twice!")), "Leave the"),
     "no group": (scene(raised("Default process group has not been initialized")), "destroys every"),
+    "an unused parameter": (scene(raised("Expected to have finished reduction")), "no gradient"),
     "a group's own rank": (scene(raised("Global rank 0 is not part of group")), "are global ranks"),
     "a name of the notebook": (scene(MISSING, notebook_names={"x"}), 'lab["x"] = x'),
     "a name of nobody's": (scene(MISSING, notebook_names={"y"}), None),

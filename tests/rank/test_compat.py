@@ -17,7 +17,7 @@ PYTHONS = {"_replace", "_asdict", "_getframe", "_fields", "_exit", "_current_fra
 PYTHONS |= {"_set_running_loop", "_args", "_target"}
 # Their absence is caught where they are used: see `reset_fsdp`.
 FSDP = {"_get_fsdp_state", "_unsharded_param", "_training_state", "_comm_ctx", "_device_handle"}
-FSDP |= {"_fsdp_param_group", "_fsdp_param_groups", "_is_root", "_state_ctx"}
+FSDP |= {"_fsdp_param_group", "_fsdp_param_groups", "_is_root", "_state_ctx", "_module_info"}
 TRAIN = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 for _ in range(3): model(torch.full((1, 2), float(rank))).sum().backward()

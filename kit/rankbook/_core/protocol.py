@@ -208,6 +208,10 @@ class State:
     stack: list[Frame] = field(default_factory=list)
     # Where other threads are in the user's code.
     threads: list[Frame] = field(default_factory=list)
+    # Where the main thread waits for a lock, event or queue that no running thread could release.
+    parked: Frame | None = None
+    # For the channels that were asked about, the last call of each living thread.
+    sharing: dict[Channel, list[Call]] = field(default_factory=dict)
     recent: list[Call] = field(default_factory=list)
     step: int = 0
     outputs: list[Output] = field(default_factory=list)

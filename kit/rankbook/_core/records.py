@@ -65,6 +65,17 @@ class Via(NamedTuple):
         return any(self)
 
 
+class Unit(NamedTuple):
+    """The part of a model that a call of FSDP2's is for."""
+
+    # Either may differ between ranks for a good reason, but not both: its name, and how many
+    # modules were sharded after it.
+    name: str
+    age: int
+    # The parameters that bring no gradient to a reduction.
+    idle: tuple[str, ...]
+
+
 @dataclass(eq=False)
 class Snapshot:
     """A tensor's values. When `truncated`, they are its leading corner: `tensor[:a, :b, ...]`."""
@@ -110,6 +121,16 @@ class Call:
     end: float | None = None
     before: list[Snapshot] = field(default_factory=list, repr=False)
     after: list[Snapshot] = field(default_factory=list, repr=False)
+    module: str | None = None
+    phase: str | None = None
+    mesh_dim: str | None = None
+    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    thread: str = "MainThread"
+    parameters: tuple[str, ...] = ()
+    # The variable or the class of the model that `module` is in.
+    _model: str = field(default="", repr=False)
+    _unit: Unit | None = field(default=None, repr=False)
+    _microbatch: int | None = field(default=None, repr=False)
     # The outputs as they stood when a call that the user made with async_op=True returned.
     _in_flight: list[Snapshot] = field(default_factory=list, repr=False)
     # For a send or recv, the buffers by name: as it began, and at the next call or the cell's end.
@@ -144,6 +165,14 @@ class Call:
     def _parties(self) -> tuple[int, ...]:
         """The ranks that have a part in it."""
         return self._awaits or self.members if self.peer is None else (self.rank, self.peer)
+
+
+def along_dimension(call: Call, start: int) -> Slot | None:
+    """The slot that a collective shares with its counterparts in the other groups of its mesh
+    dimension. `start` is how many its group had made before the cell."""
+    if call.mesh_dim is None or call._slot.channel != Channel(call.group):
+        return None
+    return Slot(Channel(f"mesh {call.mesh_dim}"), call._slot.number - start)
 
 
 @dataclass(slots=True)

@@ -42,6 +42,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    rest = len(names) - most
+    return ", ".join(names) if rest < 2 else f"{', '.join(names[:most])} and {rest} more"
+
+
 def bytes_label(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 1024 or unit == "GiB":
@@ -62,12 +67,37 @@ def tensor_label(dtype: str, shape: Sequence[int]) -> str:
 
 
 def group_label(call: Call) -> str:
+    if call.mesh_dim:
+        return f"the {call.mesh_dim} group of {ranks_label(call.members)}"
     if call.group == "default":
         return "the default group"
     return f"the group of {ranks_label(call.members)}"
 
 
+def module_label(call: Call) -> str:
+    """The model's own name stands for its outermost module."""
+    return call.module or call._model
+
+
 def call_label(call: Call) -> str:
+    """'all_reduce(float32[4], SUM) in layers.0.wo during forward'."""
+    words = [op_label(call)]
+    if call.parameters:
+        words.append(f"for {listed(call.parameters, 2)}")
+    elif module := module_label(call):
+        words.append(f"{'for' if call._unit else 'in'} {module}")
+    if call.phase and not (call._via.backward or call._via.stage == "forward"):
+        words.append(
+            "during the optimizer's step" if call.phase == "optimizer" else f"during {call.phase}"
+        )
+    if call._microbatch is not None:
+        words.append(f"of microbatch {call._microbatch}")
+    if call.thread != "MainThread":
+        words.append(f"on {call.thread}")
+    return " ".join(words)
+
+
+def op_label(call: Call) -> str:
     """'all_reduce(float32[4], SUM)', or the same in the terms of whoever made it for the user."""
     details = [tensor_label(call.dtype, call.shape)] if call.dtype else []
     if call.reduce_op:
@@ -79,8 +109,8 @@ def call_label(call: Call) -> str:
         details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}")
         if tag := call._slot.channel.tag:
             details.append("in a batch" if tag == BATCHED else f"tag={tag}")
-    if call.op == "all_to_all" and call._splits:
-        details.append(f"sends {list(call._splits[0])}, expects {list(call._splits[1])}")
+    if call.op == "all_to_all" and (splits := call.splits or call._splits):
+        details.append(f"sends {list(splits[0])}, expects {list(splits[1])}")
     if call.op in ("new_group", "split_group"):
         details.append(str(list(call.members)))
     if call._via:

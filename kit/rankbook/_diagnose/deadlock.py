@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from rankbook._core.protocol import State
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, Slot, along_dimension
 
 States = Mapping[int, State]
 
@@ -26,7 +26,7 @@ def as_on_devices(states: States) -> dict[int, State]:
         if (held := state.held) is None or held._slot not in ahead:
             return state
         arrived = filter(None, (other.found.get(held._slot) for other in states.values()))
-        if any(call._signature != held._signature for call in arrived):
+        if any(call._signature != held._signature or call._unit != held._unit for call in arrived):
             return state
         return replace(state, held=None, waits=[*state.waits, held])
 
@@ -46,6 +46,9 @@ def questions(states: States) -> tuple[set[Channel], set[Slot]]:
             channel = call._slot.channel
             channels.add(channel)
             slots.add(call._slot)
+            slots.update(
+                filter(None, [along_dimension(call, state.counts_at_start.get(channel, 0))])
+            )
             if call.op == "send":
                 channels.add(channel._replace(src=None))
             elif call.op == "recv" and call.peer is None:

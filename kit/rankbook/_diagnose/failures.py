@@ -9,6 +9,7 @@ from rankbook._core.protocol import Frame, Raised, State
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, Call, Finding, Kind
 from rankbook._core.text import alike, call_label, ranks_label
 from rankbook._diagnose import deadlock, stalls
+from rankbook._diagnose.hints import TIMEOUT, hints
 from rankbook._diagnose.scene import Scene, agree, innermost, step_remark
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
@@ -16,19 +17,6 @@ _SIGNAL_HINTS = {
     "SIGKILL": "The system kills a process this way when memory runs out.",
     "SIGSEGV": "Native code touched memory that it does not own.",
     "SIGBUS": "This often means that shared memory (/dev/shm) or the disk is full.",
-}
-_TIMEOUT = "Timed out waiting"
-_ERROR_HINTS = {
-    _TIMEOUT: "The program's own timeout ran out while a peer was still on its way.",
-    "initialize the default process group twice": (
-        "The default group already exists: rankbook.start() made it. Leave the call out, or put "
-        "it under `if not dist.is_initialized():`."
-    ),
-    "Default process group has not been initialized": (
-        "destroy_process_group() with no argument destroys every group. The next cell has a "
-        "default group again."
-    ),
-    "is not part of group": "`src` and `dst` are global ranks, even on a subgroup.",
 }
 
 
@@ -64,7 +52,7 @@ def _causes(scene: Scene) -> dict[int, Raised]:
     own = {rank: raised for rank, raised in scene.raised.items() if not raised.transport}
     if own or scene.deaths:
         return own
-    timed_out = {rank: raised for rank, raised in scene.raised.items() if _TIMEOUT in raised.text}
+    timed_out = {rank: raised for rank, raised in scene.raised.items() if TIMEOUT in raised.text}
     return timed_out or dict(scene.raised)
 
 
@@ -112,7 +100,7 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         lines += [f"    {line}" for line in scene.stack(cause.frames)]
         cause = cause.cause
     lines += [*effects, *step_remark([raised.step])]
-    lines += [hint for text, hint in _ERROR_HINTS.items() if text in raised.text]
+    lines += hints(raised.text)
     if raised.name and raised.name in scene.notebook_names:
         lines.append(
             f"`{raised.name}` exists in the notebook, but the ranks are processes of their own.\n"
@@ -171,6 +159,7 @@ def stacks(scene: Scene, ranks: Collection[int]) -> list[str]:
             return ("no answer: in native code that holds the GIL, or not being scheduled",)
         calls = deadlock.unmet(state, scene.states) or state.waits
         what = f"wait{{s}} in {call_label(calls[0])}" if calls else "running"
+        what = "wait{s} for a lock, event or queue" if state.parked and not calls else what
         threads = [f"a thread is at {scene.line(frame)}" for frame in state.threads]
         return (what if rank in scene.running else "idle", *scene.stack(state.stack), *threads)
 

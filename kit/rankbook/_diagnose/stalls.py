@@ -1,57 +1,43 @@
 """Findings for ranks that are stuck: a hang, or a mismatch that the guard is holding back."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from rankbook._core.records import BATCHED, Call, Finding, Kind
+from rankbook._core.records import Call, Finding, Kind
 from rankbook._core.text import call_label, group_label, odd_ones, plural, ranks_label
-from rankbook._diagnose import deadlock
-from rankbook._diagnose.scene import Scene, agree, innermost, step_remark, table
-
-_SAME_CALLS = "Every rank of a group must make the same calls in the same order."
-_NEW_GROUP = "Every rank must call new_group for every group, in the same order, member or not."
-_FIELDS = (
-    ("op", "op", _SAME_CALLS),
-    ("members", "group membership", _NEW_GROUP),
-    ("dtype", "dtype", "Convert the tensors to one dtype first."),
-    ("shape", "shape", "Pad the tensors to one shape, or exchange their sizes first."),
-    ("root", "root", "Every rank must name the same root, by its global rank."),
-    ("reduce_op", "reduce op", "Every rank must pass the same reduce op."),
-)
+from rankbook._diagnose import advice, deadlock, siblings
+from rankbook._diagnose.scene import Scene, innermost, step_remark, table
 
 
 def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     """The finding, and the calls that disagree."""
     calls = arrived(scene.states, held)
-    odd = odd_ones({rank: call._signature for rank, call in calls.items()})
+    keys = {rank: (c._signature, c._unit and c._unit.name) for rank, c in calls.items()}
+    odd = odd_ones(keys)
     if held.op in ("send", "recv"):
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
-        advice = "A message needs a buffer of its own dtype and number of elements."
-    elif len({call._signature for call in calls.values()}) == 1:
+        remedy = "A message needs a buffer of its own dtype and number of elements."
+    elif len({*keys.values()}) == 1:
         pairs, differs = _split_disagreements(calls), "splits"
-        odd = tuple(sorted({rank for pair in pairs for rank in pair} or calls))
-        advice = next(iter(pairs.values()), "") + "The two numbers must be the same."
+        odd = _odd_splits(calls, pairs)
+        first = next((text for pair, text in pairs.items() if {*pair} & {*odd}), "")
+        remedy = f"{first}The two numbers must be the same."
     else:
-        differs, advice = next(
-            (
-                (words, advice)
-                for name, words, advice in _FIELDS
-                if len({getattr(call, name) for call in calls.values()}) > 1
-            ),
-            ("their tensors or their form", "Every rank must use the same function and shapes."),
-        )
-    advice = _on_behalf(list(calls.values())) or advice
+        differs, remedy = advice.on_mismatch(calls)
+        if len(odd) == len(calls):
+            odd = siblings.strays(scene.states, calls) or odd
+    remedy = advice.on_threads(scene, list(calls.values())) or remedy
     labels = {rank: call_label(call) for rank, call in calls.items()}
-    if len({*labels.values()}) == 1:
+    if len({*labels.values()}) == 1 and not held._unit:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
     rows = {rank: (f"call{{s}} {labels[rank]}", scene.line(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
     lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
-    lines += [*step_remark(call._step for call in calls.values()), advice]
+    lines += [*step_remark(call._step for call in calls.values()), remedy]
     call = calls[held.rank if held.rank in odd else odd[0]]
     finding = Finding(Kind.MISMATCH, odd, call.file, call.line, "\n".join(lines), call.op)
-    finding._advice = advice
+    finding._advice = remedy
     return finding, list(calls.values())
 
 
@@ -61,30 +47,32 @@ def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
     return {rank: call for rank, call in found.items() if call} | {held.rank: held}
 
 
-def _on_behalf(calls: list[Call]) -> str:
-    """Advice for calls that a library made, whose tensors are not the user's to mend."""
-    vias = [call._via for call in calls]
-    if any(via.library == "join()" for via in vias):
-        return "Under join(), a rank that has finished answers only DDP's own calls, not yours."
-    if all(via.function.endswith("_list") for via in vias):
-        return "Every rank must pass a list of the same length, and name the same root."
-    if len({call.op for call in calls}) == 1 and all(via.library == "DDP" for via in vias):
-        return "Every rank must wrap the same model, with the same options and hooks."
-    return _SAME_CALLS if any(vias) else ""
-
-
 def _split_disagreements(calls: Mapping[int, Call]) -> dict[tuple[int, int], str]:
     pairs = {}
     for sender, receiver in itertools.product(calls.values(), repeat=2):
-        if sender._splits and receiver._splits:
-            sent = sender._splits[0][sender.members.index(receiver.rank)]
-            awaited = receiver._splits[1][sender.members.index(sender.rank)]
-            if sent != awaited:
-                pairs[sender.rank, receiver.rank] = (
-                    f"Rank {sender.rank} sends {plural(sent, 'element')} to rank {receiver.rank}, "
-                    f"which expects {awaited}. "
-                )
+        if not (sender._splits and receiver._splits):
+            continue
+        to, source = sender.members.index(receiver.rank), sender.members.index(sender.rank)
+        sent, awaited, unit = sender._splits[0][to], receiver._splits[1][source], "element"
+        if sent == awaited:
+            continue
+        if sender.splits and receiver.splits and sender.shape[1:] == receiver.shape[1:]:
+            rows = sender.splits[0][to], receiver.splits[1][source]
+            if sender.shape[1:] and rows[0] != rows[1]:
+                (sent, awaited), unit = rows, "row"
+        pairs[sender.rank, receiver.rank] = (
+            f"Rank {sender.rank} sends {plural(sent, unit)} to rank {receiver.rank}, "
+            f"which expects {awaited}. "
+        )
     return pairs
+
+
+def _odd_splits(calls: Mapping[int, Call], pairs: Collection[tuple[int, int]]) -> tuple[int, ...]:
+    """The rank that has a part in every disagreement, if there is just one."""
+    involved = {rank for pair in pairs for rank in pair} or {*calls}
+    common = involved.intersection(*pairs)
+    unusual = common.intersection(odd_ones({rank: call._splits for rank, call in calls.items()}))
+    return tuple(sorted(next((ranks for ranks in (common, unusual) if len(ranks) == 1), involved)))
 
 
 def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
@@ -94,20 +82,39 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
         everyone = tuple(scene.states) if own._slot.channel.group == "new group" else ()
         needed |= deadlock.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
     # A needed rank that is still on its way is shown, but is no part of the fault.
-    involved = {*stuck, *(rank for rank in needed if rank not in scene.running)}
+    involved = {*stuck, *(rank for rank in needed if not _on_the_way(scene, rank))}
     idle = involved - {*stuck}
     # Beside a rank that has left, it does not matter how far each of the others has come.
     odd = odd_ones({r: r in stuck and (bool(idle) or stuck[r]._slot.channel) for r in involved})
+    for send in (call for call in stuck.values() if call.op == "send"):
+        other = stuck.get(send.peer or 0)
+        if other and other.op == "recv" and other.peer is None:
+            # A message was on offer, so the ranks that sent none are not at fault.
+            odd, idle = tuple(sorted({send.rank, other.rank})), set()
     # The call to point at is the nearest to the cause: one that a finished rank left unanswered.
     call = min(
         stuck.values(),
         key=lambda c: (not deadlock.absent(c, scene.states) & idle, c.rank not in odd, c.rank),
     )
+    remarks = []
+    if missed := siblings.first_missed(scene.states, stuck):
+        absent = deadlock.absent(missed[0], scene.states) & involved
+        if absent:
+            call, odd, idle = missed[0], tuple(sorted(absent)), absent
+            others = ranks_label(other.rank for other in missed[1]).capitalize()
+            remarks = [
+                f"{others} made this call along {call.mesh_dim}, but not {ranks_label(odd)}."
+            ]
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
-    lines = [f"Hang at {_position(scene, call)}.", *table(rows)]
-    advice = _advice(scene, call, stuck, idle)
-    lines += [*step_remark(c._step for c in stuck.values()), advice]
-    return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op, _advice=advice)
+    lines = [f"Hang at {_position(scene, call)}.", *table(rows), *remarks]
+    remedy = advice.on_hang(scene, call, stuck, idle)
+    lines += [*step_remark(c._step for c in stuck.values()), remedy]
+    return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op, _advice=remedy)
+
+
+def _on_the_way(scene: Scene, rank: int) -> bool:
+    state = scene.states.get(rank)
+    return rank in scene.running and not (state and state.parked and not state.active)
 
 
 def _position(scene: Scene, call: Call) -> str:
@@ -133,6 +140,8 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
         return "died", ""
     if rank in scene.raised:
         return "raised an exception", scene.line(innermost(scene.raised[rank].frames))
+    if state and state.parked and not state.active:
+        return "wait{s} for a lock, event or queue", scene.line(state.parked)
     if rank in scene.running or state is None:
         return "{was} still on the way", scene.line(innermost(state.stack) if state else None)
     if rank not in scene.sent_to:
@@ -146,58 +155,6 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
     noun = "collective" if channel.group == awaited.group else f"{awaited.op} call"
     return f"finished the cell after {plural(made, noun)}", ""
-
-
-def _advice(scene: Scene, call: Call, stuck: Mapping[int, Call], idle: set[int]) -> str:
-    calls = list(stuck.values())
-    if unsent := sorted(idle - {*scene.sent_to}):
-        return agree(
-            f"The cell went only to {ranks_label(scene.sent_to)} (-t), but the call also needs "
-            f"{ranks_label(unsent)}. Send it to them too, or use --noblock.",
-            unsent,
-        )
-    if any(
-        c.op == "new_group" and c.members == call.members and c.group != call.group for c in calls
-    ):
-        return (
-            "torch names such a group after how many groups the rank is already in, and these "
-            "ranks are in different numbers. Have every rank make it, in the ordinary way."
-        )
-    if any(call.op == "new_group" for call in calls):
-        return _NEW_GROUP
-    messages = {c.op: c for c in calls if c.op in ("send", "recv")}
-    for send in (c for c in calls if c.op == "send"):
-        other = stuck.get(send.peer or 0)
-        if other and other.op == "recv" and other.peer in (send.rank, None):
-            return _why_apart(send, other)
-    if messages and not idle and all(c.op == call.op for c in calls):
-        return (
-            f"Each waits in {call.op} for a peer that has made no matching call. If the peers are "
-            "right, let one side go the other way round, or wait only once all calls are made."
-        )
-    if not idle:
-        return "The ranks wait for each other. Make these calls in the same order on every rank."
-    if call.op in messages:
-        return "Every send needs a recv with the same peer, group and tag."
-    if call._via.library == "DDP" and call._via.stage != "wrapping":
-        return (
-            "Every rank must run as many forward and backward passes as the others. For uneven "
-            "inputs use `with model.join():`, and to evaluate on one rank call `model.module(x)`."
-        )
-    if call._via.library == "FSDP":
-        return "Every rank must run the same forward and backward passes, in evaluation too."
-    return _SAME_CALLS
-
-
-def _why_apart(send: Call, recv: Call) -> str:
-    if recv.group != send.group:
-        return "A send and its recv must name the same group."
-    tags = send._slot.channel.tag, recv._slot.channel.tag
-    if tags[0] == tags[1]:
-        return "The ranks wait for each other. Make these calls in the same order on every rank."
-    if BATCHED in tags:
-        return "On this backend, a message in batch_isend_irecv meets only another in a batch."
-    return f"The tags never meet: the send has tag {tags[0]} and the recv tag {tags[1]}."
 
 
 def slow(scene: Scene, now: float, after: float) -> list[str]:

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 import jinja2
 
 from rankbook._core.records import Call, CellResult, Slot
-from rankbook._core.text import alike, call_label, columns, line_label, ranks_label
+from rankbook._core.text import (
+    alike,
+    call_label,
+    columns,
+    group_label,
+    line_label,
+    module_label,
+    op_label,
+    ranks_label,
+)
 from rankbook._plot.theme import rank_colour
 
 MAX_COLUMNS = 8
@@ -34,6 +43,10 @@ class _Box:
     hover: str = ""
 
 
+def _brief(call: Call, roomy: bool) -> str:
+    return " ".join(filter(None, [op_label(call) if roomy else call.op, module_label(call)]))
+
+
 def call_grid(result: CellResult) -> dict[str, str] | None:
     """As HTML and as text, by MIME type. None if the cell made no call."""
     calls = {(call.rank, call._slot): call for call in [*result.calls, *result._marked]}
@@ -48,9 +61,10 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
 
     def box(rank: int, slot: Slot) -> _Box:
         if call := calls.get((rank, slot)):
-            hover = f"{call_label(call)}\n{line_label(call.file, call.line, result._file)}"
+            place = line_label(call.file, call.line, result._file)
+            hover = f"{call_label(call)}\n{group_label(call)}\n{place}"
             if slot in marked:
-                return _Box(call_label(call) if len(marked) < 3 else call.op, "here", hover)
+                return _Box(_brief(call, len(marked) < 3), "here", hover)
             return _Box(call.op, "", hover)
         if rank not in first[slot]._parties:
             return _Box()

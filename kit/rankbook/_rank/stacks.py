@@ -139,6 +139,12 @@ def place(frame: FrameType | None) -> tuple[str, int]:
     return (found.f_code.co_filename, found.f_lineno) if found else ("", 0)
 
 
+def outermost_place(frame: FrameType) -> tuple[str, int]:
+    """The innermost line of the user's that is not inside a module's forward."""
+    own = [f for f in reversed(describe(frame)) if f.user and f.function != "forward"]
+    return (own[0].file, own[0].line) if own else ("", 0)
+
+
 def describe(start: FrameType | TracebackType | None) -> list[Frame]:
     """The user's frames, outermost first, then the library function that the last one called."""
     if isinstance(start, FrameType):

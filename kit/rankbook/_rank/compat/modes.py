@@ -1,4 +1,4 @@
-"""A dispatch mode. Import it only where the probe for "memory" holds."""
+"""Dispatch modes. Import them only where the probe for "memory" or "buckets" holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,8 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-class ResultMode(TorchDispatchMode):
-    """Shows `observe` the result of every operator."""
-
+class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
-
-    def __init__(self, observe: Callable[[Any], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.observe = observe
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -24,6 +18,26 @@ class ResultMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         # Otherwise torch.compile silently runs eagerly from then on.
         return True
+
+
+class NoZeros(_Mode):
+    """Notes where each operator's first argument lies, and gives an empty tensor for it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.addresses: list[int] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.addresses.append(args[0].data_ptr())
+        return args[0].new_empty(0)
+
+
+class ResultMode(_Mode):
+    """Shows `observe` the result of every operator."""
+
+    def __init__(self, observe: Callable[[Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.observe = observe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):

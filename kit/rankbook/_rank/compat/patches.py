@@ -33,6 +33,14 @@ PATCHES = {
         "__init__",
         "Models are noted as they are made, to be repaired and compared later.",
     ),
+    f"{_DIST}.Reducer": ("_rebuild_buckets", "A bucket's call names its parameters."),
+    f"{_DIST}.device_mesh.DeviceMesh": ("__init__", "A call names its mesh dimension."),
+    f"{_DIST}.P2POp": ("__init__", "A pipeline's message names its phase and microbatch."),
+    "torch.autograd.function.BackwardCFunction": (
+        "__init__",
+        "A call in the backward of an autograd.Function names the module that applied it.",
+    ),
+    "threading.Thread": ("start", "A library's thread is known by the line that started it."),
     "torch.amp.GradScaler": ("scale update", "A scaler expects overflow, which is no warning."),
     "torch.UntypedStorage": ("resize_", "During --memory: FSDP frees parameters this way."),
     "multiprocessing.process.BaseProcess": (

@@ -55,6 +55,19 @@ NEEDS = {
         "not number its backward passes.",
         f"{_C}._current_graph_task_id",
     ),
+    "modules": Need(
+        "Calls do not name their module: this torch calls modules in another way.",
+        "torch.nn.Module._wrapped_call_impl torch.autograd.graph._engine_run_backward",
+    ),
+    "gradients' modules": Need(
+        "Some calls during backward name no module: this torch does not tell which node it runs.",
+        f"{_C}._current_autograd_node",
+    ),
+    "buckets": Need(
+        "DDP's calls do not name their parameters: this torch does not show its buckets.",
+        """torch.distributed.Reducer._rebuild_buckets torch.utils._python_dispatch.TorchDispatchMode
+        torch.distributed.Reducer._get_zeros_like_grad_buckets""",
+    ),
     "DDP repair": Need(
         "A DDP model must be wrapped again after a failure: this torch cannot reset one.",
         "torch.nn.parallel.DistributedDataParallel._update_process_group",

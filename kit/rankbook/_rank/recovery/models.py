@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankbook._rank import stacks
-from rankbook._rank.compat import parallel
+from rankbook._rank.compat import meshes, parallel
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch.watcher import Watcher
 
@@ -36,6 +36,7 @@ class Models:
 
         @functools.wraps(construct)
         def tracked(model: Any, *args: Any, **kwargs: Any) -> None:
+            meshes.note_ddp(bool(kwargs.get("process_group") or kwargs.get("device_mesh")))
             construct(model, *args, **kwargs)
             if known := watcher.groups.known.get(model.process_group):
                 # Members wrap a model at the same point of their group's sequence of calls.

@@ -73,7 +73,7 @@ def _describe(request: Request, call: Call) -> None:
 
     listed = request.operator.listed
     if op == "all_to_all":
-        call._splits = _splits(request, len(members))
+        call.splits, call._splits = _splits(request, len(members))
         agreed = f" {call.dtype}"
     else:
         if listed:
@@ -95,19 +95,20 @@ def _label(dtype: torch.dtype, shape: torch.Size, layout: torch.layout) -> str:
     return f" {kind}{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def _splits(request: Request, size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    def of(tensors: list[torch.Tensor], name: str) -> tuple[int, ...]:
+def _splits(request: Request, size: int) -> tuple[Any, Any]:
+    """What is sent to each member and expected from each: in rows, and in elements."""
+
+    def of(tensors: list[torch.Tensor], name: str) -> list[tuple[int, int]]:
         tensors = [as_given(tensor) for tensor in tensors]
         if request.operator.listed:
-            return tuple(tensor.numel() for tensor in tensors)
+            return [((*tensor.shape, 1)[0], tensor.numel()) for tensor in tensors]
+        length, *rest = tensors[0].shape or (1,)
         if rows := request.get(name):
-            return tuple(count * math.prod(tensors[0].shape[1:]) for count in rows)
-        return (tensors[0].numel() // size,) * size
+            return [(count, count * math.prod(rest)) for count in rows]
+        return [(length // size, tensors[0].numel() // size)] * size
 
-    sent, awaited = (
-        of(request.inputs, "input_split_sizes"),
-        of(request.outputs, "output_split_sizes"),
-    )
-    if len(sent) == len(awaited) == size:
-        return sent, awaited
-    return None
+    sides = of(request.inputs, "input_split_sizes"), of(request.outputs, "output_split_sizes")
+    if any(len(side) != size for side in sides):
+        return None, None
+    rows, elements = zip(*(zip(*side, strict=True) for side in sides), strict=True)
+    return rows, elements

@@ -22,8 +22,14 @@ _NOBODY = "-1:0||"
 
 
 @lru_cache(maxsize=1024)
-def _short(text: str) -> str:
-    return text if len(text) <= 40 else hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+def _short(text: str, most: int = 40) -> str:
+    return text if len(text) <= most else hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _same_unit(theirs: str, mine: str) -> bool:
+    """Calls that differ at most in their unit's name or in its age, or of which one has none."""
+    (call, *unit), (own_call, *own_unit) = theirs.split("#"), mine.split("#")
+    return call == own_call and sum(map(str.__ne__, unit, own_unit)) < 2
 
 
 @lru_cache(maxsize=1024)
@@ -36,7 +42,10 @@ def _is_later(stamp: str, other: str) -> bool:
 
 
 class Guard:
-    """Entries read 'epoch:number|signature|layout', or for splits 'epoch:number|rows|'."""
+    """Entries read 'epoch:number|signature|layout', or for splits 'epoch:number|rows|'.
+
+    The signature of a call of FSDP2's ends in '#name#age' of its unit.
+    """
 
     def __init__(self, store: dist.Store, shared_file: Path | None) -> None:
         self.store = store
@@ -49,9 +58,11 @@ class Guard:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
         key, stamp = self._address(call._slot)
         signature, layout = _short(call._signature), layout and _short(layout)
+        if call._unit:
+            signature += f"#{_short(call._unit.name, 0)}#{call._unit.age}"
         if first := self._write(self.swap, key, stamp, f"{stamp}|{signature}|{layout}"):
             _, their_signature, their_layout = first.split("|")
-            if their_signature != signature:
+            if their_signature != signature and not _same_unit(their_signature, signature):
                 return False if self._is_withdrawn(call) else None
         if call._splits and not self._splits_agree(call, f"{key}/splits", stamp):
             return None
@@ -123,7 +134,7 @@ class Guard:
         """The call failed on its own arguments, so its slot is free again."""
         key, stamp = self._address(call._slot)
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
-        if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}|"):
+        if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}"):
             self.swap(key, self.seen.pop(key), _NOBODY)
         if splits := self.seen.pop(f"{key}/splits", ""):
             self.store.compare_set(f"{key}/splits", splits, _NOBODY)

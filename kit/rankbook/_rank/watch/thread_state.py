@@ -2,15 +2,15 @@
 
 import linecache
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from rankbook._core.protocol import State
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.protocol import Frame, State
+from rankbook._core.records import Call, Channel, Slot, along_dimension
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.watch import threads
 from rankbook._rank.watch.pending_call import PendingCall
 from rankbook._rank.watch.streams import Entry, Streams
 from rankbook._rank.watch.watcher import Watcher
@@ -30,13 +30,10 @@ def locate(
     blockers, behind = streams.position(wanted) if streams else ([], [])
     progress: list[object] = [watcher.progress, [call.seq for call in blockers]]
     unfinished = [f.call for f in watcher.pending_calls if f.transport_work and not f.call.end]
-    for thread, frame in _participants(frames, running):
+    participants = dict(_participants(frames, running))
+    for thread, frame in participants.items():
         main = thread is threading.main_thread()
-        if main:
-            state.stack = stacks.describe(frame)
-        else:
-            state.threads += [place for place in stacks.describe(frame) if place.user][-1:]
-
+        place = _note_place(state, frame, main)
         pending = waiting.get(thread.ident or 0)
         held = watcher.held if watcher.held and _is_in(frame, Watcher.enter) else None
         call = pending.call if pending else held
@@ -51,6 +48,13 @@ def locate(
             state.held = held
         elif _is_joining(frame, frames):
             continue
+        elif threads.is_parked(thread, frame) and not threads.may_release(
+            frame, frames, participants
+        ):
+            # A callback may release it when a call ends.
+            state.maybe = state.maybe or blockers or unfinished
+            progress.append((id(frame), frame.f_lasti, threads.cpu_time(thread)))
+            state.parked = place if main else state.parked
         elif blockers:
             # The thread blocks wherever it next needs a result, and may spin while it does.
             state.maybe = blockers
@@ -58,13 +62,24 @@ def locate(
             progress.append((id(frame), frame.f_lasti))
         elif unfinished and stacks.owner(frame.f_code.co_filename) in _WAITS_NATIVELY:
             state.maybe = unfinished
-            progress.append((id(frame), frame.f_lasti, _cpu_time(thread)))
+            progress.append((id(frame), frame.f_lasti, threads.cpu_time(thread)))
         else:
             state.active = True
-    if running and not (state.waits or state.maybe or state.held):
+    if running and not (state.waits or state.maybe or state.held or state.parked):
         state.active = True
     state.progress = tuple(progress)
     return behind
+
+
+def _note_place(state: State, frame: FrameType, main: bool) -> Frame | None:
+    """Returns the thread's innermost line of the user's."""
+    stack = stacks.describe(frame)
+    own = [place for place in stack if place.user][-1:]
+    if main:
+        state.stack = stack
+    else:
+        state.threads += own
+    return next(iter(own), None)
 
 
 def _may_wake(frame: FrameType) -> bool:
@@ -108,15 +123,6 @@ def _is_joining(frame: FrameType, frames: dict[int, FrameType]) -> bool:
     return False
 
 
-def _cpu_time(thread: threading.Thread) -> float:
-    if hasattr(time, "pthread_getcpuclockid") and thread.ident:
-        return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-    import psutil
-
-    # Without a clock per thread, take the process's, in steps that answering polls rarely crosses.
-    return float(round(sum(psutil.Process().cpu_times()[:2]) * 2))
-
-
 def look_up(
     state: State, watcher: Watcher, behind: list[Call], channels: set[Channel], slots: set[Slot]
 ) -> None:
@@ -131,6 +137,16 @@ def look_up(
     if reached := slots - state.ahead:
         calls += [pending.call for pending in watcher.pending_calls]
         state.found = {call._slot: call for call in calls if call._slot in reached}
+        for call in calls:
+            if call.mesh_dim and call not in behind:
+                start = watcher.counts_at_start.get(call._slot.channel, 0)
+                if (slot := along_dimension(call, start)) in reached:
+                    state.found[slot] = call
+    alive = {thread.name for thread in threading.enumerate()}
+    last = {(c._slot.channel, c.thread): c for c in calls if channels and c.thread in alive}
+    for (channel, _), call in last.items():
+        if channel in channels:
+            state.sharing.setdefault(channel, []).append(call)
 
 
 def partial_names(watcher: Watcher, queued: list[Entry], namespace: dict[str, object]) -> list[str]:

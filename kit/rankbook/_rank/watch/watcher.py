@@ -1,5 +1,6 @@
 """Records every call, checks it against the peers', and knows what each thread is waiting for."""
 
+import os
 import sys
 import threading
 from collections import Counter, deque
@@ -20,7 +21,7 @@ from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.recovery.groups import Groups, Known
 from rankbook._rank.recovery.waits import Waits
-from rankbook._rank.watch import batches
+from rankbook._rank.watch import batches, context, threads
 from rankbook._rank.watch.describe import describe
 from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.guard import Guard
@@ -33,6 +34,14 @@ Result = TypeVar("Result")
 
 # A wait with a timeout this short will end by itself, and the program may have plans for that.
 SHORT_TIMEOUT = 10.0
+
+
+def _in_child(op: str) -> str:
+    where = "a DataLoader worker" if torch.utils.data.get_worker_info() else "a forked process"
+    return (
+        f"{op} was called in {where}, which has a copy of the rank's group but not its threads, "
+        "so the call could never end. Make it in the rank itself, and hand the result over."
+    )
 
 
 class Watcher:
@@ -57,6 +66,8 @@ class Watcher:
         self.failure = ""
         # Whether a blocking call must have let go of its tensors by the time it returns.
         self.prompt_release = False
+        # In a forked child, the groups that it has from the rank.
+        self.inherited: set[dist.ProcessGroup] = set()
         self.clock: DeviceClock | None = None
         self.waits = Waits(self.stopping)
         self.meetings = Meetings(self)
@@ -84,12 +95,16 @@ class Watcher:
             shortcut.install(self._on_call)
         self.groups.watch(self.meetings.making, lambda known: batches.watch_backend(self, known))
         batches.install(self)
+        context.install()
+        threads.install()
+        os.register_at_fork(after_in_child=lambda: self.inherited.update(self.groups.known))
 
     def start_job(self) -> None:
         self.calls.clear()
         self.seq = self.step = 0
         self.counts_at_start = dict(self.counts)
         self.on_stream.batches.clear()
+        context.forget()
 
     def reset(self, epoch: int) -> None:
         """Forget every call: the groups are about to be built anew."""
@@ -116,11 +131,9 @@ class Watcher:
     def record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
         self.check_sound()
         origin = shown = stacks.origin(sys._getframe(2).f_back)
-        if not origin.file and threading.current_thread() is not threading.main_thread():
-            # An accelerator's backward runs on a thread of torch's, with no line of the user's.
-            with stacks.main_thread() as main:
-                shown = stacks.origin(main)
         call = Call(self.rank, 0, op, group.name, group.members)
+        if threading.get_ident() != threads.MAIN:
+            call.thread, shown = threads.behind(origin)
         call.file, call.line = shown.file, shown.line
         call._via, call._step = origin.via or shown.via, self.step
         if (error := sys.exception()) is not None:
@@ -160,8 +173,12 @@ class Watcher:
             if known is None or (sample and sample[0].is_meta):
                 request.forward(self.groups.actual(request.group))
                 return
+            if self.inherited and request.group in self.inherited:
+                raise RuntimeError(_in_child(request.operator.op))
             call, origin = self.record(request.operator.op, known.group)
             describe(request, call)
+            first = sample[0] if sample else None
+            context.place(call, sys._getframe(1), request.group, known.group, first)
             backend = known.backend(call.device if sample else self.groups.spec["device"])
             if backend is None:
                 request.forward(self.groups.actual(request.group))

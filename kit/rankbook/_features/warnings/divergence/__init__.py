@@ -1,4 +1,4 @@
-"""Warns when the replicas of a DDP model have come to differ."""
+"""Warns when a DDP model's replicas, or the copies on a device mesh, have come to differ."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Replica(NamedTuple):
-    """A DDP model on one rank. `key` is the same on every member."""
+    """A model's copies on one rank of a group. `key` is the same on every member."""
 
     key: tuple[Any, ...]
     members: tuple[int, ...]
@@ -22,6 +22,10 @@ class Replica(NamedTuple):
     line: int
     changed: bool
     checksums: dict[str, int]
+    # For a mesh: its dimension, and the parameters that it only implies to be copies. Each has
+    # a checksum from before training, over the part of the model that stands or falls with it.
+    dimension: str = ""
+    implied: Mapping[str, int] = {}
 
 
 class Divergence(Feature):
@@ -42,27 +46,48 @@ def divergence(found: Mapping[int, list[Replica]], cell: str) -> list[Finding]:
     for rank, own in found.items():
         for replica in own:
             models[replica.key][rank] = replica
-    findings = []
+    findings: dict[object, Finding] = {}
     for replicas in models.values():
         first = replicas[min(replicas)]
         # A model that this cell left alone has had its warning.
         if {*replicas} != {*first.members} or not any(r.changed for r in replicas.values()):
             continue
         sums = {n: {k: r.checksums.get(n) for k, r in replicas.items()} for n in first.checksums}
+        for name in first.implied:
+            if len({replica.implied.get(name) for replica in replicas.values()}) > 1:
+                del sums[name]
         differing = [name for name, by_rank in sums.items() if len(alike(by_rank)) > 1]
         if not differing:
             continue
         ranks = odd_ones(sums[differing[0]])
-        model = f"`{first.name}`" if first.name else "a DDP model"
-        message = (
-            f"Divergence: the replicas of {model} differ on {ranks_label(ranks)}, in "
-            f"{len(differing)} of {plural(len(sums), 'parameter')}. "
-            f"The first is `{differing[0]}`.\n"
-            f"  wrapped at {line_label(first.file, first.line, cell)}\n"
+        # The groups of a dimension share one finding.
+        key = (first.name, first.line, first.dimension) if first.dimension else first.key
+        if key in findings:
+            ranks = tuple(sorted({*ranks, *findings[key].ranks}))
+        text = _message(first, ranks, differing, len(sums), cell)
+        findings[key] = Finding(Kind.DIVERGENCE, ranks, first.file, first.line, text)
+    return list(findings.values())
+
+
+def _message(first: Replica, ranks: tuple[int, ...], names: list[str], of: int, cell: str) -> str:
+    model = f"`{first.name}`" if first.name else "a model" if first.dimension else "a DDP model"
+    along = f" along {first.dimension}" if first.dimension else ""
+    lines = [
+        f"Divergence: the replicas of {model}{along} differ on {ranks_label(ranks)}, in "
+        f"{len(names)} of {plural(of, 'parameter')}. The first is `{names[0]}`."
+    ]
+    if place := line_label(first.file, first.line, cell):
+        lines.append(f"  {'run' if first.dimension else 'wrapped'} at {place}")
+    if first.dimension:
+        lines.append(
+            f"Usual causes: the ranks of one {first.dimension} group get different batches or "
+            "dropout masks, or each sees a share of the tokens and the gradient is never summed."
+        )
+    else:
+        lines.append(
             "Usual causes: a forward pass through `.module`, an optimizer step after `no_sync()`, "
             "and a learning rate, clipping or loaded state that differs between ranks."
         )
-        if first.name:
-            message += f'\nlab.diff("{first.name}") shows by how much.'
-        findings.append(Finding(Kind.DIVERGENCE, ranks, first.file, first.line, message))
-    return findings
+    if first.name:
+        lines.append(f'lab.diff("{first.name}") shows by how much.')
+    return "\n".join(lines)

@@ -1,19 +1,36 @@
-"""Takes checksums of each DDP model's parameters when a cell ends."""
+"""Takes checksums of each DDP or DTensor model's parameters when a cell ends."""
 
+import sys
 import weakref
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.nn import Module
 
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._features.warnings.divergence import Replica
+from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import parallel, tensors
+from rankbook._rank.watch import modules
 
 # Elements of each parameter that go into its checksum, evenly spaced.
 SAMPLED = 1 << 14
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+Parameters = dict[str, torch.Tensor]
+
+
+@dataclass
+class _Meshed:
+    place: tuple[str, int]
+    before: Parameters
+    version: int = -1
+    last: dict[str, int] = field(default_factory=dict)
+    routed: set[str] = field(default_factory=set)
 
 
 class Replicas(Observer):
@@ -23,6 +40,8 @@ class Replicas(Observer):
         self.last: weakref.WeakKeyDictionary[Any, tuple[int, dict[str, int]]] = (
             weakref.WeakKeyDictionary()
         )
+        self.meshed: weakref.WeakKeyDictionary[Module, _Meshed] = weakref.WeakKeyDictionary()
+        modules.listeners.append(self._found)
 
     def rebuilt(self) -> None:
         # If the failed cell could not read them, the next must not be blamed for its changes.
@@ -49,16 +68,108 @@ class Replicas(Observer):
             found.append(
                 Replica(tracked.key, tracked.members, name, *tracked.place, sums != before, sums)
             )
+        return found + (self._along_meshes() if readable else [])
+
+    def _found(self, model: Module) -> None:
+        """A model is first met in its first forward pass, which is before it is trained."""
+        if "torch.distributed.tensor" not in sys.modules or model in self.meshed:
+            return
+        parameters = dict(modules.named_parameters(model))
+        if any(hasattr(parameter, "device_mesh") for parameter in parameters.values()):
+            sums = _sums(_locals(parameters))
+            self.meshed[model] = _Meshed(stacks.outermost_place(sys._getframe()), sums)
+
+    def _along_meshes(self) -> list[Replica]:
+        agent, found = self.agent, []
+        # An all_to_all of the user's own routes tokens to experts, which start equal and part.
+        routed = (
+            {
+                c.group
+                for c in agent.watcher.calls
+                if c.op == "all_to_all" and c._via.library != "DTensor"
+            }
+            if self.meshed
+            else set()
+        )
+        for model, met in list(self.meshed.items()):
+            parameters = dict(modules.named_parameters(model))
+            version = sum(map(tensors.version, parameters.values()))
+            if version == met.version and not agent.watcher.seq:
+                continue
+            sums = _checksums(_locals(parameters))
+            changed, met.version, met.last = sums != met.last, version, sums
+            met.routed |= routed
+            name = next((name for name, value in agent.namespace.items() if value is model), "")
+            for handle, dimension in _dimensions(parameters).items():
+                if known := agent.groups.known.get(handle):
+                    group = known.group
+                    declared, implied = _copies(parameters, handle, group.members, met.before)
+                    implied = {} if group.name in met.routed else implied
+                    own = {key: sums[key] for key in sums if key in declared or key in implied}
+                    key = group.name, group.members, name, met.place, tuple(own)
+                    where = group.members, name, *met.place
+                    found.append(Replica(key, *where, changed, own, dimension, implied))
         return found
 
 
-def _checksums(parameters: dict[str, torch.Tensor]) -> dict[str, int]:
-    """Sums of bit patterns: exact, and the same in any order of addition."""
-    sums = []
+def _locals(parameters: Parameters) -> Parameters:
+    parts = {name: tensors.local_part(parameter) for name, parameter in parameters.items()}
+    return {name: part for name, part in parts.items() if tensors.has_storage(part)}
+
+
+def _placements(parameter: Any) -> dict[Any, Any]:
+    """By process group. A plain tensor has none."""
+    if (mesh := getattr(parameter, "device_mesh", None)) is None or not mesh.get_coordinate():
+        return {}
+    return dict(zip(mesh.get_all_groups(), parameter.placements, strict=True))
+
+
+def _dimensions(parameters: Parameters) -> dict[Any, str]:
+    used: dict[Any, None] = dict.fromkeys(
+        getattr(p, "device_mesh", None) for p in parameters.values()
+    )
+    return {
+        handle: mesh.mesh_dim_names[number] if mesh.mesh_dim_names else f"mesh dimension {number}"
+        for mesh in used
+        if mesh is not None and mesh.get_coordinate()
+        for number, handle in enumerate(mesh.get_all_groups())
+        if handle.size() > 1
+    }
+
+
+def _copies(
+    parameters: Parameters, handle: Any, members: tuple[int, ...], before: Parameters
+) -> tuple[set[str], dict[str, int]]:
+    """The parameters that are declared to be equal in a group, and those implied to be.
+
+    The zero bias of a layer that was cut by hand starts equal too. So a parameter counts only if
+    all started equal in the largest module around it that has no DTensor over the group.
+    """
+    placed = {name: _placements(parameter) for name, parameter in parameters.items()}
+    over = [name for name, own in placed.items() if handle in own]
+    declared = {name for name in over if placed[name][handle].is_replicate()}
+    mixed = {".".join(name.split(".")[:n]) for name in over for n in range(name.count(".") + 1)}
+    parts: dict[str, list[str]] = defaultdict(list)
+    for name, own in placed.items():
+        shared = {rank for group in own for rank in dist.get_process_group_ranks(group)}
+        if name in before and len(shared & {*members}) < 2:
+            prefixes = [".".join(name.split(".")[: n + 1]) for n in range(name.count(".") + 1)]
+            parts[next(prefix for prefix in prefixes if prefix not in mixed)].append(name)
+    totals = {part: hash(tuple(int(before[n]) for n in names)) for part, names in parts.items()}
+    return declared, {name: totals[part] for part, names in parts.items() for name in names}
+
+
+def _checksums(parameters: Parameters) -> dict[str, int]:
+    return {name: int(total) for name, total in _sums(parameters).items()}
+
+
+def _sums(parameters: Parameters) -> Parameters:
+    """Sums of bit patterns: exact in any order of addition. None waits for a device."""
+    sums = {}
     with tensors.unobserved():
-        for parameter in parameters.values():
+        for name, parameter in parameters.items():
             values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
             # An odd stride does not fall into step with the rows.
             values = values.detach().reshape(-1)[:: values.numel() // SAMPLED | 1]
-            sums.append(values.view(_INTEGERS[values.element_size()]).sum())
-        return {name: int(total) for name, total in zip(parameters, sums, strict=True)}
+            sums[name] = values.view(_INTEGERS[values.element_size()]).sum()
+    return sums

@@ -1,0 +1,51 @@
+"""What the other groups of a mesh dimension tell of who is at fault.
+
+They run the same program, so a call that they made is one that this group should have made.
+"""
+
+from collections.abc import Callable, Mapping
+
+from rankbook._core.records import Call, along_dimension
+from rankbook._diagnose.deadlock import States
+
+# From the strictest. A root, a size or a stage's module may rightly differ between the groups.
+_LIKENESSES: tuple[Callable[[Call], object], ...] = (
+    lambda call: (call._signature, call.file, call.line, call.module),
+    lambda call: (call.op, call.file, call.line, call.module),
+    lambda call: (call.op, call.file, call.line),
+)
+
+
+def counterparts(states: States, call: Call) -> list[Call]:
+    """What ranks outside the call's group made in its place, each on its own group."""
+    start = states[call.rank].counts_at_start.get(call._slot.channel, 0)
+    slot = along_dimension(call, start)
+    found = (state.found.get(slot) for state in states.values() if slot)
+    return [other for other in found if other and not {*other.members} & {*call.members}]
+
+
+def _vouched(others: list[Call], call: Call, likeness: Callable[[Call], object]) -> list[Call]:
+    """The counterparts that are like the call, if most are, and all of some group."""
+    like = [other for other in others if likeness(other) == likeness(call)]
+    whole = any({*other.members} <= {each.rank for each in like} for other in like)
+    return like if whole and 2 * len(like) > len(others) else []
+
+
+def first_missed(states: States, stuck: Mapping[int, Call]) -> tuple[Call, list[Call]] | None:
+    """The earliest of the awaited calls that sibling groups have made, and theirs."""
+    made = [
+        (call, like)
+        for call in stuck.values()
+        if (like := _vouched(counterparts(states, call), call, _LIKENESSES[-1]))
+    ]
+    return min(made, key=lambda pair: min(other.seq for other in pair[1]), default=None)
+
+
+def strays(states: States, calls: Mapping[int, Call]) -> tuple[int, ...]:
+    """Of calls that disagree, those unlike the sibling groups'. Empty if that tells nothing."""
+    others = counterparts(states, next(iter(calls.values())))
+    for likeness in _LIKENESSES:
+        right = {rank for rank, call in calls.items() if _vouched(others, call, likeness)}
+        if right:
+            return tuple(sorted({*calls} - right))
+    return ()

@@ -1,0 +1,120 @@
+"""The names that modules and parameters have in the user's model.
+
+Nothing hooks a module's call. A model is found on the stack, or among the user's variables, when a
+name is first wanted.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from rankbook._rank import stacks
+from rankbook._rank.compat import autograd
+
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+class Name(NamedTuple):
+    # As `named_modules` has it, less the wrappers: "" is the model itself.
+    module: str
+    # The variable that holds the model, or else its class.
+    model: str
+
+
+# None for a module that is no part of the model that calls it.
+_names: WeakKeyDictionary[Module, Name | None] = WeakKeyDictionary()
+# Told of each model as it is found.
+listeners: list[Callable[[Module], None]] = []
+
+
+def forget() -> None:
+    """Between cells, a module may become part of another model."""
+    _names.clear()
+
+
+def named(root: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    yield prefix, root
+    for key, child in root.named_children():
+        wrapped = key in _WRAPPED or isinstance(root, DistributedDataParallel)
+        yield from named(child, prefix if wrapped else f"{prefix}.{key}".lstrip("."))
+
+
+def named_parameters(root: Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for prefix, module in named(root):
+        yield from module.named_parameters(prefix, recurse=False)
+
+
+def name_of(module: Module) -> Name | None:
+    if module not in _names:
+        _learn([module, *_running(sys._getframe())])
+    return _names.get(module)
+
+
+def running(frame: FrameType | None) -> Name | None:
+    """The innermost module that is being called."""
+    return next(filter(None, map(name_of, _running(frame))), None)
+
+
+def owners(parameters: list[torch.Tensor]) -> list[tuple[Name, str] | None]:
+    """For each parameter, the module that holds it and its own full name."""
+    _learn([*_running(sys._getframe())])
+    _learn([*_variables()], apart=True)
+    known = {
+        id(parameter): (name, key)
+        for module, name in reversed(list(_names.items()))
+        if name
+        for key, parameter in module.named_parameters(name.module, recurse=False)
+    }
+    return [known.get(id(parameter)) for parameter in parameters]
+
+
+def _running(frame: FrameType | None) -> Iterator[Module]:
+    while frame is not None:
+        if frame.f_code.co_name == autograd.MODULE_CALL:
+            yield frame.f_locals["self"]
+        elif frame.f_code.co_name == autograd.BACKWARD:
+            return
+        frame = frame.f_back
+
+
+def _variables() -> dict[Module, str]:
+    """Reading a function's locals would keep a copy of them, and so its tensors, alive."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    scopes = [f.f_globals for f in frames if stacks.owner(f.f_code.co_filename) == "user"]
+    items = [item for scope in {id(s): s for s in scopes}.values() for item in list(scope.items())]
+    return {value: name for name, value in reversed(items) if issubclass(type(value), Module)}
+
+
+def _learn(modules: list[Module], apart: bool = False) -> None:
+    """Unless they are `apart`, each of `modules` is called by the next."""
+    variables = _variables()
+    parts = {model: {*model.modules()} for model in variables}
+    called = False
+    for module in reversed(modules):
+        if module not in _names:
+            holders = [model for model, own in parts.items() if module in own]
+            root = max(holders, key=lambda model: len(parts[model]), default=module)
+            # A loss made on the spot, or the graph that torch.compile made, is no model.
+            passing = isinstance(module, torch.fx.GraphModule) or called
+            if not holders and passing and next(module.parameters(), None) is None:
+                _names[module] = None
+            else:
+                _adopt(root, variables.get(root))
+        called = not apart
+
+
+def _adopt(root: Module, variable: str | None) -> None:
+    found = list(named(root))
+    model = variable or type([module for name, module in found if not name][-1]).__name__
+    for name, module in found:
+        if not _names.get(module):
+            _names[module] = Name(name, model)
+    for listener in listeners:
+        listener(root)
