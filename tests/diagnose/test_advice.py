@@ -266,9 +266,15 @@ MISMATCHES = {
     ),
     "splits": (
         scene(exchange(1, 1, 1), exchange(1, 1, 1), held(exchange(2, 1, 1))),
-        (2,),
+        (0, 2),
         "splits",
         "Rank 0 sends 1 element to rank 2, which expects 2. The two numbers",
+    ),
+    "one rank's splits are all off": (
+        scene(exchange(1, 1, 1), exchange(1, 1, 1), held(exchange(2, 2, 2))),
+        (2,),
+        "splits",
+        "to rank 2, which expects 2.",
     ),
     "splits of a call that is no longer known": (
         scene(DONE, call("all_to_all"), held(exchange(2, 1, 1))),

@@ -58,11 +58,12 @@ def on_mismatch(calls: Mapping[int, Call]) -> tuple[str, str]:
         pass
     elif all(via.function.endswith("_list") for via in vias):
         advice = "Every rank must pass a list of the same length, and name the same root."
-    elif len({(c.file, c.line, c.module, c.phase, c._via) for c in each}) > 1:
-        if not _in_branches(each):
-            advice = _ONE_MORE
-        elif len({*vias}) > 1:
-            advice = SAME_ORDER
+    elif len({(c.file, c.line, c.module, c.phase, c._via) for c in each}) > 1 and (
+        not _in_branches(each)
+    ):
+        advice = _ONE_MORE
+    elif len({*vias}) > 1:
+        advice = SAME_ORDER
     elif differs != "op":
         advice = _SIZES.get(vias[0].library, advice)
     return differs, advice

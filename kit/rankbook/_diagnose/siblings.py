@@ -38,7 +38,7 @@ def first_missed(states: States, stuck: Mapping[int, Call]) -> tuple[Call, list[
         for call in stuck.values()
         if (like := _vouched(counterparts(states, call), call, _LIKENESSES[-1]))
     ]
-    return min(made, key=lambda pair: min(other.seq for other in pair[1]), default=None)
+    return min(made, key=lambda pair: max(other.seq for other in pair[1]), default=None)
 
 
 def strays(states: States, calls: Mapping[int, Call]) -> tuple[int, ...]:

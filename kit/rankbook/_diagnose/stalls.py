@@ -71,8 +71,7 @@ def _odd_splits(calls: Mapping[int, Call], pairs: Collection[tuple[int, int]]) -
     """The rank that has a part in every disagreement, if there is just one."""
     involved = {rank for pair in pairs for rank in pair} or {*calls}
     common = involved.intersection(*pairs)
-    unusual = common.intersection(odd_ones({rank: call._splits for rank, call in calls.items()}))
-    return tuple(sorted(next((ranks for ranks in (common, unusual) if len(ranks) == 1), involved)))
+    return tuple(sorted(common if len(common) == 1 else involved))
 
 
 def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._core.feature import CellEnd, Feature, Observer
 from rankbook._core.records import Finding, Kind
-from rankbook._core.text import alike, line_label, odd_ones, plural, ranks_label
+from rankbook._core.text import alike, line_label, listed, odd_ones, plural, ranks_label
 
 if TYPE_CHECKING:
     from rankbook._rank.agent import Agent
@@ -72,9 +72,11 @@ def divergence(found: Mapping[int, list[Replica]], cell: str) -> list[Finding]:
 def _message(first: Replica, ranks: tuple[int, ...], names: list[str], of: int, cell: str) -> str:
     model = f"`{first.name}`" if first.name else "a model" if first.dimension else "a DDP model"
     along = f" along {first.dimension}" if first.dimension else ""
+    quoted = [f"`{name}`" for name in names]
+    which = f": {listed(quoted, 6)}" if first.dimension else f". The first is {quoted[0]}"
     lines = [
         f"Divergence: the replicas of {model}{along} differ on {ranks_label(ranks)}, in "
-        f"{len(names)} of {plural(of, 'parameter')}. The first is `{names[0]}`."
+        f"{len(names)} of {plural(of, 'parameter')}{which}."
     ]
     if place := line_label(first.file, first.line, cell):
         lines.append(f"  {'run' if first.dimension else 'wrapped'} at {place}")

@@ -1,5 +1,6 @@
 """Takes checksums of each DDP or DTensor model's parameters when a cell ends."""
 
+import contextlib
 import sys
 import weakref
 from collections import defaultdict
@@ -28,6 +29,7 @@ Parameters = dict[str, torch.Tensor]
 class _Meshed:
     place: tuple[str, int]
     before: Parameters
+    dimensions: dict[Any, str]
     version: int = -1
     last: dict[str, int] = field(default_factory=dict)
     routed: set[str] = field(default_factory=set)
@@ -75,9 +77,9 @@ class Replicas(Observer):
         if "torch.distributed.tensor" not in sys.modules or model in self.meshed:
             return
         parameters = dict(modules.named_parameters(model))
-        if any(hasattr(parameter, "device_mesh") for parameter in parameters.values()):
-            sums = _sums(_locals(parameters))
-            self.meshed[model] = _Meshed(stacks.outermost_place(sys._getframe()), sums)
+        if dimensions := _dimensions(parameters):
+            place = stacks.outermost_place(sys._getframe())
+            self.meshed[model] = _Meshed(place, _sums(_locals(parameters)), dimensions)
 
     def _along_meshes(self) -> list[Replica]:
         agent, found = self.agent, []
@@ -96,11 +98,15 @@ class Replicas(Observer):
             version = sum(map(tensors.version, parameters.values()))
             if version == met.version and not agent.watcher.seq:
                 continue
+            if _dimensions(parameters) != met.dimensions:
+                # Its groups were destroyed, or it was sharded anew.
+                del self.meshed[model]
+                continue
             sums = _checksums(_locals(parameters))
             changed, met.version, met.last = sums != met.last, version, sums
             met.routed |= routed
             name = next((name for name, value in agent.namespace.items() if value is model), "")
-            for handle, dimension in _dimensions(parameters).items():
+            for handle, dimension in met.dimensions.items():
                 if known := agent.groups.known.get(handle):
                     group = known.group
                     declared, implied = _copies(parameters, handle, group.members, met.before)
@@ -128,13 +134,15 @@ def _dimensions(parameters: Parameters) -> dict[Any, str]:
     used: dict[Any, None] = dict.fromkeys(
         getattr(p, "device_mesh", None) for p in parameters.values()
     )
-    return {
-        handle: mesh.mesh_dim_names[number] if mesh.mesh_dim_names else f"mesh dimension {number}"
-        for mesh in used
-        if mesh is not None and mesh.get_coordinate()
-        for number, handle in enumerate(mesh.get_all_groups())
-        if handle.size() > 1
-    }
+    with contextlib.suppress(RuntimeError):  # A group has been destroyed.
+        return {
+            handle: mesh.mesh_dim_names[at] if mesh.mesh_dim_names else f"mesh dimension {at}"
+            for mesh in used
+            if mesh is not None and mesh.get_coordinate()
+            for at, handle in enumerate(mesh.get_all_groups())
+            if handle.size() > 1
+        }
+    return {}
 
 
 def _copies(
