@@ -181,6 +181,18 @@ class Lab:
             Path(trace).expanduser().write_text(json.dumps(chrome_trace(result)))
         return timeline_figure(result)
 
+    def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
+        """One rank's calls, bytes and time in the last cell. The figure's `rows` has the numbers.
+
+        Args:
+            by: Any of "mesh_dim", "module", "phase", "op" and "line". The first four by default.
+            rank: By default, the first that ran the cell.
+        """
+        from rankbook._features.traffic.figure import traffic_figure
+
+        result = self._session.result(self._session.last, "No cell has run yet.")
+        return traffic_figure(result, by, rank)
+
     def sweep(
         self,
         op: str | Iterable[str] = "all_reduce",

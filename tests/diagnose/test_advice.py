@@ -14,7 +14,7 @@ from rankbook._diagnose.failures import diagnose, halted, stacks
 from rankbook._diagnose.scene import Scene
 from rankbook._diagnose.stalls import slow
 
-CELL = "<px cell>"
+CELL = "<px cell of a scene>"
 ALL, PAIR = (0, 1, 2), (0, 1)
 SAME_CALLS = "must make the same calls in the same order"
 SKIPPED = "this call, and a collective needs every rank"

@@ -15,6 +15,7 @@ class CellOptions:
     show: bool = _option("draw the tensors before and after each collective")
     memory: bool = _option("draw each rank's memory curves")
     timeline: bool = _option("draw the calls on one clock")
+    traffic: bool = _option("draw the calls' bytes and time by mesh dimension and module")
 
     def chosen(self) -> list[str]:
         return [name for name in SUMMARIES if getattr(self, name)]

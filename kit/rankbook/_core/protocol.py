@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 from rankbook._core.feature import Feature
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.totals import Totals
 
 REQUEST = "rankbook_request"
 REPLY = "rankbook_reply"
@@ -238,6 +239,7 @@ class Outcome:
     suspects: list[str] | None = None
     calls: list[Call] = field(default_factory=list)
     dropped: int = 0
+    earlier: Totals = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     # What the features' observers recorded, by the feature's name.
     records: dict[str, Any] = field(default_factory=dict)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from rankbook._core.totals import Totals
+
 
 class Kind(StrEnum):
     HANG = "hang"
@@ -131,6 +133,8 @@ class Call:
     _model: str = field(default="", repr=False)
     _unit: Unit | None = field(default=None, repr=False)
     _microbatch: int | None = field(default=None, repr=False)
+    # From when it held its thread up, if not from its start. Infinity if it never did.
+    _blocks_from: float | None = field(default=None, repr=False)
     # The outputs as they stood when a call that the user made with async_op=True returned.
     _in_flight: list[Snapshot] = field(default_factory=list, repr=False)
     # For a send or recv, the buffers by name: as it began, and at the next call or the cell's end.
@@ -173,6 +177,15 @@ def along_dimension(call: Call, start: int) -> Slot | None:
     if call.mesh_dim is None or call._slot.channel != Channel(call.group):
         return None
     return Slot(Channel(f"mesh {call.mesh_dim}"), call._slot.number - start)
+
+
+class Pass(NamedTuple):
+    """A forward pass, a backward pass or an optimizer's step on one rank."""
+
+    phase: str
+    start: float
+    end: float
+    microbatch: int | None
 
 
 @dataclass(slots=True)
@@ -247,10 +260,17 @@ class CellResult:
     _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
     _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)
     _out_of_memory: bool = False
+    # The sums over each rank's dropped calls.
+    _earlier: dict[int, Totals] = field(default_factory=dict)
+    _passes: dict[int, list[Pass]] = field(default_factory=dict)
     # The calls at which the ranks part, when the cell failed.
     _marked: list[Call] = field(default_factory=list)
     # How each rank's part ended, when the cell failed: "finished", "raised", "died" and so on.
     _endings: dict[int, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the newer fields."""
+        vars(self).update(vars(CellResult()) | state)
 
     def __repr__(self) -> str:
         kinds = [str(finding.kind) for finding in self.findings]

@@ -62,6 +62,12 @@ def columns(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str
     return "\n".join("  ".join(forms).format(*row).rstrip() for row in rows)
 
 
+def duration_label(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
 def tensor_label(dtype: str, shape: Sequence[int]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 

@@ -8,6 +8,7 @@ from rankbook._features.memory import Memory
 from rankbook._features.report import Reports
 from rankbook._features.show import Show
 from rankbook._features.timeline import Timeline
+from rankbook._features.traffic import Traffic
 from rankbook._features.warnings import divergence, hazard, leak, nonfinite
 
 # In the order of their figures and their findings.
@@ -15,6 +16,7 @@ FEATURES = (
     Show(),
     Memory(),
     Timeline(),
+    Traffic(),
     hazard.Hazard(),
     nonfinite.Nonfinite(),
     divergence.Divergence(),

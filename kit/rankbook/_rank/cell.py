@@ -133,7 +133,9 @@ def _read_device(agent: Agent, outcome: Outcome) -> Call | None:
 
 def _gather(agent: Agent, outcome: Outcome, observers: dict[str, Observer]) -> None:
     watcher, raised = agent.watcher, outcome.raised
-    outcome.calls = list(watcher.calls)
+    if not (watcher.broken or watcher.stopping.is_set()):
+        watcher.on_host.date_ends()
+    outcome.calls, outcome.earlier = list(watcher.calls), watcher.earlier
     outcome.dropped = watcher.seq - len(outcome.calls)
     outcome.unfinished = any(call.end is None for call in outcome.calls) or bool(
         raised and watcher.meetings.last

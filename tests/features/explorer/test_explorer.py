@@ -25,7 +25,9 @@ def own_lab():
     if running := current():
         running.stop()
     rankbook.explore(ranks=2, device="cpu").close()
-    with current() as lab:
+    lab = rankbook.Lab.__new__(rankbook.Lab)
+    lab._session = current()
+    with lab:
         yield lab
 
 
@@ -241,7 +243,9 @@ def test_the_memory_curve_reaches_the_end_of_the_code(explore):
 
 
 def test_a_lab_that_was_stopped_for_idling_is_passed_over(own_lab, monkeypatch):
-    monkeypatch.setattr(own_lab._cluster, "lost", "The lab was stopped after 20 idle minutes.")
+    monkeypatch.setattr(
+        own_lab._session.cluster, "lost", "The lab was stopped after 20 idle minutes."
+    )
     assert sessions.find(2, Option("cpu", "gloo", None)) is None
 
 
@@ -253,5 +257,5 @@ def test_the_user_s_lab_is_left_alone(explore, own_lab):
     assert sessions._private.world_size == 3
     explorer._controls["ranks"].value = 2
     assert sessions._private is None
-    assert current() is own_lab
+    assert current() is own_lab._session
     own_lab.run("assert x == 'mine' and torch.equal(state, torch.get_rng_state())")

@@ -2,8 +2,9 @@ import json
 from collections import defaultdict
 
 import pytest
+from helpers import passes
 
-from rankbook._core.records import Call, CellResult, Channel, Slot
+from rankbook._core.records import Call, CellResult, Channel, Pass, Slot
 from rankbook._features.timeline.figure import CALLS_DRAWN, timeline_figure
 from rankbook._features.timeline.stragglers import find_straggler, spans
 from rankbook._features.timeline.trace import chrome_trace
@@ -115,3 +116,96 @@ def test_trace_events_nest_on_each_thread():
         stack[:] = [end for end in stack if end > event["ts"]]
         assert all(event["ts"] + event["dur"] <= end for end in stack)
         stack.append(event["ts"] + event["dur"])
+
+
+def on_a_mesh(work):
+    """Five steps on a 2×2 mesh: each rank works, and then reduces along both dimensions."""
+    calls, now = [], [1e9] * 4
+    for step in range(5):
+        now = [time + own for time, own in zip(now, work, strict=True)]
+        for pair in (0, 1), (2, 3), (0, 2), (1, 3):
+            end, slot = max(now[rank] for rank in pair) + 0.001, Slot(Channel(str(pair)), step)
+            for rank in pair:
+                calls.append(Call(rank, 0, "all_reduce", "", pair, start=now[rank], end=end))
+                calls[-1]._slot, now[rank] = slot, end
+    return calls
+
+
+def in_a_chain(work, microbatches=8):
+    """Blocking sends and receives, of which each ends when both sides have come."""
+    calls, now = [], [1e9] * len(work)
+    for number in range(microbatches):
+        for rank, own in enumerate(work):
+            now[rank] += own
+            if (pair := (rank, rank + 1))[1] < len(work):
+                end, slot = max(now[r] for r in pair) + 0.001, Slot(Channel("", *pair), number)
+                for r, op in zip(pair, ("send", "recv"), strict=True):
+                    calls.append(Call(r, 0, op, "default", pair, start=now[r], end=end))
+                    calls[-1]._slot, now[r] = slot, end
+    return calls
+
+
+@pytest.mark.parametrize("layout", [on_a_mesh, in_a_chain])
+@pytest.mark.parametrize("slow", [0, 1, 2, 3, None])
+def test_waiting_is_followed_to_its_source(layout, slow):
+    straggler = find_straggler(layout([0.25 if rank == slow else 0.1 for rank in range(4)]))
+    assert (straggler and straggler.rank) == slow
+
+
+def test_each_stage_has_its_idle_share():
+    result = CellResult(calls=in_a_chain([1, 1], microbatches=3))
+    result._passes = {1: [Pass("forward", 1e9 + n, 1e9 + n + 1, None) for n in (1, 2, 3)]}
+    figure = timeline_figure(result)
+    assert [tick.split("<br>")[1] for tick in figure.layout.yaxis.ticktext] == ["25% idle "] * 2
+    assert {trace.name: trace.text for trace in figure.data}["forward"] == ("F0", "F1", "F2")
+
+
+def phases(result):
+    return [(one.phase, one.microbatch) for one in result._passes[0]]
+
+
+@pytest.mark.parametrize("wrap", ["", "torch.compile(backend='aot_eager')"])
+def test_a_step_s_passes(labs, wrap):
+    lab = labs(2)
+    code = f"""
+        from torch.utils.checkpoint import checkpoint
+        class Twice(torch.nn.Sequential):
+            def forward(self, x): return checkpoint(super().forward, x, use_reentrant=False)
+        net = {wrap}(Twice(torch.nn.Linear(2, 2), torch.nn.Tanh()))
+        model = torch.nn.parallel.DistributedDataParallel(net)
+        optimizer = torch.optim.SGD(model.parameters())
+        """
+    passes(lab, code)
+    step = "model(torch.ones(2)).sum().backward(); optimizer.step()"
+    result = passes(lab, step, timeline=True)
+    assert [phase for phase, _ in phases(result)] == ["forward", "backward", "optimizer"]
+    assert "passes" in json.dumps(chrome_trace(result))
+    assert [phase for phase, _ in phases(passes(lab, step))] == ["backward", "optimizer"]
+    assert "with --timeline" in words(lab.timeline())
+
+
+def test_a_schedule_s_microbatches(labs):
+    code = """
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+        stage = PipelineStage(torch.nn.Linear(2, 2), rank, 2, device)
+        schedule = Schedule1F1B(stage, 3, loss_fn=torch.nn.functional.mse_loss)
+        step = lambda x: schedule.step(target=x) if rank else schedule.step(x)
+        step(torch.ones(3, 2))
+        """
+    passes(labs(2), code)
+    seen = phases(passes(labs(2), "step(torch.ones(3, 2));"))
+    assert " ".join(f"{phase[0]}{number}" for phase, number in seen) == "f0 f1 b0 f2 b1 b2"
+
+
+def test_a_call_has_ended_although_its_callback_is_late(labs):
+    code = """
+        from rankbook._rank.watch.host_calls import HostCalls
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        on_done, held = HostCalls._on_done, []
+        HostCalls._on_done = lambda *args: held.append(args)
+        model(torch.ones(2)).sum().backward()
+        HostCalls._on_done = on_done
+        """
+    result = passes(labs(2), code)
+    passes(labs(2), "for args in held: on_done(*args)")
+    assert [call for call in result.calls if call.end is None] == []

@@ -58,6 +58,7 @@ class Task:
             result.stdout[rank] = "".join(text for kind, text in outputs if kind == "stdout")
         result.calls = [call for outcome in outcomes.values() for call in outcome.calls]
         result.dropped = sum(outcome.dropped for outcome in outcomes.values())
+        result._earlier = {rank: outcome.earlier for rank, outcome in outcomes.items()}
         result._out_of_memory = any(o.raised and o.raised.out_of_memory for o in outcomes.values())
         end = CellEnd(result, self.cell.options, outcomes, failed=bool(failures))
         warnings = [found for feature in self.features for found in feature.conclude(end)]

@@ -4,15 +4,30 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankbook._core.feature import Feature
+from rankbook._core.feature import CellEnd, Feature, Observer
 from rankbook._core.options import CellOptions
-from rankbook._core.records import CellResult
+from rankbook._core.protocol import Cell
+from rankbook._core.records import CellResult, Finding
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
+    from rankbook._rank.agent import Agent
 
 
 class Timeline(Feature):
+    def install(self, agent: Agent) -> Observer:
+        from rankbook._features.timeline.on_rank import Passes
+
+        return Passes()
+
+    def observe(self, agent: Agent, cell: Cell) -> None:
+        if passes := agent.installed.get(type(self).__name__):
+            vars(passes).update(follows_modules=cell.options.timeline)
+
+    def conclude(self, end: CellEnd) -> list[Finding]:
+        end.result._passes = end.records(Timeline)
+        return []
+
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         if not options.timeline:
             return None

@@ -5,8 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankbook._core.records import Call, CellResult
-from rankbook._core.text import bytes_label, call_label, group_label, line_label, plural
-from rankbook._features.timeline.stragglers import Span, find_straggler, spans, totals
+from rankbook._core.text import (
+    bytes_label,
+    call_label,
+    duration_label,
+    group_label,
+    line_label,
+    plural,
+)
+from rankbook._features.timeline import passes
+from rankbook._features.timeline.stragglers import Span, busy_times, find_straggler, spans, totals
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted, shorten
 from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
@@ -34,23 +42,27 @@ def timeline_figure(result: CellResult) -> Figure:
     # A call whose partners fall before the cut would look as if it had none.
     cut = {span.call._slot for span in timed[:-CALLS_DRAWN]}
     drawn = [span for span in timed if span.call._slot not in cut] or timed[-CALLS_DRAWN:]
-    origin, last = timed[0].call.start, max(span.end for span in drawn)
+    shown = passes.to_draw(result, drawn[0].call.start if cut else 0, CALLS_DRAWN)
+    edges = [time for own in shown.values() for one in own for time in (one.start, one.end)]
+    origin, last = min([timed[0].call.start, *edges]), max(*(s.end for s in drawn), 0, *edges)
     unit, scale = ("s", 1) if last - origin >= 5 else ("ms", 1000)
-    clock = _Clock(origin, scale, (last - drawn[0].call.start) * scale)
+    clock = _Clock(origin, scale, (last - (drawn[0].call.start if cut else origin)) * scale)
     ranks = sorted({*result._ranks, *(call.rank for call in result.calls)})
 
     bars: list[dict[str, Any]] = []
     for lane, rank in enumerate(ranks):
         if own := [span for span in drawn if span.call.rank == rank]:
-            bars += _lane(own, lane, clock, result._file)
+            bars += _lane(own, lane, clock, result._file, passes.SHARE * bool(shown))
+    bars += passes.bars({ranks.index(r): own for r, own in shown.items()}, origin, scale)
     key = {"type": "bar", "orientation": "h", "x": [None], "y": [None]}
-    bars.append(key | {"name": "waiting for the last rank", "marker": _WAITING})
-    bars.append(key | {"name": "transfer (in the rank's colour)", "marker": {"color": MUTED}})
+    bars.append(key | {"name": "waiting", "marker": _WAITING})
+    bars.append(key | {"name": "transfer (rank's colour)", "marker": {"color": MUTED}})
 
     below = _summary(timed, result._file) + [muted(note) for note in _left_out(result, drawn)]
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + 10
     lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
-    height = len(ranks) * max(lane_height, row_height * _rows(drawn))
+    height = len(ranks) * (max(lane_height, row_height * _rows(drawn)) + 18 * bool(shown))
+    idle = _idle_shares(result)
     return figure(
         bars,
         title=captions.title("Timeline"),
@@ -62,13 +74,13 @@ def timeline_figure(result: CellResult) -> Figure:
         hoverlabel={"align": "left", "bgcolor": "white"},
         legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemclick": False},
         xaxis={
-            "title": {"text": f"time since the first call ({unit})", "standoff": 6},
+            "title": {"text": f"time since the start ({unit})", "standoff": 6},
             "zeroline": False,
             "showgrid": True,
         },
         yaxis={
             "tickvals": list(range(len(ranks))),
-            "ticktext": [f"rank {rank} " for rank in ranks],
+            "ticktext": [f"rank {rank} {idle.get(rank, '')}" for rank in ranks],
             "range": [len(ranks) - 0.5, -0.5],
             "fixedrange": True,
             "showgrid": False,
@@ -81,20 +93,32 @@ def timeline_figure(result: CellResult) -> Figure:
     )
 
 
+def _idle_shares(result: CellResult) -> dict[int, str]:
+    """For the stages of a pipeline, whose bubble this is."""
+    if not any(call.op == "recv" for call in result.calls) or result.dropped:
+        return {}
+    busy, elapsed = busy_times(result.calls, result._passes)
+    return {rank: f"<br>{1 - own / elapsed:.0%} idle " for rank, own in busy.items() if elapsed}
+
+
 def _rows(drawn: list[Span]) -> int:
     return min(max(span.row for span in drawn) + 1, _ROWS)
 
 
-def _lane(own: list[Span], lane: int, clock: _Clock, cell: str) -> list[dict[str, Any]]:
+def _lane(
+    own: list[Span], lane: int, clock: _Clock, cell: str, taken: float
+) -> list[dict[str, Any]]:
+    """`taken` is the share of the lane, at its top, that is left to the passes."""
     rank, rows = own[0].call.rank, _rows(own)
     colour = rank_colour(rank)
     times = np.array([(span.call.start, span.ready, span.end) for span in own])
     start, ready, end = ((times - clock.origin) * clock.scale).T
-    y = np.array([lane + 0.8 * ((span.row % rows + 0.5) / rows - 0.5) for span in own], np.float32)
+    top, depth = lane - 0.4 + 0.8 * taken, 0.8 * (1 - taken) / rows
+    y = np.array([top + depth * (span.row % rows + 0.5) for span in own], np.float32)
     hover = np.array([_hover(span, clock.origin, cell) for span in own], object)
     # The pointer cannot land on a bar narrower than a pixel, but finds a point from nearby.
     narrow = end - start <= clock.width / 100
-    bar = {"type": "bar", "orientation": "h", "y": y, "width": 0.72 / rows, "showlegend": False}
+    bar = {"type": "bar", "orientation": "h", "y": y, "width": 0.9 * depth, "showlegend": False}
     # The grey bar is the whole call, and so takes the hover; the transfer covers its end.
     waiting = {
         "name": f"rank {rank} waiting",
@@ -130,12 +154,6 @@ def _lane(own: list[Span], lane: int, clock: _Clock, cell: str) -> list[dict[str
     return [bar | waiting, bar | transfer, points]
 
 
-def _duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:,.2f} s"
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
-
-
 def _verdict(calls: list[Call]) -> str:
     straggler = find_straggler(calls)
     if straggler is None:
@@ -143,7 +161,7 @@ def _verdict(calls: list[Call]) -> str:
     return (
         f"<b>Rank {straggler.rank} is the straggler</b>: it came last to {straggler.late:,} of "
         f"{plural(straggler.calls, 'call')} and kept others waiting for "
-        f"{_duration(straggler.seconds)}."
+        f"{duration_label(straggler.seconds)}."
     )
 
 
@@ -155,7 +173,8 @@ def _hover(span: Span, origin: float, cell: str) -> str:
     else:
         when += (
             f"end {(span.end - origin) * 1e3:,.3f} ms<br>waiting "
-            f"{_duration(span.ready - call.start)}, transfer {_duration(span.end - span.ready)}"
+            f"{duration_label(span.ready - call.start)}, "
+            f"transfer {duration_label(span.end - span.ready)}"
         )
     stream = "" if call.stream is None else f", stream {call.stream}"
     lines = [
@@ -175,8 +194,8 @@ def _summary(timed: list[Span], cell: str) -> list[str]:
             site.op,
             f"{site.calls / site.ranks:,.1f}".removesuffix(".0"),
             bytes_label(site.nbytes / site.ranks),
-            _duration(site.waiting / site.ranks),
-            _duration(site.transfer / site.ranks),
+            duration_label(site.waiting / site.ranks),
+            duration_label(site.transfer / site.ranks),
             shorten(line_label(site.file, site.line, cell), 72),
         )
         for site in sites[:SITES_LISTED]
@@ -196,6 +215,10 @@ def _left_out(result: CellResult, drawn: list[Span]) -> list[str]:
             f"The last {len(drawn):,} of {len(result.calls):,} calls are drawn. The table counts "
             'them all, and lab.timeline(trace="trace.json") saves them.'
         )
+    if {one.phase for own in result._passes.values() for one in own} & {"forward", "backward"} == {
+        "backward"
+    }:
+        notes.append("To see the forward passes too, run the cell with --timeline.")
     if result.dropped:
         notes.append(f"Not on record: {plural(result.dropped, 'earlier call')}.")
     return notes

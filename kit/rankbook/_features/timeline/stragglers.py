@@ -1,14 +1,15 @@
 """Where the time in calls went: waiting for other ranks, or transfer."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from rankbook._core.records import Call, Slot
+from rankbook._core.records import Call, Pass, Slot
 
 # Ranks start a cell, and are scheduled, some tens of milliseconds apart.
 _NOTICEABLE = 0.1
+Busy = dict[int, float]
 
 
 class Span(NamedTuple):
@@ -25,7 +26,7 @@ class Span(NamedTuple):
 
 
 class Straggler(NamedTuple):
-    """A rank that came last to `late` of its `calls`; others waited `seconds` for it alone."""
+    """A rank that came last to `late` of its `calls`; it worked `seconds` longer than any other."""
 
     rank: int
     seconds: float
@@ -73,22 +74,40 @@ def spans(calls: Sequence[Call]) -> list[Span]:
     return result
 
 
+def busy_times(calls: Sequence[Call], passes: Mapping[int, Sequence[Pass]]) -> tuple[Busy, float]:
+    """The time that each rank spent outside calls, up to its last event; and the time in all."""
+    own: dict[int, list[Call]] = defaultdict(list)
+    for call in calls:
+        own[call.rank].append(call)
+    events: list[Call | Pass] = [*calls, *(one for each in passes.values() for one in each)]
+    origin = min(event.start for event in events)
+    horizon = max(event.end or event.start for event in events)
+    busy = {}
+    for rank, made in own.items():
+        blocked = [(call._blocks_from or call.start, call.end or horizon) for call in made]
+        blocked = [(start, end) for start, end in blocked if start <= end]
+        ends = [end for _, end in blocked] + [one.end for one in passes.get(rank, ())]
+        busy[rank] = max(*ends, made[-1].start, origin) - origin - _covered(blocked)
+    return busy, horizon - origin
+
+
 def find_straggler(calls: Sequence[Call]) -> Straggler | None:
-    """The rank that alone causes most of the waiting, if that is a real share of the time."""
-    delays: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    for *others, last in _meetings(calls).values():
-        waiting = [call.start for call in others if call.end and call.end >= last.start]
-        if waiting and last.end is not None:
-            delays[last.rank].append((max(waiting), last.start))
-    seconds = {rank: _covered(intervals) for rank, intervals in delays.items()}
-    if not seconds:
+    """The source of the waiting: the one rank that works for clearly longer than any other.
+
+    A rank that is late because it has waited itself is thus not blamed.
+    """
+    if len({call.rank for call in calls}) < 2:
         return None
-    rank = max(seconds, key=seconds.__getitem__)
-    elapsed = max(call.end or call.start for call in calls) - min(call.start for call in calls)
-    if seconds[rank] < max(_NOTICEABLE, 0.2 * elapsed, 0.8 * sum(seconds.values())):
+    busy, elapsed = busy_times(calls, {})
+    rank, second = sorted(busy, key=busy.__getitem__, reverse=True)[:2]
+    late = sum(
+        last.rank == rank and any(call.end and call.end >= last.start for call in others)
+        for *others, last in _meetings(calls).values()
+    )
+    seconds = busy[rank] - busy[second]
+    if not late or seconds < max(_NOTICEABLE, 0.2 * elapsed):
         return None
-    made = Counter(call.rank for call in calls)[rank]
-    return Straggler(rank, seconds[rank], len(delays[rank]), made)
+    return Straggler(rank, seconds, late, sum(call.rank == rank for call in calls))
 
 
 def _covered(intervals: list[tuple[float, float]]) -> float:

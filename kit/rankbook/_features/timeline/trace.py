@@ -4,6 +4,7 @@ from typing import Any
 
 from rankbook._core.records import Call, CellResult
 from rankbook._core.text import call_label, line_label
+from rankbook._features.timeline.passes import numbered, pass_label
 from rankbook._features.timeline.stragglers import spans
 
 
@@ -17,12 +18,16 @@ def chrome_trace(result: CellResult) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     threads: dict[tuple[int, int], int] = {}
     # Perfetto reserves id 0 for the idle task, and takes a thread with its process's id as main.
-    first_thread = max((call.rank for call in result.calls), default=0) + 2
+    first_thread = max([*result._ranks, *(call.rank for call in result.calls)], default=0) + 2
+    passes = numbered(result) if timed else {}
+    origin = min(
+        [span.call.start for span in timed[:1]] + [p[0].start for p in passes.values()] or [0]
+    )
     for span in timed:
         call = span.call
         thread = threads.setdefault((call.rank, span.row), first_thread + len(threads))
         start, ready, end = (
-            round((time - timed[0].call.start) * 1e6) for time in (call.start, span.ready, span.end)
+            round((time - origin) * 1e6) for time in (call.start, span.ready, span.end)
         )
         event = {"ph": "X", "cat": "collective", "pid": call.rank + 1, "tid": thread}
         details = _details(call, result._file)
@@ -32,12 +37,18 @@ def chrome_trace(result: CellResult) -> dict[str, Any]:
             for name, begin, stop in (("waiting", start, ready), ("transfer", ready, end))
             if stop > begin
         ]
+    for rank, own in passes.items():
+        thread = threads.setdefault((rank, -1), first_thread + len(threads))
+        for one in own:
+            start, end = (round((time - origin) * 1e6) for time in (one.start, one.end))
+            event = {"ph": "X", "cat": "pass", "pid": rank + 1, "tid": thread}
+            events.append(event | {"name": pass_label(one), "ts": start, "dur": end - start})
     names = []
     for (rank, row), thread in sorted(threads.items()):
         label = {"ph": "M", "pid": rank + 1, "tid": thread}
         if row == 0:
             names.append(label | {"name": "process_name", "args": {"name": f"rank {rank}"}})
-        name = f"overlapping calls {row}" if row else "calls"
+        name = {-1: "passes", 0: "calls"}.get(row, f"overlapping calls {row}")
         names.append(label | {"name": "thread_name", "args": {"name": name}})
     return {
         "traceEvents": names + events,
@@ -47,7 +58,18 @@ def chrome_trace(result: CellResult) -> dict[str, Any]:
 
 
 def _details(call: Call, cell: str) -> dict[str, Any]:
-    fields = ("rank", "seq", "group", "dtype", "reduce_op", "root", "peer", "device", "stream")
+    fields: tuple[str, ...] = (
+        "rank",
+        "seq",
+        "group",
+        "dtype",
+        "reduce_op",
+        "root",
+        "peer",
+        "device",
+        "stream",
+    )
+    fields += ("module", "phase", "mesh_dim")
     details = {name: getattr(call, name) for name in fields} | {
         "call": call_label(call),
         "count": call._count,

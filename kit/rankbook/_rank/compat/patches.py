@@ -40,6 +40,12 @@ PATCHES = {
         "__init__",
         "A call in the backward of an autograd.Function names the module that applied it.",
     ),
+    "torch.autograd": ("_engine_run_backward", "The timeline shows backward passes."),
+    "torch.nn.Module": ("__call__", "During --timeline: it shows forward passes."),
+    "stage": (
+        "forward_one_chunk backward_one_chunk backward_weight_one_chunk",
+        "The timeline shows a pipeline's passes by microbatch.",
+    ),
     "threading.Thread": ("start", "A library's thread is known by the line that started it."),
     "torch.amp.GradScaler": ("scale update", "A scaler expects overflow, which is no warning."),
     "torch.UntypedStorage": ("resize_", "During --memory: FSDP frees parameters this way."),

@@ -59,6 +59,10 @@ NEEDS = {
         "Calls do not name their module: this torch calls modules in another way.",
         "torch.nn.Module._wrapped_call_impl torch.autograd.graph._engine_run_backward",
     ),
+    "passes": Need(
+        "The timeline shows no backward passes: this torch starts them in another way.",
+        "torch.autograd._engine_run_backward",
+    ),
     "gradients' modules": Need(
         "Some calls during backward name no module: this torch does not tell which node it runs.",
         f"{_C}._current_autograd_node",

@@ -1,6 +1,7 @@
 """Hands calls to a backend that runs them on the host's own threads, which is gloo."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,8 @@ class HostCalls:
         else:
             work = watcher.forward(request, pending, known)
         watcher.tell("issued", pending)
+        if pending.from_python and not pending.blocking:
+            call._blocks_from = math.inf
         if work is None or pending.blocking:
             if work is not None:
                 known.busy[work] = None
@@ -108,8 +111,16 @@ class HostCalls:
         if not pending.seen_done and (future := pending.future) and future.done():
             pending.seen_done = clock.now()
 
+    def date_ends(self) -> None:
+        """DDP's C++ may see a call end, and the cell with it, before the kit's callback has run."""
+        for pending in self.watcher.pending_calls:
+            self.notice_end(pending)
+            if not pending.call._queued:
+                pending.call.end = pending.call.end or pending.seen_done
+
     def wait(self, pending: PendingCall, timeout: float | None, wait: Callable[[], Any]) -> Any:
         watcher, call = self.watcher, pending.call
+        call._blocks_from = clock.now()
         if work := pending.transport_work:
             return watcher.block(pending, timeout, self.waits.for_collective, work, timeout)
         if pending.work and (known := pending.notes.get("group")):

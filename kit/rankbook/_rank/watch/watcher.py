@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from rankbook._core import totals
 from rankbook._core.devices import Backend
 from rankbook._core.feature import STAGES, Observer
 from rankbook._core.protocol import Group
@@ -53,6 +54,7 @@ class Watcher:
         self.guard = Guard(store, Path(groups.spec["folder"], "board") if alone else None)
         self.observers = []
         self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
+        self.earlier: totals.Totals = {}
         self.seq = self.progress = self.step = 0
         self.counts: Counter[Channel] = Counter()
         self.counts_at_start: dict[Channel, int] = {}
@@ -101,6 +103,7 @@ class Watcher:
 
     def start_job(self) -> None:
         self.calls.clear()
+        self.earlier = {}
         self.seq = self.step = 0
         self.counts_at_start = dict(self.counts)
         self.on_stream.batches.clear()
@@ -150,6 +153,8 @@ class Watcher:
         call._slot, self.counts[channel] = Slot(channel, number), number + 1
         self.seq = call.seq = self.seq + 1
         self.progress += 1
+        if len(self.calls) == MAX_CALLS:
+            totals.add(self.earlier, self.calls[0])
         self.calls.append(call)
         while (differs := check and self.guard.claim(call, layout)) is None:
             self.held = call

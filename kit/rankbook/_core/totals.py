@@ -1,0 +1,59 @@
+"""Sums over one rank's calls, which stay small however many calls there are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rankbook._core.records import Call, CellResult
+
+
+class Site(NamedTuple):
+    """What calls must share to be added up."""
+
+    op: str
+    mesh_dim: str | None
+    module: str | None
+    model: str
+    phase: str | None
+    file: str
+    line: int
+    members: tuple[int, ...]
+
+
+@dataclass
+class Total:
+    calls: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+    # For all_to_all, the rows that were sent to each rank.
+    rows: Counter[int] = field(default_factory=Counter)
+
+
+Totals = dict[Site, Total]
+
+
+def add(totals: Totals, call: Call) -> None:
+    where = call.mesh_dim, call.module, call._model, call.phase, call.file, call.line
+    site = Site(call.op, *where, call.members)
+    total = totals.get(site) or totals.setdefault(site, Total())
+    total.calls += 1
+    total.nbytes += call.nbytes
+    total.seconds += max((call.end or 0) - call.start, 0)
+    if call.splits:
+        total.rows.update(dict(zip(call.members, call.splits[0], strict=True)))
+
+
+def by_rank(result: CellResult) -> dict[int, Totals]:
+    """Over every call of a cell, those that are no longer on record too."""
+    found: dict[int, Totals] = {rank: {} for rank in result._ranks}
+    for rank, earlier in result._earlier.items():
+        found[rank] = {
+            site: Total(total.calls, total.nbytes, total.seconds, total.rows.copy())
+            for site, total in earlier.items()
+        }
+    for call in result.calls:
+        add(found.setdefault(call.rank, {}), call)
+    return found

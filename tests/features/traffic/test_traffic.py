@@ -1,0 +1,80 @@
+import pytest
+from helpers import passes
+
+from rankbook._core.records import Call, CellResult
+from rankbook._features.traffic.figure import BARS, traffic_figure
+
+
+def cell(*calls):
+    """Each call is its mesh dimension, module and size."""
+    made = [
+        Call(0, 1, "all_reduce", "g", (0, 1), nbytes=size, mesh_dim=dim, module=module, end=0.5)
+        for dim, module, size in calls
+    ]
+    return CellResult(calls=made, _ranks=(0,))
+
+
+def words(figure):
+    return " ".join(note.text for note in figure.layout.annotations)
+
+
+SMALL = cell(("tp", "a", 10), ("dp", "a", 60), ("tp", "b", 30))
+
+
+def test_rows_are_sums_by_the_keys_and_the_largest_is_named():
+    figure = traffic_figure(SMALL, ["mesh_dim"])
+    assert figure.rows == [
+        {"mesh_dim": "dp", "calls": 1, "nbytes": 60, "seconds": 0.5},
+        {"mesh_dim": "tp", "calls": 2, "nbytes": 40, "seconds": 1.0},
+    ]
+    assert "<b>dp</b> has 60% and <b>a</b> has 70%" in words(traffic_figure(SMALL))
+
+
+@pytest.mark.parametrize("by", ["mesh_dim, op", " Mesh_Dim  OP", ("mesh-dim", "op ", "op")])
+def test_keys_as_people_type_them(by):
+    assert traffic_figure(SMALL, by).rows == traffic_figure(SMALL, ["mesh_dim", "op"]).rows
+
+
+@pytest.mark.parametrize("wrong", [{"by": "layer"}, {"by": []}, {"by": 3}, {"rank": 1}])
+def test_a_wrong_key_or_rank_is_named(wrong):
+    with pytest.raises(ValueError, match=r"takes one or more of mesh_dim|not for rank 1"):
+        traffic_figure(SMALL, **wrong)
+
+
+def test_like_layers_share_a_bar_and_names_stay_text():
+    many = cell(*((None, f"layers.{n}.<i>", 1) for n in range(BARS + 1)))
+    figure = traffic_figure(many)
+    assert figure.layout.yaxis.ticktext == ("layers.*.&lt;i&gt; ",)
+    assert len(figure.rows) == BARS + 1
+
+
+def test_no_calls():
+    assert traffic_figure(cell()).rows == []
+
+
+def test_dropped_calls_count(labs):
+    lab = labs(2)
+    code = "dist.broadcast(torch.zeros(5), 0)\nx = torch.zeros(1)\n"
+    result = passes(lab, code + "for _ in range(10_001): dist.all_reduce(x)")
+    assert result.dropped == 4
+    for _ in range(2):
+        rows = lab.traffic(["op", "line"], rank=1).rows
+        assert [(r["op"], r["line"], r["calls"], r["nbytes"]) for r in rows] == [
+            ("all_reduce", 3, 10_001, 40_004),
+            ("broadcast", 1, 1, 20),
+        ]
+
+
+def test_the_matrix_shows_an_overloaded_expert(labs):
+    lab = labs(3)
+    code = """
+        sent = [1, 1, 7]
+        got = [sent[rank]] * 3
+        tokens, inbox = torch.ones(9, 4), torch.empty(sum(got), 4)
+        dist.all_to_all_single(inbox, tokens, got, sent)
+        dist.all_to_all_single(tokens, inbox, sent, got)
+        """
+    passes(lab, code, traffic=True)
+    figure = lab.traffic()
+    assert [list(row) for row in figure.data[-1].z] == [[1, 1, 7]] * 3
+    assert "Rank 2 receives 2.3 times the mean" in words(figure)
