@@ -133,7 +133,8 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
     """A row of the table: what a rank does instead of its part in `awaited`."""
     state = scene.states.get(rank)
     if call := scene.stuck.get(rank):
-        elsewhere = f" on {group_label(call)}" * (call.group != awaited.group)
+        group = f"its {call.mesh_dim} group" if call.mesh_dim else group_label(call)
+        elsewhere = f" on {group}" * (call.group != awaited.group)
         return f"wait{{s}} in {call_label(call)}{elsewhere}", scene.line(call)
     if rank in scene.deaths:
         return "died", ""
