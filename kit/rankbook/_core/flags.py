@@ -17,7 +17,9 @@ _VALUES = {
         rf"""[\s=]*((?:range)?[\[(][^\])]*[\])]|"[^"]*"|'[^']*'|{_TARGET}(?:\s*,\s*{_TARGET})*,?|\S+)"""
     ),
     "out": re.compile(r"[\s=]*([^\W\d]\w*)(?!\S)"),
+    "timeout": re.compile(r"[\s=]*(?=[0.]*[1-9])(\d{0,9}\.?\d+)[sS]?(?!\S)"),
 }
+_NEEDS = {"targets": "ranks", "out": "a name", "timeout": "a positive number of seconds"}
 _SHORT = {"-t": "--targets", "-o": "--out", "-b": "--block", "-a": "--noblock"}
 _SWITCHES = {
     "--block": ("block", True),
@@ -35,6 +37,7 @@ class Flags:
     stream: bool = True
     local: bool = False
     options: CellOptions = PLAIN
+    timeout: float | None = None
 
 
 def parse(line: str) -> tuple[Flags, str]:
@@ -49,12 +52,12 @@ def parse(line: str) -> tuple[Flags, str]:
             flags.options = replace(flags.options, **{flag[2:]: True})
         elif flag[2:] in _VALUES:
             if not (value := _VALUES[flag[2:]].match(line)):
-                raise UsageError(f"{found[1]} needs {'a name' if flag == '--out' else 'ranks'}.")
-            setattr(flags, flag[2:], value[1])
+                raise UsageError(f"{found[1]} needs {_NEEDS[flag[2:]]}.")
+            setattr(flags, flag[2:], float(value[1]) if flag == "--timeout" else value[1])
             line = line[value.end() :]
         else:
             raise UsageError(
                 f"rankbook's px magics have no flag {found[1]}. "
-                f"They take -t, -o, {', '.join(_SWITCHES)}, --{', --'.join(SUMMARIES)}."
+                f"They take -t, -o, --timeout, {', '.join(_SWITCHES)}, --{', --'.join(SUMMARIES)}."
             )
     return flags, line.strip()

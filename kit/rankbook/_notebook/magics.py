@@ -36,6 +36,7 @@ class PxMagics(Magics):
 
         -t RANKS     only on these ranks: 0, or 0,2, or 1:3
         -o NAME      keep the CellResult in this variable of the notebook
+        --timeout S  stop it after this many seconds
         --noblock    return at once; %pxresult collects the result
         --block      wait for the ranks (the default)
         --no-stream  show output only when the cell has ended
@@ -71,14 +72,14 @@ class PxMagics(Magics):
     def _send(self, cell: Cell, flags: Flags) -> None:
         session = _running_lab()
         ranks = _ranks(flags.targets, session)
-        task = session.send(cell, ranks, block=flags.block)
+        task = session.send(cell, ranks, block=flags.block, timeout=flags.timeout)
         self.last = session, task, flags
         if flags.out:
             self.shell.user_ns[flags.out] = task.result
         if flags.local:
             self.shell.run_cell(cell.code)
         if flags.block:
-            session.collect(task, CellView(flags.stream))
+            session.collect(task, CellView(flags.stream), timeout=flags.timeout)
         else:
             print(f"Sent to {ranks_label(ranks)}. %pxresult waits for the result.")
 
@@ -110,7 +111,7 @@ class PxMagics(Magics):
         if self.last is None:
             raise UsageError("No px cell has run yet.")
         session, task, flags = self.last
-        session.collect(task, CellView(flags.stream))
+        session.collect(task, CellView(flags.stream), timeout=flags.timeout)
 
     @line_magic
     def autopx(self, _line: str = "") -> None:
