@@ -1,6 +1,7 @@
 """pdb on a rank, with the notebook's input box for its keyboard."""
 
 import io
+import os
 import pdb
 import queue
 import sys
@@ -56,7 +57,8 @@ class Console:
         return debugger
 
     def breakpoint(self, *_: Any, **__: Any) -> None:
-        self._debugger().set_trace(sys._getframe(1))
+        if os.environ.get("PYTHONBREAKPOINT") != "0":  # Bug reports run that way.
+            self._debugger().set_trace(sys._getframe(1))
 
     def post_mortem(self, traceback: TracebackType) -> None:
         debugger = self._debugger()
