@@ -252,10 +252,12 @@ class Lab:
         include: Iterable[Any] = (),
         verify: bool = False,
         overwrite: bool = False,
+        about: CellResult | None = None,
     ) -> str:
         """Write a bug report: a notebook that replays, a plain script, and text for an issue.
 
         `include` names local modules to carry along. `verify` runs the script under torchrun.
+        `about` is the result of the cell to report, in place of the failure that still stands.
         Returns an account of what was written, scrubbed and left out.
         """
         from rankbook._features.report.write import write_report
@@ -263,12 +265,13 @@ class Lab:
         return _Text(
             write_report(
                 self._session,
-                Path(path),
+                path,
                 title=title,
                 expected=expected,
                 include=include,
                 verify=verify,
                 overwrite=overwrite,
+                about=about,
             )
         )
 

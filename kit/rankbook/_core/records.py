@@ -234,6 +234,8 @@ class Finding:
     _op: str = field(default="", repr=False)
     # For an error: the type of the exception, or INTERRUPTED or TIMED_OUT.
     _error: str = field(default="", repr=False)
+    # For an exception, the first line of its text.
+    _reason: str = field(default="", repr=False)
     # For an exception, the cell's own lines from which it came.
     _lines: tuple[int, ...] = field(default=(), repr=False)
     # The parts of a failure's message: its advice, and what it says only to the notebook's user.

@@ -108,7 +108,7 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         )
     finding = _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)
     own = (f.line for f in raised.frames if (f.file, f.function) == (scene.cell, "<module>"))
-    return replace(finding, _error=raised.kind, _lines=tuple(own))
+    return replace(finding, _error=raised.kind, _reason=first, _lines=tuple(own))
 
 
 def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
