@@ -24,7 +24,6 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
-        type=replay_options.path,
         metavar="FILE",
         help="the new report (default: NAME-small.ipynb)",
     )
@@ -88,10 +87,12 @@ def _write(search: Search, output: Path, overwrite: bool) -> str:
         include=[search.runner.folder / FOLDER / file.partition("/")[0] for file in kept],
         overwrite=overwrite,
         about=search.found,
-        # Without what the search preloaded for its own speed.
+        # Without what the search added for its own sake.
         settings=dataclasses.replace(
-            session.settings, preload=tuple(program.start.get("preload") or ())
+            session.settings,
+            preload=tuple(program.start.get("preload") or ()),
+            env=program.start.get("env") or {},
         ),
-        # A note that begins with a `name` holds for as long as the program has that name.
-        missing=[note for note in record.missing if note[:1] == "`" and note.split("`")[1] in text],
+        # A note about a name holds for as long as the program has that name.
+        missing=[(name, note) for note, name in record.names.items() if name in text],
     )

@@ -8,7 +8,7 @@ from rankbook._features.report import history
 
 def run(log, text="", **flags):
     result = CellResult(ok=True, _ranks=(0,))
-    log.sent(Cell("pass", "<px cell 1>", CellOptions(**flags)), result, timeout=None)
+    log.sent(Cell("pass", "<px cell 1>", CellOptions(**flags)), result, timeout=None, size=1)
     result._outputs[0] = [("stdout", text)]
     return weakref.ref(result)
 

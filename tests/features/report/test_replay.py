@@ -112,6 +112,8 @@ def test_a_noblock_cell_that_outlasts_the_last_one_is_awaited(replay, edited):
             "%pxrun --show rankbook_files/a.py:f -n 1",
             Step("", script="rankbook_files/a.py:f -n 1", options=CellOptions(show=True)),
         ),
+        ("%pxrun --timeout 30 a.py", Step("", script="a.py", timeout=30)),
+        ("%%px  # was cell [3]\nx", Step("x")),
         ('lab.run(r"""x\n""", on=[1], timeout=30)', Step("x\n", ranks=(1,), timeout=30)),
     ],
 )
@@ -173,6 +175,43 @@ def test_a_file_that_cannot_run_names_the_cause(replay, edited, changes, said):
     code, output = replay(edited(*changes), "--yes")
     assert code == 2
     assert said in output
+
+
+DAMAGED_CELLS = {
+    "deep sign": "x = " + "-" * 10**5 + "1",
+    "long sum": "x = " + "1+" * 10**5 + "1",
+    "deep cell": "%%px\nx = " + "-" * 10**5 + "1",
+    "long attribute": "a" + ".b" * 900 + "()",
+    "spaces": "$\n" + " " * 100_000 + "$",
+    "cut short": "lab.run('''x = 1",
+    "many ranks": "lab = rankbook.start(10000000000)",
+    "no ranks": "lab = rankbook.start(-1)",
+    "preload": "lab = rankbook.start(2, preload=[1])",
+    "env": "lab = rankbook.start(2, env={'A=': 'b'})",
+    "unhashable": "lab = rankbook.start(2, env={[]: 1})",
+    "huge timeout": "lab.run('1', timeout=1" + "0" * 400 + ")",
+    "endless timeout": "lab.run('1', timeout=1e999)",
+    "many flags": "%%px" + " --show" * 10**5 + "\npass",
+    "half a character": "%%writefile rankbook_files/a.py\n\ud800",
+    "null in a name": "%%writefile rankbook_files/a\0.py\npass",
+}
+
+
+@pytest.mark.parametrize("command", ["replay", "shrink"])
+@pytest.mark.parametrize("damage", [*DAMAGED_CELLS, "deep record", "no program"])
+def test_damage_is_found_before_anything_runs(tmp_path, capsys, command, damage):
+    book = json.loads(FORMAT_1.read_bytes())
+    if damage == "deep record":
+        text = '```json\n{"rankbook_report": 1, "missing": ' + "[" * 10**5
+        book["cells"].append({"cell_type": "markdown", "source": text})
+    elif damage == "no program":
+        book["cells"] = [c for c in book["cells"] if not "".join(c["source"]).startswith("%%px")]
+    else:
+        book["cells"].append({"cell_type": "code", "source": DAMAGED_CELLS[damage]})
+    (tmp_path / "bug.ipynb").write_text(json.dumps(book))
+    assert main([command, str(tmp_path / "bug.ipynb"), "--yes"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "is damaged" in line
 
 
 def test_the_script_in_place_of_the_notebook(replay, tmp_path):

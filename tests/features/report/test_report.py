@@ -8,12 +8,14 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from helpers import Kernel
 from nbclient import NotebookClient
 
 import rankbook
 from rankbook._cli import main
 from rankbook._features.report import markdown
 from rankbook._features.report.history import History
+from rankbook._features.report.replay.program import read
 
 CASES = Path(__file__).parents[2] / "cases" / "faulty"
 CRASH = "import os\nif rank == 1:\n    os.abort()\ndist.barrier()"
@@ -182,7 +184,9 @@ def test_a_report_from_two_machines_makes_its_own_local_group(lab, monkeypatch):
     lab._session.state(History).entries.clear()
     lab.run("x = torch.tensor(rank + 1)\ndist.all_reduce(x, group=local_group)\nprint(x)")
     with monkeypatch.context() as patch:
-        patch.setattr(lab, "_settings", dataclasses.replace(lab._session.settings, machines=2))
+        patch.setattr(
+            lab._session, "settings", dataclasses.replace(lab._session.settings, machines=2)
+        )
         account = lab.report(verify=True)
     assert "The ranks were on 2 machines" in account
     assert "bug.py exited with code 0" in account
@@ -238,6 +242,100 @@ def test_from_a_kernel_to_a_kernel(tmp_path, monkeypatch):
     again = execute(there, *book.cells, monkeypatch=monkeypatch)
     [error] = [o for c in again.cells for o in c.get("outputs", []) if o.output_type == "error"]
     assert error.evalue.startswith("Mismatch")
+
+
+def test_a_slip_a_mended_hang_and_a_chosen_cell(lab):
+    hung = lab.run("x = torch.ones(1)\nif rank: dist.all_reduce(x)", check=False)
+    slip = lab.run("print(x.shpe)", check=False)
+    account = lab.report("out/")
+    assert "It is about the hang in all_reduce" in account
+    assert "(AttributeError) at `print(x.shpe)` counts as a slip" in account
+    assert read(Path("out/bug.ipynb")).record.finding.kind == "hang"
+    assert "about the error (AttributeError)" in lab.report("slip", about=slip)
+
+    mended = lab.run("dist.all_reduce(x)\nprint(x)")
+    lab.run("print('later')")
+    account = lab.report("mended")
+    assert "It has no finding" in account
+    assert "counts as mended" in account
+    assert "about the hang" in lab.report("hung", about=hung)
+    lab.report("output", about=mended)
+    assert read(Path("output.ipynb")).record.printed["0"] == "tensor([2.])\n"
+
+    with pytest.raises(TypeError, match="takes the CellResult of a cell, not a Finding"):
+        lab.report("no", about=hung.findings[0])
+    lab.restart()
+    with pytest.raises(ValueError, match=r"before lab\.restart"):
+        lab.report("no", about=hung)
+
+
+def test_a_module_is_carried_as_it_failed(lab):
+    Path("parts").mkdir()
+    Path("parts/__init__.py").write_text("from divisor import BY\n")
+    Path("divisor.py").write_text("BY = 0\n")
+    lab.run("import parts")
+    lab.run("1 / parts.BY", check=False)
+    Path("divisor.py").write_text("BY = 1  # Mended.\n")
+    Path("parts/new.py").write_text("x = 1\n")
+
+    account = lab.report(include=["parts", "divisor"])
+
+    assert "`divisor.py` has been edited. It is carried as it failed." in account
+    assert "`parts/new.py` was edited after the cell began" in account
+    assert "__init__" not in account
+    files = {step.file: step.code for step in read(Path("bug.ipynb")).steps}
+    assert files["divisor.py"] == "BY = 0\n"
+
+
+@pytest.mark.slow
+def test_breakpoints_stall_nothing(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda _: "c")
+    lab.run("import pdb\nbreakpoint()\nx = 0\npdb.set_trace()\ny = 1")
+    lab.run("y / x", check=False)
+    assert "Breakpoints are off" in lab.report(verify=True)
+    assert "ZeroDivisionError" in Path("bug.md").read_text().partition("under torchrun")[2]
+
+    kernel = Kernel(tmp_path)
+    try:
+        cells = [c.source for c in nbformat.read("bug.ipynb", 4).cells if c.cell_type == "code"]
+        assert "ZeroDivisionError" in [kernel.run(code, answers=[]) for code in cells][-1]
+        kernel.ok("lab.report('again')")
+        refusal = kernel.error("lab.report('again')")
+        assert '"again-2.ipynb"' in refusal
+        assert len(refusal.splitlines()) <= 2
+    finally:
+        kernel.close()
+
+    # Nor in a report that was written without the variable.
+    text = Path("bug.ipynb").read_text()
+    Path("bug.ipynb").write_text(text.replace("'PYTHONBREAKPOINT'", "'OTHER'"))
+    monkeypatch.setattr("builtins.input", pytest.fail)
+    assert main(["shrink", "bug.ipynb", "--yes", "-o", "small/"]) == 0
+    assert "PYTHONBREAKPOINT" not in Path("small/bug.ipynb").read_text()
+
+
+@pytest.mark.slow
+def test_the_report_of_an_interrupted_script_ends(tmp_path, monkeypatch):
+    (tmp_path / "spin.py").write_text("print('begun', flush=True)\nwhile True:\n    pass\n")
+    kernel, pressed = Kernel(tmp_path), []
+
+    def interrupt_once(text):
+        if "begun" in text and not pressed:
+            pressed.append(kernel.manager.interrupt_kernel())
+
+    try:
+        kernel.ok("import rankbook\nlab = rankbook.start(2, device='cpu')")
+        kernel.error("%pxrun spin.py", watch=interrupt_once)
+        kernel.ok("from rankbook._features.report import selection\nselection.PATIENCE = 1.5")
+        kernel.ok("lab.report()")
+    finally:
+        kernel.close()
+    again = execute(
+        tmp_path, *nbformat.read(tmp_path / "bug.ipynb", 4).cells, monkeypatch=monkeypatch
+    )
+    [error] = [o for c in again.cells for o in c.get("outputs", []) if o.output_type == "error"]
+    assert error.evalue.startswith("Stopped at the timeout of 1.5 s")
+    assert main(["replay", str(tmp_path / "bug.ipynb"), "--yes"]) == 0
 
 
 def test_text_stays_text_in_markdown():

@@ -1,7 +1,10 @@
 """What has been done on the ranks since they started, in order and in bounded memory."""
 
+import contextlib
 import linecache
+import sys
 import time
+import weakref
 import zlib
 from collections import deque
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Any
 
 from rankbook._core.protocol import Cell
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, CellResult, Finding
+from rankbook._core.text import file_label
 from rankbook._features.report.model import STOPPED, Entry, Symptom
 
 # In characters: a rank's output in one cell, all output, and all pushed values. A replay compares
@@ -17,27 +21,36 @@ MAX_OUTPUT, MAX_OUTPUTS, MAX_PUSHED = 10_000, 2_000_000, 5_000_000
 # Whole results, which figures are drawn from.
 MAX_RESULTS = 4
 
+_histories: "weakref.WeakSet[History]" = weakref.WeakSet()
+
 
 class History:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.results: deque[tuple[Entry, CellResult]] = deque(maxlen=MAX_RESULTS)
         self.scripts: set[Path] = set()
-        # Cells that had not ended at the last look, and when each was sent.
-        self._running: list[tuple[Entry, CellResult, float]] = []
+        # The entries of the results that the user still holds.
+        self.known: weakref.WeakKeyDictionary[CellResult, Entry] = weakref.WeakKeyDictionary()
+        # The text of the local modules at each failure. Mending it is what changes them.
+        self.modules: dict[Entry, dict[Path, str]] = {}
+        self._imported: set[str] = set()
+        self._scanned = 0
+        # Cells that had not ended at the last look, and the size of the lab.
+        self._running: list[tuple[Entry, CellResult, int]] = []
         # Cells that still hold their output, and its size.
         self._printing: deque[tuple[Entry, int]] = deque()
         self._printed = self._pushed = 0
+        _histories.add(self)
 
-    def sent(self, cell: Cell, result: CellResult, *, timeout: float | None) -> None:
+    def sent(self, cell: Cell, result: CellResult, *, timeout: float | None, size: int) -> None:
         """`result` is filled in when the cell ends. Whether that was awaited shows at the next."""
-        name = Path(cell.file).name.strip("<>")
-        entry = Entry(cell.code, name, result._ranks, cell.script)
-        entry.options, entry.timeout = cell.options, timeout
+        name = Path(cell.file).name if cell.script else file_label(cell.file)
+        entry = self.known[result] = Entry(cell.code, name, result._ranks, cell.script)
+        entry.options, entry.timeout, entry.began = cell.options, timeout, time.time()
         if cell.script:
             self.scripts.add(Path(cell.file))
         self._add(entry)
-        self._running.append((entry, result, time.time()))
+        self._running.append((entry, result, size))
 
     def pushed(self, name: str, value: Any) -> None:
         """Written out now, since the notebook may change the value later."""
@@ -45,7 +58,21 @@ class History:
 
         code, missing = assignment(name, value, room=self._pushed < MAX_PUSHED)
         self._pushed += len(code)
-        self._add(Entry(code, missing=missing))
+        self._add(Entry(code, name, missing=missing))
+
+    def search_path(self) -> list[str]:
+        """Where the ranks find local modules, as far as the notebook knows."""
+        return [*(str(file.parent) for file in self.scripts), str(Path.cwd()), *sys.path]
+
+    def keep_modules(self, entry: Entry) -> None:
+        from rankbook._features.report import files, source
+
+        for each in self.entries[self._scanned :]:
+            if "import" in each.code:
+                self._imported.update(source.imports(each.code))
+        self._scanned = len(self.entries)
+        # A file that was edited while the cell ran is no longer what it imported.
+        self.modules[entry] = files.local_sources(self._imported, self.search_path(), entry.began)
 
     def _add(self, entry: Entry) -> None:
         self.settle()
@@ -57,8 +84,8 @@ class History:
         """Keep the gist of the cells that have ended, and let go of their calls."""
         ended = [item for item in self._running if item[1]._outputs]
         self._running = [item for item in self._running if not item[1]._outputs]
-        for entry, result, began in ended:
-            _digest(entry, result, began)
+        for entry, result, ranks in ended:
+            _digest(entry, result, ranks)
             pictures = any("image/png" in data for data in displayed(result))
             if result.findings or entry.options.chosen() or pictures:
                 self.results.append((entry, result))
@@ -69,6 +96,14 @@ class History:
             entry, size = self._printing.popleft()
             self._printed -= size
             entry.stdout, entry.stderr = {0: "… output left out …\n"}, {}
+
+
+def keep_modules(failed: CellResult) -> None:
+    for history in list(_histories):
+        if entry := history.known.get(failed):
+            # The working directory may be gone, and the cell has to end all the same.
+            with contextlib.suppress(OSError):
+                history.keep_modules(entry)
 
 
 def printed(entries: list[Entry]) -> dict[str, str]:
@@ -82,7 +117,7 @@ def displayed(result: CellResult) -> list[dict[str, Any]]:
     return [value["data"] for kind, value in outputs if kind == "display"]
 
 
-def _digest(entry: Entry, result: CellResult, began: float) -> None:
+def _digest(entry: Entry, result: CellResult, size: int) -> None:
     for rank, outputs in result._outputs.items():
         texts: dict[str, list[str]] = {"stdout": [], "stderr": []}
         for kind, value in outputs:
@@ -96,9 +131,11 @@ def _digest(entry: Entry, result: CellResult, began: float) -> None:
                 kept[rank] = _clip("".join(pieces))
     entry.symptoms = [_symptom(finding, result) for finding in result.findings]
     for call in result.calls:
-        entry.seconds = max(entry.seconds, call.start - began)
+        entry.seconds = max(entry.seconds, call.start - entry.began)
         if call.end:
             entry.wait = max(entry.wait, call.end - call.start)
+    entry.called = bool(result.calls or result.dropped)
+    entry.sound = result.ok and len({call.rank for call in result.calls if call.end}) == size
     if not result.ok:
         places: list[Any] = [*result.findings, *result._marked]
         lines = {place.line for place in places if place.file == result._file}
@@ -115,7 +152,7 @@ def _symptom(finding: Finding, result: CellResult) -> Symptom:
     source = lines[finding.line - 1].strip() if 0 < finding.line <= len(lines) else ""
     error = STOPPED if finding._error in (INTERRUPTED, TIMED_OUT) else finding._error
     message = finding.message.removesuffix(finding._hint)
-    return Symptom(str(finding.kind), finding._op, source, error, message)
+    return Symptom(str(finding.kind), finding._op, source, error, message, finding._reason)
 
 
 def _clip(text: str) -> str:

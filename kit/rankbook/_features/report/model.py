@@ -13,6 +13,8 @@ FOLDER = "rankbook_files"
 STOPPED = "stopped"
 # Seconds that a replay gives a cell which was interrupted by hand.
 PATIENCE = 30
+# In the ranks' environment, this keeps a breakpoint from waiting for a keyboard.
+NO_DEBUGGER = {"PYTHONBREAKPOINT": "0"}
 
 
 class Symptom(NamedTuple):
@@ -24,6 +26,8 @@ class Symptom(NamedTuple):
     # For an error, the type of the exception.
     error: str
     message: str
+    # For an error, the first line of the exception's text. A report does not store it.
+    reason: str = ""
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -48,7 +52,7 @@ class Entry:
     """A cell, a script or a push, with what came of it. A push is the cell that does the same."""
 
     code: str
-    # What messages call it: "px cell 3", or a script's file name.
+    # What messages call a cell, or a script's file name, or the variable that was pushed.
     name: str = ""
     ranks: tuple[int, ...] = ()
     script: Script | None = None
@@ -66,6 +70,12 @@ class Entry:
     marked: tuple[int, ...] = ()
     # A failure left ranks waiting, stopped or dead, which a plain script does not get past.
     fatal: bool = False
+    # Some rank made a call in it.
+    called: bool = False
+    # It did not fail, and every rank of the lab completed a call in it.
+    sound: bool = False
+    # When it was sent, as a Unix time.
+    began: float = 0.0
     # Seconds until its last call began, and the longest that a completed call took.
     seconds: float = 0.0
     wait: float = 0.0
@@ -98,3 +108,5 @@ class Report:
     environment: str
     # What it does not carry.
     missing: list[str]
+    # Those of the sentences that are about one variable, module or file, each after its name.
+    named: list[tuple[str, str]]

@@ -64,18 +64,21 @@ def _file(name: str, text: str) -> Any:
 
 def _source(entry: Entry, size: int) -> str:
     ranks = entry.some_of(size)
+    # Messages call the cell by the name that it had in the reporter's notebook.
+    label = f"  # was {entry.name}" if entry.ranks else ""
     if entry.timeout and not entry.script:
         code = source.literal(entry.code.rstrip("\n") + "\n")
         on = f"on={ranks}, " if ranks else ""
-        return f"lab.run({code}, {on}timeout={entry.timeout:g})"
+        return f"lab.run({code}, {on}timeout={entry.timeout:g}){label}"
     wanted = {
         f" -t {','.join(map(str, ranks))}": ranks,
-        " --noblock": not entry.block,
+        " --noblock": not entry.block and not entry.timeout,
+        f" --timeout {entry.timeout or 0:f}".rstrip("0").rstrip("."): entry.timeout,
         **{f" --{name}": True for name in entry.options.chosen()},
     }
     flags = "".join(flag for flag in wanted if wanted[flag])
     if not entry.script:
-        return f"%%px{flags}\n{entry.code.rstrip()}"
+        return f"%%px{flags}{label}\n{entry.code.rstrip()}"
     target = shlex.quote(f"{FOLDER}/{entry.name}")
     if entry.script.call:
         target += f":{entry.script.call}"

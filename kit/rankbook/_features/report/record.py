@@ -12,6 +12,7 @@ from rankbook._features.report.model import Report, Symptom
 
 FORMAT = 1
 _KEY = "rankbook_report"
+_STORED = ("kind", "op", "source", "error", "message")
 _BLOCK = re.compile(rf'^`{{3,}}json\s*(?=\{{\s*"{_KEY}")', re.MULTILINE)
 
 
@@ -23,6 +24,8 @@ class Record(NamedTuple):
     printed: dict[str, str]
     missing: list[str]
     environment: dict[str, str]
+    # For a sentence of `missing`, the variable, module or file that it is about.
+    names: dict[str, str]
 
     def is_finding(self, found: Symptom) -> bool:
         return self.finding is not None and found.key == self.finding.key
@@ -39,13 +42,18 @@ def dumps(report: Report) -> str:
         _KEY: FORMAT,
         "title": report.title,
         "expected": report.expected,
-        "finding": report.symptom._asdict() if report.symptom else None,
-        "other_findings": [found._asdict() for found in others.values()],
+        "finding": _stored(report.symptom) if report.symptom else None,
+        "other_findings": list(map(_stored, others.values())),
         "printed": {} if report.symptom else printed(report.cells),
         "missing": report.missing,
+        "missing_names": {sentence: name for name, sentence in report.named},
         "environment": report.facts,
     }
     return json.dumps(fields, indent=1, ensure_ascii=False)
+
+
+def _stored(symptom: Symptom) -> dict[str, str]:
+    return {name: getattr(symptom, name) for name in _STORED}
 
 
 def find(markdown: str) -> tuple[Any, dict[str, Any]] | None:
@@ -58,17 +66,20 @@ def find(markdown: str) -> tuple[Any, dict[str, Any]] | None:
 
 def load(fields: dict[str, Any]) -> Record:
     def symptom(found: dict[str, Any]) -> Symptom:
-        return Symptom(*(str(found[name]) for name in Symptom._fields))
+        return Symptom(*(str(found[name]) for name in _STORED))
 
     def texts(name: str) -> dict[str, str]:
         return {key: str(value) for key, value in fields[name].items()}
 
+    missing = list(map(str, fields["missing"]))
     return Record(
         title=str(fields["title"]),
         expected=str(fields["expected"]),
         finding=symptom(fields["finding"]) if fields["finding"] else None,
         other_findings=list(map(symptom, fields["other_findings"])),
         printed=texts("printed"),
-        missing=list(map(str, fields["missing"])),
+        missing=missing,
         environment=texts("environment"),
+        # Without the key, any sentence may be about what a smaller program still needs.
+        names=texts("missing_names") if "missing_names" in fields else dict.fromkeys(missing, ""),
     )

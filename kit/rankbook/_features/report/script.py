@@ -7,7 +7,7 @@ import re
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 from rankbook._core.records import Kind
 from rankbook._features.report import evidence, source
-from rankbook._features.report.model import STOPPED, Entry, Report
+from rankbook._features.report.model import NO_DEBUGGER, STOPPED, Entry, Report
 
 # The least number of seconds that a collective waits.
 TIMEOUT = 10
@@ -49,6 +49,10 @@ _ADOPT = """\
 from torch.distributed.distributed_c10d import destroy_process_group as _destroy
 dist.init_process_group = lambda *args, **kwargs: None
 dist.destroy_process_group = lambda group=None: group and _destroy(group)"""
+_NO_DEBUGGER = """\
+# Breakpoints are off, since a rank has no keyboard.
+import pdb
+pdb.set_trace = dist.breakpoint = lambda *args, **kwargs: None"""
 _RESTORE = "dist.destroy_process_group = _destroy"
 _WATCHDOG = """
 # Whatever is still stuck by then prints its stack and exits.
@@ -92,9 +96,8 @@ def _cell(report: Report, index: int, notes: list[str]) -> str:
     if code.strip() and (ranks := cell.some_of(report.start["ranks"])):
         code = f"if RANK in {ranks}:\n{_body(code)}"
     meet = f'_meet("cell {number}")' if cell.block else ""
-    return "\n".join(
-        filter(None, [before.strip(), f"# Cell {number}", code.strip("\n"), meet, after])
-    )
+    heading = f"# Cell {number}" + (f" (was {cell.name})" if cell.ranks else "")
+    return "\n".join(filter(None, [before.strip(), heading, code.strip("\n"), meet, after]))
 
 
 def _setup(report: Report, body: str) -> list[str]:
@@ -110,6 +113,8 @@ def _setup(report: Report, body: str) -> list[str]:
     if backend.host_variable and device != "cpu":
         lines.append(_SHARING.format_map(vars(backend)))
     parts.append("\n".join(lines))
+    if NO_DEBUGGER.items() <= start["env"].items():
+        parts.append(_NO_DEBUGGER)
     if report.modules:
         files = "".join(f"    {name!r}: {source.literal(text)},\n" for name, text in report.modules)
         parts += [f"_FILES = {{\n{files}}}", _MODULES]

@@ -1,8 +1,7 @@
 """Decides which finding a report is about, and readies the cells for it."""
 
 import dataclasses
-import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankbook._core.records import CellResult, Kind
 from rankbook._features import FEATURES
@@ -14,19 +13,41 @@ from rankbook._plot.call_grid import call_grid
 # Of those that the ranks displayed in one cell.
 MAX_PICTURES = 8
 _UNPARSED = ("SyntaxError", "IndentationError", "TabError")
-_SLIPS = (*_UNPARSED, "NameError", "ModuleNotFoundError")
+_TYPOS = (*_UNPARSED, "NameError", "ModuleNotFoundError")
+_HOW = "To report another cell, pass its result as about=. `%%px -o NAME` keeps a result."
 
 
-def choose(
-    history: History, about: Symptom | None, prelude: list[Entry]
-) -> tuple[list[Entry], int, Symptom | None, list[str]]:
-    """The cells, the index of the one at issue, its finding, and notes on what was left out."""
+class Choice(NamedTuple):
+    cells: list[Entry]
+    # The cell at issue: its place among `cells`, and its entry in the history.
+    number: int
+    entry: Entry
+    symptom: Symptom | None
+    # Sentences on what was left out, and on the failures that were passed over.
+    notes: list[str]
+    reasons: list[str]
+
+
+def choose(history: History, about: CellResult | Symptom | None, prelude: list[Entry]) -> Choice:
     history.settle()
-    subject, symptom = _subject(history.entries, about)
-    results = dict(history.results)
+    entries, results = history.entries, dict(history.results)
+    reasons: list[str] = []
+    subject: Entry | None
+    if about is None:
+        subject, reasons = standing(entries)
+        symptom = subject.symptoms[0] if subject else None
+    elif isinstance(about, Symptom):
+        pairs = [(e, found) for e in entries for found in e.symptoms if found.key == about.key]
+        subject, symptom = pairs[-1] if pairs else (None, None)
+    else:
+        subject = history.known[about]
+        results[subject] = about
+        symptom = next(iter(subject.symptoms), None)
+        # What the ranks printed is compared as a whole, so it has to end with that cell.
+        entries = entries if symptom else entries[: entries.index(subject) + 1]
     cells = list(prelude)
     index, notes = -1, []
-    for entry in history.entries:
+    for entry in entries:
         cell = dataclasses.replace(entry)
         failure = entry.failure
         if entry in results:
@@ -45,32 +66,38 @@ def choose(
             cell = Entry(code, entry.name, entry.ranks, block=entry.block)
         if cell.code.strip():
             cells.append(cell)
-    _renumber(cells)
-    if symptom and subject:
-        symptom = cells[index].symptoms[subject.symptoms.index(symptom)]
-    return cells, index if symptom else len(cells) - 1, symptom, list(dict.fromkeys(notes))
+    index = index if symptom else len(cells) - 1
+    return Choice(cells, index, subject or entries[-1], symptom, notes, reasons)
 
 
-def _subject(entries: list[Entry], about: Symptom | None) -> tuple[Entry | None, Symptom | None]:
-    """The newest finding. A slip of the keyboard that the user has moved on from is not one."""
-    for entry in reversed(entries):
-        for symptom in entry.symptoms:
-            counts = entry is entries[-1] or symptom.error not in _SLIPS
-            if symptom.key == about.key if about else counts:
-                return entry, symptom
-    return None, None
-
-
-def _renumber(cells: list[Entry]) -> None:
-    """Have messages count cells as the report does."""
-    names = {cell.name: f"px cell {number}" for number, cell in enumerate(cells, 1)}
-    for cell in cells:
-        cell.symptoms = [
-            symptom._replace(
-                message=re.sub(r"px cell \d+", lambda m: names.get(m[0], m[0]), symptom.message)
+def standing(entries: list[Entry]) -> tuple[Entry | None, list[str]]:
+    """The cell whose finding still stands, and why any newer or mended failure is not it."""
+    subject: Entry | None = None
+    reason = ""
+    for entry in entries:
+        if entry.sound and subject and subject.failure:
+            reason = (
+                f"The earlier {subject.failure} counts as mended, since a later cell completed "
+                "its calls on all ranks."
             )
-            for symptom in cell.symptoms
-        ]
+            subject = None
+        if not entry.symptoms:
+            continue
+        if _is_slip(entry, subject, last=entry is entries[-1]):
+            reason = f"The {entry.failure} counts as a slip, since its cell made no call."
+        elif entry.failure or not (subject and subject.failure):
+            subject, reason = entry, ""
+    return subject, [reason, _HOW] if reason else []
+
+
+def _is_slip(entry: Entry, subject: Entry | None, last: bool) -> bool:
+    errors = {found.error for found in entry.symptoms if found.fails}
+    # A hang, a mismatch and a crash have no `error`.
+    if entry.called or not errors or errors & {"", STOPPED}:
+        return False
+    if subject:
+        return bool(subject.failure) or errors <= {*_TYPOS, "AttributeError"}
+    return errors <= {*_TYPOS} and not last
 
 
 def _displays(entry: Entry, result: CellResult) -> list[dict[str, Any]]:

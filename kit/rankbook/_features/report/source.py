@@ -8,10 +8,18 @@ import warnings
 from collections.abc import Iterator
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_MAGIC = re.compile(r"^([ \t]*)(?:([\w, ]+?) *= *)?(!|%%?)(?![=\s])(.*)$", re.MULTILINE)
+TOO_DEEP = (RecursionError, MemoryError)
+_MAGIC = re.compile(r"^([ \t]*+)(?:([\w, ]++)= *+)?(!|%%?)(?![=\s])(.*)$", re.MULTILINE)
 
 
 def parse(code: str) -> ast.Module | None:
+    with contextlib.suppress(*TOO_DEEP):
+        return parse_shallow(code)
+    return None
+
+
+def parse_shallow(code: str) -> ast.Module | None:
+    """As `parse`, but code that is nested too deeply for Python raises one of `TOO_DEEP`."""
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(SyntaxError, ValueError):
         return ast.parse(code)
     return None
@@ -26,7 +34,7 @@ def plain(code: str) -> tuple[str, list[str]]:
     def translate(found: re.Match[str]) -> str:
         margin, target, sign, rest = found.groups()
         magic, _, argument = rest.partition(" ")
-        assign = f"{margin}{target} = " if target else margin
+        assign = f"{margin}{target.rstrip()} = " if target else margin
         if sign == "!" and not target and not re.search(r"[{$]", rest):
             return f"{margin}__import__('os').system({rest!r})"
         if magic == "time" and sign != "!":

@@ -1,8 +1,13 @@
 """Writes the three files of a report, and gives an account of them."""
 
+import contextlib
+import functools
+import itertools
+import os
+import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +16,11 @@ import nbformat
 from rankbook._cluster.session import Session
 from rankbook._core.devices import Plan
 from rankbook._core.protocol import Settings
+from rankbook._core.records import CellError, CellResult, wrapped
 from rankbook._core.text import plural
 from rankbook._features.report import environment, files, markdown, selection, source
 from rankbook._features.report.history import History
-from rankbook._features.report.model import Entry, Report, Symptom
+from rankbook._features.report.model import NO_DEBUGGER, Entry, Report, Symptom
 from rankbook._features.report.notebook import notebook
 from rankbook._features.report.script import patience, script
 from rankbook._features.report.scrub import Scrubber
@@ -24,56 +30,87 @@ from rankbook._plot.static import add_pictures
 SUFFIXES = (".ipynb", ".py", ".md")
 # GitHub's limit on the text of an issue.
 MAX_ISSUE = 65_536
+_BREAKS = re.compile(r"\b(breakpoint|set_trace)\b")
 
 
-def targets(path: Path, overwrite: bool, switch: str = "overwrite=True") -> list[Path]:
-    path = path.expanduser()
-    if path.is_dir():
+def targets(given: str | Path, overwrite: bool, switch: str = "overwrite=True") -> list[Path]:
+    text = os.fspath(given).strip()
+    path = Path(text).expanduser()
+    if text.endswith(("/", "/.")) or path.is_dir():
         path /= "bug"
-    path = path.with_name(path.name.strip())
     stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
-    paths = [path.with_name(stem + suffix) for suffix in SUFFIXES]
-    if not overwrite and (taken := [str(file) for file in paths if file.exists()]):
+
+    def named(name: str) -> list[Path]:
+        return [path.with_name(name + suffix) for suffix in SUFFIXES]
+
+    if not overwrite and (taken := [str(file) for file in named(stem) if file.exists()]):
+        others = (named(f"{stem}-{number}") for number in itertools.count(2))
+        free = next(paths[0] for paths in others if not any(map(Path.exists, paths)))
         verb = "exists" if len(taken) == 1 else "exist"
         raise FileExistsError(
-            f"{', '.join(taken)} already {verb}. Choose another name, or pass {switch}."
+            f'{", ".join(taken)} already {verb}. Choose another name, such as "{free}", '
+            f"or pass {switch}."
         )
-    return paths
+    return named(stem)
+
+
+@contextlib.contextmanager
+def _briefly() -> Iterator[None]:
+    """A notebook shows a refusal as its sentence, without the kit's frames."""
+    try:
+        yield
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        lines = wrapped(f"{type(error).__name__}: {error}").splitlines()
+        vars(error)["_render_traceback_"] = functools.partial(list, lines)
+        raise
 
 
 def write_report(
     session: Session,
-    path: Path,
+    path: str | Path,
     *,
     title: str | None = None,
     expected: str | None = None,
     include: Iterable[Any] = (),
     verify: bool = False,
     overwrite: bool = False,
-    about: Symptom | None = None,
-    missing: Iterable[str] = (),
+    about: CellResult | CellError | Symptom | None = None,
+    missing: Iterable[tuple[str, str]] = (),
     settings: Settings | None = None,
 ) -> str:
     """`about` chooses the finding, `missing` adds to what the report says that it lacks, and
     `settings` stand in for the session's."""
     history, plan = session.state(History), session.cluster.plan
     settings = settings or session.settings
-    paths = targets(path, overwrite)
-    if not history.entries:
-        raise RuntimeError("Nothing has run on these ranks since they started. Run the cell first.")
+    about = about.result if isinstance(about, CellError) else about
+    with _briefly():
+        paths = targets(path, overwrite)
+        _check_subject(history, about)
     # This also waits for --noblock cells, whose findings belong in the report.
     places = environment.gather(session, thorough=True)
-    folders = [*(file.parent for file in history.scripts), Path.cwd()]
-    search = [*map(str, folders), *sys.path, *places[0].path]
-    modules = files.included(include, search)
-    _check_name(paths[1], history, modules)
-    cells, subject, symptom, notes = selection.choose(
-        history, about, _prelude(history, settings, plan)
-    )
-    if not cells:
-        raise RuntimeError("No cell with code in it has run on these ranks. Run the cell first.")
-    notes += [*missing, *(cell.missing for cell in cells)]
-    notes += files.left_behind(cells, modules, search)
+    search = [*history.search_path(), *places[0].path]
+    choice = selection.choose(history, about, _prelude(history, settings, plan))
+    cells, symptom, notes = choice.cells, choice.symptom, choice.notes
+    with _briefly():
+        if not cells:
+            raise RuntimeError("No cell with code has run on these ranks. Run the cell first.")
+        kept = history.modules.get(choice.entry, {})
+        began = max(entry.began for entry in [choice.entry, *([] if symptom else cells)])
+        modules, restored, lost = files.as_they_ran(files.included(include, search), kept, began)
+        _check_name(paths[1], history, modules)
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+    named = [*missing, *((cell.name, cell.missing) for cell in cells if cell.missing)]
+    named += files.left_behind(cells, modules, search)
+    named += [
+        (Path(name).stem, f"`{name}` was edited after the cell began, and is carried as it is now.")
+        for name in lost
+    ]
+    notes += [sentence for _, sentence in named]
+    start = _start(settings, plan)
+    texts = [*(cell.code for cell in cells), *(text for _, text in modules), *kept.values()]
+    if any(map(_BREAKS.search, texts)):
+        start["env"] = start["env"] | NO_DEBUGGER
+        notes.append("Breakpoints are off in the report, which lacks what was typed at them.")
     if settings.machines > 1:
         notes.append(f"The ranks were on {settings.machines} machines. The report runs on one.")
     if plan.shared:
@@ -82,25 +119,42 @@ def write_report(
     raw = Report(
         title=" ".join(str(title).split()),
         expected=str(expected or "").strip(),
-        start=_start(settings, plan),
+        start=start,
         modules=modules,
         cells=cells,
         symptom=symptom,
-        subject=subject,
+        subject=choice.number,
         facts=environment.facts(places, plan),
         environment=environment.account(places, plan),
         missing=list(dict.fromkeys(filter(None, notes))),
+        named=named,
     )
     scrub = Scrubber([*(cell.code for cell in cells), *(text for _, text in modules)], settings.env)
     report = scrub(raw)
     report.missing += _changed_by_scrubbing(raw, report)
     lines, warnings = _save(report, paths, scrub, verify)
+    lines[2:2] = choice.reasons
+    warnings += [f"`{name}` has been edited. It is carried as it failed." for name in restored]
     warnings += [
         f"`{word}` is a name in the code, so it was not scrubbed." for word in scrub.spared
     ]
     lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
     lines += _section("Warnings:", [*report.missing, *warnings])
     return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _check_subject(history: History, about: object) -> None:
+    if not isinstance(about, CellResult | Symptom | None):
+        raise TypeError(
+            f"about= takes the CellResult of a cell, not a {type(about).__name__}. "
+            "lab.run returns one, and `%%px -o NAME` keeps one."
+        )
+    if isinstance(about, CellResult) and about not in history.known:
+        raise ValueError(
+            "That cell ran on another lab, or before lab.restart(). Run it on these ranks first."
+        )
+    if not history.entries:
+        raise RuntimeError("Nothing has run on these ranks since they started. Run the cell first.")
 
 
 def _check_name(plain: Path, history: History, modules: list[tuple[str, str]]) -> None:
@@ -159,7 +213,7 @@ def _save(
     book = notebook(report, names[0])
     warnings = [*notes, *filter(None, [add_pictures(book)])]
     about = (
-        f"It is about the {report.symptom}."
+        f"It is about the {report.symptom}, from {report.cells[report.subject].name}."
         if report.symptom
         else "It has no finding: a replay compares the output."
     )
@@ -176,7 +230,6 @@ def _save(
     text = markdown.issue(report, plain, command, notes, trial)
     if len(text) > MAX_ISSUE:
         warnings.append(f"{paths[2].name} is too long for a GitHub issue. Try `rankbook shrink`.")
-    paths[0].parent.mkdir(parents=True, exist_ok=True)
     for path, content in zip(paths, (nbformat.writes(book) + "\n", plain, text), strict=True):
         path.write_text(content, encoding="utf-8", errors="replace")
     return lines, warnings

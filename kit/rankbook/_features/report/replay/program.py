@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -30,6 +30,8 @@ _START = {
     "ignore": list,
     "preload": list,
 }
+# Far beyond what any report has, and small enough to be read at once.
+MAX_FILE, MAX_MAGIC_LINE, MAX_RANKS, MAX_SECONDS = 1 << 28, 10_000, 4096, 10**9
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,27 @@ def read(path: Path) -> Program:
                 _add(program, text, number)
         if not program.start:
             raise ValueError("no cell calls rankbook.start(...)")
+        if not any(not step.file for step in program.steps):
+            raise ValueError("no cell goes to the ranks")
+    except source.TOO_DEEP:
+        raise CannotRunError(f"{path} is damaged: its record is nested too deeply.") from None
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         problem = f"its record lacks {error}" if isinstance(error, KeyError) else str(error)
         raise CannotRunError(f"{path} is damaged: {problem.rstrip('.')}.") from None
+    finding = program.record.finding
+    if finding and finding.error == STOPPED and not any(step.timeout for step in program.steps):
+        # The first reports of this format gave a script that has to be stopped no timeout.
+        program.steps = [replace(s, timeout=PATIENCE) if s.script else s for s in program.steps]
     return program
 
 
 def _open(path: Path) -> tuple[list[tuple[str, str]], Any]:
     """The type and text of each cell, and the format in the metadata, if any."""
     try:
-        book = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            if len(data := file.read(MAX_FILE)) == MAX_FILE:
+                raise CannotRunError(f"{path} is too large to be a report.")
+        book = json.loads(data)
         cells = [
             (cell["cell_type"], "".join(cell["source"]).replace("\r\n", "\n"))
             for cell in book["cells"]
@@ -117,41 +130,69 @@ def _record(path: Path, markdown: str, stamp: Any) -> Record:
 
 def _add(program: Program, text: str, number: int) -> None:
     try:
+        text.encode()
         if magic := _MAGIC.fullmatch(text):
-            program.steps.append(_magic(program, *magic.groups()))
+            step = _magic(program, *magic.groups())
         elif (start := _literal_call(text, "rankbook.start", "ranks")) is not None:
-            for name, value in start.items():
-                if name not in _START or not isinstance(value, _START[name] | None):
-                    raise ValueError(f"start() cannot take {name}={value!r}")
-            program.start = start
+            program.start = _checked_start(start)
             program.modules = [step.file for step in program.steps if step.file]
+            return
         elif (run := _literal_call(text, "lab.run", "code")) is not None:
-            timeout = float(run["timeout"]) if run.get("timeout") else None
-            ranks = _ranks(program, run.get("on"))
-            program.steps.append(Step(str(run["code"]), ranks=ranks, timeout=timeout))
-        elif f"abspath({FOLDER!r})" not in text.replace('"', "'"):
-            program.skipped.append(number)
-    except (UsageError, ValueError) as error:
-        raise ValueError(f"in cell {number}, {error}") from None
+            step = _run(program, run)
+        else:
+            if f"abspath({FOLDER!r})" not in text.replace('"', "'"):
+                program.skipped.append(number)
+            return
+        source.parse_shallow(step.code)
+        program.steps.append(step)
+    except source.TOO_DEEP:
+        raise ValueError(f"cell {number} is nested too deeply") from None
+    except (UsageError, ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"in cell {number}, {str(error)[:300]}") from None
+
+
+def _checked_start(start: dict[str, Any]) -> dict[str, Any]:
+    for name, value in start.items():
+        number = value if type(value) is int else 0
+        if (
+            name not in _START
+            or not isinstance(value, _START[name] | None)
+            or (name == "ranks" and not 0 < number <= MAX_RANKS)
+            or abs(number) >= 2**62
+            or (isinstance(value, list) and not all(isinstance(item, str) for item in value))
+        ):
+            raise ValueError(f"start() cannot take {name}={value!r}")
+    if env := {str(name): str(value) for name, value in (start.get("env") or {}).items()}:
+        for name, value in env.items():
+            if not name or "=" in name or b"\0" in (name + value).encode():
+                raise ValueError(f"start() cannot set the variable {name!r} to {value!r}")
+        start["env"] = env
+    return start
+
+
+def _run(program: Program, given: dict[str, Any]) -> Step:
+    timeout = float(given["timeout"]) if given.get("timeout") else None
+    if timeout is not None and not 0 < timeout < MAX_SECONDS:
+        raise ValueError(f"lab.run() cannot take timeout={timeout:g}")
+    return Step(str(given["code"]), ranks=_ranks(program, given.get("on")), timeout=timeout)
 
 
 def _magic(program: Program, magic: str, line: str, body: str) -> Step:
+    if len(line) > MAX_MAGIC_LINE or "\0" in line:
+        raise ValueError(f"the line of {magic} is too long, or is not text")
     if magic == "%%writefile":
         file = PurePosixPath("".join(shlex.split(line)[-1:]))
         if file.parts[:1] != (FOLDER,) or ".." in file.parts or len(file.parts) < 2:
             raise ValueError(f"{file} is not a file in {FOLDER}/")
         return Step(body, file=str(file.relative_to(FOLDER)))
     flags, rest = parse(line)
-    script, finding = rest if magic == "%pxrun" else "", program.record.finding
-    # %pxrun has no way to say that it must be stopped.
-    stopped = script and finding and finding.error == STOPPED
     return Step(
         {"%%px": body, "%px": rest}.get(magic, ""),
-        script=script,
+        script=rest if magic == "%pxrun" else "",
         ranks=_ranks(program, flags.targets),
         block=flags.block,
         options=flags.options,
-        timeout=PATIENCE if stopped else None,
+        timeout=flags.timeout,
     )
 
 
@@ -163,7 +204,11 @@ def _ranks(program: Program, typed: Any) -> tuple[int, ...] | None:
 
 def _literal_call(code: str, function: str, first: str) -> dict[str, Any] | None:
     """The arguments by name, if the code calls the function. `first` names the one it needs."""
-    for node in source.nodes(code):
+    if code.lstrip().startswith("%%"):
+        return None
+    if not (tree := source.parse_shallow(code) or source.parse_shallow(source.plain(code)[0])):
+        raise ValueError("the code is not Python")
+    for node in ast.walk(tree):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == function:
             given = dict(zip([first], node.args, strict=False))
             given |= {str(keyword.arg): keyword.value for keyword in node.keywords}

@@ -19,7 +19,7 @@ from rankbook._core.records import INTERRUPTED
 from rankbook._core.terminal import CannotRunError
 from rankbook._features import FEATURES
 from rankbook._features.report.history import History, printed
-from rankbook._features.report.model import FOLDER, STOPPED, Symptom
+from rankbook._features.report.model import FOLDER, NO_DEBUGGER, STOPPED, Symptom
 from rankbook._features.report.replay.program import Program, Step
 from rankbook._features.report.scrub import Scrubber
 
@@ -126,8 +126,9 @@ class Runner:
             self.session.restart()
             return self.session
         self.close()
+        quiet: dict[str, Any] = start | {"env": (start.get("env") or {}) | NO_DEBUGGER}
         try:
-            self.session, self._start = Session(settings(FEATURES, **start)), start
+            self.session, self._start = Session(settings(FEATURES, **quiet)), start
         except (ValueError, TypeError) as error:
             hint = "Choose others with --backend, --device or --ranks."
             raise CannotRunError(f"The report's ranks cannot be started. {error}\n{hint}") from None

@@ -133,5 +133,4 @@ class Search:
 
 def _gist(found: Symptom) -> str:
     """One line can raise RuntimeError for many reasons."""
-    text = found.headline.partition(": ")[2] if found.kind == "error" else ""
-    return re.sub(r"0x\w+|\d+", "", text)
+    return re.sub(r"0x\w+|\d+", "", found.reason)
