@@ -121,6 +121,21 @@ class Lab:
             raise KeyError(_Text(f"`{name}` is not defined on {ranks_label(missing)}."))
         return [wire.loads(value) for value in pulled if value]
 
+    def pull(self, name: str, rank: int = 0, *, full: bool = False) -> Any:
+        """A variable, or any expression, from one rank. `full` makes its DTensors whole."""
+        name, (rank, *others) = _expression(name), arguments.targets(rank, self.world_size)
+        if others:
+            raise ValueError(f"lab.pull takes one rank. lab[{name!r}] has an item for each.")
+        if full:
+            pulled = self._session.call(values.pull_whole, name, rank)[rank]
+        else:
+            [pulled] = self._session.call(values.pull, name, on=rank)
+        if isinstance(pulled, Exception):
+            raise pulled
+        if pulled is None:
+            raise KeyError(_Text(f"`{name}` is not defined on rank {rank}."))
+        return wire.loads(pulled)
+
     def __setitem__(self, name: str, value: Any) -> None:
         """Send a value to every rank. Tensors land on the rank's device."""
         name = _expression(name)
@@ -156,11 +171,17 @@ class Lab:
             self._session.result(self._session.last_shown, "No cell has run with --show yet."), name
         )
 
-    def diff(self, name: str) -> Figure:
-        """Where a tensor, module, state dict or plain value differs between the ranks."""
-        from rankbook._features.diff.figure import diff_figure
+    def diff(self, name: str, *, rtol: float = 0.0, atol: float = 0.0) -> Figure:
+        """Where a tensor, module, state dict or plain value differs between the ranks.
 
-        return diff_figure(name, self._session.call(compare.compare, _expression(name)))
+        Numbers within `atol + rtol * abs(other)` of each other count as the same.
+        """
+        from rankbook._features.diff.figure import diff_figure
+        from rankbook._features.diff.records import Tolerance
+
+        within = Tolerance.checked(rtol, atol)
+        results = self._session.call(compare.compare, _expression(name), within)
+        return diff_figure(name, results, within)
 
     def memory(self) -> Figure:
         """The memory curves of the last cell."""

@@ -5,6 +5,7 @@ import json
 import marshal
 import pickle
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
@@ -16,10 +17,14 @@ Packed = tuple[bytes, list[Any]]
 _device: ContextVar[Any] = ContextVar("device", default="cpu")
 
 
-def dumps(value: Any) -> Packed:
-    """The buffers share memory with `value`, which must stay as it is until they are sent."""
+def dumps(value: Any, reduce: Callable[[Any], Any] | None = None) -> Packed:
+    """The buffers share memory with `value`, which must stay as it is until they are sent.
+
+    `reduce` is asked about each object first, and answers as `__reduce__` does, or with None.
+    """
     buffer, large = io.BytesIO(), list[Any]()
     pickler = _Pickler(buffer, protocol=5, buffer_callback=large.append)
+    pickler.reduce = reduce
     # cloudpickle gives functions from __main__ a fresh dict as their globals. Naming that dict
     # here lets `loads` put `rank`, `dist` and the like into it.
     shared = {"__name__": "__main__"}
@@ -70,7 +75,11 @@ def unframe(parts: list[Any]) -> Any:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """torch's own pickling would keep a tensor's device and send all the storage behind a view."""
 
+    reduce: Callable[[Any], Any] | None = None
+
     def reducer_override(self, value: Any) -> Any:
+        if self.reduce and (reduced := self.reduce(value)):
+            return reduced
         if isinstance(value, CodeType):
             # cloudpickle would drop the file name, by which findings point at the user's line.
             return marshal.loads, (marshal.dumps(value),)

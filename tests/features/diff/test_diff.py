@@ -103,3 +103,75 @@ def test_what_cannot_be_compared_is_not_called_equal(compare):
 def test_the_users_iterator_is_left_alone(compare, lab):
     compare("x = iter([1, 2])")
     lab.run("assert next(x) == 1")
+
+
+@pytest.mark.parametrize(
+    ("code", "within", "headline"),
+    [
+        ("x = torch.ones(3) + 1e-6 * rank", {"atol": 1e-5}, "is the same on every rank"),
+        ("x = torch.ones(3) * (1000 + 0.01 * rank)", {"rtol": 1e-4}, "is the same on every rank"),
+        ("x = torch.ones(3) * (1000 + 0.01 * rank)", {"atol": 1e-4}, "differs among ranks 0–3"),
+        ("x = torch.ones(3) + 1e-6 * rank + (rank == 0)", {"atol": 1e-5}, "differs on rank 0"),
+        ("x = {'loss': 1 + 1e-9 * rank + (rank == 1)}", {"rtol": 1e-6}, "differs on rank 1"),
+        ("x = torch.tensor([float('inf') if rank else 1])", {"rtol": 0.1}, "differs on rank 0"),
+        ("x = torch.tensor([1 if rank else float('nan')])", {"atol": 9}, "differs on rank 0"),
+        ("x = torch.ones(2 if rank else 3)", {"atol": 9}, "differs on rank 0"),
+    ],
+)
+def test_tolerances(lab, code, within, headline):
+    lab.run(code)
+    assert lab.diff("x", **within).layout.title.text.startswith(f"x {headline}")
+
+
+def test_only_elements_beyond_the_tolerance_are_counted(lab):
+    lab.run("x = torch.zeros(5) + 1e-6 * rank; x[3] += rank == 2")
+    assert "1 of 5 differ" in words(lab.diff("x", atol=1e-5))
+    with pytest.raises(ValueError, match="atol must be a number from 0"):
+        lab.diff("x", atol=-1)
+
+
+def test_nothing_differs_in_one_sentence(lab):
+    lab.run("x = torch.ones(2)")
+    figure = lab.diff("x", atol=1e-6)
+    assert figure._repr_mimebundle_() == {
+        "text/plain": "x is the same on every rank, within atol=1e-06."
+    }
+    assert figure.to_dict()["layout"]["title"]["text"] == "x is the same on every rank"
+
+
+@pytest.mark.parametrize(
+    ("drift", "headline"),
+    [
+        ("", "x is the same on every rank, apart from BatchNorm's running statistics"),
+        ("x[2].bias.data += rank == 2", "x differs on rank 2"),
+        ("x[2].bias.data += rank", "x differs among ranks 0–3, with no majority"),
+    ],
+)
+def test_running_statistics_do_not_decide_the_headline(lab, drift, headline):
+    lab.run(
+        "torch.manual_seed(0); nn = torch.nn\n"
+        "x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1))\n"
+        f"x(torch.randn(8, 2) * (rank + 1))\n{drift}"
+    )
+    assert lab.diff("x").layout.title.text == headline
+
+
+@pytest.mark.parametrize(
+    ("shape", "placements", "drift", "headline"),
+    [
+        ((2, 2), "R, S", 0, "x is the same in every copy of each shard"),
+        ((2, 2), "R, S", 1, "x differs among ranks 1, 3, with no majority"),
+        ((2, 2), "S, R", 1, "x differs among ranks 2, 3, with no majority"),
+        ((2, 2), "R, R", 1, "x differs on rank 3"),
+        ((4, 1), "R, S", 1, "x differs on rank 3"),
+        ((2, 2), "S, S", 1, "x holds nothing that can be compared"),
+    ],
+)
+def test_a_dtensor_along_its_replicated_dimensions(lab, shape, placements, drift, headline):
+    lab.run(
+        "from torch.distributed import tensor as dt\n"
+        f"R, S, mesh = dt.Replicate(), dt.Shard(0), dt.init_device_mesh('cpu', {shape})\n"
+        f"x = dt.distribute_tensor(torch.arange(5.0), mesh, [{placements}])\n"
+        f"x.to_local().add_({drift} * (rank == 3))"
+    )
+    assert lab.diff("x").layout.title.text == headline

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankbook._core.text import alike, plural, ranks_label
-from rankbook._features.diff.records import Comparison, Difference, Gap
+from rankbook._features.diff.records import EXACT, Comparison, Difference, Gap, Tolerance
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted, shorten
 from rankbook._plot.theme import Figure, figure
@@ -15,6 +15,8 @@ from rankbook._plot.theme import Figure, figure
 VALUES_DRAWN = 16
 LINES_LISTED = 12
 _TOP = 72
+# Each rank keeps these from its own batches, also in a healthy DDP model.
+_STATISTICS = ("running_mean", "running_var")
 # Equal is grey, and the smallest difference is already plainly orange.
 _SCALE = [[0, "#eef0f3"], [0.2, "#fdd9a8"], [1, "#d55e00"]]
 
@@ -22,7 +24,16 @@ _SCALE = [[0, "#eef0f3"], [0.2, "#fdd9a8"], [1, "#d55e00"]]
 _Value = dict[int, Difference]
 
 
-def diff_figure(expression: str, results: Sequence[Comparison]) -> Figure:
+class _Sentence(Figure):
+    """A figure that has only one thing to say, and displays as that."""
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {"text/plain": self.layout.meta}
+
+
+def diff_figure(
+    expression: str, results: Sequence[Comparison], within: Tolerance = EXACT
+) -> Figure:
     """Raises ValueError when no rank could evaluate the expression."""
     failed = alike({result.rank: result.error for result in results if result.error})
     good = [result for result in results if not result.error]
@@ -34,24 +45,41 @@ def diff_figure(expression: str, results: Sequence[Comparison]) -> Figure:
         dict(zip(ranks, sides, strict=True))
         for sides in zip(*(result.differences for result in good), strict=True)
     ]
+    values.sort(key=_is_statistic)
     name = shorten(expression.strip(), 40)
     notes = [escape(shorten(f"{ranks_label(on)}: {error}", 110)) for error, on in failed.items()]
     if skipped := good[0].skipped:
         path, reason = next(iter(skipped.items()))
         count = plural(len(skipped), "value")
         notes.append(muted(escape(f"Not compared: {count}, such as {path or name} ({reason}).")))
-    heading = escape(_verdict(name, values, results))
+    verdict = _verdict(name, values, results)
+    heading = escape(verdict)
+    how = f"within {within}" if within else "exactly"
     if not values:
         if good[0].compared:
             same = plural(good[0].compared, "item")
-            notes.insert(0, muted(f"{same} compared exactly on {ranks_label(ranks)}: all equal."))
-        return captions.notice(heading, notes)
+            notes.insert(0, muted(f"{same} compared {how} on {ranks_label(ranks)}: all equal."))
+        notice = captions.notice(heading, notes)
+        if failed or not good[0].compared:
+            return notice
+        sentence = verdict + (f", {how}" if within else "")
+        if skipped:
+            sentence += f"; left out: {count}, such as {path or name} ({reason})"
+        return _Sentence(notice.update_layout(meta=f"{sentence}."))
 
+    if within:
+        notes.append(muted(f"Numbers {how} count as equal."))
+    if any(map(_is_statistic, values)):
+        notes.append(muted("BatchNorm keeps its running statistics from each rank's own batches."))
+    sharded = any(len(side.copies) < len(ranks) for value in values for side in value.values())
+    if sharded:
+        notes.append(muted("A shard is compared with its own copies, and indices are within it."))
     lines = _details(name, values) + notes
     if len(values) == 1 and not any(side.gap for side in values[0].values()):
         return captions.notice(heading, lines, font=captions.MONOSPACE)
 
-    grid, labels, xaxis, legend = _by_element(values[0]) if len(values) == 1 else _by_value(values)
+    single = len(values) == 1 and not sharded
+    grid, labels, xaxis, legend = _by_element(values[0]) if single else _by_value(values)
     if good[0].compared > 1:
         legend = f"{len(values):,} of {good[0].compared:,} values differ. {legend}"
     left, axis = 24 + 7 * max(map(len, labels)), 54 if "title" in xaxis else 32
@@ -83,13 +111,34 @@ def _verdict(name: str, values: list[_Value], results: Sequence[Comparison]) -> 
             return f"{name} has no value on {ranks_label(failed)}"
         if not results[0].compared:
             return f"{name} holds nothing that can be compared"
-        return f"{name} is the same on every rank" + (
-            ", as far as it was compared" if results[0].skipped else ""
-        )
-    odd = {rank for value in values for rank in value if rank not in _reference(value)}
-    if len(odd) < len(values[0]) and all(2 * len(_reference(v)) > len(v) for v in values):
-        return f"{name} differs on {ranks_label(odd)}"
-    return f"{name} differs among {ranks_label(values[0])}, with no majority"
+        where = "in every copy of each shard" if results[0].shards else "on every rank"
+        extent = ", as far as it was compared" if results[0].skipped else ""
+        return f"{name} is the same {where}{extent}"
+    judged = [value for value in values if not _is_statistic(value)]
+    everyone = {*values[0]}
+    if not judged and results[0].compared > len(values) and _blame(values)[1]:
+        return f"{name} is the same on every rank, apart from BatchNorm's running statistics"
+    odd, torn = _blame(judged or values)
+    if odd and odd != everyone:
+        rest = f", and with no majority among {ranks_label(torn)}" if torn else ""
+        return f"{name} differs on {ranks_label(odd)}{rest}"
+    return f"{name} differs among {ranks_label(odd | torn)}, with no majority"
+
+
+def _blame(values: list[_Value]) -> tuple[set[int], set[int]]:
+    """The ranks that differ from a majority, and those among which a value has none."""
+    odd, torn = set[int](), set[int]()
+    for value in values:
+        for rank, side in value.items():
+            if 2 * len(side.reference) <= len(side.copies):
+                torn.add(rank)
+            elif rank not in side.reference:
+                odd.add(rank)
+    return odd, torn
+
+
+def _is_statistic(value: _Value) -> bool:
+    return next(iter(value.values())).path.endswith(_STATISTICS)
 
 
 def _ticks(labels: Sequence[str]) -> dict[str, Any]:
@@ -184,21 +233,28 @@ def _sentence(side: Difference) -> str:
     return _gap_sentence(side.gap, side.reference[0]) if side.gap else shorten(side.description, 80)
 
 
+def _versions(copies: _Value) -> list[tuple[list[int], str]]:
+    reference = _reference(copies)
+    usual = _sentence(copies[reference[0]])
+    odd = {rank: side for rank, side in copies.items() if rank not in reference}
+    entries = [
+        (ranks, f"{text} (differs further on)" if text == usual else text)
+        for text, ranks in alike({rank: _sentence(side) for rank, side in odd.items()}).items()
+    ]
+    # A gap names the reference's value itself.
+    if not all(side.gap for side in odd.values()):
+        entries.insert(0, (list(reference), usual))
+    return entries
+
+
 def _details(name: str, values: list[_Value]) -> list[str]:
     rows = []
     for value in values[: LINES_LISTED + 1]:
-        reference = _reference(value)
-        usual = value[reference[0]]
-        odd = alike({r: _sentence(side) for r, side in value.items() if r not in reference})
-        entries = [
-            (ranks, f"{text} (differs further on)" if text == _sentence(usual) else text)
-            for text, ranks in odd.items()
-        ]
-        # A gap names the reference's value itself.
-        if not all(side.gap for rank, side in value.items() if rank not in reference):
-            entries.insert(0, (list(reference), _sentence(usual)))
+        entries = []
+        for copies in alike({rank: side.copies for rank, side in value.items()}).values():
+            entries += _versions({rank: value[rank] for rank in copies})
         for number, (ranks, text) in enumerate(entries):
-            path = "" if number else shorten(usual.path or name, 30)
+            path = "" if number else shorten(value[ranks[0]].path or name, 30)
             rows.append((path, shorten(ranks_label(ranks), 20), text))
     lines = captions.table([("value", "on", "what is there"), *rows[:LINES_LISTED]])
     return lines + [muted("and more")] * (len(rows) > LINES_LISTED)

@@ -1,9 +1,39 @@
 """What each rank reports for `lab.diff`."""
 
+import contextlib
+import math
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 # A tensor's differences are located to within this many equal stretches of its elements.
 STRETCHES = 64
+
+
+class Tolerance(NamedTuple):
+    """As in `torch.isclose`. False if there is none."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    @classmethod
+    def checked(cls, rtol: Any, atol: Any) -> "Tolerance":
+        return cls(_bound("rtol", rtol), _bound("atol", atol))
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+    def __str__(self) -> str:
+        return " and ".join(f"{name}={bound:g}" for name, bound in self._asdict().items() if bound)
+
+
+def _bound(name: str, given: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= (bound := float(given or 0)) < math.inf:
+            return bound
+    raise ValueError(f"{name} must be a number from 0, such as 1e-6, not {given!r}.")
+
+
+EXACT = Tolerance()
 
 
 @dataclass
@@ -24,11 +54,13 @@ class Gap:
 class Difference:
     """One rank's side of a value that is not the same on all ranks.
 
-    `reference` are the ranks that hold its most common version.
+    `copies` are the ranks that should hold what this one does: all, or for a DTensor's shard those
+    along its replicated dimensions. `reference` are those of them with the most common version.
     """
 
     path: str
     reference: tuple[int, ...]
+    copies: tuple[int, ...]
     description: str
     gap: Gap | None = None
 
@@ -41,5 +73,7 @@ class Comparison:
     error: str = ""
     compared: int = 0
     differences: list[Difference] = field(default_factory=list)
+    # How many of them were shards, each compared with its own copies.
+    shards: int = 0
     # Path to reason, for values that cannot be compared.
     skipped: dict[str, str] = field(default_factory=dict)

@@ -6,27 +6,38 @@ tensors to broadcast, whatever is missing or misshapen on some of them.
 
 import ast
 import hashlib
-import json
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from rankbook._core.text import tensor_label
-from rankbook._features.diff.on_rank.flatten import Leaf, Skipped, leaves
-from rankbook._features.diff.records import STRETCHES, Comparison, Difference, Gap
+from rankbook._core.text import alike, tensor_label
+from rankbook._features.diff.on_rank.flatten import SHARDED, Leaf, Shard, Skipped, leaves
+from rankbook._features.diff.records import EXACT, STRETCHES, Comparison, Difference, Gap, Tolerance
+from rankbook._rank.exchange import exchange, share
 from rankbook._rank.snapshots import dtype_name
 
 CHUNK = 2**20
-_MISSING = ("missing", "missing", "")
 
 
-def compare(namespace: dict[str, Any], expression: str) -> Comparison:
+class _Entry(NamedTuple):
+    """What a rank tells the others of one part."""
+
+    kind: str
+    description: str
+    digest: str = ""
+    # For a shard, the ranks that hold the same one.
+    copies: str = ""
+
+
+_MISSING = _Entry("missing", "missing")
+
+
+def compare(namespace: dict[str, Any], expression: str, within: Tolerance = EXACT) -> Comparison:
     """Every rank must call this at once."""
     result = Comparison(dist.get_rank())
     try:
@@ -35,29 +46,75 @@ def compare(namespace: dict[str, Any], expression: str) -> Comparison:
     except Exception as error:
         result.error = f"{type(error).__name__}: {error}"
         mine, summary = {}, None
-    tables = {rank: table for rank, table in enumerate(_exchange(summary)) if table is not None}
+    tables = {rank: table for rank, table in enumerate(exchange(summary)) if table is not None}
 
     for path in dict.fromkeys(path for table in tables.values() for path in table):
-        entries = {rank: tuple(table.get(path, _MISSING)) for rank, table in tables.items()}
-        if all(kind == "skipped" for kind, _, _ in entries.values()):
-            result.skipped[path] = entries[min(entries)][1]
+        entries = {rank: _Entry(*table.get(path, _MISSING)) for rank, table in tables.items()}
+        if not all(entry.copies for entry in entries.values()):
+            unlike = _Entry("skipped", SHARDED.reason)
+            entries = {rank: unlike if entry.copies else entry for rank, entry in entries.items()}
+        if all(entry.kind == "skipped" for entry in entries.values()):
+            result.skipped[path] = entries[min(entries)].description
             continue
         result.compared += 1
-        versions: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        for rank, entry in entries.items():
-            versions[entry].append(rank)
-        if len(versions) == 1:
-            continue
-        reference = max(versions.values(), key=len)
-        usual, own = entries[reference[0]], entries.get(result.rank, _MISSING)
-        difference = Difference(path, tuple(reference), own[1])
-        alike = [rank for rank, entry in entries.items() if entry[:2] == usual[:2]]
-        if usual[0] == "tensor" and len(alike) > len(reference):
-            leaf = mine[path] if result.rank in alike else None
-            tensor = leaf if isinstance(leaf, torch.Tensor) else None
-            difference.gap = _measure(tensor, reference[0], own != usual)
-        result.differences.append(difference)
+        result.shards += bool(entries[min(entries)].copies)
+        leaf = mine.get(path)
+        tensor = leaf.tensor if isinstance(leaf, Shard) else leaf
+        own, differs = (
+            Difference(path, (), (), entries.get(result.rank, _MISSING).description),
+            False,
+        )
+        for copies in alike({rank: entry.copies for rank, entry in entries.items()}).values():
+            reference, gap = _majority({rank: entries[rank] for rank in copies}, tensor, within)
+            differs |= reference != copies
+            if result.rank in copies:
+                own.reference, own.copies, own.gap = tuple(reference), tuple(copies), gap
+        if differs:
+            result.differences.append(own)
     return result
+
+
+def _majority(
+    entries: dict[int, _Entry], leaf: Leaf | None, within: Tolerance
+) -> tuple[list[int], Gap | None]:
+    """The most ranks that agree with one of them, that one first, and this rank's gap to it."""
+    best: list[int] = []
+    best_gap, placed = None, set[int]()
+    for equal in sorted(alike(entries).values(), key=len, reverse=True):
+        if equal[0] in placed:
+            continue
+        close, gap = _close_to(equal, entries, leaf, within)
+        if len(close) == len(entries):
+            return sorted(close), None
+        if len(close) > len(best):
+            best, best_gap = close, gap
+        placed.update(close)
+        if not within or 2 * len(best) > len(entries):
+            break
+    return best, best_gap
+
+
+def _close_to(
+    equal: list[int], entries: dict[int, _Entry], leaf: Leaf | None, within: Tolerance
+) -> tuple[list[int], Gap | None]:
+    usual = entries[equal[0]]
+    others = [rank for rank in entries if rank not in equal and entries[rank].kind == usual.kind]
+    if usual.kind == "float":
+        value = float(usual.description)
+        bound = within.atol + within.rtol * abs(value) if math.isfinite(value) else -1
+        return equal + [
+            r for r in others if abs(float(entries[r].description) - value) <= bound
+        ], None
+    others = [rank for rank in others if entries[rank].description == usual.description]
+    if usual.kind != "tensor" or not others:
+        return equal, None
+    rank = dist.get_rank()
+    tensor = leaf if isinstance(leaf, torch.Tensor) and rank in (equal[0], *others) else None
+    gap = _measure(tensor, equal[0], rank in others, within)
+    if not within:
+        return equal, gap
+    near = exchange(bool(gap and not gap.count))
+    return equal + [other for other in others if near[other]], None if near[rank] else gap
 
 
 def _evaluate(expression: str, namespace: dict[str, Any]) -> Any:
@@ -71,18 +128,20 @@ def _evaluate(expression: str, namespace: dict[str, Any]) -> Any:
     return value
 
 
-def _summarise(leaf: Leaf) -> tuple[str, str, str]:
-    """Its kind, a description and a digest."""
+def _summarise(leaf: Leaf) -> _Entry:
     if isinstance(leaf, Skipped):
-        return "skipped", leaf.reason, ""
+        return _Entry("skipped", leaf.reason)
+    if isinstance(leaf, Shard):
+        return _summarise(leaf.tensor)._replace(copies=str(leaf.copies))
+    if isinstance(leaf, float):
+        return _Entry("float", repr(leaf + 0))
     digest = hashlib.sha1(usedforsecurity=False)
     if isinstance(leaf, str):
         digest.update(leaf.encode(errors="backslashreplace"))
-        return "plain", leaf[:200], digest.hexdigest()
+        return _Entry("plain", leaf[:200], digest.hexdigest())
     for chunk in _chunks(leaf):
         digest.update(chunk.data)
-    label = tensor_label(dtype_name(leaf), leaf.shape)
-    return "tensor", label, digest.hexdigest()
+    return _Entry("tensor", tensor_label(dtype_name(leaf), leaf.shape), digest.hexdigest())
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[Any]]:
@@ -102,45 +161,29 @@ def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[Any]]:
         yield array
 
 
-def _share(data: bytes | memoryview, source: int) -> NDArray[np.uint8]:
-    """The bytes that `source` passes; what the other ranks pass is ignored."""
-    device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
-    size = torch.tensor([len(data)], device=device)
-    dist.broadcast(size, source)
-    buffer = np.empty(int(size), np.uint8)
-    if dist.get_rank() == source:
-        buffer[:] = np.frombuffer(data, np.uint8)
-    tensor = torch.from_numpy(buffer).to(device)
-    if len(buffer):
-        dist.broadcast(tensor, source)
-    return tensor.cpu().numpy()
-
-
-def _exchange(value: Any) -> list[Any]:
-    """As JSON, because the group's sockets are not authenticated and so must carry no pickle."""
-    data = json.dumps(value).encode()
-    return [json.loads(_share(data, rank).tobytes()) for rank in range(dist.get_world_size())]
-
-
-def _measure(tensor: torch.Tensor | None, source: int, differs: bool) -> Gap | None:
+def _measure(
+    tensor: torch.Tensor | None, source: int, differs: bool, within: Tolerance
+) -> Gap | None:
     """Every rank receives the chunks of `source`, needed or not, up to an empty one."""
     chunks = _chunks(tensor) if tensor is not None else iter(())
     if tensor is None or not differs:
         sends = dist.get_rank() == source
         while True:
             chunk = next(chunks, None) if sends else None
-            if not len(_share(b"" if chunk is None else chunk.view(np.uint8).data, source)):
+            if not len(share(b"" if chunk is None else chunk.view(np.uint8).data, source)):
                 return None
     gap = Gap(tuple(tensor.shape), profile=[0.0] * min(tensor.numel(), STRETCHES))
     offset = 0
     for chunk in chunks:
-        _widen(gap, chunk, _share(b"", source).view(chunk.dtype), offset)
+        _widen(gap, chunk, share(b"", source).view(chunk.dtype), offset, within)
         offset += len(chunk)
-    _share(b"", source)
+    share(b"", source)
     return gap
 
 
-def _widen(gap: Gap, mine: NDArray[Any], theirs: NDArray[Any], offset: int) -> None:
+def _widen(
+    gap: Gap, mine: NDArray[Any], theirs: NDArray[Any], offset: int, within: Tolerance
+) -> None:
     where = np.flatnonzero((mine != theirs) & ((mine == mine) | (theirs == theirs)))
     if not len(where):
         return
@@ -153,6 +196,12 @@ def _widen(gap: Gap, mine: NDArray[Any], theirs: NDArray[Any], offset: int) -> N
             # Floats cannot tell large integers apart, and a signed difference may overflow.
             high, low = np.maximum(a, b).astype(np.uint64), np.minimum(a, b).astype(np.uint64)
             distance = (high - low).astype(np.float64)
+        if within:
+            bound = within.atol + within.rtol * np.abs(b.astype(np.result_type(b, np.float64)))
+            far = (distance > bound) | np.isinf(distance) | (a.dtype.kind == "b")
+            where, a, b, distance = where[far], a[far], b[far], distance[far]
+    if not len(where):
+        return
     gap.count += len(where)
     worst = int(distance.argmax())
     if distance[worst] > gap.largest:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rankbook._rank.values import is_dtensor
+
 MOST_LEAVES = 20_000
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -18,8 +20,16 @@ class Skipped(NamedTuple):
     reason: str
 
 
-# A plain value is its `repr`.
-Leaf = torch.Tensor | str | Skipped
+class Shard(NamedTuple):
+    """A part of a DTensor, and the ranks that hold the same part."""
+
+    tensor: torch.Tensor
+    copies: list[int]
+
+
+SHARDED = Skipped("sharded, so meant to differ")
+# A plain value other than a float is its `repr`.
+Leaf = torch.Tensor | Shard | float | str | Skipped
 
 
 def leaves(value: Any) -> dict[str, Leaf]:
@@ -43,6 +53,8 @@ def _walk(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str
         value = value.item()
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         yield path, _dense(value)
+    elif type(value) is float:
+        yield path, value
     elif isinstance(value, (*_PLAIN, enum.Enum)) or inspect.isclass(value):
         yield path, repr(value)
     elif isinstance(value, set | frozenset):
@@ -59,14 +71,23 @@ def _walk(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str
 
 
 def _dense(tensor: torch.Tensor) -> Leaf:
-    # Asked of the object, because importing DTensor takes a second.
-    if hasattr(tensor, "placements") and hasattr(tensor, "to_local"):
-        if not all(placement.is_replicate() for placement in tensor.placements):
-            return Skipped("sharded, so meant to differ")
-        tensor = tensor.to_local()
+    if is_dtensor(tensor):
+        return _distributed(tensor)
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return Skipped("it has no data yet")
     return tensor.dequantize() if tensor.is_quantized else tensor.detach()
+
+
+def _distributed(tensor: Any) -> Leaf:
+    local = _dense(tensor.detach().to_local())
+    replicated = [placement.is_replicate() for placement in tensor.placements]
+    if all(replicated) or not isinstance(local, torch.Tensor):
+        return local
+    if (place := tensor.device_mesh.get_coordinate()) is None:
+        return SHARDED
+    along = tuple(slice(None) if whole else n for whole, n in zip(replicated, place, strict=True))
+    copies = sorted(tensor.device_mesh.mesh[along].flatten().tolist())
+    return Shard(local, copies) if len(copies) > 1 else SHARDED
 
 
 def _numbers(value: Any) -> torch.Tensor | None:
