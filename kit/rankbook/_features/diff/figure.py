@@ -15,6 +15,8 @@ from rankbook._plot.theme import Figure, figure
 VALUES_DRAWN = 16
 LINES_LISTED = 12
 _TOP = 72
+# The characters of a table's line that fit in a window 640 pixels wide.
+_COLUMNS = 76
 # Each rank keeps these from its own batches, also in a healthy DDP model.
 _STATISTICS = ("running_mean", "running_var")
 # Equal is grey, and the smallest difference is already plainly orange.
@@ -247,6 +249,11 @@ def _versions(copies: _Value) -> list[tuple[list[int], str]]:
     return entries
 
 
+def _in_two(path: str, ranks: str, text: str) -> list[tuple[str, str, str]]:
+    first, _, second = text.partition("; ")
+    return [(path, ranks, f"{first};"), ("", "", second)] if second else [(path, ranks, text)]
+
+
 def _details(name: str, values: list[_Value]) -> list[str]:
     rows = []
     for value in values[: LINES_LISTED + 1]:
@@ -256,5 +263,8 @@ def _details(name: str, values: list[_Value]) -> list[str]:
         for number, (ranks, text) in enumerate(entries):
             path = "" if number else shorten(value[ranks[0]].path or name, 30)
             rows.append((path, shorten(ranks_label(ranks), 20), text))
-    lines = captions.table([("value", "on", "what is there"), *rows[:LINES_LISTED]])
+    listed = [("value", "on", "what is there"), *rows[:LINES_LISTED]]
+    if sum(2 + max(map(len, column)) for column in zip(*listed, strict=True)) > _COLUMNS:
+        listed = [part for row in listed for part in _in_two(*row)]
+    lines = captions.table(listed)
     return lines + [muted("and more")] * (len(rows) > LINES_LISTED)
