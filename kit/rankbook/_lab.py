@@ -183,14 +183,16 @@ class Lab:
         results = self._session.call(compare.compare, _expression(name), within)
         return diff_figure(name, results, within)
 
-    def memory(self) -> Figure:
-        """The memory curves of the last cell."""
-        from rankbook._features.memory.figure import memory_figure
+    def memory(self, by: str | None = None, *, rank: int | None = None) -> Figure:
+        """The memory curves of the last cell, or with `by="kind"` or `"module"` what fills them.
+
+        Those two draw one rank, by default that with the highest peak.
+        """
+        from rankbook._features.memory.views import memory_view
 
         result = self._session.result(self._session.last, "No cell has run yet.")
-        if not result.memory:
-            raise RuntimeError("The last cell has no memory curves. Run it with %%px --memory.")
-        return memory_figure(result)
+        ranks = None if rank is None else arguments.targets(rank, self.world_size)
+        return memory_view(result, by, ranks)
 
     def timeline(self, *, trace: str | Path | None = None) -> Figure:
         """The calls of the last cell on one clock. `trace` also writes them as a Chrome trace."""

@@ -210,6 +210,36 @@ class MemorySample:
     _line: int = field(default=0, repr=False)
 
 
+MEMORY_KINDS = ("parameters", "gradients", "optimizer", "activations", "communication", "other")
+
+
+@dataclass(slots=True)
+class Moment:
+    """A rank's bytes in tensors, in the order of `MEMORY_KINDS`, after an allocation or a free."""
+
+    number: int
+    time: float
+    sizes: list[int]
+    # The training steps before it in the cell.
+    step: int = 0
+    phase: str | None = None
+    file: str = ""
+    line: int = 0
+
+    @property
+    def allocated(self) -> int:
+        return sum(self.sizes)
+
+
+class Breakdown(NamedTuple):
+    """What filled a rank's memory during a cell."""
+
+    moments: list[Moment]
+    # The one of them that is the peak, and its bytes by module and kind. "" is no module.
+    top: Moment
+    modules: dict[str, dict[str, int]]
+
+
 class LiveTensor(NamedTuple):
     """Memory held under one variable's name or, with no name, allocated by one line."""
 
@@ -253,6 +283,7 @@ class CellResult:
     stdout: dict[int, str] = field(default_factory=dict)
     memory: dict[int, list[MemorySample]] = field(default_factory=dict)
     dropped: int = 0
+    peak: dict[int, dict[str, int]] = field(default_factory=dict)
     _code: str = ""
     _file: str = ""
     _ranks: tuple[int, ...] = ()
@@ -261,6 +292,7 @@ class CellResult:
     # Everything each rank wrote, in order, as `Transcript` keeps it.
     _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
     _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)
+    _breakdowns: dict[int, Breakdown] = field(default_factory=dict)
     _out_of_memory: bool = False
     # The sums over each rank's dropped calls.
     _earlier: dict[int, Totals] = field(default_factory=dict)

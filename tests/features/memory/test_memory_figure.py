@@ -2,8 +2,10 @@ import linecache
 
 import pytest
 
-from rankbook._core.records import CellResult, LiveTensor, MemorySample
+from rankbook._core.records import Breakdown, CellResult, LiveTensor, MemorySample, Moment
+from rankbook._features.memory.curves import add_rank
 from rankbook._features.memory.figure import memory_figure
+from rankbook._features.memory.views import memory_view
 
 MIB = 2**20
 CELL = "<px cell of the memory figure>"
@@ -30,7 +32,9 @@ def words(figure):
 
 
 def test_tensor_bytes_and_resident_size_each_have_a_scale():
-    figure = memory_figure(cell())
+    result = cell()
+    result.memory[0][0].reserved = 200 * MIB
+    figure = memory_figure(result)
     drawn = curves(figure)
     assert set(drawn["rank 1 allocated"].y) == {4}
     assert set(drawn["rank 1 max allocated"].y) == {6}
@@ -38,6 +42,38 @@ def test_tensor_bytes_and_resident_size_each_have_a_scale():
     assert (figure.layout.yaxis.title.text, figure.layout.yaxis2.title.text) == ("KiB", "MiB")
     assert "resident size" in words(figure)
     assert "4.0 KiB on every rank" in words(figure)
+
+
+def test_a_flat_resident_size_is_left_out_and_curves_are_steps():
+    result = cell()
+    result.memory[0][0].reserved -= MIB
+    drawn = curves(memory_figure(result))
+    assert "rank 0 reserved" not in drawn
+    assert drawn["rank 0 allocated"].line.shape == "hv"
+    assert "rank 0 reserved" in curves(memory_figure(cell(device="cuda")))
+
+
+def test_an_allocators_curve_reaches_its_peak_and_the_kinds_add_up_to_it():
+    result, top = CellResult(_device="cuda"), Moment(1, 0.5, [1, 2, 0, 4, 0, 0])
+    samples = [MemorySample(0, 1, 1, 20, 20), MemorySample(1, 3, 9, 20, 20)]
+    add_rank(result, 0, samples, Breakdown([top], top, {}))
+    assert [sample.allocated for sample in result.memory[0]] == [1, 9, 3]
+    assert list(result.peak[0].values()) == [1, 2, 0, 4, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("layers", "rows"),
+    [(2, ["layers.1.a", "layers.1.b"]), (12, ["layers.11"]), (80, ["(61 more)"])],
+)
+def test_modules_are_gathered_to_fit(layers, rows):
+    parts = {f"layers.{n}.{part}": {"parameters": n + 1} for n in range(layers) for part in "ab"}
+    top = Moment(0, 0, [layers * (layers + 1), 0, 0, 0, 0, 0])
+    result = CellResult()
+    add_rank(result, 0, [MemorySample(0, *[top.allocated] * 4)], Breakdown([top], top, parts))
+    [bars] = memory_view(result, "module").data
+    assert {*rows} <= {*bars.y}
+    assert len(bars.y) <= 20
+    assert sum(bars.x) * (1024 if "KiB" in bars.hovertemplate else 1) == top.allocated
 
 
 def test_free_memory_is_drawn_where_it_is_reported():

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from rankbook._core.feature import CellEnd, Feature, Observer
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
-from rankbook._core.records import CellResult, Finding, LiveTensor, MemorySample
+from rankbook._core.records import Breakdown, CellResult, Finding, LiveTensor, MemorySample
+from rankbook._features.memory.curves import add_rank
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
@@ -20,6 +21,7 @@ class Usage(NamedTuple):
     exact: bool
     capacity: int | None
     largest: list[LiveTensor]
+    breakdown: Breakdown | None = None
 
 
 class Memory(Feature):
@@ -37,8 +39,10 @@ class Memory(Feature):
         result._largest = {rank: usage.largest for rank, usage in usages.items() if usage.largest}
         exact = all(usage.exact for usage in usages.values())
         if exact or result._out_of_memory:
-            result.memory |= {rank: u.samples for rank, u in usages.items() if u.samples}
             result._device = result._device if exact else "heap"
+            for rank, usage in usages.items():
+                if usage.samples:
+                    add_rank(result, rank, usage.samples, usage.breakdown)
         return []
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:

@@ -19,6 +19,8 @@ POINTS, MOST_POINTS, FEWEST_POINTS = 400, 120, 24
 LARGEST_LISTED = 6
 MOST_DOTS = 40
 _PANEL, _GAP, _LEFT, _TOP, _AXIS, _LEGEND_ROW = 125, 50, 64, 80, 60, 20
+# The characters of a table's line that fit in a window 640 pixels wide.
+_COLUMNS = 72
 
 
 class _Panel(NamedTuple):
@@ -37,7 +39,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
     panels = _panels(memory, result._device)
     origin = min(samples[0].time for samples in memory.values())
     budget = min(max(POINTS // len(memory), FEWEST_POINTS), MOST_POINTS)
-    height = max(len(panels) * (_PANEL + _GAP) - _GAP, _LEGEND_ROW * (min(len(memory), 16) + 1))
+    height = max(len(panels) * (_PANEL + _GAP) - _GAP, _LEGEND_ROW * min(len(memory) + 1, 17), 170)
     pitch = (height + _GAP) / len(panels)
     calls = 0 if by_iteration else max(samples[-1]._seq for samples in memory.values())
     # More dots would only fray the curve.
@@ -56,9 +58,11 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
             for rank, samples in memory.items()
         }
         largest = max(int(series.max()) for series in values.values())
-        unit, size = _unit(largest)
+        unit, size = unit_for(largest)
         for (field, rank), series in values.items():
             kept = _thin(series, budget) if field == "allocated" else _corners(series, budget // 2)
+            if dotted and field == "allocated":
+                kept = np.union1d(kept, np.flatnonzero([s._op != "" for s in memory[rank]]))
             points.append([memory[rank][index] for index in kept])
             curve = _curve(field, rank, list(memory), unit) | {"yaxis": f"y{axis}"}
             curve["y"] = (series[kept] / size).astype(np.float32)
@@ -73,7 +77,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
             "tickformat": ",~f",
             "zerolinecolor": MUTED,
         }
-        notes.append(captions.caption(_heading(panel, memory), y=top, dy=38))
+        notes.append(captions.caption(_heading(panel, memory), y=top, dy=38, dx=12 - _LEFT))
 
     by_call = [[sample._seq for sample in kept] for kept in points]
     by_time = [[float(f"{sample.time - origin:.4g}") for sample in kept] for kept in points]
@@ -83,6 +87,8 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
         layout["updatemenus"] = [_axis_switch(by_time, by_call, height)]
 
     below = _largest_table(result)
+    if result.peak and any(peak["parameters"] for peak in result.peak.values()):
+        below.append(muted('lab.memory(by="kind") or by="module" shows what fills the peak.'))
     if (most := max(map(len, memory.values()))) > budget:
         below.append(
             muted(f"Each curve shows up to {budget} of {most:,} samples, with the peaks kept.")
@@ -94,7 +100,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
         curves + _legend(memory, marked=dotted),
         title=captions.title("Memory by iteration" if by_iteration else "Memory"),
         height=_TOP + height + bottom,
-        margin={"l": _LEFT, "r": 130, "t": _TOP, "b": bottom, "autoexpand": False},
+        margin={"l": _LEFT, "r": 110, "t": _TOP, "b": bottom, "autoexpand": False},
         xaxis={
             "anchor": f"y{axis}",
             "title": {"text": "iteration" if by_iteration else "time (s)", "standoff": 6},
@@ -119,12 +125,20 @@ def _panels(memory: dict[int, list[MemorySample]], device: str) -> list[_Panel]:
         _Panel("allocated", "max_allocated", "bytes in live tensors"),
         _Panel("reserved", "max_reserved", reserved),
     ]
+    if device == "cpu" and not any(map(_resident_size_moves, memory.values())):
+        del panels[1]
     if all(samples[-1].free is not None for samples in memory.values()):
         panels.append(_Panel("free", None, "what the device has left for all processes"))
     return panels
 
 
-def _unit(largest: int) -> tuple[str, int]:
+def _resident_size_moves(samples: list[MemorySample]) -> bool:
+    """It always creeps a little, as the process touches more of torch's code."""
+    sizes = [sample.reserved for sample in samples]
+    return max(sizes) - min(sizes) > max(max(sizes) / 10, 32 * 2**20)
+
+
+def unit_for(largest: int) -> tuple[str, int]:
     power = sum(largest >= 1024**power for power in (1, 2, 3))
     return ("B", "KiB", "MiB", "GiB")[power], 1024**power
 
@@ -151,7 +165,7 @@ def _curve(field: str, rank: int, ranks: Sequence[int], unit: str) -> dict[str, 
     # Ranks often coincide. Drawn ever thinner, each one shows at the edges of the next.
     above = len(ranks) - 1 - ranks.index(rank)
     width = 1.8 + above * {2: 2.8, 3: 2, 4: 1.6}.get(len(ranks), 0)
-    line: dict[str, Any] = {"color": rank_colour(rank), "width": round(width, 1)}
+    line: dict[str, Any] = {"color": rank_colour(rank), "width": round(width, 1), "shape": "hv"}
     if field.startswith("max_"):
         line |= {"dash": "3px,5px", "width": 1.8}
     name = f"rank {rank} {field.replace('_', ' ')}"
@@ -190,7 +204,7 @@ def _heading(panel: _Panel, memory: dict[int, list[MemorySample]]) -> str:
     facts = [f"last {_across_ranks(memory, panel.level)}"]
     if panel.peak:
         facts.append(f"max (dotted) {_across_ranks(memory, panel.peak)}")
-    return f"<b>{panel.level}</b>: {panel.meaning}<br>{muted('  ·  '.join(facts))}"
+    return f"<b>{panel.level}</b>: {panel.meaning}<br>{muted(' · '.join(facts))}"
 
 
 def _across_ranks(memory: dict[int, list[MemorySample]], field: str) -> str:
@@ -200,6 +214,7 @@ def _across_ranks(memory: dict[int, list[MemorySample]], field: str) -> str:
     if low == high:
         return high + (" on every rank" if len(last) > 1 else "")
     holders = ranks_label(rank for rank, size in last.items() if bytes_label(size) == high)
+    low = low.removesuffix(" " + high.split()[1])
     return f"{low} to {high} ({shorten(holders, 16)})"
 
 
@@ -251,7 +266,7 @@ def _axis_switch(
 def _contents(tensor: LiveTensor) -> str:
     if tensor.tensors == 1:
         return tensor.description
-    return f"{tensor.tensors:,} tensors, up to {tensor.description}"
+    return f"{tensor.tensors:,} tensors"
 
 
 def _largest_table(result: CellResult) -> list[str]:
@@ -262,15 +277,14 @@ def _largest_table(result: CellResult) -> list[str]:
     ordered = sorted(holders, key=lambda tensor: -tensor.nbytes)
     if not ordered:
         return []
-    rows = [("Largest live tensors", "size", "holds", "on")] + [
-        (
-            shorten(
-                tensor.name or line_label(tensor.file, tensor.line, result._file) or "unnamed", 48
-            ),
-            bytes_label(tensor.nbytes),
-            shorten(_contents(tensor), 40),
-            shorten(ranks_label(holders[tensor]), 18),
-        )
-        for tensor in ordered[:LARGEST_LISTED]
+    listed = ordered[:LARGEST_LISTED]
+    rest = [("size", "holds", "on")] + [
+        (bytes_label(t.nbytes), shorten(_contents(t), 26), shorten(ranks_label(holders[t]), 12))
+        for t in listed
     ]
-    return captions.table(rows, right=[1])
+    room = _COLUMNS - sum(2 + max(map(len, column)) for column in zip(*rest, strict=True))
+    names = ["Largest live tensors"] + [
+        shorten(t.name or line_label(t.file, t.line, result._file) or "unnamed", room)
+        for t in listed
+    ]
+    return captions.table([(name, *row) for name, row in zip(names, rest, strict=True)], right=[1])

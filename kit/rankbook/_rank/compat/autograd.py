@@ -21,6 +21,12 @@ def current_node() -> Any:
     return torch._C._current_autograd_node() if supports("gradients' modules") else None
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call it at the end, after those of DDP and FSDP."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
 def mark_functions(mark: Callable[[FrameType], object]) -> None:
     """As an `autograd.Function` is applied, give its node a `rankbook_mark`."""
 

@@ -21,28 +21,29 @@ class _Mode(TorchDispatchMode):
 
 
 class NoZeros(_Mode):
-    """Notes where each operator's first argument lies, and gives an empty tensor for it."""
+    """Notes each operator's first argument, and gives an empty tensor for it."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.addresses: list[int] = []
+        self.originals: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.addresses.append(args[0].data_ptr())
+        self.originals.append(args[0])
         return args[0].new_empty(0)
 
 
 class ResultMode(_Mode):
-    """Shows `observe` the result of every operator."""
+    """Shows `observe` every operator, with its arguments and its result."""
 
-    def __init__(self, observe: Callable[[Any], None]) -> None:
+    def __init__(self, observe: Callable[[Any, Any, Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.observe = observe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             # Let a DTensor or the like unwrap itself; the plain operators come back here.
+            self.observe(func, args, None)
             return NotImplemented
         result = func(*args, **(kwargs or {}))
-        self.observe(result)
+        self.observe(func, args, result)
         return result

@@ -48,7 +48,8 @@ NEEDS = {
     ),
     "memory": Need(
         "--memory cannot count tensors: this torch lacks the hooks it needs.",
-        "torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._use_count",
+        """torch.utils._python_dispatch.TorchDispatchMode torch.Tensor._use_count
+        torch.autograd.Variable._execution_engine.queue_callback""",
     ),
     "backward passes": Need(
         "A leak is not found in a loop whose only calls are made during backward: this torch does "

@@ -40,6 +40,18 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def plain_parts(tensor: Any) -> list[torch.Tensor]:
+    """The tensors inside a wrapper such as DTensor, or else the tensor itself."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return [tensor]
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [part for each in inner if isinstance(each, torch.Tensor) for part in plain_parts(each)]
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "fake_mode")
+
+
 def as_given(tensor: torch.Tensor) -> torch.Tensor:
     """Undo the `view_as_real` with which torch.distributed passes on a complex tensor."""
     base = tensor._base

@@ -16,6 +16,10 @@ from rankbook._rank.compat.tensors import hide_from_dynamo
 
 # The methods of FSDP2's parameter group that make its calls.
 FSDP_METHODS = ("unshard", "post_backward")
+# The file in which FSDP2 makes the buffers of those calls.
+FSDP_BUFFERS = "_fsdp_collectives.py"
+# How the methods begin in which DTensor tries an operator on fake tensors of the whole shape.
+SHAPE_TRIAL = "_propagate_tensor_meta"
 _buckets: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -62,22 +66,27 @@ def watch_buckets(describe: Callable[[list[torch.Tensor]], Any]) -> None:
 
     def rebuilding(reducer: Any) -> Any:
         if (rebuilt := rebuild(reducer)) or reducer not in _buckets:
-            _buckets[reducer] = {at: describe(held) for at, held in _layout(reducer).items()}
+            _buckets[reducer] = {at.data_ptr(): describe(held) for at, held in _layout(reducer)}
         return rebuilt
 
     hide_from_dynamo(rebuilding)
     patch("torch.distributed.Reducer", "_rebuild_buckets", rebuilding)
 
 
-def _layout(reducer: Any) -> dict[int, list[torch.Tensor]]:
+def buffers(reducer: Any) -> list[torch.Tensor]:
+    """The buckets of a DDP model, which C++ holds out of the collector's sight."""
+    return [buffer for buffer, _ in _layout(reducer)] if reducer and supports("buckets") else []
+
+
+def _layout(reducer: Any) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
     """The reducer shows its buckets only by making zeros like each, which is not let happen."""
     from rankbook._rank.compat.modes import NoZeros
 
     # A sparse gradient's bucket has no buffer to be like.
     with contextlib.suppress(RuntimeError), NoZeros() as mode:
         buckets = reducer._get_zeros_like_grad_buckets()
-        return {at: each.parameters() for at, each in zip(mode.addresses, buckets, strict=True)}
-    return {}
+        return [(at, each.parameters()) for at, each in zip(mode.originals, buckets, strict=True)]
+    return []
 
 
 def bucket(buffer: torch.Tensor) -> Any:

@@ -86,7 +86,7 @@ def _running(frame: FrameType | None) -> Iterator[Module]:
 
 def _variables() -> dict[Module, str]:
     """Reading a function's locals would keep a copy of them, and so its tensors, alive."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     scopes = [f.f_globals for f in frames if stacks.owner(f.f_code.co_filename) == "user"]
     items = [item for scope in {id(s): s for s in scopes}.values() for item in list(scope.items())]
     return {value: name for name, value in reversed(items) if issubclass(type(value), Module)}

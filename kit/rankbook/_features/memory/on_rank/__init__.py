@@ -15,6 +15,7 @@ from rankbook._core.feature import Observer
 from rankbook._core.protocol import Cell, Raised
 from rankbook._core.records import Kind, LiveTensor, MemorySample
 from rankbook._features.memory import Usage
+from rankbook._features.memory.curves import MAX_SAMPLES
 from rankbook._features.memory.on_rank.tracker import Tracker
 from rankbook._rank import clock, stacks
 from rankbook._rank.agent import Agent
@@ -22,7 +23,8 @@ from rankbook._rank.compat import tensors
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.watch.pending_call import PendingCall
 
-MAX_SAMPLES = 2000
+# The rest are left for the peak and the turns around it.
+MAX_TAKEN = MAX_SAMPLES - 50
 # The share of a plain cell's time that sampling may take, after the first few milliseconds.
 BUDGET = 0.02
 FLAT = 1 << 14
@@ -95,6 +97,8 @@ class Sampler(Observer):
         self.visits: Counter[tuple[str, int, str, bool]] = Counter()
         self.seq = self.peak = self.ticks = 0
         self.stride, self.wanted = 1, True
+        # Not while the tensors that exist already are being counted, nor after the code.
+        self.ticking = False
         self.largest: list[LiveTensor] = []
         # While a plain cell's memory stands still, fewer samples do.
         self.flat = False
@@ -116,7 +120,8 @@ class Sampler(Observer):
         if self.tracker and self.process:
             resident = self.process.memory_info().rss
             self.peak = max(self.peak, resident)
-            return MemorySample(now, self.tracker.allocated, self.tracker.peak, resident, self.peak)
+            with (ledger := self.tracker.ledger).lock:
+                return MemorySample(clock.now(), ledger.allocated, ledger.peak, resident, self.peak)
         heap = _mallinfo() if _mallinfo else _Mallinfo()
         used = heap.uordblks + heap.hblkhd
         self.peak = max(self.peak, used)
@@ -127,6 +132,7 @@ class Sampler(Observer):
         with self.tracker.tracking() if self.tracker else contextlib.nullcontext():
             if self.tracker:
                 self.take()
+                self.ticking = True
             yield
 
     def progress(self) -> list[MemorySample]:
@@ -135,6 +141,7 @@ class Sampler(Observer):
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         tracker, full = self.tracker, bool(raised and raised.out_of_memory)
+        self.ticking = False
         if tracker or self.samples or full:
             self.take()
         if full and tracker is None:
@@ -145,7 +152,8 @@ class Sampler(Observer):
     def record(self, raised: Raised | None, readable: bool) -> Usage:
         # Too few samples show no growth, and asking costs more than a small cell does.
         capacity = free(self.device) if len(self.samples) > 4 else None
-        return Usage(self.samples, self.exact, capacity, self.largest)
+        breakdown = self.tracker.breakdown() if self.tracker else None
+        return Usage(self.samples, self.exact, capacity, self.largest, breakdown)
 
     def starting(self, pending: PendingCall) -> None:
         if not self.wanted:
@@ -180,14 +188,14 @@ class Sampler(Observer):
 
     def tick(self) -> None:
         self.ticks += 1
-        if self.tracker and self.ticks % self.stride == 0:
+        if self.ticking and self.ticks % self.stride == 0:
             with stacks.main_thread() as main:
                 place = stacks.place(main)
             del main
             self.take(*place)._visit = self.ticks + 1
 
     def take(self, file: str = "", line: int = 0) -> MemorySample:
-        if len(self.samples) >= MAX_SAMPLES:
+        if len(self.samples) >= MAX_TAKEN:
             self._thin()
         sample = self.read()
         sample._seq, sample._file, sample._line = self.seq, file, line

@@ -1,0 +1,40 @@
+"""What a new tensor is for, as far as the stack that makes it tells."""
+
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from rankbook._rank import stacks
+from rankbook._rank.compat import autograd, tensors, units
+
+_OPTIMIZER = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
+
+
+class Purpose(NamedTuple):
+    kind: str
+    phase: str | None
+
+
+def purpose(frame: FrameType | None, differentiable: bool) -> Purpose | None:
+    """`differentiable` says that autograd follows an input. None if no memory is really taken."""
+    phase = "backward" if tensors.backward_pass() >= 0 else None
+    buffer, maker = False, ""
+    while frame is not None and frame.f_code.co_name != autograd.BACKWARD:
+        code = frame.f_code
+        if code.co_name == autograd.MODULE_CALL:
+            phase = phase or "forward"
+            break
+        if code.co_filename == _OPTIMIZER and code.co_name == "wrapper":
+            phase = phase or "optimizer"
+            break
+        if code.co_name.startswith(units.SHAPE_TRIAL):
+            return None
+        buffer |= code.co_filename.endswith(units.FSDP_BUFFERS)
+        if maker in ("", "kit", "plumbing"):
+            maker = stacks.owner(code.co_filename)
+        frame = frame.f_back
+    phase = phase or ("forward" if differentiable else None)
+    if buffer or maker in ("DDP", "DDP gradient"):
+        return Purpose("communication", phase)
+    return Purpose("activations" if phase in ("forward", "backward") else "other", phase)
