@@ -158,6 +158,21 @@ optimizer = torch.optim.Adam(model.parameters(), foreach=False)"""
     assert peak["other"] <= 4 * 4096 * WIDTH + 64
 
 
+def test_modules_that_refer_to_their_parent_or_have_no_hash(lab):
+    code = f"""
+        import dataclasses
+        @dataclasses.dataclass
+        class Twice(nn.Module):
+            def __post_init__(self): super().__init__()
+            def forward(self, x): return 2 * x
+        model, kept = Net(), Twice()
+        model.layers[0].parent = model
+        kept(model(torch.ones({WIDTH}))).sum().backward()
+        """
+    modules = measure(lab, code)._breakdowns[0].modules
+    assert modules["layers.0"]["parameters"] == LAYER
+
+
 def test_a_buffer_of_the_users_is_communication(lab):
     code = "x = torch.ones(100); kept = torch.ones(7); dist.all_reduce(x)"
     assert measure(lab, code).peak[0] == sizes(communication=400, other=28)

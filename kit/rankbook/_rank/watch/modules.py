@@ -39,11 +39,21 @@ def forget() -> None:
     _names.clear()
 
 
-def named(root: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+def named(
+    root: Module, prefix: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Module]]:
+    """A module may refer back to one of those `above` it."""
     yield prefix, root
+    above += (id(root),)
     for key, child in root.named_children():
         wrapped = key in _WRAPPED or isinstance(root, DistributedDataParallel)
-        yield from named(child, prefix if wrapped else f"{prefix}.{key}".lstrip("."))
+        if id(child) not in above:
+            yield from named(child, prefix if wrapped else f"{prefix}.{key}".lstrip("."), above)
+
+
+def nameable(value: object) -> bool:
+    """A module that is a dataclass may have no hash. torch can call it, but not list its parts."""
+    return issubclass(type(value), Module) and type(value).__hash__ is not None
 
 
 def named_parameters(root: Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -78,7 +88,7 @@ def owners(parameters: list[torch.Tensor]) -> list[tuple[Name, str] | None]:
 def _running(frame: FrameType | None) -> Iterator[Module]:
     while frame is not None:
         if frame.f_code.co_name == autograd.MODULE_CALL:
-            yield frame.f_locals["self"]
+            yield from filter(nameable, [frame.f_locals["self"]])
         elif frame.f_code.co_name == autograd.BACKWARD:
             return
         frame = frame.f_back
@@ -89,7 +99,7 @@ def _variables() -> dict[Module, str]:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     scopes = [f.f_globals for f in frames if stacks.owner(f.f_code.co_filename) == "user"]
     items = [item for scope in {id(s): s for s in scopes}.values() for item in list(scope.items())]
-    return {value: name for name, value in reversed(items) if issubclass(type(value), Module)}
+    return {value: name for name, value in reversed(items) if nameable(value)}
 
 
 def _learn(modules: list[Module], apart: bool = False) -> None:

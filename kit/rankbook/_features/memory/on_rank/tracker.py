@@ -173,7 +173,7 @@ class Tracker:
     def _label_survivors(self) -> None:
         found = _instances(torch.Tensor, Optimizer, Module)
         # One whose `__init__` failed may have no attributes.
-        built = [module for module in found[Module] if vars(module).keys() >= _BUILT]
+        built = [m for m in filter(modules.nameable, found[Module]) if vars(m).keys() >= _BUILT]
         parts = {id(child) for module in built for child in module.children()}
         self.models.update(module for module in built if id(module) not in parts)
         with tensors.plain_functions():
@@ -289,7 +289,7 @@ def _nbytes(tensor: torch.Tensor) -> int:
 def _held(value: Any, depth: int = 3) -> Iterable[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Module):
+    elif modules.nameable(value):
         yield from (*value.parameters(), *value.buffers())
         yield from (p.grad for p in value.parameters() if p.grad is not None)
     elif isinstance(value, Optimizer):
