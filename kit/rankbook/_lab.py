@@ -15,6 +15,7 @@ from rankbook._cluster.session import Ranks, Session, new_cell
 from rankbook._core import wire
 from rankbook._core.options import SUMMARIES, CellOptions
 from rankbook._core.records import CellResult
+from rankbook._core.refusals import plain_methods
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural, ranks_label
 from rankbook._features import FEATURES
@@ -54,6 +55,7 @@ def _with_options(method: Method) -> Method:
     return method
 
 
+@plain_methods
 class Lab:
     """Ranks of its own, which replace no others. See `rankbook.start` for the arguments."""
 
@@ -157,7 +159,8 @@ class Lab:
 
         if name is None:
             missing = 'No cell has run with --show yet. For a tensor, use lab.show("x").'
-            return collective_figure(self._session.result(self._session.last_shown, missing).calls)
+            result = self._session.result(self._session.last_shown, missing)
+            return collective_figure(result.calls, watched=result._watched)
         views = dict(enumerate(self._session.call(variables.view, _expression(name))))
         if all(view is None for view in views.values()):
             raise KeyError(_Text(f"`{name}` is not defined on any rank."))
@@ -248,9 +251,13 @@ class Lab:
         self._session.check_alive()
         return _Text("\n".join(line[2:] for line in self._session.supervisor.stacks()))
 
-    def release(self) -> None:
-        """Let go of the frames in which the ranks last stopped, and of their locals."""
-        self._session.on_agent(jobs.release)
+    def release(self, *, restore: bool = False) -> None:
+        """Let go of the frames in which the ranks last stopped, and of their locals.
+
+        `restore` also brings back the variables and settings that scripts have replaced.
+        """
+        self._session.on_agent(jobs.release, bool(restore))
+        self._session.supervisor.ledger.evidence.forget()
 
     def restart(self) -> None:
         """Fresh ranks, with the same settings and seed and no variables."""

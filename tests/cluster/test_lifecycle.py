@@ -189,3 +189,10 @@ def test_a_rank_killed_between_cells_is_reported_and_replaced(labs):
 def test_32_ranks():
     with rankbook.Lab(32) as lab:
         assert fails(lab, "if rank != 17: dist.barrier()", "hang").ranks == (17,)
+
+
+def test_figures_say_that_the_watcher_is_off(labs):
+    lab = labs(2, watch=False)
+    lab.run("dist.all_reduce(torch.ones(2))", show=True)
+    for figure in (lab.show(), lab.steps(), lab.timeline()):
+        assert "The watcher is off" in figure.to_json()

@@ -1,5 +1,7 @@
 """The magics, in a real kernel."""
 
+import re
+
 import pytest
 from helpers import Kernel
 
@@ -125,7 +127,7 @@ def test_a_slow_rank_is_named_and_can_be_interrupted(kernel):
     pressed = []
 
     def press(text):
-        if "wait for rank 1" in text and "line 2: time.sleep(600)" in text and not pressed:
+        if "wait for rank 1" in text and "line 3: time.sleep(600)" in text and not pressed:
             pressed.append(kernel.manager.interrupt_kernel())
 
     code = "%%px\nimport time; kept = rank\ntime.sleep(600) if rank == 1 else dist.barrier()"
@@ -186,7 +188,9 @@ def test_pxdebug_opens_where_a_rank_waited(kernel, folder):
         "main()\n"
     )
     assert "job.py, line 6" not in kernel.ok("1")
-    assert "line 6: dist.barrier()" in kernel.error("%pxrun job.py")
+    assert "job.py, line 6: dist.barrier()" in kernel.error("%pxrun job.py")
+    assert "NameError" in kernel.error("%px print(secrte)")
+    assert "-> print(secrte)" in kernel.ok("%pxdebug --last", answers=["q"])
     text = kernel.ok("%pxdebug", answers=["p secret", "where", "q"])
     assert kernel.prompts == ["(rank 1) "] * 3
     assert "-> dist.barrier()\n41\n" in text
@@ -227,3 +231,87 @@ def test_a_script_that_cannot_run_gets_one_message(kernel, folder, line, said):
     (folder / "broken.py").write_text("x = 1\ndef (")
     (folder / "fine.py").write_text("def worker(rank, size): pass")
     assert kernel.error(f"%pxrun {line}").count(said) == 1
+
+
+def test_places_are_worded_as_the_screen_shows_them(kernel):
+    kernel.ok("%%px\n\n\n\ndef sync():\n    dist.barrier()")
+    number = int(kernel.ok("len(In) - 2"))
+    text = kernel.error("%%px -o failed\nx = 1\nif rank: sync()")
+    assert f"cell [{number}], line 6: dist.barrier()" in text
+    assert "called from line 3: if rank: sync()" in text
+    assert kernel.ok("failed.findings[0].line") == "3\n"
+    listing = kernel.ok("%pxdebug", answers=["list", "q"])
+    assert f"> cell [{number}], line 6, in sync()" in listing
+    assert re.search(r"6 +->\s+dist.barrier", listing)
+    assert "], line 2: UserWarning: hm" in kernel.ok("%%px\nimport warnings; warnings.warn('hm')")
+    assert "line 3: 1 / 0" in kernel.error("a = 1\n%px 1\n%px 1 / 0")
+    assert "line 2: 1 / 0" in kernel.error("lab.run('''\n1 / 0''')")
+
+
+def test_an_error_after_the_work_went_on_is_what_pxdebug_opens(kernel):
+    kernel.error("%px rank and dist.barrier()")
+    kernel.ok("%px dist.barrier()")
+    kernel.error("%px [].pop()")
+    assert "-> [].pop()" in kernel.ok("%pxdebug", answers=["q"])
+
+
+def test_dist_breakpoint_and_interact(kernel):
+    code = """
+        %%px
+        def f(step):
+            dist.breakpoint(rank=1, skip=1)
+        for step in range(2): f(10 * step)
+        """
+    typed = ["up", "interact", "if step:", "  print(step + 1)", "", "1 / 0", "exit()", "p step", "c"]
+    text = kernel.ok(code, answers=typed)
+    assert "11\nZeroDivisionError: division by zero\n10\n" in text
+    assert kernel.prompts[1:4] == ["(rank 1) ", "(rank 1) >>> ", "(rank 1) ... "]
+
+
+def test_stepping_ends_with_the_cell(kernel):
+    text = kernel.ok("%%px -t 0\nbreakpoint()\ny = 1\ny + 1", answers=["where", *"nnnnn"])
+    assert len(kernel.prompts) == 4
+    assert ".py" not in text
+    assert text.endswith("[rank 0] 2\n")
+
+
+def test_quitting_is_no_bug_and_goes_for_every_rank(kernel):
+    text = kernel.error("%%px\nif rank: breakpoint()\ndist.barrier()", answers=["q"])
+    assert "you quit the debugger on ranks 1, 2" in text
+    assert not re.search("report|Bdb|bdb|Error", text)
+
+
+def test_a_mismatch_typed_at_the_prompt(kernel):
+    code = "%%px\nif rank == 2: breakpoint()\ndist.all_reduce(torch.ones(2))"
+    text = kernel.error(code, answers=["dist.all_reduce(torch.ones(3))"])
+    assert "Mismatch at collective 1" in text
+    assert "typed at the prompt" in text
+    assert not re.search("do_dist|called from", text)
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("lab.show('nowhere')", "KeyError"),
+        ("lab.memory()", "RuntimeError"),
+        ("rankbook.start(500)", "ValueError"),
+        ("lab.run(3)", "TypeError"),
+        ("lab.memory('x')", "TypeError"),
+        ("rankbook.start(2, backend='hccl')", "ValueError"),
+        ("rankbook.read_memory_log('nowhere')", "FileNotFoundError"),
+    ],
+)
+def test_a_refusal_is_one_sentence_and_keeps_its_type(kernel, code, kind):
+    text = kernel.error(code)
+    assert text.startswith(f"{kind}: ")
+    assert ".py" not in text
+    assert kernel.outputs[-1]["ename"] == kind
+
+
+def test_a_fresh_run_is_on_restarted_ranks(kernel, folder):
+    (folder / "once.py").write_text("import json\nprint(hasattr(json, 'mark'))\njson.mark = 1")
+    assert kernel.ok("%pxrun once.py") == "[ranks 0–2] False\n"
+    assert "no file" in kernel.error("%pxrun --fresh missing.py")
+    assert "Only %pxrun" in kernel.error("%px --fresh 1")
+    assert kernel.ok("%pxrun once.py") == "[ranks 0–2] True\n"
+    assert kernel.ok("%pxrun --fresh once.py") == "[ranks 0–2] False\n"

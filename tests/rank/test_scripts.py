@@ -128,3 +128,167 @@ def test_a_cells_stopped_locals_hide_no_variable(labs):
     lab = labs(2)
     lab.run("shadowed = 1\ndef f(shadowed, other): 1 / 0\nf(2, 3)", check=False)
     assert lab["shadowed, other"] == [(1, 3)] * 2
+
+
+def test_ranks_look_as_if_torchrun_had_launched_them(pxrun):
+    source = """
+        import os, sys, torch.distributed as dist
+        print(hasattr(sys, "ps1"), dist.is_torchelastic_launched())
+        print(*(os.environ[name] for name in ("TORCHELASTIC_RESTART_COUNT", "ROLE_RANK")))
+        """
+    assert pxrun("t.py", t=source).stdout[1] == "False True\n0 1\n"
+
+
+CHANGING = """
+    import builtins, logging, multiprocessing, os, signal, sys, warnings, torch
+    print(torch.is_grad_enabled(), torch.get_default_dtype(), os.environ.get("CHANGED"))
+    print(torch.are_deterministic_algorithms_enabled(), os.getcwd(), torch.tensor(1 / 3))
+    print(signal.getsignal(signal.SIGUSR1), len(warnings.filters), torch.is_anomaly_enabled())
+    multiprocessing.set_start_method("spawn")
+    logging.basicConfig(level=sys.argv[1], stream=sys.stdout)
+    log = logging.getLogger("train")
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.debug("detail")
+    log.info("news")
+    torch.set_grad_enabled(False)
+    torch.set_default_dtype(torch.float64)
+    torch.use_deterministic_algorithms(True)
+    torch.set_anomaly_enabled(True)
+    torch.set_printoptions(precision=2)
+    signal.signal(signal.SIGUSR1, print)
+    warnings.filterwarnings("error", "never said")
+    os.environ["CHANGED"] = "by the script"
+    os.chdir("..")
+    builtins.print = lambda *_: None
+    """
+
+
+def test_a_second_run_prints_what_the_first_did(pxrun, labs):
+    lab = labs(2)
+    first = pxrun("c.py INFO", c=CHANGING)
+    assert lab["torch.is_grad_enabled(), os.environ['CHANGED']"] == [(False, "by the script")] * 2
+    assert pxrun("c.py DEBUG").stdout[0].count("detail") == 2
+    assert pxrun("c.py INFO").stdout == first.stdout
+    passes(lab, "os.environ['CHANGED'] = 'by a cell'")
+    assert "True torch.float32 by a cell" in pxrun("c.py INFO").stdout[0]
+    lab.release(restore=True)
+    assert passes(lab, "print(torch.is_grad_enabled())").stdout[0] == "True\n"
+
+
+def test_a_seed_does_not_carry_over(pxrun):
+    source = """
+        import random, sys, torch
+        if sys.argv[1:]: torch.manual_seed(0), random.seed(0)
+        print(torch.rand(1).item(), random.random())
+        """
+    seeded = pxrun("r.py seeded", r=source).stdout
+    assert seeded[0] == seeded[1]
+    numbers = [n for _ in range(2) for text in pxrun("r.py").stdout.values() for n in text.split()]
+    assert len(set(numbers)) == 8
+
+
+def test_a_library_keeps_what_it_set_up_and_fresh_is_named_if_that_fails(pxrun, tmp_path):
+    (installed := tmp_path.with_name(f"{tmp_path.name}-env") / "site-packages").mkdir(parents=True)
+    (installed / "stateful.py").write_text(
+        "import logging, sys\n"
+        "log, modes = logging.getLogger('stateful'), set()\n"
+        "log.addHandler(logging.StreamHandler(sys.stdout))\n"
+        "def start(mode):\n"
+        "    log.warning('starting'), modes.add(mode)\n"
+        "    assert len(modes) == 1\n"
+    )
+    source = f"""
+        import sys
+        sys.path.append({str(installed)!r})
+        import stateful
+        stateful.start(1 / int(sys.argv[1]))
+        """
+    assert [pxrun("l.py 1", l=source).stdout[0] for _ in range(2)] == ["starting\n"] * 2
+    assert "--fresh" not in pxrun("l.py 0").findings[0].message
+    assert "%pxrun --fresh l.py 2" in pxrun("l.py 2").findings[0].message
+
+
+def test_the_labs_names_survive_and_the_users_come_back(pxrun, labs):
+    lab = labs(2)
+    passes(lab, "model = data = 'mine'")
+    source = "for rank in range(5): pass\ndevice = dist = None\nmodel = data = [rank]"
+    assert pxrun("n.py", n=source).ok
+    assert pxrun("n.py").ok
+    assert lab["rank, device.type, model"] == [(0, "cpu", [4]), (1, "cpu", [4])]
+    passes(lab, "data = 'newer'")
+    lab.release()
+    assert lab["model"] == [[4]] * 2
+    lab.release(restore=True)
+    assert lab["model, data"] == [("mine", "newer")] * 2
+    assert_healthy(lab)
+
+
+HANGING = """
+    import torch.distributed as dist
+    def main():
+        n_batches = 1 + dist.get_rank()
+        for _ in range(n_batches):
+            dist.barrier()
+    main()
+    """
+
+
+def test_a_slip_keeps_the_locals_of_a_hang(pxrun, labs):
+    lab = labs(2)
+    message = pxrun("h.py", h=HANGING).findings[0].message
+    assert "h.py, line 5: dist.barrier()" in message
+    assert "called from h.py, line 6: main()" in message
+    for slip in ("def look(n_batches): n_batches.shpe\nlook(0)", "print(n_batchs)", "def ("):
+        assert not lab.run(slip, check=False).ok
+        assert lab["n_batches"] == [1, 2]
+        assert_healthy(lab)
+
+
+def test_a_rank_that_raises_before_its_call_has_made_no_slip(pxrun, labs):
+    lab = labs(2)
+    pxrun("h.py", h=HANGING)
+    lab.run("def f(divisor): 1 / divisor, dist.barrier()\nf(rank)", check=False)
+    lab.run("divisr", check=False)
+    assert lab["divisor, 'n_batches' in globals()"] == [(0, False), (1, False)]
+
+
+def test_a_typo_keeps_the_locals_of_a_cell_that_was_stopped(labs):
+    lab = labs(2)
+    lab.release()
+    lab.run("def spin(turns):\n    while True: pass\nspin(7)", check=False, timeout=1)
+    lab.run("trns", check=False)
+    assert lab["turns"] == [7, 7]
+
+
+def test_a_function_that_fails_again_lends_its_new_locals(labs):
+    lab = labs(2)
+    lab.release()
+    for attempt in range(2):
+        lab.run(f"def f(attempt): 1 / 0\nf({attempt})", check=False)
+        lab.run("atempt", check=False)
+        assert lab["attempt"] == [attempt] * 2
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["eager", *(pytest.param(b, marks=pytest.mark.slow) for b in ("aot_eager", "inductor"))],
+)
+def test_a_hang_in_compiled_code_has_its_own_line(pxrun, backend):
+    source = f"""
+        import torch, torch.distributed as dist
+        def add_up(x):
+            dist.all_reduce(x)
+        @torch.compile(backend={backend!r}, fullgraph=True)
+        def f(x):
+            y = x * 2
+            dist.all_reduce(y)
+            add_up(y)
+            return y + 1
+        f(torch.ones(4))
+        if dist.get_rank() == 0:
+            f(torch.ones(4))
+        """
+    result = pxrun("k.py", k=source)
+    assert [call.line for call in result.calls if call.rank == 1] == [7, 3]
+    assert (result.findings[0].kind, result.findings[0].line) == ("hang", 7)
+    assert "called from k.py, line 12" in result.findings[0].message

@@ -13,6 +13,7 @@ import rankbook
 
 TRAINING = Path(__file__).parent / "training"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+LIBRARIES = ["accelerated", "hf_trainer", "lightning_fit"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -37,19 +38,39 @@ def under_torchrun(script, folder):
     return [numbers(log.read_text()) for log in sorted(folder.rglob("stdout.log"))]
 
 
-@pytest.mark.parametrize("name", ["loader", "compiled", "checkpoint", "functional", "accelerated"])
+def assert_the_planted_hang_is_found(pxrun, script, folder):
+    with pytest.raises(rankbook.CellError) as caught:
+        pxrun(f"{script} {folder / 'hung'} hang")
+    (finding,) = caught.value.result.findings
+    assert (finding.kind, finding.file) == ("hang", str(script))
+    assert script.read_text().splitlines()[finding.line - 1].endswith("# The hang.")
+
+
+@pytest.mark.parametrize("name", ["loader", "compiled", "checkpoint", "functional", *LIBRARIES])
 def test_same_numbers_as_under_torchrun(name, pxrun, tmp_path):
-    if name == "accelerated":
-        pytest.importorskip("accelerate")
-        pytest.importorskip("transformers")
     script = TRAINING / f"{name}.py"
     # A cache of its own, so that the forked ranks really compile.
     env = OFFLINE | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
     with rankbook.Lab(2, device="cpu", preload=["torch._dynamo"], env=env) as lab:
         # Running a script again is the usual thing in a notebook, and libraries keep state.
         results = [pxrun(lab, f"{script} {tmp_path / run}") for run in ("first", "again")]
+        if name in LIBRARIES:
+            assert_the_planted_hang_is_found(lambda line: pxrun(lab, line), script, tmp_path)
+            results.append(pxrun(lab, f"{script} {tmp_path / 'mended'}"))
     expected = under_torchrun(script, tmp_path / "torchrun")
     for result in results:
         assert [finding.message for finding in result.findings] == []
         assert [numbers(result.stdout[rank]) for rank in range(2)] == expected
         assert result.calls
+
+
+def test_accelerate_forgets_the_last_run(pxrun, tmp_path):
+    script = tmp_path / "precision.py"
+    script.write_text(
+        "import sys, accelerate\n"
+        "asked = sys.argv[1] if sys.argv[1:] else None\n"
+        "print(accelerate.Accelerator(cpu=True, mixed_precision=asked).mixed_precision)"
+    )
+    with rankbook.Lab(2, device="cpu", env=OFFLINE) as lab:
+        runs = [pxrun(lab, f"{script} {asked}") for asked in ("bf16", "", "bf16", "no")]
+    assert [result.stdout[1] for result in runs] == ["bf16\n", "no\n"] * 2

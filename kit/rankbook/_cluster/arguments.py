@@ -51,12 +51,15 @@ def settings(
         raise ValueError(f"machines must be a whole number from 1, not {machines!r}.")
     if machines == 1 and (address or launcher):
         raise ValueError("address and launcher are for several machines: pass machines= too.")
+    variables = {str(name): str(value) for name, value in (env or {}).items()}
+    if "PYTHONHASHSEED" in variables:
+        variables["PYTHONHASHSEED"] = variables["PYTHONHASHSEED"].strip().lower()
     return Settings(
-        None if ranks is None else limits.check_ranks(ranks, forks(), machines),
+        None if ranks is None else limits.check_ranks(ranks, forks(variables), machines),
         backend,
         None if device is None else ",".join(map(str, devices)),
         seed,
-        {str(name): str(value) for name, value in (env or {}).items()},
+        variables,
         bool(watch),
         kinds,
         _names(preload),

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,15 @@ _BOOT = (
 )
 
 
-def forks() -> bool:
+def hashes_apart(env: Mapping[str, object]) -> bool:
+    """Whether each rank is to have a hash seed of its own, which a forked one cannot."""
+    return {**os.environ, **env}.get("PYTHONHASHSEED") == "random"
+
+
+def forks(env: Mapping[str, object] | None = None) -> bool:
     """Forking after torch is loaded is safe on Linux only."""
+    if hashes_apart(env or {}):
+        return False
     default = "fork" if sys.platform == "linux" else "spawn"
     return os.environ.get("RANKBOOK_START_METHOD", default).strip().lower() == "fork"
 
@@ -74,7 +81,7 @@ class ForkServer:
             modules=modules,
             address=address,
             shared=shared,
-            fork=forks(),
+            fork=forks(env),
             own_threads=own_threads,
             pip=pip(),
         )

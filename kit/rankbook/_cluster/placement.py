@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rankbook._cluster.forkserver import hashes_apart
 from rankbook._core import devices
 from rankbook._core.protocol import Group, Seat, Settings
 
@@ -50,11 +51,22 @@ class Placement:
             "GROUP_RANK": number,
             "WORLD_SIZE": size,
             "LOCAL_WORLD_SIZE": self.each,
+            "GROUP_WORLD_SIZE": settings.machines,
+            "ROLE_NAME": "default",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": size,
             "MASTER_ADDR": store[0],
             "MASTER_PORT": store[1],
             # As under torchrun, the store is already being served.
             "TORCHELASTIC_USE_AGENT_STORE": True,
+            # By this one, libraries know that the ranks have been launched for them.
+            "TORCHELASTIC_RUN_ID": f"rankbook-{store[1]}",
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
         }
+        if hashes_apart(settings.env):
+            # Drawn from the lab's seed, so that a report replays with the same orders.
+            env["PYTHONHASHSEED"] = (settings.seed + rank) % 2**32
         if self.plan.shared:
             backend = devices.BACKENDS[self.plan.backend]
             defaults |= backend.sharing

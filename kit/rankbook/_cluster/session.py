@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
-from rankbook._cluster import arguments
+from rankbook._cluster import arguments, screen
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.cluster import Cluster, ClusterError
 from rankbook._cluster.supervise import recovery
@@ -20,7 +19,7 @@ from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import CELL_PREFIX, Cell, Settings
 from rankbook._core.records import CellError, CellResult
 from rankbook._core.remote import RemoteModule
-from rankbook._core.text import plural
+from rankbook._core.text import plural, remember_cell
 from rankbook._plot.display import Progress, notebook
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ def new_cell(code: str, options: CellOptions) -> Cell:
     if not isinstance(code, str):
         raise TypeError(f"A cell is a string of code, not a {type(code).__name__}.")
     code = code.replace("\r\n", "\n").removeprefix("\ufeff")
-    return Cell(code, f"{CELL_PREFIX} {next(_cell_numbers)}>", options)
+    return Cell(code, f"{CELL_PREFIX} {next(_cell_numbers)}>", options, screen=screen.locate(code))
 
 
 class Session:
@@ -89,7 +88,6 @@ class Session:
     def _supervise(self) -> None:
         self.supervisor = Supervisor(self.cluster, vars(sys.modules["__main__"]))
         self._states: dict[type, Any] = {}
-        self.failed: CellResult | None = None
         self._postpone_idle_stop()
 
     def state(self, kind: type[T]) -> T:
@@ -127,10 +125,10 @@ class Session:
     def send(
         self, cell: Cell, on: Ranks, *, block: bool = True, timeout: float | None = None
     ) -> Task:
-        lines = cell.code.splitlines(keepends=True)
         if cell.script is None:
-            linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
+            remember_cell(cell.file, cell.code, cell.screen)
         task = self._submit(cells.run, (cell,), on, block)
+        task.result._watched = self.cluster.watching
         if not cell.scratch:
             for feature in self.settings.features:
                 feature.sent(self, cell, task.result, timeout)
@@ -177,8 +175,6 @@ class Session:
             self.check_alive()
             self.supervisor.wait(task, timeout, view.update)
             self._postpone_idle_stop()
-        if not task.result.ok:
-            self.failed = task.result
         view.finish(task, raising=check)
         if check and not task.result.ok:
             raise CellError(task.result)

@@ -26,6 +26,7 @@ _SWITCHES = {
     "--noblock": ("block", False),
     "--no-stream": ("stream", False),
     "--local": ("local", True),
+    "--fresh": ("fresh", True),
 }
 
 
@@ -36,6 +37,7 @@ class Flags:
     block: bool = True
     stream: bool = True
     local: bool = False
+    fresh: bool = False
     options: CellOptions = PLAIN
     timeout: float | None = None
 

@@ -1,5 +1,7 @@
 """What the notebook and the ranks say to each other."""
 
+import re
+import shlex
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from rankbook._core.feature import Feature
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.text import Screen
 from rankbook._core.totals import Totals
 
 REQUEST = "rankbook_request"
@@ -21,6 +24,8 @@ MAX_DISPLAYS = 100
 KIT = f"{Path(__file__).parents[1]}/"
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
+# A file of inductor's, wherever its cache is.
+GENERATED = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
 # The variables that every rank starts with.
 RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})
@@ -103,7 +108,8 @@ def is_users(file: str) -> bool:
     """Whether a frame's file is a cell, a script or a local module."""
     if file.startswith("<"):
         return file.startswith((CELL_PREFIX, "<ipython-input", "<stdin"))
-    return not (file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED))
+    installed = file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED)
+    return not (installed or GENERATED.search(file))
 
 
 class Job(NamedTuple):
@@ -124,6 +130,11 @@ class Script(NamedTuple):
     # For a spawn-style script, such as "worker(rank, world_size)".
     call: str = ""
 
+    def __str__(self) -> str:
+        """As it is typed after %pxrun."""
+        path, *arguments = map(shlex.quote, self.argv)
+        return " ".join([f"{path}:{self.call}" if self.call else path, *arguments])
+
 
 class Cell(NamedTuple):
     code: str
@@ -132,6 +143,7 @@ class Cell(NamedTuple):
     # Run in a throwaway namespace.
     scratch: bool = False
     script: Script | None = None
+    screen: Screen | None = None
 
 
 class Group(NamedTuple):
@@ -165,6 +177,8 @@ class Prompt(NamedTuple):
 
     number: int
     text: str
+    # Python's own prompt, after `interact`.
+    label: str = ""
 
 
 class Connected(NamedTuple):

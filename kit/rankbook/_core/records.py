@@ -25,6 +25,8 @@ class Kind(StrEnum):
 
 
 INTERRUPTED, TIMED_OUT = "interrupted", "timed out"
+# The exception with which `q` in a debugger ends a cell.
+QUIT = "BdbQuit"
 FAILURES = frozenset({Kind.HANG, Kind.MISMATCH, Kind.ERROR, Kind.CRASH})
 
 
@@ -289,6 +291,8 @@ class CellResult:
     _ranks: tuple[int, ...] = ()
     # What `memory` measures: a device type, "heap" for a CPU without --memory, or "log".
     _device: str = "cpu"
+    # False if the watcher was off, so that `calls` says nothing.
+    _watched: bool = True
     # Everything each rank wrote, in order, as `Transcript` keeps it.
     _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
     _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)

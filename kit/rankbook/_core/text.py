@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from rankbook._core.records import BATCHED, Call, Via
 
@@ -130,20 +130,51 @@ def _on_behalf(via: Via, op: str) -> str:
     return " ".join(filter(None, [*words, "during backward" * via.backward]))
 
 
+class Screen(NamedTuple):
+    """Where a px cell's code stands: the number beside the notebook's cell, and the lines above."""
+
+    number: int
+    above: int
+
+
+# By the cell's file name. Like `linecache`, the notebook and every rank each have their own.
+SCREENS: dict[str, Screen] = {}
+# The file of code that is typed at a debugger's prompt.
+TYPED = "<stdin>"
+
+
+def remember_cell(file: str, code: str, screen: Screen | None) -> None:
+    # With no modification time, linecache keeps the entry although there is no such file.
+    linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file
+    if screen:
+        SCREENS[file] = screen
+
+
+def screen_line(file: str, line: int) -> int:
+    """Records count from a px cell's first line of code, and the screen from its `%%px`."""
+    return line + SCREENS[file].above if file in SCREENS else line
+
+
 def file_label(file: str) -> str:
+    if file in SCREENS:
+        return f"cell [{SCREENS[file].number}]"
     if "ipykernel_" in file or file.startswith("<ipython-input"):
         return "a notebook cell"
     return file.strip("<>").removeprefix(f"{Path.cwd()}/")
 
 
 def line_label(file: str, line: int, cell: str = "") -> str:
-    """'line 6: dist.all_reduce(loss)', with the file named unless it is `cell`.
+    """'line 6: dist.all_reduce(loss)', with the file named unless it is the px cell `cell`.
 
     Cells are kept in `linecache` under names such as '<px cell 3>'.
     """
     if not line:
         return ""
-    place = f"line {line}" if file == cell else f"{file_label(file)}, line {line}"
+    if file == TYPED:
+        return "typed at the prompt"
+    place = f"line {screen_line(file, line)}"
+    if file != cell or not file.startswith("<"):
+        place = f"{file_label(file)}, {place}"
     linecache.checkcache(file)
     source = linecache.getline(file, line).strip()
     return f"{place}: {source if len(source) <= 100 else source[:99] + '…'}" if source else place

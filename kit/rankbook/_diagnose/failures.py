@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from rankbook._core.protocol import Frame, Raised, State
-from rankbook._core.records import INTERRUPTED, TIMED_OUT, Call, Finding, Kind
+from rankbook._core.records import INTERRUPTED, QUIT, TIMED_OUT, Call, Finding, Kind
 from rankbook._core.text import alike, call_label, ranks_label
 from rankbook._diagnose import deadlock, stalls
 from rankbook._diagnose.hints import TIMEOUT, hints
@@ -82,9 +82,10 @@ def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
 
 
 def _left_waiting(scene: Scene, calls: Mapping[int, Call]) -> list[str]:
-    rows = alike({rank: (call_label(call), scene.line(call)) for rank, call in calls.items()})
+    rows = alike({rank: (call_label(call), scene.site(call)) for rank, call in calls.items()})
     return [
-        agree(f"  {ranks_label(ranks)} {{was}} left waiting in ", ranks) + f"{what}, {where}"
+        agree(f"  {ranks_label(ranks)} {{was}} left waiting in ", ranks)
+        + f"{what}, {where}".replace("\n", "\n    ")
         for (what, where), ranks in rows.items()
     ]
 
@@ -93,7 +94,9 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     raised = scene.raised[ranks[0]]
     first, *rest = raised.text.splitlines()
     lines = [f"Error on {ranks_label(ranks)}: {first}", *(f"  {line}" for line in rest)]
-    lines += [f"  {line}" for line in scene.stack(raised.frames)]
+    if raised.kind == QUIT:
+        lines = [f"Stopped, because you quit the debugger on {ranks_label(ranks)}."]
+    lines += [f"  {line}" for line in scene.stack([f for f in raised.frames if f.file != "bdb"])]
     cause = raised.cause
     while cause:
         lines.append(f"  after {cause.text}")

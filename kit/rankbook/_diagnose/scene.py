@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rankbook._core.protocol import Death, Frame, Raised, State
 from rankbook._core.records import Call
-from rankbook._core.text import alike, line_label, plural, ranks_label
+from rankbook._core.text import TYPED, alike, line_label, plural, ranks_label
 
 
 @dataclass
@@ -23,6 +23,17 @@ class Scene:
 
     def line(self, place: Call | Frame | None) -> str:
         return line_label(place.file, place.line, self.cell) if place else ""
+
+    def site(self, call: Call) -> str:
+        """The line of a call that a rank is in and, below it, the cell's line that led there."""
+        state = self.states.get(call.rank)
+        frames = [frame for frame in state.stack if frame.user] if state else []
+        own = frames and (frames[-1].file, frames[-1].line) == (call.file, call.line)
+        if own and call.file != TYPED:
+            for frame in reversed(frames):
+                if frame.file == self.cell and (frame.file, frame.line) != (call.file, call.line):
+                    return f"{self.line(call)}\ncalled from {self.line(frame)}"
+        return self.line(call)
 
     def stack(self, frames: Sequence[Frame]) -> list[str]:
         """A line a frame, outermost first."""
@@ -50,11 +61,15 @@ def table(rows: Mapping[int, tuple[str, str]]) -> list[str]:
     names = max(len(name) for name, _, _ in merged)
     places = {where for _, _, where in merged}
     if len(merged) > 2 and len(places) == 1 and all(places):
-        return [*(f"  {n:<{names}}   {what}" for n, what, _ in merged), f"  all at {places.pop()}"]
+        place = places.pop().replace("\n", "\n  ")
+        return [*(f"  {n:<{names}}   {what}" for n, what, _ in merged), f"  all at {place}"]
     width = max((len(what) for _, what, where in merged if where), default=0)
-    if names + width > 60:
+    if names + width > 60 or any("\n" in where for where in places):
         indent = "\n" + " " * (names + 7)
-        return [f"  {n:<{names}}   {what}{where and indent + where}" for n, what, where in merged]
+        return [
+            indent.join([f"  {n:<{names}}   {what}", *where.splitlines()])
+            for n, what, where in merged
+        ]
     return [f"  {n:<{names}}   {what:<{width}}    {where}".rstrip() for n, what, where in merged]
 
 

@@ -31,7 +31,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     labels = {rank: call_label(call) for rank, call in calls.items()}
     if len({*labels.values()}) == 1 and not held._unit:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
-    rows = {rank: (f"call{{s}} {labels[rank]}", scene.line(c)) for rank, c in calls.items()}
+    rows = {rank: (f"call{{s}} {labels[rank]}", scene.site(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
     lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
     lines += [*step_remark(call._step for call in calls.values()), remedy]
@@ -135,7 +135,7 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
     if call := scene.stuck.get(rank):
         group = f"its {call.mesh_dim} group" if call.mesh_dim else group_label(call)
         elsewhere = f" on {group}" * (call.group != awaited.group)
-        return f"wait{{s}} in {call_label(call)}{elsewhere}", scene.line(call)
+        return f"wait{{s}} in {call_label(call)}{elsewhere}", scene.site(call)
     if rank in scene.deaths:
         return "died", ""
     if rank in scene.raised:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from rankbook._cluster.session import Session, current
 from rankbook._core.devices import Option
 from rankbook._core.ops import REDUCTIONS, find_op
+from rankbook._core.refusals import plainly
 from rankbook._features.explorer import sessions
 from rankbook._features.explorer.choice import BUILT_IN, DTYPES, FILLS, algorithms, choose
 from rankbook._features.explorer.run import run
@@ -14,6 +15,7 @@ from rankbook._notebook.start import start
 from rankbook._plot.theme import Figure
 
 
+@plainly
 def explore(
     *,
     backend: str | None = None,

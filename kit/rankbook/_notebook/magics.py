@@ -1,6 +1,7 @@
 """The px magics, which run cells on the current lab."""
 
 import inspect
+import re
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -15,7 +16,7 @@ from rankbook._core.flags import Flags, parse
 from rankbook._core.options import SUMMARIES
 from rankbook._core.protocol import Cell
 from rankbook._core.remote import RemoteModule
-from rankbook._core.text import ranks_label
+from rankbook._core.text import file_label, ranks_label
 from rankbook._notebook import completion
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class PxMagics(Magics):
         --local      also run it in the notebook itself
         """
         flags, rest = parse(line)
+        if flags.fresh:
+            raise UsageError("Only %pxrun has --fresh. For a cell, call lab.restart() first.")
         if cell is not None and rest and not rest.startswith("#"):
             raise UsageError(f"%%px does not understand {rest!r}. Code goes on the lines below.")
         code = rest if cell is None else cell
@@ -59,6 +62,7 @@ class PxMagics(Magics):
         %pxrun train.py --lr 0.1            as torchrun would
         %pxrun script.py:worker             call worker(rank, world_size)
         %pxrun script.py:worker(rank, 0.1)  with other arguments, evaluated on the rank
+        %pxrun --fresh train.py             on restarted ranks, which have no variables
         """
         flags, rest = parse(line)
         if flags.local:
@@ -72,6 +76,8 @@ class PxMagics(Magics):
     def _send(self, cell: Cell, flags: Flags) -> None:
         session = _running_lab()
         ranks = _ranks(flags.targets, session)
+        if flags.fresh:
+            session.restart()
         task = session.send(cell, ranks, block=flags.block, timeout=flags.timeout)
         self.last = session, task, flags
         if flags.out:
@@ -85,10 +91,21 @@ class PxMagics(Magics):
 
     @line_magic
     def pxdebug(self, line: str = "") -> None:
-        """Open a debugger where the last failure stopped: on the rank at fault, or on this one."""
-        session, typed = _running_lab(), line.strip().removeprefix("-t").strip()
-        if (failed := session.failed) is None:
+        """Open a debugger where the last failure stopped: on the rank at fault, or on this one.
+
+        --last  open the very last error, even a slip in a cell that made no call
+        """
+        session = _running_lab()
+        evidence = session.supervisor.ledger.evidence
+        line, last = re.subn(r"(?i)--last\b", "", line)
+        typed = line.strip().removeprefix("-t").strip()
+        if (failed := (not last and evidence.subject) or evidence.latest) is None:
             raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
+        if failed is not evidence.latest:
+            print(
+                f"This is the failure of {file_label(failed._file)}. The last error counts as a "
+                "slip, and %pxdebug --last opens that."
+            )
         stopped = [
             r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")
         ]
@@ -100,7 +117,7 @@ class PxMagics(Magics):
             others = f" Try {ranks_label(stopped)}." if stopped else ""
             ending = failed._endings[ranks[0]].replace("not sent", "was not sent the cell")
             raise UsageError(f"Rank {ranks[0]} {ending}, so it has no frames to look at.{others}")
-        if not session.on_agent(jobs.post_mortem, on=ranks)[0]:
+        if not session.on_agent(jobs.post_mortem, failed._file, on=ranks)[0]:
             raise UsageError(f"Rank {ranks[0]} no longer has the frames of that failure.")
 
     @line_magic

@@ -29,7 +29,8 @@ def start(
         backend: Such as "gloo" or "nccl". The default is the device's own.
         device: A device type, such as "cpu" or "cuda", or a list of particular devices.
         seed: Rank r is seeded with `seed + r`. Without one, it is drawn and kept as `lab.seed`.
-        env: Environment variables for the ranks, on top of `os.environ`.
+        env: Environment variables for the ranks, on top of `os.environ`. With
+            {"PYTHONHASHSEED": "random"} each rank orders sets of strings in its own way.
         watch: False leaves torch untouched: no calls are recorded and no hang is diagnosed.
         ignore: Warnings to turn off: "hazard", "nonfinite", "divergence" or "leak".
         preload: Modules to import once for all ranks, such as "torch._dynamo".

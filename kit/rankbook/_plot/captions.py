@@ -15,6 +15,10 @@ from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 LINE_HEIGHT = 15
 TEXT_COLUMNS = 115
 MONOSPACE = {"family": "ui-monospace, Menlo, Consolas, monospace", "size": 11}
+UNWATCHED = [
+    "The watcher is off, so no calls were recorded.",
+    "Start the lab without watch=False, and check that it does not say that a feature is off.",
+]
 
 
 def escape(text: str) -> str:

@@ -12,6 +12,13 @@ def notebook() -> Any:
     return shell if hasattr(shell, "kernel") else None
 
 
+def running_cell() -> tuple[int, str]:
+    """The number that the front end shows beside it, and its text as typed. 0 if there is none."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    result = shell and shell.displayhook.exec_result
+    return (result.execution_count or 0, result.info.raw_cell or "") if result else (0, "")
+
+
 def publish(bundle: Bundle, metadata: Bundle | None = None) -> None:
     if shell := notebook():
         shell.display_pub.publish(bundle, metadata)

@@ -26,12 +26,14 @@ from rankbook._core.devices import BACKENDS
 from rankbook._core.feature import Feature, Observer
 from rankbook._core.protocol import Cell, Group, Job, Outcome, Raised, RankSpec, State, Vitals
 from rankbook._core.records import Channel, Slot
+from rankbook._core.text import SCREENS, file_label, screen_line
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.debug.debugger import Console
 from rankbook._rank.debug.frames import Frames
 from rankbook._rank.debug.reloading import LocalModules
+from rankbook._rank.debug.reruns import Reruns
 from rankbook._rank.output import Capture
 from rankbook._rank.recovery.groups import Groups
 from rankbook._rank.recovery.models import Models
@@ -42,6 +44,7 @@ from rankbook._rank.watch.streams import Streams
 from rankbook._rank.watch.watcher import Watcher
 
 Reply = Callable[[Outcome], None]
+_python_format = warnings.formatwarning
 
 
 class Agent:
@@ -80,7 +83,9 @@ class Agent:
                 self.streams = Streams(watcher.clock)
                 watcher.observers = [watcher.clock, self.streams]
         self.stopper = Stopper(watcher, self.streams if backend.recovery == "abort" else None)
-        self.frames = Frames(self.namespace, set(self.names))
+        self.frames = Frames(self.namespace, self.names)
+        self.confirm = self.frames.confirmed.append
+        self.reruns = Reruns(self.namespace, self.names)
         self.modules = LocalModules()
         self.console = Console(watcher.stopping)
         self.answer, self.adjust_clock = self.console.answer, clock.adjust
@@ -88,6 +93,9 @@ class Agent:
         capture.take()
         patch("builtins", "input", _refuse_input)
         patch("getpass", "getpass", _refuse_input)
+        patch("warnings", "formatwarning", _format_warning)
+        # IPython sets it, and libraries such as Lightning then refuse to run distributed.
+        vars(sys).pop("ps1", None)
 
     def install(self, features: Sequence[Feature]) -> None:
         self.features = features
@@ -190,6 +198,7 @@ class Agent:
         # As under torchrun, the user's code may start an event loop of its own.
         asyncio._set_running_loop(None)
         try:
+            self.frames.settle()
             self._follow(job.place)
             outcome.value = job.function(self, outcome, *job.args)
         except BaseException as error:
@@ -228,6 +237,14 @@ class Agent:
         # What follows a failure that its caller did not hear of comes from that failure.
         transport = raised.transport or bool(self.watcher.failure)
         return dataclasses.replace(raised, step=self.watcher.step, transport=transport)
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: Any = None
+) -> str:
+    text = _python_format(message, category, filename, lineno, line)
+    place = f"{file_label(filename)}, line {screen_line(filename, lineno)}"
+    return text.replace(f"{filename}:{lineno}", place, 1) if filename in SCREENS else text
 
 
 def _refuse_input(*_: Any, **__: Any) -> NoReturn:

@@ -2,10 +2,9 @@
 
 import ast
 import contextlib
-import linecache
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from IPython.display import display
@@ -13,16 +12,20 @@ from IPython.display import display
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import Cell, Outcome
 from rankbook._core.records import Call
+from rankbook._core.text import remember_cell
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
-from rankbook._rank.debug import script
+from rankbook._rank.debug import script, set_order
 from rankbook._rank.recovery.suspects import Suspects
+
+_VALUE = "__value_of_cell__"
 
 
 def run(agent: Agent, outcome: Outcome, cell: Cell) -> None:
     watcher = agent.watcher
     namespace = {"__name__": "__main__", **agent.names} if cell.scratch else agent.namespace
-    agent.modules.refresh(Path(cell.file).parent if cell.script else None)
+    agent.modules.prepare()
+    agent.console.reached.clear()
     if cell.script:
         agent.frames.release()
     own = {type(f).__name__: o for f in agent.features if (o := f.observe(agent, cell))}
@@ -43,19 +46,19 @@ def run(agent: Agent, outcome: Outcome, cell: Cell) -> None:
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
     agent.modules.note()
+    if agent.groups.spec["fork"] and not cell.scratch:
+        set_order.remark(cell, watcher.calls, namespace)
     _gather(agent, outcome, observers)
 
 
 def _attempt(agent: Agent, outcome: Outcome, cell: Cell, namespace: dict[str, Any]) -> None:
-    lines = cell.code.splitlines(keepends=True)
-    # With no modification time, linecache keeps the entry although there is no such file.
-    linecache.cache[cell.file] = len(cell.code), None, lines, cell.file
+    remember_cell(cell.file, cell.code, cell.screen)
     try:
         with agent.interruptible(), _awaiting_peers(agent):
             if cell.script:
-                script.execute(cell, agent.names, namespace, agent.frames.note_main)
+                script.execute(agent, cell)
             else:
-                _execute(agent.shell, cell, namespace)
+                _execute(agent, cell, namespace)
     except BaseException as error:
         outcome.raised = agent.explain(error)
         frame = stacks.last_user_frame(error)
@@ -65,34 +68,38 @@ def _attempt(agent: Agent, outcome: Outcome, cell: Cell, namespace: dict[str, An
             agent.frames.mains.clear()
         if not cell.scratch:
             # Frames that filled the device would leave no room for the next cell.
-            agent.frames.keep(None if full else error, script=bool(cell.script))
+            agent.frames.keep(cell.file, None if full else error, script=bool(cell.script))
     else:
         if cell.script:
-            agent.frames.keep(None, script=True)
+            agent.frames.keep(cell.file, None, script=True)
         for observer in agent.observers.values():
             observer.leaving(namespace, None)
-    outcome.lent = bool(agent.frames.lent)
+    outcome.lent = bool(agent.frames.failure.hidden)
 
 
-def _execute(shell: Any, cell: Cell, namespace: dict[str, Any]) -> None:
+def _execute(agent: Agent, cell: Cell, namespace: dict[str, Any]) -> None:
     """As IPython runs a cell, but with no history that would keep tensors alive."""
+    shell = agent.shell
+    if not cell.scratch:
+        # %autoreload acts on this event.
+        info = SimpleNamespace(raw_cell=cell.code, transformed_cell=cell.code, cell_id=None)
+        shell.events.trigger("pre_run_cell", info)
     blank = next((i for i, line in enumerate(cell.code.split("\n")) if line.strip()), 0)
     tree = None
     with contextlib.suppress(SyntaxError):
         tree = ast.parse(cell.code, cell.file)
     # Magics, shell escapes or a uniform indent. IPython drops leading blank lines.
     tree = tree or ast.parse("\n" * blank + shell.transform_cell(cell.code), cell.file)
+    agent.modules.update(cell.code, tree)
     last = tree.body[-1] if tree.body else None
-    if not isinstance(last, ast.Expr) or shell.displayhook.semicolon_at_end_of_expression(
+    if isinstance(last, ast.Expr) and not shell.displayhook.semicolon_at_end_of_expression(
         cell.code
     ):
-        exec(compile(tree, cell.file, "exec", dont_inherit=True), namespace)
-        return
-    tree.body.pop()
-    statements = compile(tree, cell.file, "exec", dont_inherit=True)
-    expression = compile(ast.Expression(last.value), cell.file, "eval", dont_inherit=True)
-    exec(statements, namespace)
-    if (value := eval(expression, namespace)) is not None:
+        # Evaluated apart, it would be a second frame, with a return and a call for a debugger.
+        target = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
+        tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+    exec(compile(tree, cell.file, "exec", dont_inherit=True), namespace)
+    if (value := namespace.pop(_VALUE, None)) is not None:
         display(value)
 
 

@@ -61,14 +61,16 @@ def unwatched(agent: Agent, _: Outcome, function: Callable[..., T], args: tuple[
         agent.watcher.exempt = False
 
 
-def post_mortem(agent: Agent, _: Outcome) -> bool:
-    """False if the rank has no stopped frames."""
-    if agent.frames.traceback is None:
+def post_mortem(agent: Agent, _: Outcome, file: str) -> bool:
+    """False if the rank has no stopped frames of that cell."""
+    if (traceback := agent.frames.traceback(file)) is None:
         return False
     with agent.interruptible():
-        agent.console.post_mortem(agent.frames.traceback)
+        agent.console.post_mortem(traceback)
     return True
 
 
-def release(agent: Agent, _: Outcome) -> None:
+def release(agent: Agent, _: Outcome, restore: bool) -> None:
     agent.frames.release()
+    if restore:
+        agent.reruns.restore()

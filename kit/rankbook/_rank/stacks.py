@@ -15,6 +15,7 @@ import torch
 
 from rankbook._core.protocol import KIT, Frame, is_users
 from rankbook._core.records import Via
+from rankbook._rank.compat import compiled
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 # The first match wins.
@@ -72,7 +73,7 @@ def owner(file: str) -> str:
 
 def origin(frame: FrameType | None) -> Origin:
     """The user's line behind a call, and the outermost part of torch that made it for them."""
-    via = _NOBODY
+    via, graph = _NOBODY, None
     direct, awaited, in_python, backward, settled = True, False, False, False, False
     while frame is not None:
         code = frame.f_code
@@ -86,6 +87,7 @@ def origin(frame: FrameType | None) -> Origin:
                 via, direct = Via(function=code.co_name), False
         elif part not in ("kit", "plumbing"):
             direct = False
+            graph = frame if compiled.is_graph(code.co_filename) else graph
             backward = backward or part == "autograd"
             # Beyond a module's call, frames are those of whoever runs the model.
             settled = settled or part == "module"
@@ -99,6 +101,8 @@ def origin(frame: FrameType | None) -> Origin:
         via = (via if via or in_python else _DDP_GRADIENT)._replace(backward=True)
     if frame is None:
         return Origin("", 0, via, False, awaited, in_python)
+    if graph and (traced := compiled.frames(frame, graph, graph.f_lineno)):
+        return _origin(traced[-1].file, traced[-1].line, via, direct, awaited, in_python)
     return _origin(code.co_filename, frame.f_lineno, via, direct, awaited, in_python)
 
 
@@ -152,13 +156,15 @@ def describe(start: FrameType | TracebackType | None) -> list[Frame]:
     else:
         entries = list(traceback.walk_tb(start))
     frames: list[Frame] = []
-    callee = None
+    callee = user = None
     for frame, line in entries:
         code = frame.f_code
         part = owner(code.co_filename)
         if part == "user":
             frames.append(Frame(code.co_filename, line, code.co_name, True))
-            callee = None
+            callee, user = None, frame
+        elif user and compiled.is_graph(code.co_filename):
+            frames[-1:] = compiled.frames(user, frame, line) or frames[-1:]
         elif frames and not callee and part not in ("kit", "plumbing", "module"):
             module = frame.f_globals.get("__name__", "")
             callee = Frame(module, line, code.co_qualname, False)

@@ -1,4 +1,9 @@
-"""A few steps of a tiny GPT-2 under Accelerate, with gradient accumulation."""
+"""A few steps of a tiny GPT-2 under Accelerate, with gradient accumulation.
+
+With `hang`, only rank 0 gathers the last loss.
+"""
+
+import sys
 
 import torch
 from accelerate import Accelerator
@@ -23,6 +28,8 @@ def train(accelerator):
             optimizer.step()
             optimizer.zero_grad()
         numbers += accelerator.gather(loss.detach()).tolist()
+    if accelerator.is_main_process or "hang" not in sys.argv:
+        numbers += accelerator.gather(loss.detach()).tolist()  # The hang.
     print("numbers", numbers)
 
 
@@ -31,4 +38,5 @@ if __name__ == "__main__":
     train(accelerator)
     # Under torchrun, a DDP model that outlives its gloo group can deadlock when it is freed.
     accelerator.free_memory()
-    accelerator.end_training()
+    if "hang" not in sys.argv:
+        accelerator.end_training()

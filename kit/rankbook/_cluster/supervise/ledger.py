@@ -3,6 +3,7 @@
 from collections.abc import Collection, Container
 
 from rankbook._cluster.cluster import Cluster
+from rankbook._cluster.supervise.evidence import Evidence
 from rankbook._cluster.supervise.poller import Poller
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.protocol import Death, Frame
@@ -14,6 +15,7 @@ class Ledger:
     def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
         self.cluster, self.notebook_names = cluster, notebook_names
         self.poller = Poller(cluster)
+        self.evidence = Evidence(cluster)
         self.tasks: list[Task] = []
         self.deaths: dict[int, Death] = {}
         # The variables that a stop may leave half written, from the ranks that are braced for it.
@@ -84,6 +86,7 @@ class Ledger:
             cut_off = {rank for rank, raised in scene.raised.items() if raised.transport}
             result._marked = marked + [c for c in result.calls if c.rank in cut_off and not c.end]
             result._endings = {rank: _ending(rank, scene) for rank in self.cluster.ranks}
+        self.evidence.note(task)
         if task in self.tasks:
             self.tasks.remove(task)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rankbook._core.feature import CellEnd, Feature
 from rankbook._core.protocol import Cell, Job, Outcome, Output, State, Transcript
-from rankbook._core.records import FAILURES, CellResult, Finding
+from rankbook._core.records import FAILURES, QUIT, CellResult, Finding
 
 
 class Task:
@@ -67,7 +67,7 @@ class Task:
                 "\nThe locals of the script's functions can be used in %%px cells until "
                 "lab.release(), and %pxdebug opens a debugger."
             )
-        if failures and self.cell.file and not self.cell.scratch:
+        if any(f._error != QUIT for f in failures) and self.cell.file and not self.cell.scratch:
             failures[-1]._hint = '\nTo write a bug report: lab.report("bug.ipynb")'
             failures[-1].message += failures[-1]._hint
         result.findings = failures + warnings

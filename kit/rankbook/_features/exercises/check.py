@@ -13,6 +13,7 @@ from rankbook._cluster.session import Session, current
 from rankbook._core import wire
 from rankbook._core.ops import OPS, find_op
 from rankbook._core.records import FAILURES, CellResult, Kind
+from rankbook._core.refusals import plainly
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import ranks_label
 from rankbook._features.exercises.rules import Rules
@@ -32,6 +33,7 @@ with _attempt({number}) as ({name}, inputs, results):
 _BESIDE_THE_POINT = re.compile(r"\n +line 3: results\.append\(.*|; `.* may hold partial data [^.]*")
 
 
+@plainly
 def check_exercise(
     name: str | Callable[..., Any],
     answer: str | Callable[..., Any] | None = None,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._core.records import CellResult, Finding, MemorySample
+from rankbook._core.refusals import plainly
 from rankbook._core.text import plural
 from rankbook._features.warnings.leak import find_leaks
 
@@ -96,6 +97,7 @@ class MemoryLog:
         print(self)
 
 
+@plainly
 def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = None) -> MemoryLog:
     """Draw and diagnose a log, given as text or as a path.
 

@@ -27,4 +27,4 @@ class Show(Feature):
             return None
         from rankbook._features.show.collective import collective_figure
 
-        return collective_figure(result.calls)
+        return collective_figure(result.calls, watched=result._watched)

@@ -9,7 +9,7 @@ from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, line_label, plural
 from rankbook._features.show.collective_origin import Buffers, Origins
 from rankbook._features.show.steps_schedule import is_message, rounds
-from rankbook._plot.captions import notice, wrap
+from rankbook._plot.captions import UNWATCHED, notice, wrap
 from rankbook._plot.layout import Column, Entry, Index
 from rankbook._plot.numbers import full_number
 from rankbook._plot.panel import MAX_CELLS, Panel, add_panel
@@ -27,11 +27,14 @@ _MIN_CELLS = 256
 Step = list[Call]
 
 
-def collective_figure(calls: list[Call], *, dim: int | None = None) -> Figure:
+def collective_figure(calls: list[Call], *, dim: int | None = None, watched: bool = True) -> Figure:
     """Draws all ranks' calls. With `dim`, lists of parts are drawn joined along it."""
     steps = _steps([call for call in calls if call.op != "new_group"])
     if not steps:
-        return notice("Nothing to draw", ["The cell made no collective, send or recv."])
+        return notice(
+            "Nothing to draw",
+            ["The cell made no collective, send or recv."] if watched else UNWATCHED,
+        )
     noun = "step" if any(map(is_message, calls)) else "call"
     title = plural(len(steps), noun)
     numbered = [(n, step) for n, step in enumerate(steps, 1) if _recorded(step)][:_MAX_CALLS]

@@ -9,7 +9,7 @@ from rankbook._core.records import Buffer, Call, CellResult
 from rankbook._core.text import bytes_label, plural
 from rankbook._features.show.steps_costs import add_costs
 from rankbook._features.show.steps_schedule import Message, is_message, schedule
-from rankbook._plot.captions import bold, escape, muted, notice, rank_key, shorten, wrap
+from rankbook._plot.captions import UNWATCHED, bold, escape, muted, notice, rank_key, shorten, wrap
 from rankbook._plot.layout import CHARACTER, LINE, MARGIN, ROW_GAP, WIDTH
 from rankbook._plot.numbers import short_number
 from rankbook._plot.sheet import UNKNOWN, Cell, Sheet, Trace, restyles, sheet_figure, transposed
@@ -61,7 +61,7 @@ def steps_figure(result: CellResult, name: str | None = None) -> Figure:
             "The cell made no send or recv. The messages inside torch's own collectives cannot be "
             "seen: try one from rankbook.algorithms."
         )
-        return notice("No steps to draw", wrap(reason))
+        return notice("No steps to draw", wrap(reason) if result._watched else UNWATCHED)
     names = _buffer_names(result.calls)
     if name is not None and (name := str(name).strip()) not in names:
         known = f"Choose from {', '.join(names)}." if names else "Use --show without --memory."

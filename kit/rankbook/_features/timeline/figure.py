@@ -38,7 +38,8 @@ class _Clock(NamedTuple):
 def timeline_figure(result: CellResult) -> Figure:
     timed = spans(result.calls)
     if not timed:
-        return captions.notice("Timeline", ["The cell made no collective or point-to-point call."])
+        reason = ["The cell made no collective or point-to-point call."]
+        return captions.notice("Timeline", reason if result._watched else captions.UNWATCHED)
     # A call whose partners fall before the cut would look as if it had none.
     cut = {span.call._slot for span in timed[:-CALLS_DRAWN]}
     drawn = [span for span in timed if span.call._slot not in cut] or timed[-CALLS_DRAWN:]

@@ -24,8 +24,9 @@ PATCHES = {
         "%pxrun on, also with watch=False, a script adopts the lab's group.",
     ),
     _DIST: (
-        "init_process_group destroy_process_group _register_builtin_comm_hook",
-        "A script adopts the lab's group. DDP's hooks in C++ cannot take the kit's futures.",
+        "init_process_group destroy_process_group _register_builtin_comm_hook breakpoint",
+        "A script adopts the lab's group. DDP's hooks in C++ cannot take the kit's futures. A rank "
+        "has no terminal.",
     ),
     "backend": ("allgather gather batch_isend_irecv", "torch_npu calls these on HCCL directly."),
     "graph": ("capture_begin capture_end", "No event may be queried during a capture."),
@@ -53,8 +54,13 @@ PATCHES = {
         "start",
         "During %pxrun: a script that starts ranks of its own is told what to do instead.",
     ),
+    "importlib.machinery.SourceFileLoader": (
+        "exec_module",
+        "During %pxrun: what a library sets up on import is told apart from the script's changes.",
+    ),
     "sys": ("argv breakpointhook", "A script has its own arguments, and a rank has no terminal."),
-    "pdb": ("set_trace", "A rank has no terminal."),
+    "pdb": ("set_trace post_mortem", "A rank has no terminal."),
+    "warnings": ("formatwarning", "A px cell is named as the notebook shows it."),
     "builtins": ("input", "A rank has no keyboard."),
     "getpass": ("getpass", "A rank has no keyboard."),
     "os": ("_exit kill", "A rank that ends itself first writes down its stack."),

@@ -83,6 +83,7 @@ NEEDS = {
         f"""{_C}._dynamo.eval_frame.set_code_exec_strategy {_C}._dynamo.eval_frame._FrameAction
         {_C}._dynamo.eval_frame._FrameExecStrategy""",
     ),
+    "print options": Need("", "torch._tensor_str.PRINT_OPTS"),
     "displays": Need(
         "What the ranks display is not shown: this ipykernel lacks the hook for it.",
         "kernel.shell.display_pub.register_hook",

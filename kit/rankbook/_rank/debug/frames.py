@@ -2,22 +2,37 @@
 
 import sys
 import traceback
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass, field
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from rankbook._core.feature import Observer
 from rankbook._rank import stacks
-from rankbook._rank.watch.pending_call import PendingCall
+from rankbook._rank.watch.pending_call import PendingCall, Stopped
 
 _ABSENT = object()
 
 
+@dataclass
+class _Kept:
+    file: str = ""
+    traceback: TracebackType | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+    # The names that are lent, with the value that each hides.
+    hidden: dict[str, Any] = field(default_factory=dict)
+
+
 class Frames(Observer):
-    def __init__(self, namespace: dict[str, Any], reserved: set[str]) -> None:
+    """A cell's exception may be a mere slip, which only the notebook can tell, as it hears from all
+    ranks. Until it says otherwise, the frames of the failure before are kept as well."""
+
+    def __init__(self, namespace: dict[str, Any], reserved: Container[str]) -> None:
         self.namespace, self.reserved = namespace, reserved
-        self.traceback: TracebackType | None = None
-        # For each name: the value lent, and the one that it hides.
-        self.lent: dict[str, tuple[Any, Any]] = {}
+        self.failure, self.latest = _Kept(), _Kept()
+        # The files of the cells that were no slip.
+        self.confirmed: deque[str] = deque()
         self.mains: dict[CodeType, FrameType | None] = {}
 
     def starting(self, pending: PendingCall) -> None:
@@ -35,30 +50,55 @@ class Frames(Observer):
         if outermost and self.mains.setdefault(outermost.f_code, outermost) is not outermost:
             self.mains[outermost.f_code] = None
 
-    def keep(self, error: BaseException | None, script: bool) -> None:
-        self.release()
+    def keep(self, file: str, error: BaseException | None, script: bool) -> None:
+        kept = _Kept(file)
+        entries = dict(traceback.walk_tb(error.__traceback__ if error else None))
+        if error and isinstance(error.__context__, Stopped):
+            # A library has turned the stop into an exit, as Lightning does.
+            entries.update(traceback.walk_tb(error.__context__.__traceback__))
         stopped = [
             (frame, line)
-            for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
+            for frame, line in entries.items()
             if stacks.owner(frame.f_code.co_filename) == "user"
         ]
         for frame, line in reversed(stopped):
-            self.traceback = TracebackType(self.traceback, frame, frame.f_lasti, line)
-        values: dict[str, Any] = {}
+            kept.traceback = TracebackType(kept.traceback, frame, frame.f_lasti, line)
         for frame in [*filter(None, self.mains.values()), *(frame for frame, _ in stopped)]:
             if frame.f_locals is not frame.f_globals:
-                values |= frame.f_locals
+                kept.values |= frame.f_locals
         self.mains = {}
-        for name, value in values.items():
-            # A function's argument in a cell must not hide the user's variable of the same name.
-            if name not in self.reserved and (script or name not in self.namespace):
-                self.lent[name] = value, self.namespace.get(name, _ABSENT)
-                self.namespace[name] = value
+        self._take_back(self.latest)
+        self.failure, self.latest = (kept, _Kept()) if script else (self.failure, kept)
+        self._lend(kept, hiding=script)
+
+    def settle(self) -> None:
+        """Let the failures that the notebook has confirmed take the place of the one before."""
+        while self.confirmed:
+            file, latest = self.confirmed.popleft(), self.latest
+            self.release()
+            if latest.file == file:
+                self.failure = latest
+                self._lend(latest, hiding=False)
+
+    def traceback(self, file: str) -> TracebackType | None:
+        return next((k.traceback for k in (self.latest, self.failure) if k.file == file), None)
 
     def release(self) -> None:
-        for name, (value, hidden) in self.lent.items():
-            if self.namespace.get(name, _ABSENT) is value:
+        self._take_back(self.latest)
+        self._take_back(self.failure)
+        self.failure, self.latest = _Kept(), _Kept()
+
+    def _lend(self, kept: _Kept, hiding: bool) -> None:
+        for name, value in kept.values.items():
+            # A function's argument in a cell must not hide the user's variable of the same name.
+            if name not in self.reserved and (hiding or name not in self.namespace):
+                kept.hidden[name] = self.namespace.get(name, _ABSENT)
+                self.namespace[name] = value
+
+    def _take_back(self, kept: _Kept) -> None:
+        for name, hidden in kept.hidden.items():
+            if self.namespace.get(name, _ABSENT) is kept.values[name]:
                 self.namespace[name] = hidden
                 if hidden is _ABSENT:
                     del self.namespace[name]
-        self.lent, self.traceback = {}, None
+        kept.hidden = {}

@@ -17,6 +17,7 @@ import torch.multiprocessing
 
 from rankbook._core.protocol import Cell, Script
 from rankbook._rank import stacks
+from rankbook._rank.agent import Agent
 from rankbook._rank.compat import world
 from rankbook._rank.compat.patches import patch, patched
 
@@ -25,26 +26,47 @@ _init, _destroy = dist.init_process_group, dist.destroy_process_group
 _run: "_Run | None" = None
 
 
-def execute(
-    cell: Cell, names: dict[str, Any], namespace: dict[str, Any], on_init: Callable[[], None]
-) -> None:
-    """The script's globals are copied into `namespace` afterwards, also when it fails."""
+def execute(agent: Agent, cell: Cell) -> None:
+    """The script's globals become the rank's variables afterwards, also when it fails."""
     assert cell.script
+    reruns, folder = agent.reruns, Path(cell.file).parent
+    reruns.changes.undo()
+    loaded = set(sys.modules)
+    try:
+        with agent.modules.afresh(folder, agent.namespace), reruns.changes.noted():
+            _execute(agent, cell, cell.script)
+    except Exception as error:
+        if reruns.may_explain(error, (cell.code, cell.script, agent.modules.stamps(folder))):
+            error.add_note(
+                "A library may have kept state from an earlier script. To rule that out, run it on "
+                f"restarted ranks:\n  %pxrun --fresh {cell.script}"
+            )
+        raise
+    else:
+        agent.modules.note()
+        reruns.passed.append((cell.code, cell.script, agent.modules.stamps(folder)))
+    finally:
+        reruns.count += 1
+        reruns.imported |= sys.modules.keys() - loaded
+
+
+def _execute(agent: Agent, cell: Cell, script: Script) -> None:
+    names = agent.names
     # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
-    module = types.ModuleType("__mp_main__" if cell.script.call else "__main__")
+    module = types.ModuleType("__mp_main__" if script.call else "__main__")
     module.__file__ = cell.file
     try:
-        with _Run(cell, cell.script, on_init).surroundings(module):
+        with _Run(cell, script, agent.frames.note_main).surroundings(module):
             exec(compile(cell.code, cell.file, "exec", dont_inherit=True), vars(module))
-            if cell.script.call:
+            if script.call:
                 # The rank's own names win, except that a script may have a `device` of its own.
                 numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}
-                eval(cell.script.call, names | vars(module) | numbers)
+                eval(script.call, names | vars(module) | numbers)
     except SystemExit as stop:
         if stop.code not in (None, 0):
             raise
     finally:
-        namespace.update({k: v for k, v in vars(module).items() if not k.startswith("__")})
+        agent.reruns.share(vars(module))
 
 
 class _Run:

@@ -9,6 +9,7 @@ import torch
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Call
+from rankbook._core.text import screen_line
 from rankbook._features.warnings.hazard import Notice
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
@@ -200,8 +201,9 @@ class Hazards(Observer):
         if wrote and not written:
             text = _written(call)
         elif wrote or read:
+            line = screen_line(call.file, call.line)
             text = (
-                f"The result of the async {call.op} from line {call.line} is used before "
+                f"The result of the async {call.op} from line {line} is used before "
                 "`wait()`, while its contents are undefined.\nCall `wait()` on the handle first."
             )
         else:
@@ -239,7 +241,8 @@ class Hazards(Observer):
 
 def _written(call: Call) -> str:
     name = "isend" if call.op == "send" else f"async {call.op}"
+    line = screen_line(call.file, call.line)
     return (
-        f"The buffer of the {name} from line {call.line} is written before `wait()`, so peers may "
+        f"The buffer of the {name} from line {line} is written before `wait()`, so peers may "
         "get the old values or the new.\nCall `wait()` first, or send a clone."
     )

@@ -1,0 +1,50 @@
+"""Has IPython show an error that the kit raises on purpose as its sentence, without frames."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from rankbook._core.protocol import KIT
+from rankbook._core.records import wrapped
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def plainly(function: Callable[P, T]) -> Callable[P, T]:
+    """The exception keeps its type. One that no `raise` of the kit's made keeps its frames too."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True
+        try:
+            return function(*args, **kwargs)
+        except (ValueError, TypeError, LookupError, RuntimeError, OSError) as error:
+            if not hasattr(error, "_render_traceback_") and _is_refusal(error):
+                lines = wrapped(f"{type(error).__name__}: {error}").splitlines()
+                # Unlike a lambda, this leaves the exception picklable.
+                vars(error)["_render_traceback_"] = functools.partial(list, lines)
+            raise
+
+    return call
+
+
+def plain_methods(kind: type[T]) -> type[T]:
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method) and (name.endswith("__") or not name.startswith("_")):
+            setattr(kind, name, plainly(method))
+    return kind
+
+
+def _is_refusal(error: Exception) -> bool:
+    last = error.__traceback__
+    assert last
+    if not last.tb_next:  # Python has refused the arguments.
+        return True
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    raising = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return raising and code.co_filename.startswith(KIT)
