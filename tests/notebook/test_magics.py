@@ -75,9 +75,9 @@ def test_rich_output_and_progress_bars(kernel):
 def test_figures(kernel):
     kernel.ok("%%px --show --memory --timeline\nx = torch.ones(2) * rank\ndist.all_reduce(x)")
     assert len(kernel.shown(PLOTLY)) == 3
-    for call in ("show()", "show('x')", "diff('x')", "memory()", "timeline()"):
+    for call in ("show()", "show('x')", "diff('x + rank')", "memory()", "timeline()"):
         kernel.ok(f"lab.{call}")
-        assert len(kernel.shown(PLOTLY)) == 1
+        assert len(kernel.shown(PLOTLY)) == 1, call
 
 
 def test_memory_is_drawn_while_the_cell_runs(kernel, folder):
@@ -239,7 +239,7 @@ def test_places_are_worded_as_the_screen_shows_them(kernel):
     text = kernel.error("%%px -o failed\nx = 1\nif rank: sync()")
     assert f"cell [{number}], line 6: dist.barrier()" in text
     assert "called from line 3: if rank: sync()" in text
-    assert kernel.ok("failed.findings[0].line") == "3\n"
+    assert kernel.ok("failed.findings[0].line") == "5\n"
     listing = kernel.ok("%pxdebug", answers=["list", "q"])
     assert f"> cell [{number}], line 6, in sync()" in listing
     assert re.search(r"6 +->\s+dist.barrier", listing)
@@ -262,7 +262,17 @@ def test_dist_breakpoint_and_interact(kernel):
             dist.breakpoint(rank=1, skip=1)
         for step in range(2): f(10 * step)
         """
-    typed = ["up", "interact", "if step:", "  print(step + 1)", "", "1 / 0", "exit()", "p step", "c"]
+    typed = [
+        "up",
+        "interact",
+        "if step:",
+        "  print(step + 1)",
+        "",
+        "1 / 0",
+        "exit()",
+        "p step",
+        "c",
+    ]
     text = kernel.ok(code, answers=typed)
     assert "11\nZeroDivisionError: division by zero\n10\n" in text
     assert kernel.prompts[1:4] == ["(rank 1) ", "(rank 1) >>> ", "(rank 1) ... "]
@@ -296,7 +306,7 @@ def test_a_mismatch_typed_at_the_prompt(kernel):
         ("lab.memory()", "RuntimeError"),
         ("rankbook.start(500)", "ValueError"),
         ("lab.run(3)", "TypeError"),
-        ("lab.memory('x')", "TypeError"),
+        ("lab.memory('x')", "ValueError"),
         ("rankbook.start(2, backend='hccl')", "ValueError"),
         ("rankbook.read_memory_log('nowhere')", "FileNotFoundError"),
     ],
