@@ -194,5 +194,5 @@ def test_32_ranks():
 def test_figures_say_that_the_watcher_is_off(labs):
     lab = labs(2, watch=False)
     lab.run("dist.all_reduce(torch.ones(2))", show=True)
-    for figure in (lab.show(), lab.steps(), lab.timeline()):
+    for figure in (lab.show(), lab.steps(), lab.timeline(), lab.traffic()):
         assert "The watcher is off" in figure.to_json()

@@ -41,7 +41,8 @@ def traffic_figure(
     if rows:
         drawn = _draw(title, rows, keys, result._file, matrix.busiest(everyone, rank))
     else:
-        drawn = captions.notice(title, ["The rank made no collective or point-to-point call."])
+        reason = ["The rank made no collective or point-to-point call."]
+        drawn = captions.notice(title, reason if result._watched else captions.UNWATCHED)
     made = TrafficFigure(drawn)
     made._rows = [row.as_dict(keys) for row in rows]
     return made
