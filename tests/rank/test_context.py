@@ -199,12 +199,39 @@ def test_compiled_code(lab, backend):
         model = torch.compile(net, backend={backend!r})
         """
     passes(lab, code)
-    assert places(passes(lab, STEP, timeout=600)) == [
-        ("all_reduce", "layers.0.down", "forward", "tp"),
-        ("all_reduce", "layers.1.down", "forward", "tp"),
-        ("all_reduce", "layers.1.up", "backward", "tp"),
-        ("all_reduce", "layers.0.up", "backward", "tp"),
-    ]
+    # inductor's backward graph does not say which forward nodes it is for.
+    backward = ["", ""] if backend == "inductor" else ["layers.1.up", "layers.0.up"]
+    for _ in range(2):
+        assert places(passes(lab, STEP, timeout=600)) == [
+            ("all_reduce", "layers.0.down", "forward", "tp"),
+            ("all_reduce", "layers.1.down", "forward", "tp"),
+            *(("all_reduce", module, "backward", "tp") for module in backward),
+        ]
+
+
+COMPILED = {
+    "each block": "for layer in model.layers: layer.compile(backend=backend)\nstep = model",
+    "a function": "step = torch.compile(lambda x: model(x), backend=backend)",
+    "a Sequential": """
+        model = nn.Sequential(OrderedDict(layers=nn.Sequential(*model.layers)))
+        step = torch.compile(model, backend=backend)""",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("part", COMPILED)
+def test_other_ways_to_compile(lab, part, backend):
+    code = f"""
+        from collections import OrderedDict
+        torch.compiler.reset()
+        mesh, model, backend = init_device_mesh("cpu", (2,)), Net(), {backend!r}
+        for layer in model.layers: parallelize_module(layer, mesh, PLAN)
+        """
+    passes(lab, code)
+    passes(lab, COMPILED[part])
+    result = passes(lab, "step(torch.ones(2, 8)).sum().item()", timeout=600)
+    assert [place[1] for place in places(result)] == ["layers.0.down", "layers.1.down"]
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,8 @@ def origin(frame: FrameType | None) -> Origin:
                 via = Via("DDP", _DDP_STAGES.get(code.co_name, ""))
         frame = frame.f_back
     if backward:
-        # Only DDP's reducer calls from C++ during backward.
-        via = (via if via or in_python else _DDP_GRADIENT)._replace(backward=True)
+        # Outside a compiled graph, only DDP's reducer calls from C++ during backward.
+        via = (via if via or in_python or graph else _DDP_GRADIENT)._replace(backward=True)
     if frame is None:
         return Origin("", 0, via, False, awaited, in_python)
     if graph and (traced := compiled.frames(frame, graph, graph.f_lineno)):

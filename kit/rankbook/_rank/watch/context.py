@@ -16,15 +16,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Unit
 from rankbook._rank import stacks
-from rankbook._rank.compat import autograd, meshes, tensors, units
+from rankbook._rank.compat import autograd, compiled, meshes, tensors, units
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch import modules
 from rankbook._rank.watch.modules import Name
 
 _OPTIMIZER = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
 _CLIPPING = ("clip_grad_norm_", "_get_total_norm")
-# Only frames of these names are looked at. torch's decorators call theirs "wrapper".
-_TELLING = {autograd.MODULE_CALL, autograd.BACKWARD, "forward", "wrapper", "<module>"}
+# Only frames of these names are looked at. torch's decorators call theirs "wrapper", and
+# inductor calls a graph "call".
+_TELLING = {autograd.MODULE_CALL, autograd.BACKWARD, "forward", "call", "wrapper", "<module>"}
 _TELLING |= {*_CLIPPING, *units.FSDP_METHODS}
 _STAGE_METHODS = {
     f"get_{short}_{op}_ops": (phase, f"{short}_chunk_id")
@@ -58,6 +59,7 @@ def install() -> None:
 
 def forget() -> None:
     modules.forget()
+    compiled.forget()
     _ages.clear()
     _owners.clear()
 
@@ -66,7 +68,7 @@ def place(
     call: Call, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
 ) -> None:
     """`frame` is any inside the call, and `tensor` its first."""
-    name, phase, unit = _on_stack(frame)
+    name, phase, unit, graph = _on_stack(frame)
     staged = _messages.pop(tensor, None) if call.op in ("send", "recv") else None
     if unit:
         name = _carry_unit(call, unit)
@@ -80,6 +82,8 @@ def place(
     elif unit and not phase:
         # A pipeline's schedule gathers and reduces between the passes.
         phase = "forward" if call.op == "all_gather" else "backward"
+    if graph and not unit and (route := compiled.route(graph)):
+        name = modules.traced(name, route)
     call.phase, call.mesh_dim = phase, meshes.made_for(group)
     if name:
         call.module, call._model = name
@@ -90,15 +94,20 @@ def place(
             call.mesh_dim = meshes.dimension(handle.group_name, known)
 
 
-def _on_stack(frame: FrameType | None) -> tuple[Name | None, str | None, units.Unit | None]:
-    phase = unit = None
+def _on_stack(
+    frame: FrameType | None,
+) -> tuple[Name | None, str | None, units.Unit | None, FrameType | None]:
+    """The module, phase and FSDP unit, and the frame of a graph that torch.compile made."""
+    phase = unit = graph = None
     while frame is not None:
         code = frame.f_code
         if (function := code.co_name) in _TELLING:
             if function in ("<module>", autograd.BACKWARD):
                 break
             if function == autograd.MODULE_CALL:
-                return modules.running(frame), phase or "forward", unit
+                return modules.running(frame), phase or "forward", unit, graph
+            if not graph and compiled.is_graph(code.co_filename):
+                graph = frame
             if function == "forward":
                 phase = phase or "forward"
             elif function in units.FSDP_METHODS:
@@ -106,7 +115,7 @@ def _on_stack(frame: FrameType | None) -> tuple[Name | None, str | None, units.U
             elif function in _CLIPPING or code.co_filename == _OPTIMIZER:
                 phase = phase or "optimizer"
         frame = frame.f_back
-    return None, phase, unit
+    return None, phase, unit, graph
 
 
 def _carry_unit(call: Call, unit: units.Unit) -> Name | None:

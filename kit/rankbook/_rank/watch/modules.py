@@ -4,6 +4,7 @@ Nothing hooks a module's call. A model is found on the stack, or among the user'
 name is first wanted.
 """
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ listeners: list[Callable[[Module], None]] = []
 def forget() -> None:
     """Between cells, a module may become part of another model."""
     _names.clear()
+    traced.cache_clear()
 
 
 def named(
@@ -70,6 +72,19 @@ def name_of(module: Module) -> Name | None:
 def running(frame: FrameType | None) -> Name | None:
     """The innermost module that is being called."""
     return next(filter(None, map(name_of, _running(frame))), None)
+
+
+@functools.cache
+def traced(compiled: Name | None, route: tuple[str, ...]) -> Name | None:
+    """The module at a route of dynamo's, in the code of the module `compiled` or of a function."""
+    root, *keys = route
+    if compiled and root in ("self", "fn"):  # One of torch's own modules is traced as `fn`.
+        start = compiled
+    else:
+        start = Name("", root)
+        _learn([*_variables()], apart=True)
+    path = ".".join(key for key in (start.module, *keys) if key and key not in _WRAPPED)
+    return name if (name := Name(path, start.model)) in _names.values() else compiled
 
 
 def owners(parameters: list[torch.Tensor]) -> list[tuple[Name, str] | None]:
