@@ -119,7 +119,7 @@ def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
 
 
 def _give_up(lab: Any, reason: str) -> NoReturn:
+    # Closing the socket then waits until the message is out.
+    lab.linger = 5000
     lab.send_json({"failed": reason}, zmq.NOBLOCK)
-    # The door drops the messages of a machine that has left before they were read.
-    time.sleep(1)
     raise SystemExit(f"The ranks could not start here.\n{reason}")

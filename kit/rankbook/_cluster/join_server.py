@@ -21,10 +21,13 @@ from zmq.utils import z85
 from rankbook._cluster import limits
 from rankbook._core.devices import Machine
 from rankbook._core.protocol import Settings
+from rankbook._core.text import plural
 
 KEY_VARIABLE = "RANKBOOK_KEY"
 # Seconds of silence after which the notebook gives up on a machine, and a machine on the notebook.
 VANISHED, GRACE = 5, 30
+# Seconds within which a launcher's machines must connect, and those of a job in a batch queue.
+LAUNCH_TIMEOUT, QUEUE_TIMEOUT = 120.0, 3600.0
 
 
 def about(interface: str) -> dict[str, Any]:
@@ -61,7 +64,7 @@ class JoinServer:
         # By machine number; the notebook's own is 0.
         self.guests: dict[int, Guest] = {}
         self.notes: list[str] = []
-        self._checked = 0.0
+        self._checked = self._launched = 0.0
 
     @property
     def command(self) -> str:
@@ -85,22 +88,26 @@ class JoinServer:
     def events(self) -> list[dict[str, Any]]:
         """Those of the guests' helpers, and {'vanished': number, 'name': ...} for a lost guest."""
         events: list[dict[str, Any]] = []
+        lost, newcomers = [], []
         if time.monotonic() > self._checked + 0.25:
             self._checked = time.monotonic()
             lost = [number for number in self.guests if not self.send(number, {})]
-            events += [{"vanished": n, "name": self.guests.pop(n).about["name"]} for n in lost]
+        # What a guest said before it left may be the reason why.
         while self.socket.poll(0):
             identity, data = self.socket.recv_multipart()
             message = json.loads(data)
             guest = next((g for g in self.guests.values() if g.identity == identity), None)
             if "hello" in message:
-                self._admit(Guest(identity, message["hello"]))
+                newcomers.append(Guest(identity, message["hello"]))
             elif guest and "probe" in message:
                 guest.machine = Machine(*message["probe"])
             elif guest and "failed" in message:
                 self.notes.append(f"{guest.about['name']} could not start: {message['failed']}")
             elif guest:
                 events.append(message)
+        events += [{"vanished": n, "name": self.guests.pop(n).about["name"]} for n in lost]
+        for newcomer in newcomers:
+            self._admit(newcomer)
         return events
 
     def _admit(self, guest: Guest) -> None:
@@ -135,6 +142,20 @@ class JoinServer:
         launcher.engine_cmd = [*shlex.split(python), "-m", "rankbook", "join", self.address]
         launcher.environment = launcher.environment | {KEY_VARIABLE: self.key}
         launcher.start(self.settings.machines - 1)
+        self._launched = time.monotonic()
+
+    def overdue(self) -> str:
+        """What to say once the launcher has had its time, and some machine has not connected."""
+        patience = QUEUE_TIMEOUT if hasattr(self.settings.launcher, "job_id") else LAUNCH_TIMEOUT
+        missing = self.settings.machines - 1 - len(self.guests)
+        if not (self._launched and missing) or time.monotonic() < self._launched + patience:
+            return ""
+        headline = (
+            f"{plural(missing, 'machine')} did not connect to {self.address} within "
+            f"{patience:.0f} s. The launcher's log may say why. To wait for longer, leave out "
+            "launcher= and run `rankbook join` yourself."
+        )
+        return "\n".join([headline, *self.notes])
 
     def close(self) -> None:
         """The guests exit when the connection ends. A batch job may still be in its queue."""
