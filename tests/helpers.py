@@ -1,9 +1,11 @@
 """What several test modules share."""
 
 import contextlib
+import itertools
 import sys
 import textwrap
 import time
+from unittest import mock
 
 import psutil
 from jupyter_client.manager import KernelManager
@@ -124,3 +126,21 @@ def _text(output):
         return "\n".join(output["traceback"]) + "\n"
     plain = output.get("data", {}).get("text/plain")
     return output.get("text") or (f"{plain}\n" if plain else "")
+
+
+@contextlib.contextmanager
+def after_sending(lab, name, act, nth=1):
+    """Call `act` once the notebook has sent the ranks its nth request of this name.
+
+    A recovery sends brace, stop, poll to any new rank, resume, and then submit for the rebuild.
+    """
+    cluster, count = lab._session.cluster, itertools.count(1)
+    send = cluster.send
+
+    def sending(ranks, sent, *args, **options):
+        send(ranks, sent, *args, **options)
+        if sent == name and next(count) == nth:
+            act()
+
+    with mock.patch.object(cluster, "send", sending):
+        yield

@@ -151,19 +151,21 @@ def test_importing_is_light():
     subprocess.run([sys.executable, "-c", f"import sys, rankbook; assert not {heavy}"], check=True)
 
 
-@pytest.mark.parametrize("ending", ["kill", "restart"])
+@pytest.mark.parametrize("ending", ["kill", "kill with the fork server", "restart"])
 def test_nothing_outlives_the_kernel(ending, tmp_path):
     kernel = Kernel(tmp_path)
     try:
         kernel.ok("import rankbook; lab = rankbook.start(2)")
-        folder = Path(kernel.ok("print(lab._session.cluster.helper.folder)").strip())
+        folder = Path(kernel.ok("print(lab._session.cluster.forkserver.folder)").strip())
         kernel.ok("%px --noblock dist.recv(torch.ones(1))")
         ours = kernel.process.children(recursive=True)
         assert len(ours) >= 5
-        if ending == "kill":
-            kernel.process.kill()
-        else:
+        if ending == "restart":
             kernel.manager.restart_kernel()
+        else:
+            for process in kernel.process.children() if "fork server" in ending else ():
+                process.kill()
+            kernel.process.kill()
         eventually(lambda: not alive(ours) and not folder.exists(), 20)
     finally:
         kernel.close()

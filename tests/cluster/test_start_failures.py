@@ -234,13 +234,15 @@ def test_a_replacement_that_fails(site):
         torch.manual_seed = seed
     """
     with rankbook.Lab(2, device="cpu", preload=write(site, "fault", fault)) as lab:
+        run(lab, "kept = 1")
         (site / "broken").touch()
-        with pytest.raises(ClusterError, match=r"(?s)Rank \d could not start.*the cause"):
-            run(lab, "import os; rank and os.abort()")
-        with pytest.raises(ClusterError, match=r"Call lab\.restart\(\)"):
+        (finding,) = run(lab, "import os; rank and os.abort()").findings
+        assert re.search(r"(?s)Crash of rank 1.*Rank 1 could not start.*the cause", finding.message)
+        assert run(lab, "print(kept)", on=0).stdout == {0: "1\n"}
+        with pytest.raises(ClusterError, match=r"(?s)Rank 1 could not start.*the cause"):
             run(lab, "1")
         (site / "broken").unlink()
-        lab.restart()
+        assert lab["globals().get('kept')"] == [1, None]
         assert_healthy(lab)
 
 
@@ -285,3 +287,11 @@ def test_a_rank_that_fails_on_another_machine(tmp_path):
     text, _ = launcher.refusals()
     assert re.match(r"Rank 1 on \S+ could not start", text)
     assert text.endswith("OSError: the cause")
+
+
+def test_a_launcher_whose_machine_never_connects(tmp_path, monkeypatch):
+    monkeypatch.setattr(join_server, "LAUNCH_TIMEOUT", 1)
+    launcher = Launcher(tmp_path / "theirs")
+    write(launcher.folder, "sitecustomize", "import os; os._exit(1)")
+    text, _ = launcher.refusals()
+    assert text.startswith("1 machine did not connect to 127.0.0.1:")

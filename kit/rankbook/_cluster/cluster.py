@@ -11,10 +11,20 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster import limits, requirements
-from rankbook._cluster.forkserver import ForkServer, place
+from rankbook._cluster.forkserver import ForkServer, forks, place
 from rankbook._cluster.placement import Placement
 from rankbook._core import devices, network
-from rankbook._core.protocol import Connected, Death, Frame, Group, Job, Outcome, Settings, is_users
+from rankbook._core.protocol import (
+    Connected,
+    Death,
+    DeviceStuckError,
+    Frame,
+    Group,
+    Job,
+    Outcome,
+    Settings,
+    is_users,
+)
 from rankbook._core.records import wrapped
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural
@@ -28,6 +38,8 @@ else:
 
 # A cold start from a network file system can take minutes.
 START_TIMEOUT = 600.0
+# A rank may spend a minute on aborting its old groups, during which it cannot stop.
+BUILD_TIMEOUT, CALL_OFF_TIMEOUT = 600.0, 70.0
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
@@ -47,6 +59,10 @@ class ClusterError(RuntimeError):
         return wrapped(str(self)).splitlines()
 
 
+class StuckError(ClusterError):
+    """Only a restart can give the ranks a group again."""
+
+
 class Cluster:
     def __init__(self, settings: Settings, progress: Callable[[str], None]) -> None:
         self.settings = settings
@@ -63,7 +79,9 @@ class Cluster:
         self._link: Link | None = None
         self._clocks_set = 0.0
         self._started = False
-        self._launching: Collection[int] = ()
+        # The ranks that have yet to answer for the first time.
+        self._launching: set[int] = set()
+        self._free = limits.free_memory()
         shared = settings.machines > 1
         packages = (sys.modules[type(feature).__module__] for feature in settings.features)
         modules = [f"{p.__name__}.on_rank" for p in packages if hasattr(p, "__path__")]
@@ -95,6 +113,8 @@ class Cluster:
         self.placement = Placement(settings, self.machine)
         self.plan = self.placement.plan
         self.ranks = tuple(range(len(self.plan.devices)))
+        if settings.ranks is None:
+            limits.check_ranks(len(self.ranks), forks(), settings.machines, self._free)
         self._store = settings.address, self._await_service("store")
         self.await_machines(progress)
         progress(f"starting {len(self.ranks)} engines")
@@ -109,10 +129,12 @@ class Cluster:
         return [rank for number in numbers for rank in self.placement.ranks_on(number)]
 
     def await_machines(self, progress: Callable[[str], None]) -> None:
-        """For as long as it takes: a person or a batch queue is involved."""
+        """For as long as it takes, where a person is to run the command."""
         if self.join_server is None:
             return
         while missing := len(self.join_server.vacant()):
+            if not self._started and (problem := self.join_server.overdue()):
+                raise ClusterError(problem)
             lines = [f"waiting for {plural(missing, 'more machine')}. Run this on each:"]
             progress("\n".join([*lines, f"  {self.join_server.command}", *self.join_server.notes]))
             self._pump(0.1)
@@ -150,11 +172,25 @@ class Cluster:
                 self._bury(dead, Death(event["code"], _frames(event["stack"])), written)
             elif name == "probe" and not event["code"]:
                 self.pids.pop(name)
+            elif self._started:
+                self.lost = f"The lab's {name} process {_ended(event['code'])}, which ends the lab."
+                self.stop()
+                self.check_alive()
             else:
-                what = "has ended" if self._started else "could not start"
-                headline = f"The lab's {name} process {what}{_signalled(event['code'])}."
+                headline = f"The lab's {name} process could not start{_signalled(event['code'])}."
                 self.lost = f"{headline}\n{self.forkserver.log()}".strip()
                 raise ClusterError(self.lost)
+
+    def check_alive(self) -> None:
+        if self.lost:
+            raise ClusterError(f"{self.lost} Call lab.restart() for fresh ranks.")
+
+    def take_deaths(self) -> dict[int, Death]:
+        """Those that `receive` has not handed out."""
+        self._pump(0)
+        deaths = {reply.rank: reply.value[0] for reply in self._inbox if reply.name == "died"}
+        self._inbox = [reply for reply in self._inbox if reply.name != "died"]
+        return deaths
 
     def _bury(self, rank: int, death: Death, written: dict[str, str]) -> None:
         self.pids.pop(self.engines.pop(rank), None)
@@ -184,16 +220,10 @@ class Cluster:
             name = self.engines[rank] = f"rank{rank}-{next(self.tokens)}"
             spec = self.placement.spec(rank, host, self._store)
             self._command(rank, {**spec, "name": name, "connection": self._engine_connection})
-        self._launching = ranks
-        try:
-            # The controller drops what is sent to an engine that has not connected yet.
-            self.ask(ranks, "poll", set(), set(), timeout=START_TIMEOUT, repeat=0.02)
-        except ClusterError:
-            if len(ranks) == len(self.ranks):  # No recovery goes further than that.
-                self.lost = self.lost or "The ranks could not start."
-            raise
-        finally:
-            self._launching = ()
+        self._launching = {*ranks, *(self._launching & {*self.engines})}
+        # The controller drops what is sent to an engine that has not connected yet.
+        self.ask(sorted(self._launching), "poll", set(), set(), timeout=START_TIMEOUT, repeat=0.02)
+        self._launching = set()
         self._clocks_set = 0.0
 
     def connect(self, subgroups: list[Group], count: int) -> list[str]:
@@ -202,11 +232,26 @@ class Cluster:
         subgroups = local + [g for g in subgroups if g.name not in {own.name for own in local}]
         args = next(self._epochs), subgroups, count, self.settings.features
         job = Job(next(self.tokens), jobs.connect, args, place())
-        outcomes: dict[int, Outcome] = self.ask(self.ranks, "submit", job, timeout=120)
+        outcomes: dict[int, Outcome] = {}
+        self.send(self.ranks, "submit", job, token=job.id)
+        try:
+            self._await(self.ranks, job.id, outcomes, BUILD_TIMEOUT, strict=True)
+        except StuckError:
+            raise
+        except ClusterError:
+            if self._started and self.watching and not self.lost:
+                self._call_off(job, outcomes)
+            raise
         replies: list[Connected] = [outcome.value for outcome in outcomes.values()]
         self.watching = all(reply.watching for reply in replies)
         self.notes = list(dict.fromkeys(note for reply in replies for note in reply.lacking))
         return sorted({remark for reply in replies for remark in reply.remarks})
+
+    def _call_off(self, job: Job, outcomes: dict[int, Outcome]) -> None:
+        """Bring back the ranks that are waiting for one that has died or failed."""
+        self.ask(self.ranks, "brace", timeout=CALL_OFF_TIMEOUT, strict=False)
+        self._await(self.ranks, job.id, outcomes, CALL_OFF_TIMEOUT, strict=False)
+        self.kill({*self.engines} - {*outcomes})
 
     def set_clocks(self) -> None:
         """Put the other machines' ranks on the notebook's clock, at most once a minute."""
@@ -233,9 +278,11 @@ class Cluster:
         self._inbox = [reply for reply in self._inbox if reply.rank not in ranks]
 
     def send(self, ranks: Collection[int], name: str, *args: Any, token: int = 0) -> None:
+        self.check_alive()
         self.link.send([self.engines[r] for r in ranks if r in self.engines], name, args, token)
 
     def _pump(self, timeout: float) -> None:
+        self.check_alive()
         for content, value in self.link.receive(timeout):
             if (rank := self._rank_of(content["engine"])) is not None:
                 self._inbox.append(Reply(rank, content["name"], content["token"], value))
@@ -256,26 +303,54 @@ class Cluster:
         strict: bool = True,
     ) -> dict[int, Any]:
         """Send a request and await every answer. If `strict`, any failure is a ClusterError."""
-        token, answers = -next(self.tokens), {}
-        deadline, again = time.monotonic() + timeout, 0.0
-        while missing := [rank for rank in ranks if rank not in answers]:
+        token, answers = -next(self.tokens), dict[int, Any]()
+
+        def send(missing: Collection[int]) -> None:
+            self.send(missing, name, *args, token=token)
+
+        send(ranks)
+        self._await(ranks, token, answers, timeout, strict, send if repeat else None, repeat or 0.1)
+        return answers
+
+    def _await(
+        self,
+        ranks: Collection[int],
+        token: int,
+        answers: dict[int, Any],
+        timeout: float,
+        strict: bool,
+        remind: Callable[[Collection[int]], None] | None = None,
+        period: float = 0.1,
+    ) -> None:
+        """Add to `answers` until each of the ranks has answered, or has died."""
+        deadline, again = time.monotonic() + timeout, time.monotonic() + period
+        while True:
+            answers |= {reply.rank: reply.value for reply in self._inbox if reply.token == token}
+            self._inbox = [reply for reply in self._inbox if reply.token != token]
+            if strict:
+                self._check_answers(ranks, answers)
+            if not (missing := [r for r in ranks if r not in answers and r in self.engines]):
+                return
             if time.monotonic() > deadline:
                 if not strict:
-                    break
+                    return
                 raise ClusterError(f"Rank {missing[0]} did not answer within {timeout:.0f} s.")
-            if time.monotonic() >= again:
-                self.send(missing, name, *args, token=token)
-                again = time.monotonic() + (repeat or timeout)
-            self._pump(repeat or 0.1)
-            for reply in self._inbox:
-                if strict and reply.name == "died" and reply.rank in ranks:
-                    raise ClusterError(self._last_words(reply.rank, *reply.value))
-                if reply.token == token:
-                    answers[reply.rank] = reply.value
-                    if raised := getattr(reply.value, "raised", None):
-                        raise ClusterError(f"Rank {reply.rank} could not join: {raised.text}")
-            self._inbox = [reply for reply in self._inbox if reply.token != token]
-        return answers
+            if remind and time.monotonic() >= again:
+                remind(missing)
+                again = time.monotonic() + period
+            self._pump(period)
+
+    def _check_answers(self, ranks: Collection[int], answers: dict[int, Any]) -> None:
+        for reply in self._inbox:
+            if reply.name == "died" and reply.rank in ranks:
+                raise ClusterError(self._last_words(reply.rank, *reply.value))
+        for rank in ranks:
+            if rank not in self.engines:
+                raise ClusterError(f"Rank {rank} is gone.")
+            if raised := getattr(answers.get(rank), "raised", None):
+                kind = StuckError if raised.kind == DeviceStuckError.__name__ else ClusterError
+                text = raised.text.removeprefix(f"{DeviceStuckError.__module__}.{raised.kind}: ")
+                raise kind(f"Rank {rank} could not join: {text}")
 
     def _last_words(self, rank: int, death: Death, written: dict[str, str]) -> str:
         guest = self.join_server and self.join_server.guests.get(self.placement.machine_of(rank))
@@ -295,6 +370,10 @@ class Cluster:
 
 def _signalled(code: int) -> str:
     return f": it got signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
+
+
+def _ended(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else "has ended"
 
 
 def _frames(dump: str) -> list[Frame]:

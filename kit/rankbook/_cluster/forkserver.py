@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.requirements import pip
-from rankbook._core.protocol import ServerSpec
+from rankbook._core.protocol import ServerSpec, working_directory
 from rankbook._core.wire import JsonLines
 
 # -P keeps a file such as the user's own random.py from shadowing what the helper imports.
@@ -38,7 +38,7 @@ def forks(env: Mapping[str, object] | None = None) -> bool:
 
 
 def place() -> tuple[str, list[str]]:
-    return os.getcwd(), [str(entry) for entry in sys.path]  # noqa: PTH109
+    return working_directory(), [str(entry) for entry in sys.path]
 
 
 class ForkServer:
@@ -99,32 +99,12 @@ class ForkServer:
             return []
         if not data:
             return [{"name": "helper", "code": 1}]
-        return [self._with_last_words(event) for event in self._lines.feed(data)]
-
-    def _with_last_words(self, event: dict[str, Any]) -> dict[str, Any]:
-        if "code" in event and event["name"].startswith("rank"):
-            for part in ("stack", "stdout", "stderr"):
-                event[part] = self._read(f"{event['name']}.{part}")
-            files = list(self.folder.glob(f"{event['name']}.*"))
-            if not files:  # It ended before it had any of its own.
-                event["stderr"] = self.log()
-            for path in files:
-                path.unlink()
-        return event
+        return self._lines.feed(data)
 
     def published(self, name: str) -> Any:
         """What one of the services beside the ranks has said of itself, or None."""
         path = self.folder / f"{name}.json"
         return json.loads(path.read_text()) if path.exists() else None
-
-    def _read(self, name: str) -> str:
-        """The end of a file that a rank wrote, less what the rank has marked as read."""
-        bookmark = self.folder / f"{name}-read"
-        start = int(bookmark.read_text() or 0) if bookmark.exists() else 0
-        with contextlib.suppress(OSError), (self.folder / name).open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - 50_000, start))
-            return file.read().decode(errors="replace")
-        return ""
 
     def log(self) -> str:
         self._log.seek(0)

@@ -37,12 +37,13 @@ def free_memory() -> int:
     return int(min(psutil.virtual_memory().available, *(limit - own for limit in limits), 2**62))
 
 
-def check_ranks(ranks: Any, fork: bool, machines: int = 1) -> int:
+def check_ranks(ranks: Any, fork: bool, machines: int = 1, free: int | None = None) -> int:
+    """`free` is the memory that there was before the lab began to take its share."""
     try:
         count = int(ranks) if isinstance(ranks, str) else operator.index(ranks)
     except (TypeError, ValueError):
         count = 0
-    free = free_memory()
+    free = free_memory() if free is None else free
     most = min(max((free - _SHARED) // (_FORKED if fork else _SPAWNED), 0), MAX_RANKS)
     if count < 1 or isinstance(ranks, bool):
         raise ValueError(f"ranks must be a whole number from 1 to {most} here, not {ranks!r}.")

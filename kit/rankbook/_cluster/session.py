@@ -139,29 +139,40 @@ class Session:
     def _submit(
         self, function: Callable[..., Any], args: tuple[Any, ...], on: Ranks, block: bool = True
     ) -> Task:
-        with self.supervisor.lock:
-            self._postpone_idle_stop()
-            self.check_alive()
         ranks = arguments.targets(on, self.world_size)
-        if {*ranks} - {*self.cluster.engines, *self.supervisor.ledger.deaths}:
-            self._refill()
-        # A rank that skipped a call in a --noblock cell must not answer it from this one.
-        for earlier in list(self.supervisor.ledger.tasks) if block else ():
-            if earlier.ranks == ranks and not earlier.done:
-                self._quietly(earlier)
-                if not earlier.result.ok:
-                    print(
-                        f"An earlier --noblock cell failed.\n{CellError(earlier.result)}",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-        return self.supervisor.submit(function, args, ranks)
+        while True:
+            with self.supervisor.lock:
+                self._postpone_idle_stop()
+                self.check_alive()
+                if not (earlier := self._in_the_way(ranks, block)):
+                    if {*ranks} - {*self.cluster.engines, *self.supervisor.ledger.deaths}:
+                        self._refill(ranks)
+                    task = self.supervisor.submit(function, args, ranks)
+                    task.blocking = block
+                    return task
+            self._quietly(earlier)
+            if not (earlier.result.ok or earlier.blocking):
+                text = f"An earlier --noblock cell failed.\n{CellError(earlier.result)}"
+                print(text, file=sys.stderr, flush=True)
 
-    def _refill(self) -> None:
-        """Wait for a machine to take the place of one that vanished."""
+    def _in_the_way(self, ranks: tuple[int, ...], block: bool) -> Task | None:
+        """A rank that skips a call in one cell must not answer it from the next.
+
+        That goes for another thread's cell, and for a --noblock cell on the very same ranks.
+        """
+        for task in self.supervisor.ledger.tasks:
+            if {*task.ranks} & {*ranks} if task.blocking else block and task.ranks == ranks:
+                return task
+        return None
+
+    def _refill(self, ranks: tuple[int, ...]) -> None:
+        """Try again for the ranks that a recovery had to leave out."""
         with Progress() as progress:
             self.cluster.await_machines(progress)
-        print(recovery.recover(self.cluster, [], {}, {}), flush=True)
+        account, _ = recovery.recover(self.cluster, [], {}, {})
+        if {*ranks} - {*self.cluster.engines}:
+            raise ClusterError(account)
+        print(account, flush=True)
 
     def collect(
         self,
@@ -266,5 +277,4 @@ class Session:
             self._client = None
 
     def check_alive(self) -> None:
-        if self.cluster.lost:
-            raise ClusterError(f"{self.cluster.lost} Call lab.restart() for fresh ranks.")
+        self.cluster.check_alive()

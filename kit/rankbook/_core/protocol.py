@@ -1,5 +1,6 @@
 """What the notebook and the ranks say to each other."""
 
+import os
 import re
 import shlex
 import sysconfig
@@ -20,6 +21,7 @@ REPLY = "rankbook_reply"
 CELL_PREFIX = "<px cell"
 MAX_CHARACTERS = 1_000_000
 MAX_DISPLAYS = 100
+BOARD_BYTES = 8 << 20
 
 KIT = f"{Path(__file__).parents[1]}/"
 _STDLIB = sysconfig.get_path("stdlib") + "/"
@@ -95,6 +97,9 @@ class RankSpec(ServerSpec, Seat):
     name: str
     # ipyparallel's connection file for engines.
     connection: dict[str, Any]
+    # Descriptors from the fork server: the rank's own files, and the one that all ranks share.
+    files: Sequence[int]
+    board: int
 
 
 class Frame(NamedTuple):
@@ -110,6 +115,14 @@ def is_users(file: str) -> bool:
         return file.startswith((CELL_PREFIX, "<ipython-input", "<stdin"))
     installed = file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED)
     return not (installed or GENERATED.search(file))
+
+
+def working_directory() -> str:
+    """'' if it has been deleted."""
+    try:
+        return os.getcwd()  # noqa: PTH109
+    except OSError:
+        return ""
 
 
 class Job(NamedTuple):
@@ -154,6 +167,17 @@ class Group(NamedTuple):
     backend: str
     timeout: float | None
     description: str
+
+
+class Registry(NamedTuple):
+    """The groups that a rank has, and how many were ever made."""
+
+    groups: list[Group]
+    made: int
+
+
+class DeviceStuckError(RuntimeError):
+    """A call is on the device for good, so no variable there can be read again."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The wording that messages and figures share."""
 
+import contextlib
 import linecache
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
@@ -160,7 +161,9 @@ def file_label(file: str) -> str:
         return f"cell [{SCREENS[file].number}]"
     if "ipykernel_" in file or file.startswith("<ipython-input"):
         return "a notebook cell"
-    return file.strip("<>").removeprefix(f"{Path.cwd()}/")
+    with contextlib.suppress(OSError):  # The working directory may have been deleted.
+        file = file.removeprefix(f"{Path.cwd()}/")
+    return file.strip("<>")
 
 
 def line_label(file: str, line: int, cell: str = "") -> str:

@@ -14,7 +14,6 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -24,7 +23,17 @@ from tornado.ioloop import IOLoop
 
 from rankbook._core.devices import BACKENDS
 from rankbook._core.feature import Feature, Observer
-from rankbook._core.protocol import Cell, Group, Job, Outcome, Raised, RankSpec, State, Vitals
+from rankbook._core.protocol import (
+    Cell,
+    Job,
+    Outcome,
+    Raised,
+    RankSpec,
+    Registry,
+    State,
+    Vitals,
+    working_directory,
+)
 from rankbook._core.records import Channel, Slot
 from rankbook._core.text import SCREENS, file_label, screen_line
 from rankbook._rank import clock, errors, stacks
@@ -35,6 +44,7 @@ from rankbook._rank.debug.frames import Frames
 from rankbook._rank.debug.reloading import LocalModules
 from rankbook._rank.debug.reruns import Reruns
 from rankbook._rank.output import Capture
+from rankbook._rank.recovery.descriptors import Reserve
 from rankbook._rank.recovery.groups import Groups
 from rankbook._rank.recovery.models import Models
 from rankbook._rank.recovery.stopping import Stopper
@@ -66,6 +76,8 @@ class Agent:
         # After a failure no queued job starts, or its calls could pair with abandoned ones.
         self.paused = False
 
+        # Enough for a default group, and for the files that the kit opens as it recovers.
+        self.reserve = Reserve(spec["world_size"] + 16)
         self.groups = Groups(spec)
         watcher = self.watcher = Watcher(spec["rank"], self.groups)
         self.watching = spec["watch"] and supports("watch")
@@ -126,7 +138,7 @@ class Agent:
         thread_state.look_up(state, self.watcher, behind, channels, slots)
         state.prompt = self.console.prompt
         state.active = state.active or state.prompt is not None
-        if job and job.args and isinstance(job.args[0], Cell):
+        if job and _is_cell(job):
             state.outputs = self.capture.take()
         state.records = {name: observer.progress() for name, observer in self.observers.items()}
         return state
@@ -143,7 +155,8 @@ class Agent:
             memory = psutil.Process().memory_full_info().uss
         else:
             memory = torch.get_device_module(self.device.type).memory_allocated(self.device)
-        groups = self.groups.describe()[0] if self.watching else []
+        registry = self.groups.describe()
+        groups = registry.groups if registry else []
         return Vitals(socket.gethostname(), os.getpid(), self.job is not None, memory, groups)
 
     def brace(self) -> list[str]:
@@ -152,14 +165,18 @@ class Agent:
         Every rank is braced before any is stopped, because one rank's cut reaches its peers.
         """
         self.paused = True
+        self.reserve.release()
         while self.queue:
             job, reply = self.queue.popleft()
             reply(Outcome(job.id, stopped=True))
-        self.stopper.note_losses()
-        lost = list(self.streams.lost.values()) if self.streams else []
-        names = thread_state.partial_names(self.watcher, lost, self.namespace)
-        self.stopper.brace()
-        return names
+        try:
+            self.stopper.note_losses()
+            lost = list(self.streams.lost.values()) if self.streams else []
+            return thread_state.partial_names(self.watcher, lost, self.namespace)
+        except Exception:  # Looking at the user's objects may run the user's code.
+            return []
+        finally:
+            self.stopper.brace()
 
     def stop(self, cut: bool) -> bool:
         """Stop the running job. Sent again and again until it has ended on every rank.
@@ -170,12 +187,12 @@ class Agent:
         self.stopper.stop(self.job is not None, cut)
         return self.watcher.broken
 
-    def resume(self) -> tuple[list[Group], int]:
-        """Take jobs again. Returns the groups that are registered, and how many were ever made."""
+    def resume(self) -> Registry | None:
+        """Take jobs again."""
         self.paused = False
         self.stopper.resume()
         self.loop.add_callback(self._work)
-        return self.groups.describe() if self.watching else ([], 0)
+        return self.groups.describe()
 
     def _work(self) -> None:
         while self.queue and not self.paused:
@@ -192,17 +209,24 @@ class Agent:
 
     def _run(self, job: Job) -> Outcome:
         watcher, outcome = self.watcher, Outcome(job.id)
-        watcher.start_job()
-        self.models.steps.clear()
         loop = asyncio.get_running_loop()
         # As under torchrun, the user's code may start an event loop of its own.
         asyncio._set_running_loop(None)
         try:
+            watcher.start_job()
+            self.models.steps.clear()
             self.frames.settle()
             self._follow(job.place)
+            if _is_cell(job):
+                self.reserve.fill()
             outcome.value = job.function(self, outcome, *job.args)
         except BaseException as error:
-            outcome.raised = self.explain(error)
+            outcome.raised = outcome.raised or self.explain(error)
+            if _is_cell(job):
+                # It came from the bookkeeping, which may not have seen a call that is still open.
+                outcome.unfinished = True
+                with contextlib.suppress(Exception):
+                    outcome.outputs = self.capture.take()
         finally:
             asyncio._set_running_loop(loop)
         if watcher.stopping.is_set() and outcome.raised:
@@ -213,11 +237,12 @@ class Agent:
     def _follow(self, place: tuple[str, list[str]]) -> None:
         """Follow the notebook's directory and path when they change, not when the rank's do."""
         directory, path = place
-        # Another machine has a Python of its own, and may not have the directory.
-        remote = self.groups.spec["remote"]
-        if directory != self.place[0] and (not remote or Path(directory).is_dir()):
-            os.chdir(directory)
-        if path != self.place[1] and not remote:
+        if directory and (directory != self.place[0] or not working_directory()):
+            # It may have just been deleted, or be on another machine.
+            with contextlib.suppress(OSError):
+                os.chdir(directory)
+        # Another machine has a Python of its own.
+        if path != self.place[1] and not self.groups.spec["remote"]:
             sys.path[:] = path
         self.place = place
 
@@ -233,10 +258,15 @@ class Agent:
 
     def explain(self, error: BaseException) -> Raised:
         self.stopper.armed = False
+        self.reserve.release()
         raised = errors.explain(error)
         # What follows a failure that its caller did not hear of comes from that failure.
         transport = raised.transport or bool(self.watcher.failure)
         return dataclasses.replace(raised, step=self.watcher.step, transport=transport)
+
+
+def _is_cell(job: Job) -> bool:
+    return bool(job.args) and isinstance(job.args[0], Cell)
 
 
 def _format_warning(

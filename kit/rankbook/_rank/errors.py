@@ -1,5 +1,6 @@
 """Turns an exception into a record that the notebook can show without torch."""
 
+import contextlib
 import traceback
 
 import torch
@@ -12,15 +13,28 @@ MAX_TEXT = 4000
 
 
 def is_transport_error(error: BaseException) -> bool:
-    network = (dist.DistNetworkError, dist.DistBackendError)
-    return isinstance(error, network) or "gloo/transport" in str(error)
+    if isinstance(error, dist.DistNetworkError | dist.DistBackendError):
+        return True
+    with contextlib.suppress(Exception):  # Its `__str__` may be the user's.
+        return "gloo/transport" in str(error)
+    return False
 
 
 def explain(error: BaseException, depth: int = 3) -> Raised:
+    """It never raises, whatever the exception's own methods and attributes do."""
+    try:
+        return _explain(error, depth)
+    except BaseException:
+        kind = type(error).__name__
+        frames = [frame for frame in stacks.describe(error.__traceback__) if frame.user]
+        return Raised(kind, f"{kind}: <it cannot be printed>", frames[-30:], clock.now())
+
+
+def _explain(error: BaseException, depth: int) -> Raised:
     frames = [frame for frame in stacks.describe(error.__traceback__) if frame.user]
     text = "".join(traceback.format_exception_only(error)).rstrip()
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        frames.append(Frame(error.filename, error.lineno, "<module>", True))
+        frames.append(Frame(str(error.filename), int(error.lineno), "<module>", True))
         text = f"{type(error).__name__}: {error.msg}"
     if len(text) > MAX_TEXT:
         text = f"{text[: MAX_TEXT // 2]} […] {text[-MAX_TEXT // 2 :]}"
@@ -31,7 +45,7 @@ def explain(error: BaseException, depth: int = 3) -> Raised:
         text,
         frames if len(frames) <= 30 else frames[:10] + frames[-20:],
         clock.now(),
-        name=error.name if type(error) is NameError else None,
+        name=str(error.name) if type(error) is NameError and error.name else None,
         transport=is_transport_error(error) or bool(explained and explained.transport),
         out_of_memory=isinstance(error, torch.OutOfMemoryError | MemoryError)
         or "DefaultCPUAllocator" in text,

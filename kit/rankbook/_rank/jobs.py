@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rankbook._core.feature import Feature
-from rankbook._core.protocol import Connected, Group, Outcome
+from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import probes, tensors
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
@@ -23,6 +23,7 @@ def connect(
     features: Sequence[Feature],
 ) -> Connected:
     """Build the groups, anew if need be."""
+    agent.reserve.release()
     if not agent.features:
         agent.install(features)
     lacking = probes.remarks(skip="" if agent.groups.spec["watch"] else "watch")
@@ -34,7 +35,7 @@ def connect(
     if agent.streams:
         agent.groups.cut()
         if not agent.streams.settles(ABORT_TIMEOUT if agent.stopper.aborting else 2):
-            raise RuntimeError("a call that cannot be aborted is still on the device")
+            raise DeviceStuckError("a call that cannot be aborted is still on the device")
         agent.streams.forget()
     agent.watcher.reset(epoch)
     agent.groups.rebuild(epoch, subgroups, count)

@@ -7,19 +7,22 @@ GIL.
 
 import codecs
 import ctypes
+import fcntl
 import io
+import json
 import os
 import re
 import sys
 import threading
 import types
-from pathlib import Path
 from typing import Any
 
 import tqdm
+from jupyter_client.jsonutil import json_default
 
 from rankbook._core.protocol import MAX_CHARACTERS, Output, Transcript
 from rankbook._rank.compat import kernel as compat
+from rankbook._rank.launch.last_words import Files
 
 _libc = ctypes.CDLL(None)
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -28,13 +31,11 @@ _GLOO_BANNER = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. 
 
 
 class _File:
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self.file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(self.file, descriptor)
+    def __init__(self, file: int, descriptor: int) -> None:
+        self.file = file
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        os.dup2(file, descriptor)
         self.offset = 0
-        # Tells the notebook, after a crash, how much of the file it has already been sent.
-        self.bookmark = os.open(f"{path}-read", os.O_WRONLY | os.O_CREAT, 0o600)
-        self.marked = 0
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         raw = io.FileIO(descriptor, "w", closefd=False)
         self.stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
@@ -51,18 +52,11 @@ class _File:
             self.offset = 0
         return skipped, self.decoder.decode(_GLOO_BANNER.sub(b"", data))
 
-    def mark(self) -> None:
-        if self.marked != self.offset:
-            self.marked = self.offset
-            os.pwrite(self.bookmark, b"%20d" % self.offset, 0)
-
 
 class Capture:
-    def __init__(self, files: Path) -> None:
-        self.files = {
-            "stdout": _File(files.with_suffix(".stdout"), 1),
-            "stderr": _File(files.with_suffix(".stderr"), 2),
-        }
+    def __init__(self, files: Files) -> None:
+        self.files = {"stdout": _File(files.stdout, 1), "stderr": _File(files.stderr, 2)}
+        self.mark = files.mark
         self.transcript = Transcript()
         self.lock = threading.Lock()
         self.ours = True
@@ -85,7 +79,8 @@ class Capture:
         if not self.ours:
             return message
         kind = {"display_data": "display", "update_display_data": "update"}
-        content = message["content"]
+        # As in a notebook, what is no JSON is converted, or else refused at the user's line.
+        content = json.loads(json.dumps(message["content"], default=json_default))
         content.get("data", {}).pop(_WIDGET, None)
         self.collect((kind.get(message["msg_type"], "clear"), content))
         return None
@@ -105,6 +100,6 @@ class Capture:
         self.collect()
         with self.lock:
             taken, self.transcript = self.transcript, Transcript()
-            for file in self.files.values():
-                file.mark()
+            for name, file in self.files.items():
+                self.mark(name, file.offset)
         return taken.items()

@@ -33,7 +33,7 @@ def fail(
     blocked = {rank for rank, state in scene.states.items() if deadlock.blocked_in(state)}
     marked = marked or [c for rank in blocked for c in deadlock.blocked_in(scene.states[rank])]
     abandoned = _stop(ledger, culprits[0], findings, blocked, listen, grace)
-    gone = {*ledger.deaths, *abandoned}
+    gone, deaths = {*ledger.deaths, *abandoned}, dict(ledger.deaths)
     outcomes = [outcome for task in ledger.tasks for outcome in task.outcomes.values()]
     remarks = [remark]
     if abandoned:
@@ -52,10 +52,15 @@ def fail(
             for rank, outcome in task.outcomes.items()
             if outcome.suspects is not None
         }
-        remarks.append(recovery.recover(ledger.cluster, gone, cut, suspects))
+        account, more = recovery.recover(ledger.cluster, gone, cut, suspects)
+        remarks.append(account)
+        deaths |= more
     else:
         ledger.cluster.send(ledger.cluster.ranks, "resume")
         remarks.append("Your variables are kept.")
+    if late := {rank: death for rank, death in deaths.items() if rank not in scene.deaths}:
+        findings += failures.diagnose(Scene(scene.cell, scene.sent_to, deaths=late))[0]
+        scene.deaths = deaths
     if findings:
         findings[-1].message += "\n" + " ".join(filter(None, remarks))
     for task in [*culprits, *(other for other in ledger.tasks if other not in culprits)]:
@@ -63,7 +68,7 @@ def fail(
         if task not in culprits:
             own = _bystander(task, culprits[0], findings, remarks)
         ledger.complete(task, own, scene, marked if task in culprits else [])
-    ledger.deaths, ledger.partial = {}, {}
+    ledger.deaths, ledger.partial, ledger.blind = {}, {}, {}
     ledger.poller.restart()
 
 

@@ -6,7 +6,7 @@ from rankbook._cluster.cluster import Cluster
 from rankbook._cluster.supervise.evidence import Evidence
 from rankbook._cluster.supervise.poller import Poller
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.protocol import Death, Frame
+from rankbook._core.protocol import Death, Frame, Raised
 from rankbook._core.records import Call, Finding
 from rankbook._diagnose.scene import Scene
 
@@ -22,6 +22,8 @@ class Ledger:
         self.partial: dict[int, list[str]] = {}
         # Some rank has said, during a stop, that its groups are lost.
         self.cut, self.stop_token = False, 0
+        # What went wrong in the polls that a rank has failed since it last answered one.
+        self.blind: dict[int, list[Raised]] = {}
         # Presses of the interrupt button that have not been acted on.
         self.interrupts = 0
 
@@ -32,10 +34,13 @@ class Ledger:
                     if task.job.id == value.job:
                         task.end(rank, value)
             elif name == "poll":
+                self.blind.pop(rank, None)
                 self.poller.answer(rank, token, value)
                 for task in self.tasks:
                     if task.job.id == value.job and rank not in task.outcomes:
                         task.note(rank, value)
+            elif name == "blind":
+                self.blind.setdefault(rank, []).append(value)
             elif name == "brace":
                 self.partial[rank] = value
             elif name == "stop":

@@ -2,12 +2,17 @@
 
 from collections.abc import Collection, Mapping
 
-from rankbook._cluster.cluster import Cluster, ClusterError
-from rankbook._core.protocol import Group
+from rankbook._cluster.cluster import Cluster, ClusterError, StuckError
+from rankbook._core.protocol import Death, Registry
 from rankbook._core.text import alike, ranks_label
 from rankbook._diagnose.scene import agree
 
 Names = Mapping[int, list[str]]
+
+# Failures after which a recovery gives up. The death of one more rank is not counted as one.
+ATTEMPTS = 3
+# Seconds that a rank with no job may take to answer.
+SILENCE = 30.0
 
 
 def restart(cluster: Cluster) -> None:
@@ -16,42 +21,91 @@ def restart(cluster: Cluster) -> None:
     cluster.connect([], 1)
 
 
-def recover(cluster: Cluster, gone: Collection[int], partial: Names, suspects: Names) -> str:
-    """Replace the ranks that are `gone` and rebuild the groups. No rank may be in a job."""
-    if cluster.join_server and (vacant := cluster.vacant()):
-        cluster.send(cluster.ranks, "resume")
-        return (
-            "The other ranks keep their variables, and cells sent to them alone (-t) can read "
-            f"them. A cell for {ranks_label(vacant)} waits until a machine has joined again."
-        )
-    gone = {*gone, *(rank for rank in cluster.ranks if rank not in cluster.engines)}
-    why = "without the watcher a group cannot be repaired in place"
-    if cluster.watching or not (gone or partial):
+def recover(
+    cluster: Cluster, gone: Collection[int], partial: Names, suspects: Names
+) -> tuple[str, dict[int, Death]]:
+    """Replace the ranks that are `gone` and rebuild the groups. No rank may be in a job.
+
+    Returns what became of the variables, and the other ranks that died meanwhile.
+    """
+    gone, deaths, failures, why = {*gone}, dict[int, Death](), 0, ""
+    while True:
+        more = {rank: death for rank, death in cluster.take_deaths().items() if rank not in gone}
+        deaths |= more
+        gone |= {*cluster.ranks} - {*cluster.engines}
+        if vacant := cluster.vacant():
+            waits = f"A cell for {ranks_label(vacant)} waits until a machine has joined again."
+            return _without(cluster, waits), deaths
+        if not cluster.watching and (gone or partial):
+            return _restart(
+                cluster, "without the watcher a group cannot be repaired in place"
+            ), deaths
+        failures += bool(why and not more)
+        if failures == ATTEMPTS:
+            return _give_up(cluster, gone, why), deaths
         try:
-            remarks = _heal(cluster, gone)
-        except ClusterError as error:
-            if cluster.lost:
-                raise
+            remarks = _heal(cluster)
+        except StuckError as error:
             why = f"the group could not be rebuilt ({str(error).rstrip('.')})"
+            return _restart(cluster, why), deaths
+        except ClusterError as error:
+            cluster.check_alive()
+            why = str(error)
         else:
-            return " ".join([_account(cluster, gone, partial) + _doubts(suspects), *remarks])
-    restart(cluster)
-    return f"The ranks were restarted and their variables are lost: {why}."
+            return " ".join(
+                [_account(cluster, gone, partial) + _doubts(suspects), *remarks]
+            ), deaths
 
 
-def _heal(cluster: Cluster, gone: Collection[int]) -> list[str]:
-    survivors = [rank for rank in cluster.ranks if rank not in gone]
-    known: dict[int, tuple[list[Group], int]] = cluster.ask(survivors, "resume", timeout=30)
-    cluster.launch(gone)
+def _heal(cluster: Cluster) -> list[str]:
+    cluster.launch([rank for rank in cluster.ranks if rank not in cluster.engines])
+    answers: dict[int, Registry | None]
+    answers = cluster.ask(cluster.ranks, "resume", timeout=SILENCE, strict=False)
+    if silent := {*cluster.ranks} - {*answers}:
+        cluster.kill(silent & {*cluster.engines})
+        raise ClusterError(f"{ranks_label(silent).capitalize()} did not answer.")
+    known = {rank: registry for rank, registry in answers.items() if registry}
     # A group that only some of its members have was half made, or half destroyed.
-    groups = {(g.name, g.members): g for registered, _ in known.values() for g in registered}
-    held = {r: {(g.name, g.members) for g in registered} for r, (registered, _) in known.items()}
+    groups = {(g.name, g.members): g for registry in known.values() for g in registry.groups}
+    held = {r: {(g.name, g.members) for g in registry.groups} for r, registry in known.items()}
     whole = [
         group
         for key, group in groups.items()
         if group.name != "default" and all(key in held[r] for r in group.members if r in held)
     ]
-    return cluster.connect(whole, max([1, *(count for _, count in known.values())]))
+    return cluster.connect(whole, max([1, *(registry.made for registry in known.values())]))
+
+
+def _restart(cluster: Cluster, why: str) -> str:
+    text = f"The ranks were restarted and their variables are lost: {why}."
+    try:
+        restart(cluster)
+    except ClusterError as error:
+        cluster.check_alive()
+        cluster.kill(cluster.ranks)
+        cluster.take_deaths()
+        return f"{text}\n{error}\nThe next cell tries again."
+    return text
+
+
+def _without(cluster: Cluster, outlook: str) -> str:
+    cluster.send(cluster.ranks, "resume")
+    return (
+        "The other ranks keep their variables, and cells sent to them alone (-t) can read them. "
+        + outlook
+    )
+
+
+def _give_up(cluster: Cluster, gone: Collection[int], why: str) -> str:
+    why = why.replace("\n", "\n  ")
+    if missing := {*cluster.ranks} - {*cluster.engines}:
+        return f"{why}\n" + _without(cluster, f"A cell for {ranks_label(missing)} tries again.")
+    cluster.send(cluster.ranks, "resume")
+    replaced = f", except on {ranks_label(gone)}" if gone else ""
+    return (
+        f"The group could not be rebuilt. {why}\nYour variables are kept{replaced}. Cells run "
+        "without a group until a rebuild succeeds, which is tried again after each of them."
+    )
 
 
 def _account(cluster: Cluster, gone: Collection[int], partial: Names) -> str:

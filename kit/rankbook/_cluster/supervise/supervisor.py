@@ -14,6 +14,7 @@ from rankbook._cluster.supervise.keyboard import Keyboard
 from rankbook._cluster.supervise.ledger import Ledger
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.protocol import Job
+from rankbook._core.records import Finding, Kind
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.scene import Scene
 
@@ -21,6 +22,8 @@ from rankbook._diagnose.scene import Scene
 SLOW, LONG = 3.0, 20.0
 # How long a certain failure waits for the other ranks to come to a stop.
 QUORUM = 1.2
+# Polls in a row that may fail on a rank. One can, by a race with the code that it looks at.
+BLIND = 3
 
 
 class Supervisor:
@@ -51,16 +54,19 @@ class Supervisor:
                 self.poller.last.clear()
                 self.cluster.set_clocks()
             self.ledger.tasks.append(task)
-            self.cluster.send(ranks, "submit", task.job)
+            self.cluster.send(ranks, "submit", job, token=job.id)
             return task
 
     def wait(self, task: Task, timeout: float | None, listen: Listener) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        self.poller.restart()
-        self._abandoned = 0.0
         with self._counting_interrupts():
+            with self.lock:
+                self.poller.restart()
+                self._abandoned = 0.0
             while not task.done:
                 with self.lock:
+                    if task.done:  # Another thread has seen to that.
+                        break
                     self.ledger.receive(min(self.poller.due(), deadline - time.monotonic(), 0.1))
                     self._conclude()
                     if task.done:
@@ -129,6 +135,12 @@ class Supervisor:
             self._abandoned = self._abandoned or time.monotonic()
             if time.monotonic() > self._abandoned + SLOW:
                 fail(self.ledger, [task], self.ledger.scene(task), listen=listen)
+                return
+        for rank, errors in self.ledger.blind.items():
+            if len(errors) >= BLIND:
+                text = f"rankbook could not watch rank {rank}, and stopped the cell: "
+                finding = Finding(Kind.ERROR, (rank,), task.cell.file, 0, text + errors[-1].text)
+                fail(self.ledger, [task], self.ledger.scene(task), finding, listen=listen)
                 return
         states = self.poller.states
         still = self.poller.still(self.ledger.deaths)

@@ -27,6 +27,8 @@ class Task:
         self.written = 0
         self.began = time.monotonic()
         self.done = False
+        # Somebody waits for it, so no later job is meant to answer its calls.
+        self.blocking = False
 
     def write(self, rank: int, outputs: Iterable[Output]) -> None:
         for output in outputs:

@@ -17,6 +17,10 @@ PATCHES = {
         "_get_backend shutdown abort split_group _start_coalescing _end_coalescing allreduce",
         "These pass no dispatcher, or in the case of allreduce are quicker to catch before it.",
     ),
+    f"{_DIST}.ProcessGroupGloo": (
+        "__init__",
+        "A stop can end the wait for a peer that has died, and rebuilt groups share an event loop.",
+    ),
     f"{_DIST}.distributed_c10d": (
         "_new_process_group_helper rendezvous _process_group_name "
         "init_process_group destroy_process_group",
@@ -50,6 +54,10 @@ PATCHES = {
     "threading.Thread": ("start", "A library's thread is known by the line that started it."),
     "torch.amp.GradScaler": ("scale update", "A scaler expects overflow, which is no warning."),
     "torch.UntypedStorage": ("resize_", "During --memory: FSDP frees parameters this way."),
+    "torch.utils.data._utils": (
+        "MP_STATUS_CHECK_INTERVAL",
+        "During a stop: a DataLoader would wait 5 s for each busy worker.",
+    ),
     "multiprocessing.process.BaseProcess": (
         "start",
         "During %pxrun: a script that starts ranks of its own is told what to do instead.",

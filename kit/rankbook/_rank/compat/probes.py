@@ -19,6 +19,7 @@ _C, _C10D, _GROUP = (
     "torch.distributed.distributed_c10d",
     "torch.distributed.ProcessGroup",
 )
+_GLOO = "torch.distributed.ProcessGroupGloo"
 NEEDS = {
     "watch": Need(
         "The watcher is off: this torch lacks the hooks it needs. Cells run, but calls are not "
@@ -33,7 +34,8 @@ NEEDS = {
         {_GROUP}._start_coalescing {_GROUP}._end_coalescing
         {_C10D}._new_process_group_helper {_C10D}._process_group_name {_C10D}._world
         {_C10D}._register_process_group {_C10D}._unregister_all_process_groups
-        {_C10D}._update_default_pg""",
+        {_C10D}._update_default_pg {_GLOO}._Options._devices
+        {_GLOO}._Options._threads {_GLOO}._Options._timeout""",
     ),
     # The watcher and --memory need these too.
     "tensors": Need(
@@ -78,6 +80,7 @@ NEEDS = {
         "torch.nn.parallel.DistributedDataParallel._update_process_group",
     ),
     "DDP's own hooks": Need("", "torch.distributed._register_builtin_comm_hook"),
+    "DataLoader": Need("", "torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL"),
     "compile": Need(
         "torch.compile may trace the watcher: this torch cannot be told to skip it.",
         f"""{_C}._dynamo.eval_frame.set_code_exec_strategy {_C}._dynamo.eval_frame._FrameAction

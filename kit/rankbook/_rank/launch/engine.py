@@ -10,7 +10,6 @@ import random
 import signal
 from collections.abc import Callable
 from importlib.metadata import requires
-from pathlib import Path
 from typing import Any
 
 import ipyparallel
@@ -22,10 +21,12 @@ from traitlets.config import Config
 
 from rankbook._core import wire
 from rankbook._core.devices import DEVICE_TYPES
-from rankbook._core.protocol import REPLY, REQUEST, RankSpec
+from rankbook._core.protocol import REPLY, REQUEST, Outcome, RankSpec
+from rankbook._rank import errors
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.launch import startup
+from rankbook._rank.launch.last_words import Files
 from rankbook._rank.output import Capture
 
 
@@ -56,27 +57,47 @@ class _Engine(IPEngine):  # type: ignore[misc]
         rank = Agent(self.spec, kernel.shell, self.capture, self.loop)
 
         def handle(stream: Any, ident: Any, message: dict[str, Any]) -> None:
-            def send(data: list[Any]) -> None:
-                kernel.session.send(stream, REPLY, message["content"], ident=ident, buffers=data)
+            request = message["content"]
 
-            def reply(value: Any) -> None:
+            def send(data: list[Any], content: dict[str, Any] = request) -> None:
+                kernel.session.send(stream, REPLY, content, ident=ident, buffers=data)
+
+            def failed(error: Exception) -> list[Any]:
+                raised = errors.explain(error)
+                return wire.frames(Outcome(request["token"], raised=raised, unfinished=True))
+
+            def reply(outcome: Outcome) -> None:
                 # Once both threads have answered, the rank has started.
                 self.alarm.disarm()
-                kernel.control_thread.io_loop.add_callback(send, wire.frames(value))
+                try:
+                    data = wire.frames(outcome)
+                except Exception as error:
+                    data = failed(error)
+                kernel.control_thread.io_loop.add_callback(send, data)
 
-            name, args = wire.unframe(message["buffers"])
-            if name == "submit":
-                rank.submit(args[0], reply)
-            else:
-                send(wire.frames(getattr(rank, name)(*args)))
+            try:
+                name, args = wire.unframe(message["buffers"])
+                if name == "submit":
+                    rank.submit(args[0], reply)
+                else:
+                    send(wire.frames(getattr(rank, name)(*args)))
+            except Exception as error:
+                if self.alarm.loggers:
+                    raise
+                if request["name"] == "submit":
+                    send(failed(error))
+                elif request["name"] == "poll":
+                    send(wire.frames(errors.explain(error)), request | {"name": "blind"})
+                else:
+                    raise
 
         kernel.control_handlers[REQUEST] = handle
 
 
 def serve(spec: RankSpec) -> None:
-    files = Path(spec["folder"], spec["name"])
+    files = Files(*spec["files"])
     capture = Capture(files)
-    _leave_last_words(files.with_suffix(".stack"))
+    _leave_last_words(files.notes)
     if spec["own_threads"]:
         del os.environ["OMP_NUM_THREADS"]
     os.environ.update(spec["defaults"] | dict(os.environ) | spec["env"])
@@ -111,9 +132,8 @@ def serve(spec: RankSpec) -> None:
     engine.start()
 
 
-def _leave_last_words(path: Path) -> None:
-    """Have the Python stack written to `path` when this process dies."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+def _leave_last_words(descriptor: int) -> None:
+    """Have the Python stack written there when this process dies."""
     faulthandler.enable(descriptor)
     pid = os.getpid()
 

@@ -15,17 +15,21 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rankbook._core.protocol import ServerSpec
+from rankbook._core.protocol import BOARD_BYTES, ServerSpec, working_directory
 from rankbook._core.remote import Remote, RemoteModule
 from rankbook._core.wire import JsonLines
 from rankbook._rank.launch import startup
+from rankbook._rank.launch.last_words import Files, nameless_file
 
 Command = dict[str, Any]
 _services = RemoteModule("rankbook._rank.launch.services")
 _engine = RemoteModule("rankbook._rank.launch.engine")
+# Its input ends when the fork server does, even by SIGKILL. It is given the group and the folder.
+_SWEEP = 'read _; kill -s KILL -- "-$0"; sleep 0.2; rm -rf -- "$1"'
 
 
 class ForkServer:
@@ -37,6 +41,15 @@ class ForkServer:
         self.events = os.dup(1)
         os.dup2(2, 1)
         self.wake, self.waker = os.pipe()
+        self.files: dict[int, Files] = {}
+        # Written out now, since a page that finds no room when it is first touched is a SIGBUS.
+        self.board = nameless_file()
+        if not hasattr(os, "memfd_create"):
+            os.write(self.board, bytes(BOARD_BYTES))
+        watched, self.lifeline = os.pipe()
+        command = ["/bin/sh", "-c", _SWEEP, str(os.getpid()), settings["folder"]]
+        self.sweeper = subprocess.Popen(command, stdin=watched, start_new_session=True)
+        os.close(watched)
 
     def serve(self) -> None:
         os.set_blocking(self.waker, False)
@@ -47,6 +60,7 @@ class ForkServer:
         # long import, and when a child of the notebook has kept the pipe open.
         signal.signal(signal.SIGALRM, lambda *_: self.end_if_orphaned())
         signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+        self.find_footing()
         self.warm_up()
         lines = JsonLines()
         while True:
@@ -94,14 +108,28 @@ class ForkServer:
                 if name == command["kill"]:
                     os.kill(pid, signal.SIGKILL)
         else:
-            self.launch(command["name"], _engine.serve, command)
+            self.find_footing()
+            self.launch(command["name"], _engine.serve, command, Files.new())
 
-    def launch(self, name: str, function: Remote, own: Command) -> None:
+    def find_footing(self) -> None:
+        """An engine needs a working directory and the lab's folder, and either may be deleted."""
+        if not working_directory():
+            os.chdir(tempfile.gettempdir())
+        folder = Path(self.settings["folder"])
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if folder.lstat().st_uid != os.getuid():  # Another user has taken the name.
+                self.settings["folder"] = tempfile.mkdtemp(prefix="rankbook-")
+
+    def launch(self, name: str, function: Remote, own: Command, files: Files | None = None) -> None:
         spec: Any = {**self.settings, **own, "function": [function.module, function.name]}
+        spec |= {"files": files, "board": self.board}
         if not self.settings["fork"]:
             process = subprocess.Popen(
                 [sys.executable, *sys.orig_argv[1:]],
                 stdin=subprocess.PIPE,
+                stderr=files.stderr if files else None,
+                pass_fds=[self.board, *(files or ())],
                 env=os.environ | spec.get("env", {}),
             )
             assert process.stdin
@@ -113,21 +141,35 @@ class ForkServer:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
-            for descriptor in (self.events, self.wake, self.waker):
+            for descriptor in (self.events, self.wake, self.waker, self.lifeline):
                 os.close(descriptor)
+            for others in self.files.values():
+                others.close()
             gc.enable()
             _become(spec)
         self.children[pid] = name
+        if files:
+            self.files[pid] = files
         self.tell(name=name, pid=pid)
 
     def reap(self) -> None:
         for pid in list(self.children):
             ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                self.tell(name=self.children.pop(pid), code=os.waitstatus_to_exitcode(status))
+            if not ended:
+                continue
+            name, last_words = self.children.pop(pid), {}
+            if files := self.files.pop(pid, None):
+                last_words = files.read()
+                files.close()
+            self.tell(name=name, code=os.waitstatus_to_exitcode(status), **last_words)
+            if name in ("controller", "store"):
+                # Nothing could stop or recover the ranks any more.
+                self.end()
 
     def tell(self, **event: Any) -> None:
-        os.write(self.events, json.dumps(event).encode() + b"\n")
+        data = json.dumps(event).encode() + b"\n"
+        while data:
+            data = data[os.write(self.events, data) :]
 
     def end_if_orphaned(self) -> None:
         if os.getppid() != self.settings["parent"]:
@@ -141,6 +183,8 @@ class ForkServer:
             for pid in self.children:
                 os.waitpid(pid, 0)
         shutil.rmtree(self.settings["folder"], ignore_errors=True)
+        self.sweeper.kill()
+        self.sweeper.wait()
         # The group also holds the controller's heart monitor and whatever the ranks started.
         os.killpg(os.getpid(), signal.SIGKILL)
 

@@ -5,13 +5,14 @@ and meshes live on. Calls on a handle go to a fresh group behind it.
 """
 
 import contextlib
+import itertools
 import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,13 +21,16 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core.devices import BACKENDS, Backend
-from rankbook._core.protocol import Group, RankSpec
+from rankbook._core.protocol import DeviceStuckError, Group, RankSpec, Registry
 from rankbook._core.records import Channel
-from rankbook._rank.compat import dispatcher, tensors, world
-from rankbook._rank.recovery import sockets
+from rankbook._rank.compat import dispatcher, gloo, tensors, world
+from rankbook._rank.recovery import descriptors, sockets
+from rankbook._rank.recovery.waits import Waits
 
 # Seconds that the aborts of a rank's groups may take.
 ABORT_TIMEOUT = 60.0
+# A rank's further gloo groups share an event loop. Each loop wakes 100 times a second when idle.
+OWN_LOOPS = 16
 
 Meeting = Callable[[Group, bool, Group | None], AbstractContextManager[None]]
 
@@ -37,7 +41,8 @@ class Known:
     channel: Channel
     actual: dist.ProcessGroup | None
     backends: list[Any]
-    sockets: set[sockets.Socket]
+    # Groups that were rebuilt together share one set.
+    sockets: "set[sockets.Socket]" = field(default_factory=set)
     # The works that may occupy the backend's threads.
     busy: dict[dist.Work | None, None] = field(default_factory=dict)
     # The connections that have been used, and a lock that is held while one is being made.
@@ -59,6 +64,8 @@ def _backend(config: str, device: str) -> Backend | None:
 
 
 class Groups:
+    _before: Registry | None
+
     def __init__(self, spec: RankSpec) -> None:
         self.spec = spec
         self.store = self.connect_store()
@@ -67,6 +74,15 @@ class Groups:
         self.abandoned: list[Known] = []
         self.epoch = self.inits = 0
         self.rebuilding = False
+        # Until a rebuild succeeds: what the rank had before it, and the user's objects for that.
+        self.unbuilt, self._before = True, None
+        self._handles: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
+        # The thread that is making a group whose members have met.
+        self._maker: int | None = None
+        # The event loops that gloo's subgroups share, if they were rebuilt or are many.
+        self._loops: list[Any] = []
+        # A thread that was left waiting for a dead peer may be holding the store's connection.
+        self._store_held = False
         ports = [*spec["connection"].values(), *spec["connection"]["broadcast"]]
         # ZeroMQ may have opened a connection to the controller while a group was being made.
         self.spare_ports = {spec["store"][1], *(port for port in ports if isinstance(port, int))}
@@ -74,34 +90,73 @@ class Groups:
     def connect_store(self) -> dist.Store:
         return dist.TCPStore(*self.spec["store"])
 
-    def watch(self, meeting: Meeting, on_made: Callable[[Known], None]) -> None:
+    def watch(self, meeting: Meeting, on_made: Callable[[Known], None], waits: Waits) -> None:
+        self.waits = waits
+
         @contextlib.contextmanager
         def around(group: Group, local: bool, parent: Any) -> Iterator[list[dist.ProcessGroup]]:
             made: list[dist.ProcessGroup] = []
             split_from = self.known[parent].group if parent in self.known else None
-            with contextlib.nullcontext() if self.rebuilding else meeting(group, local, split_from):
-                existing = sockets.open_sockets()
-                with _local_rank(torch.device(self.spec["device"]).index):
-                    yield made
+            with contextlib.ExitStack() as stack:
+                if not self.rebuilding:
+                    stack.enter_context(meeting(group, local, split_from))
+                    stack.enter_context(self._noting_sockets())
+                self._maker = threading.get_ident()
+                try:
+                    with _local_rank(torch.device(self.spec["device"]).index):
+                        yield made
+                finally:
+                    self._maker = None
                 for handle in made:
-                    new = sockets.open_sockets() - existing
-                    known = Known(group, Channel(group.name), handle, world.backends(handle), new)
-                    self.known.setdefault(handle, known)
+                    known = Known(group, Channel(group.name), handle, world.backends(handle))
                     self._make_communicator(known, handle)
+                    self.known.setdefault(handle, known)
                     on_made(known)
+
+        def connect_gloo(plain: Callable[[], None], ours: Callable[..., None]) -> None:
+            if self._maker == threading.get_ident():
+                shares = len(self.known) >= (1 if self.rebuilding else OWN_LOOPS)
+                self._abandonably(partial(ours, waits.until, self._loops if shares else []))
+            else:
+                plain()
 
         world.forward_methods(self.actual)
         world.on_creation(around, self.fresh_store)
+        gloo.on_connect(connect_gloo)
+
+    @contextlib.contextmanager
+    def _noting_sockets(self) -> Iterator[None]:
+        """The sockets that are opened in here belong to the groups that are made in here."""
+        existing, earlier = sockets.open_sockets(), {*self.known}
+        try:
+            yield
+        finally:
+            new = sockets.open_sockets() - existing
+            for handle in self.known.keys() - earlier:
+                self.known[handle].sockets = new
+
+    def _abandonably(self, connect: Callable[[], None]) -> None:
+        """Nothing wakes a thread that is connecting to a dead peer, so another thread does that."""
+        try:
+            self.waits.on_new_thread(connect)
+        except BaseException:
+            self._store_held = True
+            raise
 
     def _make_communicator(self, known: Known, handle: dist.ProcessGroup) -> None:
         """A queued backend would make it in the first call, and block there for the peers."""
         backend, device = known.backend(self.spec["device"]), torch.device(self.spec["device"])
+
+        def first_call() -> None:
+            module = torch.get_device_module(device.type)
+            module.set_device(device)
+            with tensors.unobserved(), module.stream(module.Stream(priority=-1)):
+                known.backends.append(world.first_call(handle, torch.zeros(1, device=device)))
+
         if backend and backend.queued and len(known.group.members) > 1:
             kinds = {type(each).__name__ for each in known.backends}
             known.pairs_apart = not (handle.bound_device_id or kinds & {*backend.one_communicator})
-            module = torch.get_device_module(device.type)
-            with tensors.unobserved(), module.stream(module.Stream(priority=-1)):
-                known.backends.append(world.first_call(handle, torch.zeros(1, device=device)))
+            self._abandonably(first_call)
 
     def fresh_store(self) -> dist.Store:
         """Keys that an earlier default group left must not be mistaken for this one's."""
@@ -112,18 +167,23 @@ class Groups:
         known = self.known.get(handle)
         return known.actual if known and known.actual else handle
 
-    def describe(self) -> tuple[list[Group], int]:
+    def describe(self) -> Registry | None:
+        """None on a new rank, which has yet to be told of the others' groups."""
+        if self.unbuilt:
+            return self._before
         alive = [self.known[handle].group for handle in world.registered() if handle in self.known]
-        return alive, world.group_count()
+        return Registry(alive, world.group_count())
 
     def sweep(self) -> None:
         """Let go of the groups that the user destroyed. A default group will be wanted again."""
-        alive = world.registered()
+        alive = {*world.registered()}
         for handle, known in list(self.known.items()):
             if handle not in alive and (alive or known.group.name != world.DEFAULT):
                 self.abandoned.append(self.known.pop(handle))
+        handles = {*self._handles.values()}
         for known in list(self.abandoned):
-            if all(map(dispatcher.plain_completed, list(known.busy))):
+            idle = all(map(dispatcher.plain_completed, list(known.busy)))
+            if idle and known.actual not in handles:
                 self.abandoned.remove(known)
                 # The group goes first, so that `backends` holds the last references.
                 known.actual = None
@@ -131,14 +191,16 @@ class Groups:
 
     def cut(self) -> None:
         """End the calls that are under way, as far as each backend allows."""
+        connections: dict[int, set[sockets.Socket]] = {}
         for known in list(self.known.values()):
             backend = known.backend(self.spec["device"])
             if backend is None or backend.recovery == "cut":
-                sockets.cut(known.sockets, self.spare_ports)
+                connections[id(known.sockets)] = known.sockets
             elif backend.recovery == "abort" and not known.aborting:
                 # All at once: one abort waits for the kernels of the others, and for other ranks.
                 known.aborting = threading.Thread(target=_abort, args=(known,), daemon=True)
                 known.aborting.start()
+        sockets.cut(set().union(*connections.values()), self.spare_ports)
 
     def connect(self, epoch: int) -> None:
         self.epoch, self.inits = epoch, 0
@@ -153,32 +215,61 @@ class Groups:
             )
 
     def rebuild(self, epoch: int, subgroups: list[Group], count: int) -> None:
-        self.cut()
-        old, self.known = self.known, {}
-        self.abandoned += old.values()
-        deadline = time.monotonic() + ABORT_TIMEOUT
-        for thread in filter(None, (known.aborting for known in old.values())):
-            thread.join(max(deadline - time.monotonic(), 0))
-            if thread.is_alive():
-                raise RuntimeError("abort() did not return")
-        handles = {(known.group.name, known.group.members): h for h, known in old.items()}
-        world.forget_all()
+        """If it fails or is stopped, the rank has no groups, and it can be tried again."""
+        replacing = bool(self.known or self._handles)
+        if not self.unbuilt:
+            self._before, self.unbuilt = self.describe(), True
+            self._handles = {(k.group.name, k.group.members): h for h, k in self.known.items()}
+        self._abandon()
+        self._await_aborts()
+        self.sweep()
         self.rebuilding = True
         try:
-            self.connect(epoch)
-            for group in subgroups:
-                world.new_group(group)
+            with descriptors.raised_limit():
+                self._build(epoch, subgroups)
+        except BaseException:
+            self._abandon()
+            raise
         finally:
-            self.rebuilding = False
+            self.rebuilding, self._loops = False, []
         swaps = {
-            fresh: handles.get((known.group.name, known.group.members), fresh)
+            fresh: self._handles.get((known.group.name, known.group.members), fresh)
             for fresh, known in self.known.items()
         }
         self.known = {swaps[fresh]: known for fresh, known in self.known.items()}
         world.substitute(swaps, count)
-        if old:
+        self.unbuilt, self._handles = False, {}
+        if replacing:
             world.clear_sharding_cache()
         self.sweep()
+
+    def _abandon(self) -> None:
+        self.cut()
+        self.abandoned += self.known.values()
+        self.known, self._loops = {}, []
+        world.forget_all()
+
+    def _await_aborts(self) -> None:
+        deadline = time.monotonic() + ABORT_TIMEOUT
+        for thread in filter(None, (known.aborting for known in self.abandoned)):
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                raise DeviceStuckError("abort() did not return")
+
+    def _build(self, epoch: int, subgroups: list[Group]) -> None:
+        if self._store_held:
+            self.store, self._store_held = self.connect_store(), False
+        # The ranks meet first, so that one which dies on its way leaves no thread connecting.
+        key = f"ready/{epoch}"
+        self.store.add(key, 1)
+        self.waits.until(lambda: self.store.add(key, 0) >= self.spec["world_size"])
+        with self._noting_sockets():
+            self.connect(epoch)
+        # Listing the sockets for each group would take longer than making the group.
+        for _, alike in itertools.groupby(subgroups, lambda group: group.backend):
+            with self._noting_sockets():
+                for group in alike:
+                    world.new_group(group)
 
 
 def _abort(known: Known) -> None:

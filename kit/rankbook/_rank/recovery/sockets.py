@@ -8,7 +8,6 @@ import os
 import socket
 import stat
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 # A descriptor and its inode. The inode tells when the number has since been given to another file.
 Socket = tuple[int, int]
@@ -16,11 +15,13 @@ Socket = tuple[int, int]
 
 def open_sockets() -> set[Socket]:
     found = set()
-    for entry in Path("/dev/fd").iterdir():
-        with contextlib.suppress(OSError):
-            status = os.fstat(int(entry.name))
-            if stat.S_ISSOCK(status.st_mode):
-                found.add((int(entry.name), status.st_ino))
+    for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        try:
+            status = os.fstat(descriptor)
+        except OSError:
+            continue
+        if stat.S_ISSOCK(status.st_mode):
+            found.add((descriptor, status.st_ino))
     return found
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from rankbook._rank.compat import loaders
 from rankbook._rank.watch.pending_call import Stopped
 from rankbook._rank.watch.streams import Streams
 from rankbook._rank.watch.watcher import Watcher
@@ -18,6 +19,7 @@ class Stopper:
         self.watcher, self.aborting = watcher, aborting
         self.armed = self._cut = False
         self._next_signal = self._unwound = 0.0
+        self._until_resumed = contextlib.ExitStack()
 
     def note_losses(self) -> bool:
         if self.aborting:
@@ -27,6 +29,7 @@ class Stopper:
     def brace(self) -> None:
         """From now on every call raises, and so does every wait in Python."""
         self._next_signal, self._unwound = 0.0, time.monotonic() + 1
+        self._until_resumed.enter_context(loaders.impatient())
         self.watcher.stopping.set()
 
     def stop(self, running: bool, cut: bool) -> None:
@@ -49,6 +52,7 @@ class Stopper:
 
     def resume(self) -> None:
         self._cut = False
+        self._until_resumed.close()
         if self.aborting:
             self.aborting.lost = {}
         self.watcher.stopping.clear()

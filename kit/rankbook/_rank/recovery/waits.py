@@ -65,6 +65,23 @@ class Waits:
             threading.Thread(target=self._serve, args=(orders,), daemon=True).start()
         outcome: futures.Future[Result] = futures.Future()
         orders.put((wait, outcome))
+        return self._result(outcome)
+
+    def on_new_thread(self, wait: Callable[[], Result]) -> Result:
+        """For the making of a group, whose threads take after the one that starts them."""
+        outcome: futures.Future[Result] = futures.Future()
+
+        def serve() -> None:
+            try:
+                outcome.set_result(wait())
+            except Exception as error:
+                # Its frames would keep what was half made until the next garbage collection.
+                outcome.set_exception(error.with_traceback(None))
+
+        threading.Thread(target=serve, daemon=True).start()
+        return self._result(outcome)
+
+    def _result(self, outcome: futures.Future[Result]) -> Result:
         while True:
             try:
                 return outcome.result(_TURN)

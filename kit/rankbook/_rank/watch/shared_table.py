@@ -11,7 +11,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-_SLOTS, _SLOT, _KEY = 1 << 16, 128, 16
+from rankbook._core.protocol import BOARD_BYTES
+
+_SLOT, _KEY = 128, 16
+_SLOTS = BOARD_BYTES // _SLOT
 _ENTRY = struct.Struct(f"{_KEY}s{_SLOT - _KEY}p")
 _PROBES = tuple(4099 * step for step in range(8))
 

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ class Watcher:
         # The guard has a connection of its own, since a client serves one thread at a time.
         store = dist.PrefixStore("guard", groups.connect_store())
         alone = not (groups.spec["shared"] or groups.spec["remote"])
-        self.guard = Guard(store, Path(groups.spec["folder"], "board") if alone else None)
+        self.guard = Guard(store, Path(f"/dev/fd/{groups.spec['board']}") if alone else None)
         self.observers = []
         self.calls: deque[Call] = deque(maxlen=MAX_CALLS)
         self.earlier: totals.Totals = {}
@@ -95,7 +96,7 @@ class Watcher:
         dispatcher.install(self._on_call, self._on_wait, self._on_known)
         if supports("shortcut"):
             shortcut.install(self._on_call)
-        self.groups.watch(self.meetings.making, lambda known: batches.watch_backend(self, known))
+        self.groups.watch(self.meetings.making, partial(batches.watch_backend, self), self.waits)
         batches.install(self)
         context.install()
         threads.install()
