@@ -74,7 +74,7 @@ def test_a_refusal_says_what_is_available(asked, machine, said):
         ({"ranks": -1}, "from 1 to"),
         ({"ranks": 2.5}, "not 2.5"),
         ({"ranks": 10**6}, "can run up to"),
-        ({"ignore": ["hang"]}, "hazard, divergence, nonfinite, leak"),
+        ({"ignore": ["hang"]}, "hazard, nonfinite, divergence, leak"),
     ],
 )
 def test_bad_arguments_start_nothing(options, said):

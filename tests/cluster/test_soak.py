@@ -135,6 +135,7 @@ def try_one(lab, seed):
     assert "timeout" not in told, told
     assert result.findings[0].kind in kinds if kinds else not result.findings, told
     assert culprit is None or culprit in result.findings[0].ranks, told
+    assert "Traceback" not in repr(result._outputs), told
     reported = crashed(result)
     if killer and killer.ident:
         dead.add(victim)
@@ -144,6 +145,7 @@ def try_one(lab, seed):
     assert reported == dead, told
     after = run(lab, CHECK.format(seed=seed, dead=sorted(dead), pair=PAIR))
     assert not after.findings, "\n".join([told, "Then:", *(f.message for f in after.findings)])
+    assert "Traceback" not in repr(after._outputs), told
     if dead:
         passes(lab, SETUP)
     return name

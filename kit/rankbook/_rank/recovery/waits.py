@@ -74,7 +74,7 @@ class Waits:
         def serve() -> None:
             try:
                 outcome.set_result(wait())
-            except Exception as error:
+            except (Exception, Stopped) as error:
                 # Its frames would keep what was half made until the next garbage collection.
                 outcome.set_exception(error.with_traceback(None))
 
