@@ -174,6 +174,20 @@ def test_rebuilt_groups_take_few_threads(lab):
     passes(lab, code)
 
 
+def test_a_call_that_nobody_waited_for_keeps_no_group_alive(lab):
+    code = """
+        parts = list(torch.ones(3, 1))
+        work = dist.reduce_scatter(torch.ones(1), parts, async_op=True)
+        if rank: dist.barrier()
+    """
+    fails(lab, code, "hang")
+    rank = process(lab, 1)
+    before = rank.num_threads()
+    for _ in range(2):
+        fails(lab, code, "hang")
+    eventually(lambda: rank.num_threads() <= before)
+
+
 def test_cells_from_several_threads_take_turns(lab):
     faulty = "if rank: dist.all_reduce(torch.ones(1))"
     correct = "x = torch.ones(1); dist.all_reduce(x); print(x.item())"

@@ -23,6 +23,7 @@ class _Impatient(dist.Store):
         self.store.set(key, value)
 
     def get(self, key: str) -> bytes:
+        self.wait([key])
         return self.store.get(key)
 
     def wait(self, keys: list[str], *_: Any) -> None:

@@ -116,7 +116,8 @@ class Groups:
         def connect_gloo(plain: Callable[[], None], ours: Callable[..., None]) -> None:
             if self._maker == threading.get_ident():
                 shares = len(self.known) >= (1 if self.rebuilding else OWN_LOOPS)
-                self._abandonably(partial(ours, waits.until, self._loops if shares else []))
+                # Nothing wakes a thread that is connecting to a dead peer, so another does that.
+                waits.on_new_thread(partial(ours, waits.until, self._loops if shares else []))
             else:
                 plain()
 
@@ -135,14 +136,6 @@ class Groups:
             for handle in self.known.keys() - earlier:
                 self.known[handle].sockets = new
 
-    def _abandonably(self, connect: Callable[[], None]) -> None:
-        """Nothing wakes a thread that is connecting to a dead peer, so another thread does that."""
-        try:
-            self.waits.on_new_thread(connect)
-        except BaseException:
-            self._store_held = True
-            raise
-
     def _make_communicator(self, known: Known, handle: dist.ProcessGroup) -> None:
         """A queued backend would make it in the first call, and block there for the peers."""
         backend, device = known.backend(self.spec["device"]), torch.device(self.spec["device"])
@@ -156,7 +149,11 @@ class Groups:
         if backend and backend.queued and len(known.group.members) > 1:
             kinds = {type(each).__name__ for each in known.backends}
             known.pairs_apart = not (handle.bound_device_id or kinds & {*backend.one_communicator})
-            self._abandonably(first_call)
+            try:
+                self.waits.on_new_thread(first_call)
+            except BaseException:
+                self._store_held = True
+                raise
 
     def fresh_store(self) -> dist.Store:
         """Keys that an earlier default group left must not be mistaken for this one's."""
@@ -182,12 +179,16 @@ class Groups:
                 self.abandoned.append(self.known.pop(handle))
         handles = {*self._handles.values()}
         for known in list(self.abandoned):
-            idle = all(map(dispatcher.plain_completed, list(known.busy)))
-            if idle and known.actual not in handles:
+            busy = [w for w in list(known.busy) if w and not dispatcher.plain_completed(w)]
+            if not any(map(dispatcher.future_of, busy)) and known.actual not in handles:
                 self.abandoned.remove(known)
                 # The group goes first, so that `backends` holds the last references.
                 known.actual = None
-                known.backends.clear()
+                if busy:
+                    # A reduce_scatter shows its end only to a wait, so it may still be under way.
+                    threading.Thread(target=known.backends.clear, daemon=True).start()
+                else:
+                    known.backends.clear()
 
     def cut(self) -> None:
         """End the calls that are under way, as far as each backend allows."""
