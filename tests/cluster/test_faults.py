@@ -13,7 +13,9 @@ import pytest
 from helpers import after_sending, alive, assert_healthy, eventually, fails, passes, run
 
 import rankbook
+from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.cluster import ClusterError
+from rankbook._cluster.scripts import script_cell
 
 
 @pytest.fixture(scope="module")
@@ -231,6 +233,22 @@ def test_a_lab_starts_in_a_deleted_directory_and_outlives_its_own_folder(tmp_pat
         assert kept(lab) == [1, None]
         assert_healthy(lab)
     assert not folder.exists()
+
+
+def test_a_rank_is_replaced_after_the_directory_of_the_start_is_gone(tmp_path, monkeypatch):
+    (folder := tmp_path / "here").mkdir()
+    (tmp_path / "job.py").write_text("print('ran')")
+    monkeypatch.chdir(folder)
+    with rankbook.Lab(2, device="cpu") as lab:
+        folder.rmdir()
+        assert not run(lab, "import os\nif rank: os._exit(1)\ndist.barrier()").ok
+        lab.report(tmp_path / "bug.ipynb")
+        assert "os._exit(1)" in (tmp_path / "bug.py").read_text()
+        result = lab._session.send(script_cell(f"{tmp_path}/job.py"), None)
+        assert lab._session.collect(result, CellView()).stdout[1] == "ran\n"
+        for attempt in (lab.report, script_cell):
+            with pytest.raises(ValueError, match="working directory has been deleted"):
+                attempt("job")
 
 
 FULL = """

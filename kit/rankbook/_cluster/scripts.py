@@ -7,7 +7,7 @@ import tokenize
 from pathlib import Path
 
 from rankbook._core.options import PLAIN, CellOptions
-from rankbook._core.protocol import Cell, Script
+from rankbook._core.protocol import Cell, Script, check_directory, working_directory
 from rankbook._core.text import file_label
 
 _USAGE = "Write `%pxrun train.py --lr 0.1`, or `%pxrun script.py:worker` for a spawn-style script."
@@ -28,7 +28,7 @@ def script_cell(line: str, options: CellOptions = PLAIN) -> Cell:
         raise ValueError(f"Name a script. {_USAGE}")
     path = _path(argv[0])
     if not path.is_file():
-        raise ValueError(f"There is no file {argv[0]} in {Path.cwd()}.")
+        raise ValueError(f"There is no file {argv[0]} in {working_directory() or path.parent}.")
     try:
         with tokenize.open(path) as file:
             source = file.read()
@@ -49,7 +49,8 @@ def script_cell(line: str, options: CellOptions = PLAIN) -> Cell:
 
 
 def _path(typed: str) -> Path:
-    return Path(typed).expanduser().resolve()
+    check_directory(path := Path(typed).expanduser())
+    return path.resolve()
 
 
 def _split_call(function: str, rest: str) -> tuple[str, str]:

@@ -125,6 +125,14 @@ def working_directory() -> str:
         return ""
 
 
+def check_directory(path: Path) -> None:
+    if not (path.is_absolute() or working_directory()):
+        raise ValueError(
+            f"{path} cannot be found, because the working directory has been deleted. "
+            "Change to another with %cd, or give a full path."
+        )
+
+
 class Job(NamedTuple):
     """A call of `function(agent, outcome, *args)` on a rank's main thread."""
 

@@ -10,7 +10,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from rankbook._core.protocol import Cell
+from rankbook._core.protocol import Cell, working_directory
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, CellResult, Finding
 from rankbook._core.text import file_label
 from rankbook._features.report.model import STOPPED, Entry, Symptom
@@ -62,7 +62,7 @@ class History:
 
     def search_path(self) -> list[str]:
         """Where the ranks find local modules, as far as the notebook knows."""
-        return [*(str(file.parent) for file in self.scripts), str(Path.cwd()), *sys.path]
+        return [*(str(file.parent) for file in self.scripts), working_directory(), *sys.path]
 
     def keep_modules(self, entry: Entry) -> None:
         from rankbook._features.report import files, source

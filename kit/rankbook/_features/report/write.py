@@ -15,7 +15,7 @@ import nbformat
 
 from rankbook._cluster.session import Session
 from rankbook._core.devices import Plan
-from rankbook._core.protocol import Settings
+from rankbook._core.protocol import Settings, check_directory
 from rankbook._core.records import CellError, CellResult, wrapped
 from rankbook._core.text import plural
 from rankbook._features.report import environment, files, markdown, selection, source
@@ -35,7 +35,7 @@ _BREAKS = re.compile(r"\b(breakpoint|set_trace)\b")
 
 def targets(given: str | Path, overwrite: bool, switch: str = "overwrite=True") -> list[Path]:
     text = os.fspath(given).strip()
-    path = Path(text).expanduser()
+    check_directory(path := Path(text).expanduser())
     if text.endswith(("/", "/.")) or path.is_dir():
         path /= "bug"
     stem = path.stem if path.suffix.lower() in SUFFIXES else path.name

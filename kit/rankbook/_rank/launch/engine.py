@@ -21,7 +21,7 @@ from traitlets.config import Config
 
 from rankbook._core import wire
 from rankbook._core.devices import DEVICE_TYPES
-from rankbook._core.protocol import REPLY, REQUEST, Outcome, RankSpec
+from rankbook._core.protocol import REPLY, REQUEST, Outcome, RankSpec, working_directory
 from rankbook._rank import errors
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat.patches import patch
@@ -122,6 +122,8 @@ def serve(spec: RankSpec) -> None:
     )
     engine = _Engine.instance(config=config, log_level="ERROR", timeout=600)
     engine.connection_info_env = json.dumps(spec["connection"])
+    # Its default is the directory in which ipyparallel was imported, which may be gone by now.
+    engine.work_dir = working_directory()
     engine.spec, engine.capture = spec, capture
     engine.initialize([])
     engine.alarm = startup.Alarm(spec, engine.log, *map(logging.getLogger, ("tornado", "asyncio")))
