@@ -176,6 +176,9 @@ class ForkServer:
             self.end()
 
     def end(self) -> None:
+        # Both lead here, and a second entry could wait for ever for a lock that the first holds.
+        for number in (signal.SIGALRM, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
         # A child that is still alive could write a file after the folder has been emptied.
         with contextlib.suppress(OSError):
             for pid in self.children:
