@@ -10,6 +10,8 @@ from rankbook._notebook.start import start
 if TYPE_CHECKING:
     from rankbook._features.exercises.check import check_exercise
     from rankbook._features.memory.log import log_memory, read_memory_log
+    from rankbook._features.recording.start import record
+    from rankbook._features.recording.view import read_recording
     from rankbook._features.sweep.result import Sweep
     from rankbook._notebook.explore import explore
 
@@ -26,6 +28,8 @@ __all__ = [
     "explore",
     "log_memory",
     "read_memory_log",
+    "read_recording",
+    "record",
     "start",
 ]
 
@@ -36,6 +40,8 @@ _LAZY = {
     "explore": "_notebook.explore",
     "log_memory": "_features.memory.log",
     "read_memory_log": "_features.memory.log",
+    "read_recording": "_features.recording.view",
+    "record": "_features.recording.start",
 }
 
 

@@ -10,6 +10,8 @@ from rankbook._core.terminal import CannotRunError, say
 
 COMMANDS = {
     "lab": "Copy the lessons to a folder and open the first one in JupyterLab.",
+    "record": "Run one rank of an ordinary job, as under torchrun, and record its calls.",
+    "explain": "Say what went wrong in a recorded job, or in one that left flight-recorder dumps.",
     "check": "Test, stage by stage, whether ranks can communicate here or across machines.",
     "join": "Lend this machine to a lab that was started with machines=N, until that lab ends.",
     "replay": "Run a bug report on fresh ranks, and say whether its finding comes back.",

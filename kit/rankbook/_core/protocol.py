@@ -299,6 +299,8 @@ class Death(NamedTuple):
     stale: bool = False
     # The name of the machine, if that is what was lost.
     machine: str = ""
+    # In a recording, the words for a death of which no code is known.
+    how: str = ""
 
 
 class Transcript:

@@ -22,6 +22,7 @@ class Kind(StrEnum):
     DIVERGENCE = "divergence"
     NONFINITE = "nonfinite"
     LEAK = "leak"
+    STRAGGLER = "straggler"
 
 
 INTERRUPTED, TIMED_OUT = "interrupted", "timed out"
@@ -293,6 +294,8 @@ class CellResult:
     _device: str = "cpu"
     # False if the watcher was off, so that `calls` says nothing.
     _watched: bool = True
+    # It stands for a recorded job, which has no lab.
+    _recorded: bool = False
     # Everything each rank wrote, in order, as `Transcript` keeps it.
     _outputs: dict[int, list[tuple[str, Any]]] = field(default_factory=dict)
     _largest: dict[int, list[LiveTensor]] = field(default_factory=dict)

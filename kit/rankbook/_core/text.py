@@ -4,13 +4,14 @@ import contextlib
 import linecache
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from rankbook._core.records import BATCHED, Call, Via
 
 _STAGES = {"wrapping": "while wrapping the model", "forward": "during forward"}
+_MOST_PARTS = 16
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -30,12 +31,17 @@ def odd_ones(keys: Mapping[int, Key]) -> tuple[int, ...]:
 
 
 def ranks_label(ranks: Iterable[int]) -> str:
-    """'rank 2', 'ranks 0, 2' or 'ranks 0–3, 7'."""
+    """'rank 2', 'ranks 0, 2' or 'ranks 0–3, 7'. A very long list is cut short."""
     ordered = sorted(set(ranks))
     parts: list[str] = []
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]
         parts += [f"{run[0]}–{run[-1]}"] if len(run) > 2 else run
+    if len(parts) > _MOST_PARTS:
+        if len({b - a for a, b in pairwise(ordered)}) == 1:
+            return f"ranks {parts[0]}, {parts[1]}, {parts[2]}, …, {parts[-1]}"
+        rest = sum(rank > int(parts[3].rpartition("–")[2]) for rank in ordered)
+        return f"ranks {', '.join(parts[:4])} and {rest:,} more"
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
 
 
@@ -117,12 +123,16 @@ def op_label(call: Call) -> str:
         if tag := call._slot.channel.tag:
             details.append("in a batch" if tag == BATCHED else f"tag={tag}")
     if call.op == "all_to_all" and (splits := call.splits or call._splits):
-        details.append(f"sends {list(splits[0])}, expects {list(splits[1])}")
+        details.append(f"sends {_numbers(splits[0])}, expects {_numbers(splits[1])}")
     if call.op in ("new_group", "split_group"):
-        details.append(str(list(call.members)))
+        details.append(_numbers(call.members))
     if call._via:
         return _on_behalf(call._via, call.op) + (f" ({', '.join(details)})" if details else "")
     return f"{call.op}({', '.join(details)})"
+
+
+def _numbers(values: Sequence[int]) -> str:
+    return f"[{listed([*map(str, values)], 8 if len(values) > 32 else 32)}]"
 
 
 def _on_behalf(via: Via, op: str) -> str:

@@ -35,15 +35,25 @@ class Total:
 Totals = dict[Site, Total]
 
 
-def add(totals: Totals, call: Call) -> None:
+def site_of(call: Call) -> Site:
     where = call.mesh_dim, call.module, call._model, call.phase, call.file, call.line
-    site = Site(call.op, *where, call.members)
+    return Site(call.op, *where, call.members)
+
+
+def add(totals: Totals, call: Call) -> None:
+    add_alike(totals, call, 1, max((call.end or 0) - call.start, 0))
+
+
+def add_alike(totals: Totals, call: Call, calls: int, seconds: float) -> None:
+    """Add that many calls like this one, which took `seconds` together."""
+    site = site_of(call)
     total = totals.get(site) or totals.setdefault(site, Total())
-    total.calls += 1
-    total.nbytes += call.nbytes
-    total.seconds += max((call.end or 0) - call.start, 0)
+    total.calls += calls
+    total.nbytes += calls * call.nbytes
+    total.seconds += seconds
     if call.splits:
-        total.rows.update(dict(zip(call.members, call.splits[0], strict=True)))
+        sent = zip(call.members, call.splits[0], strict=True)
+        total.rows.update({member: calls * rows for member, rows in sent})
 
 
 def by_rank(result: CellResult) -> dict[int, Totals]:

@@ -14,6 +14,14 @@ STILL = 0.5
 _SECONDS_A_BYTE = 2e-8
 
 
+class Settled(dict[int, State]):
+    """States whose counts will not change, so that a thousand ranks in one call cost one count."""
+
+    def __init__(self, states: States) -> None:
+        super().__init__(states)
+        self.missing: dict[object, set[int]] = {}
+
+
 def blocked_in(state: State) -> list[Call]:
     return [state.held] if state.held else state.waits + state.maybe
 
@@ -71,6 +79,12 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
             return float("inf")
         return state.counts[channel] - bool(state.held and state.held._slot.channel == channel)
 
+    if isinstance(states, Settled) and call.op not in ("send", "recv"):
+        parties = call._parties
+        key = call._slot, len(parties), parties[0], parties[-1], frozenset(dead)
+        if key not in states.missing:
+            states.missing[key] = {rank for rank in parties if count(rank, channel) <= number}
+        return states.missing[key] - {call.rank}
     others = [rank for rank in call._parties if rank != call.rank]
     if call.op == "send":
         open_to_any = channel._replace(src=None)
@@ -97,15 +111,14 @@ def stuck(states: States, still: Collection[int], dead: Collection[int]) -> dict
     none is. What is left is proof, since a rank that is merely slow is never in `still`.
     """
     lost = {*still, *dead}
+    waking = {rank for rank in still if rank not in dead and states[rank].may_wake}
 
     def can_end(call: Call) -> bool:
         missing = absent(call, states, dead)
-        gone = lost
-        if not call._queued:
-            gone = {rank for rank in lost if rank in dead or not states[rank].may_wake}
+        gone = missing & lost if call._queued else (missing & lost) - waking
         if call.op == "recv" and call.peer is None:
-            return not missing or bool(missing - gone)
-        return not missing & gone
+            return not missing or missing != gone
+        return not gone
 
     def can_go_on(state: State) -> bool:
         unsure = [call for call in state.maybe if absent(call, states, dead)]

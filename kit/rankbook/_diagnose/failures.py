@@ -10,11 +10,12 @@ from rankbook._core.records import INTERRUPTED, QUIT, TIMED_OUT, Call, Finding, 
 from rankbook._core.text import alike, call_label, ranks_label
 from rankbook._diagnose import deadlock, stalls
 from rankbook._diagnose.hints import TIMEOUT, hints
-from rankbook._diagnose.scene import Scene, agree, innermost, step_remark
+from rankbook._diagnose.scene import Scene, agree, folded, innermost, step_remark
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _SIGNAL_HINTS = {
     "SIGKILL": "The system kills a process this way when memory runs out.",
+    "SIGTERM": "A launcher, a scheduler or a person ends a process this way.",
     "SIGSEGV": "Native code touched memory that it does not own.",
     "SIGBUS": "This often means that shared memory (/dev/shm) or the disk is full.",
 }
@@ -23,7 +24,7 @@ _SIGNAL_HINTS = {
 def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
     """The findings, and the calls at which the ranks part."""
     own = _causes(scene)
-    abandoned = _waiting_on(scene, {*scene.deaths, *scene.raised})
+    abandoned = waiting_on(scene, {*scene.deaths, *scene.raised})
     effects = _left_waiting(scene, abandoned)
     if cut_off := sorted({*scene.raised} - {*own}):
         where = scene.line(innermost(scene.raised[cut_off[0]].frames))
@@ -68,7 +69,7 @@ def _behind_clean_up(scene: Scene, stall: Finding, calls: list[Call]) -> Finding
     return _error(replace(scene, raised=raised), sorted(raised), [f"  {line}" for line in effects])
 
 
-def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
+def waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
     """The stuck ranks that wait for one of `causes`, directly or through each other."""
     found: dict[int, Call] = {}
     while more := {
@@ -82,12 +83,12 @@ def _waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
 
 
 def _left_waiting(scene: Scene, calls: Mapping[int, Call]) -> list[str]:
-    rows = alike({rank: (call_label(call), scene.site(call)) for rank, call in calls.items()})
+    rows, rest = folded(alike({r: (call_label(c), scene.site(c)) for r, c in calls.items()}))
     return [
         agree(f"  {ranks_label(ranks)} {{was}} left waiting in ", ranks)
         + f"{what}, {where}".replace("\n", "\n    ")
         for (what, where), ranks in rows.items()
-    ]
+    ] + rest
 
 
 def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
@@ -103,7 +104,7 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         lines += [f"    {line}" for line in scene.stack(cause.frames)]
         cause = cause.cause
     lines += [*effects, *step_remark([raised.step])]
-    lines += hints(raised.text)
+    lines += hints(raised.text, in_lab=not scene.recorded)
     if raised.name and raised.name in scene.notebook_names:
         lines.append(
             f"`{raised.name}` exists in the notebook, but the ranks are processes of their own.\n"
@@ -118,6 +119,8 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     death, hint = scene.deaths[ranks[0]], None
     if death.machine:
         how = f"the machine {death.machine} no longer answers"
+    elif death.how:
+        how = death.how
     elif death.code < 0:
         names = {int(member): member.name for member in signal.Signals}
         name = names.get(-death.code, "a signal")

@@ -100,5 +100,6 @@ _HINTS = {
 }
 
 
-def hints(text: str) -> list[str]:
-    return list(dict.fromkeys(hint for piece, hint in _HINTS.items() if piece in text))
+def hints(text: str, in_lab: bool = True) -> list[str]:
+    found = dict.fromkeys(hint for piece, hint in _HINTS.items() if piece in text)
+    return [hint for hint in found if in_lab or not ("rankbook" in hint or " cell" in hint)]

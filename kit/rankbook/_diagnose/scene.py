@@ -1,11 +1,16 @@
 """Everything known about the ranks at one moment, and how messages lay it out."""
 
+import re
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rankbook._core.protocol import Death, Frame, Raised, State
 from rankbook._core.records import Call
 from rankbook._core.text import TYPED, alike, line_label, plural, ranks_label
+
+MOST_ROWS = 16
+Row = tuple[str, str]
 
 
 @dataclass
@@ -20,6 +25,8 @@ class Scene:
     # The ranks that are still in a cell.
     running: Container[int] = ()
     notebook_names: Container[str] = ()
+    # The scene is a recorded job's, and not a lab's.
+    recorded: bool = False
 
     def line(self, place: Call | Frame | None) -> str:
         return line_label(place.file, place.line, self.cell) if place else ""
@@ -54,10 +61,29 @@ def innermost(frames: Sequence[Frame]) -> Frame | None:
 
 def table(rows: Mapping[int, tuple[str, str]]) -> list[str]:
     """What each rank does and on which line, equal rows merged. '{s}' makes a verb agree."""
+    shown, rest = folded(alike(rows))
     merged = [
-        (ranks_label(ranks), agree(what, ranks), where)
-        for (what, where), ranks in alike(rows).items()
+        (ranks_label(ranks), agree(what, ranks), where) for (what, where), ranks in shown.items()
     ]
+    return _aligned(merged) + rest
+
+
+def folded(rows: Mapping[Row, list[int]]) -> tuple[Mapping[Row, list[int]], list[str]]:
+    """At most a screenful, with a line for the rest. Of rows that differ only in their numbers,
+    the later ones go first."""
+    if len(rows) <= MOST_ROWS:
+        return rows, []
+    seen: Counter[str] = Counter()
+    turns = {}
+    for row in rows:
+        shape = re.sub(r"\d+", "", row[0]) + row[1]
+        turns[row] = seen[shape] = seen[shape] + 1
+    kept = {*sorted(rows, key=lambda row: (turns[row], len(rows[row])))[: MOST_ROWS // 2]}
+    rest = sum(len(ranks) for row, ranks in rows.items() if row not in kept)
+    return {row: rows[row] for row in rows if row in kept}, [f"  and {plural(rest, 'more rank')}"]
+
+
+def _aligned(merged: list[tuple[str, str, str]]) -> list[str]:
     names = max(len(name) for name, _, _ in merged)
     places = {where for _, _, where in merged}
     if len(merged) > 2 and len(places) == 1 and all(places):

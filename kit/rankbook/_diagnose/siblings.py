@@ -21,7 +21,8 @@ def counterparts(states: States, call: Call) -> list[Call]:
     start = states[call.rank].counts_at_start.get(call._slot.channel, 0)
     slot = along_dimension(call, start)
     found = (state.found.get(slot) for state in states.values() if slot)
-    return [other for other in found if other and not {*other.members} & {*call.members}]
+    inside = {*call.members}
+    return [other for other in found if other and inside.isdisjoint(other.members)]
 
 
 def _vouched(others: list[Call], call: Call, likeness: Callable[[Call], object]) -> list[Call]:
@@ -33,9 +34,10 @@ def _vouched(others: list[Call], call: Call, likeness: Callable[[Call], object])
 
 def first_missed(states: States, stuck: Mapping[int, Call]) -> tuple[Call, list[Call]] | None:
     """The earliest of the awaited calls that sibling groups have made, and theirs."""
+    distinct = {(c._slot, _LIKENESSES[-1](c)): c for c in reversed([*stuck.values()])}
     made = [
         (call, like)
-        for call in stuck.values()
+        for call in reversed(distinct.values())
         if (like := _vouched(counterparts(states, call), call, _LIKENESSES[-1]))
     ]
     return min(made, key=lambda pair: max(other.seq for other in pair[1]), default=None)

@@ -19,7 +19,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
         remedy = "A message needs a buffer of its own dtype and number of elements."
     elif len({*keys.values()}) == 1:
-        pairs, differs = _split_disagreements(calls), "splits"
+        pairs, differs = split_disagreements(calls), "splits"
         odd = _odd_splits(calls, pairs)
         first = next((text for pair, text in pairs.items() if {*pair} & {*odd}), "")
         remedy = f"{first}The two numbers must be the same."
@@ -33,7 +33,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
     rows = {rank: (f"call{{s}} {labels[rank]}", scene.site(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
-    lines = [f"Mismatch at {_position(scene, held)}: the calls differ in {differs}.", *table(rows)]
+    lines = [f"Mismatch at {position(scene, held)}: the calls differ in {differs}.", *table(rows)]
     lines += [*step_remark(call._step for call in calls.values()), remedy]
     call = calls[held.rank if held.rank in odd else odd[0]]
     finding = Finding(Kind.MISMATCH, odd, call.file, call.line, "\n".join(lines), call.op)
@@ -47,12 +47,13 @@ def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
     return {rank: call for rank, call in found.items() if call} | {held.rank: held}
 
 
-def _split_disagreements(calls: Mapping[int, Call]) -> dict[tuple[int, int], str]:
+def split_disagreements(calls: Mapping[int, Call]) -> dict[tuple[int, int], str]:
     pairs = {}
+    places = {rank: call.members.index(rank) for rank, call in calls.items() if call._splits}
     for sender, receiver in itertools.product(calls.values(), repeat=2):
         if not (sender._splits and receiver._splits):
             continue
-        to, source = sender.members.index(receiver.rank), sender.members.index(sender.rank)
+        to, source = places[receiver.rank], places[sender.rank]
         sent, awaited, unit = sender._splits[0][to], receiver._splits[1][source], "element"
         if sent == awaited:
             continue
@@ -76,9 +77,10 @@ def _odd_splits(calls: Mapping[int, Call], pairs: Collection[tuple[int, int]]) -
 
 def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     needed: set[int] = set()
+    ranks = tuple(scene.states)
     for own in stuck.values():
         # Only its members wait in new_group, but every rank has to call it.
-        everyone = tuple(scene.states) if own._slot.channel.group == "new group" else ()
+        everyone = ranks if own._slot.channel.group.startswith("new group") else ()
         needed |= deadlock.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
     # A needed rank that is still on its way is shown, but is no part of the fault.
     involved = {*stuck, *(rank for rank in needed if not _on_the_way(scene, rank))}
@@ -105,7 +107,7 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
                 f"{others} made this call along {call.mesh_dim}, but not {ranks_label(odd)}."
             ]
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
-    lines = [f"Hang at {_position(scene, call)}.", *table(rows), *remarks]
+    lines = [f"Hang at {position(scene, call)}.", *table(rows), *remarks]
     remedy = advice.on_hang(scene, call, stuck, idle)
     lines += [*step_remark(c._step for c in stuck.values()), remedy]
     return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op, _advice=remedy)
@@ -116,7 +118,7 @@ def _on_the_way(scene: Scene, rank: int) -> bool:
     return rank in scene.running and not (state and state.parked and not state.active)
 
 
-def _position(scene: Scene, call: Call) -> str:
+def position(scene: Scene, call: Call) -> str:
     channel, number = call._slot
     if call.op in ("send", "recv"):
         source = "any rank" if channel.src is None else f"rank {channel.src}"
@@ -142,19 +144,24 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
         return "raised an exception", scene.line(innermost(scene.raised[rank].frames))
     if state and state.parked and not state.active:
         return "wait{s} for a lock, event or queue", scene.line(state.parked)
+    if state is None and scene.recorded:
+        return "left no record", ""
     if rank in scene.running or state is None:
         return "{was} still on the way", scene.line(innermost(state.stack) if state else None)
     if rank not in scene.sent_to:
         return "{was} not sent the cell", ""
-    channel = awaited._slot.channel
+    channel, finished = (
+        awaited._slot.channel,
+        f"finished the {'script' if scene.recorded else 'cell'}",
+    )
     if awaited.op in ("send", "recv"):
         return (
-            f"finished the cell with no matching {'recv' if awaited.op == 'send' else 'send'}",
+            f"{finished} with no matching {'recv' if awaited.op == 'send' else 'send'}",
             "",
         )
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
     noun = "collective" if channel.group == awaited.group else f"{awaited.op} call"
-    return f"finished the cell after {plural(made, noun)}", ""
+    return f"{finished} after {plural(made, noun)}", ""
 
 
 def slow(scene: Scene, now: float, after: float) -> list[str]:

@@ -15,9 +15,9 @@ from rankbook._core.text import (
     op_label,
     ranks_label,
 )
-from rankbook._plot.theme import rank_colour
+from rankbook._plot.theme import MUTED, rank_colour
 
-MAX_COLUMNS = 8
+MAX_COLUMNS, MAX_ROWS = 8, 16
 
 _HTML = jinja2.Environment(autoescape=True).from_string(
     """<table style="border-collapse:separate;border-spacing:3px;font:12px monospace;margin:4px 0">
@@ -69,13 +69,16 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
         if rank not in first[slot]._parties:
             return _Box()
         mark = "missing" if slot in marked else ""
-        if result._endings[rank] == "died":
-            return _Box("no record", mark, "A rank's latest records die with it.")
+        if result._endings[rank] in ("died", "no record"):
+            return _Box("no record", mark, "A rank's latest records may die with it.")
         return _Box("no call", mark) if mark else _Box()
 
     boxes = {rank: tuple(box(rank, slot) for slot in slots) for rank in result._endings}
     grouped = alike({rank: (boxes[rank], ending) for rank, ending in result._endings.items()})
     rows = [(ranks_label(r), rank_colour(r[0]), own, end) for (own, end), r in grouped.items()]
+    if len(rows) > MAX_ROWS:
+        rest = sum(map(len, [*grouped.values()][MAX_ROWS - 1 :]))
+        rows[MAX_ROWS - 1 :] = [(f"{rest:,} more", MUTED, (_Box(),) * len(slots), "")]
     earlier = len(order) > len(slots)
     lines = [
         [label, *"…" * earlier, *(f"[{b.text}]" if b.mark else b.text for b in own), ending]

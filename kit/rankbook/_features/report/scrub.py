@@ -60,6 +60,11 @@ class Scrubber:
         scrubbed: T = _map(value, lambda text: pattern.sub(self._replace, text))
         return scrubbed
 
+    def add_host(self, host: str) -> None:
+        """Another machine's name."""
+        for name in (host, host.partition(".")[0]):
+            self._learn("host name", name)
+
     def account(self) -> list[str]:
         lines = []
         for value, stand_in in self.removed.items():

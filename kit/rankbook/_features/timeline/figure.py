@@ -212,9 +212,10 @@ def _left_out(result: CellResult, drawn: list[Span]) -> list[str]:
     if unfinished := sum(call.end is None for call in result.calls):
         notes.append(f"{plural(unfinished, 'call')} never ended: drawn as waiting to the end.")
     if len(drawn) < len(result.calls):
+        saving = "" if result._recorded else ', and lab.timeline(trace="trace.json") saves them'
         notes.append(
             f"The last {len(drawn):,} of {len(result.calls):,} calls are drawn. The table counts "
-            'them all, and lab.timeline(trace="trace.json") saves them.'
+            f"them all{saving}."
         )
     if {one.phase for own in result._passes.values() for one in own} & {"forward", "backward"} == {
         "backward"

@@ -148,6 +148,10 @@ def install(
     _watch_works(on_wait, on_known)
 
 
+def is_installed() -> bool:
+    return bool(_libraries)
+
+
 def _watch_works(on_wait: Callable[..., Any], on_known: Callable[[dist.Work, bool], Any]) -> None:
     def wait(self: dist.Work, timeout: Any = None) -> Any:
         if timeout is None:
@@ -204,6 +208,16 @@ def when_done(future: Any, callback: Callable[[RuntimeError | None], None]) -> N
             callback(None)
 
     future.add_done_callback(done)
+
+
+def failed(work: dist.Work) -> bool:
+    """For a work that is over."""
+    try:
+        if (future := future_of(work)) and future.done():
+            future.value()
+    except RuntimeError:
+        return True
+    return False
 
 
 def ended(boxed: Any) -> bool:

@@ -24,6 +24,7 @@ _PAST_THE_DISPATCHER = (
     *("_start_coalescing", "_end_coalescing", "_get_backend", "split_group", "shutdown", "abort"),
 )
 DEFAULT = "default"
+Around = Callable[[Group, bool, Any], AbstractContextManager[list[dist.ProcessGroup]]]
 
 
 def registered() -> list[dist.ProcessGroup]:
@@ -34,10 +35,7 @@ def group_count() -> int:
     return int(_c10d._world.group_count)
 
 
-def on_creation(
-    around: Callable[[Group, bool, Any], AbstractContextManager[list[dist.ProcessGroup]]],
-    store: Callable[[], dist.Store],
-) -> None:
+def on_creation(around: Around, store: Callable[[], dist.Store]) -> None:
     """Wrap the making of every group, by whatever public function and however it was imported.
 
     `around` gets the group, whether the other ranks have no part in it, and the group that it is
@@ -49,17 +47,8 @@ def on_creation(
 
     def helper(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        name, ranks = given["group_name"], given["global_ranks_in_group"]
-        timeout = given.get("timeout")
-        group = Group(
-            name if dist.is_initialized() else DEFAULT,
-            tuple(ranks or range(given["group_size"])),
-            str(given["backend"]),
-            timeout.total_seconds() if timeout else None,
-            given.get("group_desc") or "undefined",
-        )
-        # Only use_local_synchronization gives a group a hash for its name.
-        with around(group, not name.isdigit(), None) as made:
+        group, local = _made_by(given)
+        with around(group, local, None) as made:
             result = make(*args, **kwargs)
             if isinstance(result[0], dist.ProcessGroup):
                 made.append(result[0])
@@ -69,6 +58,68 @@ def on_creation(
                     result[0].bound_device_id = None
         return result
 
+    def rendezvous(url: str, rank: int, size: int, **_: Any) -> Iterator[Any]:
+        rank = int(os.environ["RANK"]) if rank < 0 else rank
+        yield store(), rank, int(os.environ["WORLD_SIZE"]) if size < 0 else size
+
+    patch(_C10D, "_new_process_group_helper", helper)
+    patch(_C10D, "rendezvous", rendezvous)
+    _on_split(around)
+
+
+def overhear_creation(around: Around, joined: Callable[[int, int, dist.Store], None]) -> None:
+    """As `on_creation`, but changing nothing. `joined` gets a default group's rank, size and store."""
+    make = _c10d._new_process_group_helper
+    signature = inspect.signature(make)
+
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        # MPI learns its rank only from the group.
+        if given["group_size"] < 1:
+            return make(*args, **kwargs)
+        if not dist.is_initialized():
+            joined(given["group_rank"], given["group_size"], given["store"])
+        with around(*_made_by(given), None):
+            return make(*args, **kwargs)
+
+    patch(_C10D, "_new_process_group_helper", helper)
+    _on_split(around)
+
+
+def on_destruction(leave: Callable[[], None]) -> None:
+    """Call `leave` when `destroy_process_group` has begun to shut every group down."""
+    group_class: Any = dist.ProcessGroup
+    plain = group_class.shutdown
+
+    def shutdown(group: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_globals is vars(_c10d) and caller.f_locals.get("pg") is dist.group.WORLD:
+            leave()
+        return plain(group)
+
+    patch(_GROUP, "shutdown", shutdown)
+
+
+def default_store() -> dist.Store:
+    store: dist.Store = _c10d._world.pg_map[dist.group.WORLD][1]
+    return store
+
+
+def _made_by(given: dict[str, Any]) -> tuple[Group, bool]:
+    """From the arguments of torch's helper: the group, and whether only its members make it."""
+    name, ranks, timeout = given["group_name"], given["global_ranks_in_group"], given.get("timeout")
+    group = Group(
+        name if dist.is_initialized() else DEFAULT,
+        tuple(ranks or range(given["group_size"])),
+        str(given["backend"]),
+        timeout.total_seconds() if timeout else None,
+        given.get("group_desc") or "undefined",
+    )
+    # Only use_local_synchronization gives a group a hash for its name.
+    return group, not name.isdigit()
+
+
+def _on_split(around: Around) -> None:
     group_class: Any = dist.ProcessGroup
     split = group_class.split_group
 
@@ -87,12 +138,6 @@ def on_creation(
                 made.append(result)
         return result
 
-    def rendezvous(url: str, rank: int, size: int, **_: Any) -> Iterator[Any]:
-        rank = int(os.environ["RANK"]) if rank < 0 else rank
-        yield store(), rank, int(os.environ["WORLD_SIZE"]) if size < 0 else size
-
-    patch(_C10D, "_new_process_group_helper", helper)
-    patch(_C10D, "rendezvous", rendezvous)
     patch(_GROUP, "split_group", split_group)
 
 

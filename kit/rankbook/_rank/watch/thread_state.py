@@ -5,13 +5,14 @@ import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
+from typing import Protocol
 
 from rankbook._core.protocol import Frame, State
 from rankbook._core.records import Call, Channel, Slot, along_dimension
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.watch import threads
-from rankbook._rank.watch.pending_call import PendingCall
+from rankbook._rank.watch.pending_call import PendingCall, PendingCalls
 from rankbook._rank.watch.streams import Entry, Streams
 from rankbook._rank.watch.watcher import Watcher
 
@@ -20,8 +21,17 @@ _WAITS_NATIVELY = {"autograd", "DDP", "FSDP", "DTensor", "functional", "c10d", "
 _COMMUNICATES = {"user", "c10d", "checkpoint"}
 
 
+class Watching(Protocol):
+    """A watcher, or a job's recorder."""
+
+    waiting: dict[int, PendingCall | None]
+    pending_calls: PendingCalls
+    held: Call | None
+    progress: int
+
+
 def locate(
-    state: State, frames: dict[int, FrameType], watcher: Watcher, streams: Streams | None
+    state: State, frames: dict[int, FrameType], watcher: Watching, streams: Streams | None
 ) -> list[Call]:
     """Fill in the state of the rank's threads. Returns the calls ahead of its device."""
     running, waiting = state.job is not None, dict(watcher.waiting)

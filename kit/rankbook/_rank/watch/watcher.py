@@ -38,7 +38,7 @@ Result = TypeVar("Result")
 SHORT_TIMEOUT = 10.0
 
 
-def _in_child(op: str) -> str:
+def in_child(op: str) -> str:
     where = "a DataLoader worker" if torch.utils.data.get_worker_info() else "a forked process"
     return (
         f"{op} was called in {where}, which has a copy of the rank's group but not its threads, "
@@ -180,7 +180,7 @@ class Watcher:
                 request.forward(self.groups.actual(request.group))
                 return
             if self.inherited and request.group in self.inherited:
-                raise RuntimeError(_in_child(request.operator.op))
+                raise RuntimeError(in_child(request.operator.op))
             call, origin = self.record(request.operator.op, known.group)
             describe(request, call)
             first = sample[0] if sample else None

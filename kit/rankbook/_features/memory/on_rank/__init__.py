@@ -6,27 +6,25 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import Cell, Raised
-from rankbook._core.records import Kind, LiveTensor, MemorySample
+from rankbook._core.records import Call, Kind, LiveTensor, MemorySample
 from rankbook._features.memory import Usage
 from rankbook._features.memory.curves import MAX_SAMPLES
 from rankbook._features.memory.on_rank.tracker import Tracker
 from rankbook._rank import clock, stacks
-from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.watch.pending_call import PendingCall
 
-# The rest are left for the peak and the turns around it.
-MAX_TAKEN = MAX_SAMPLES - 50
-# The share of a plain cell's time that sampling may take, after the first few milliseconds.
-BUDGET = 0.02
+if TYPE_CHECKING:
+    from rankbook._rank.agent import Agent
+
 FLAT = 1 << 14
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -48,17 +46,17 @@ def _count_parameter(*_: Any) -> None:
 
 
 @functools.cache
-def _count_parameters() -> None:
+def count_parameters() -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(_count_parameter)
 
 
-def sampler_for(agent: Agent, cell: Cell) -> "Sampler":
+def sampler_for(agent: "Agent", cell: Cell) -> "Sampler":
     tracker = Tracker(agent.device) if cell.options.memory and supports("memory") else None
     agent.watcher.prompt_release = tracker is not None
     sampler = Sampler(agent.device, tracker)
     sampler.wanted = cell.options.memory or any(f.warning == Kind.LEAK for f in agent.features)
     if agent.watching:
-        _count_parameters()
+        count_parameters()
     return sampler
 
 
@@ -85,6 +83,11 @@ def free(device: torch.device) -> int | None:
 
 class Sampler(Observer):
     """With a tracker, the cell asked for memory. Without, it gets what is cheap to read."""
+
+    # The share of a plain cell's time that sampling may take, after the first few milliseconds.
+    budget = 0.02
+    # The rest are left for the peak and the turns around it.
+    most = MAX_SAMPLES - 50
 
     def __init__(self, device: torch.device, tracker: Tracker | None) -> None:
         global _sampler  # noqa: PLW0603
@@ -156,17 +159,18 @@ class Sampler(Observer):
         return Usage(self.samples, self.exact, capacity, self.largest, breakdown)
 
     def starting(self, pending: PendingCall) -> None:
-        if not self.wanted:
-            return
-        call = pending.call
+        if self.wanted:
+            self.visit(pending.call)
+
+    def visit(self, call: Call) -> None:
         self.seq += 1
-        loops = self._marks_iteration(pending)
+        loops = self._marks_iteration(call)
         site = call.file, call.line, call.op, loops
         visit = self.visits[site] = self.visits[site] + 1
         if (visit - 1) % (self.stride * (8 if self.flat and visit > 16 else 1)):
             return
         # glibc walks its free lists for this, which can take tens of milliseconds.
-        if self.tracker or self.spent < 0.01 + BUDGET * (time.monotonic() - self.began):
+        if self.tracker or self.spent < 0.01 + self.budget * (time.monotonic() - self.began):
             start = time.thread_time()
             sample = self.take(call.file, call.line)
             sample._op, sample._visit, sample._loops = call.op, visit, loops
@@ -174,11 +178,10 @@ class Sampler(Observer):
             if not self.tracker and len(self.samples) > 1:
                 self.flat = abs(sample.allocated - self.samples[-2].allocated) < FLAT
 
-    def _marks_iteration(self, pending: PendingCall) -> bool:
+    def _marks_iteration(self, call: Call) -> bool:
         """A call repeats, with memory rightly growing, also when a library works through a
         model's layers, when a model is being built, and when a pipeline fills."""
         building, self.parameters = self.parameters != _parameters[0], _parameters[0]
-        call = pending.call
         if building or call.op in ("send", "recv"):
             return False
         if not call._via.backward:
@@ -195,7 +198,7 @@ class Sampler(Observer):
             self.take(*place)._visit = self.ticks + 1
 
     def take(self, file: str = "", line: int = 0) -> MemorySample:
-        if len(self.samples) >= MAX_TAKEN:
+        if len(self.samples) >= self.most:
             self._thin()
         sample = self.read()
         sample._seq, sample._file, sample._line = self.seq, file, line
@@ -208,4 +211,4 @@ class Sampler(Observer):
         first, *rest = self.samples
         top = max(rest, key=lambda sample: sample.allocated)
         kept = [s for s in rest if s is top or (s._visit - 1) % self.stride == 0]
-        self.samples = [first, *kept[-(MAX_SAMPLES * 3 // 4) :]]
+        self.samples = [first, *kept[-(self.most * 3 // 4) :]]

@@ -1,0 +1,95 @@
+"""What flight-recorder dumps show.
+
+A dump does not say what a rank was doing between calls, nor when it was taken. A rank that has not
+made a call may therefore just be slow, and a hang is never proved.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rankbook._core.records import Call, Finding, Kind
+from rankbook._core.text import call_label, group_label, ranks_label
+from rankbook._diagnose import deadlock, stalls
+from rankbook._diagnose.scene import Scene, agree, table
+from rankbook._features.recording.format import Status
+from rankbook._features.recording.mismatches import first_mismatch
+from rankbook._features.recording.read.trace import Trace
+from rankbook._features.recording.states import states_of
+from rankbook._features.recording.verdict import Verdict
+
+
+def judge_dumps(traces: Mapping[int, Trace]) -> Verdict:
+    held = first_mismatch(traces)
+    states = states_of(traces, held)
+    size = max(trace.world_size for trace in traces.values())
+    scene = Scene("", tuple(range(size)), states, running=traces, recorded=True)
+    waits = {rank: call for rank, trace in traces.items() if (call := _unanswered(trace, states))}
+    verdict = Verdict()
+    verdict.endings = {
+        rank: "waiting" if rank in waits else "" if rank in traces else "no record"
+        for rank in scene.sent_to
+    }
+    if held:
+        finding, verdict.marked = stalls.mismatch(scene, held)
+        verdict.findings.append(finding)
+    if waits and not any(call.end is None for call in verdict.marked):
+        finding, marked = _hang(scene, waits)
+        verdict.findings.append(finding)
+        verdict.unproved.append(finding)
+        verdict.marked = verdict.marked or marked
+    if not verdict.findings:
+        verdict.notes.append(_unended(traces, scene))
+    return verdict
+
+
+def _unanswered(trace: Trace, states: deadlock.States) -> Call | None:
+    """The rank's first call that some peer has not made."""
+    unended = trace.calls(trace.having(Status.OPEN))
+    if not unended and trace.forms and trace.forms[trace.rows.form[-1]].device == "cpu":
+        # gloo retires a call that has timed out. A backward pass may have made several by then.
+        backward = trace.column([form._via.backward for form in trace.forms], bool)
+        others = np.flatnonzero(~backward)
+        first = len(backward) - 1 if not backward[-1] else others[-1] + 1 if len(others) else 0
+        last = trace.calls(slice(max(first - 1, len(backward) - 64, 0), None))
+        unended = last[1:] if len(last) > 1 else last
+        if len(last) > 1 and deadlock.absent(last[0], states):
+            return None  # It has gone on past such a call, so a peer's dump is just older.
+    return next((call for call in unended if deadlock.absent(call, states)), None)
+
+
+def _hang(scene: Scene, waits: Mapping[int, Call]) -> tuple[Finding, list[Call]]:
+    missing = {rank: deadlock.absent(call, scene.states) for rank, call in waits.items()}
+    # The call to point at is the nearest to the cause: one that needs a rank that is in none.
+    call = min(waits.values(), key=lambda call: (missing[call.rank] <= waits.keys(), call.start))
+    absent = missing[call.rank] - waits.keys() or missing[call.rank]
+    rows = {}
+    for rank, own in waits.items():
+        elsewhere = f" on {group_label(own)}" * (own.group != call.group)
+        rows[rank] = f"wait{{s}} in {call_label(own)}{elsewhere}", scene.line(own)
+    for rank in set().union(*missing.values()) - waits.keys():
+        recent = scene.states[rank].recent
+        what = f"last made {call_label(recent[-1])}" if recent else "made no call"
+        rows[rank] = what, scene.line(recent[-1]) if recent else ""
+    advice = agree(
+        f"{ranks_label(absent).capitalize()} never made this call. A dump cannot show whether a "
+        "rank skipped it, died or was only slow, so read the log of "
+        f"{ranks_label(sorted(absent)[:1])} first.",
+        [*absent],
+    )
+    lines = [f"Hang at {stalls.position(scene, call)} (not proved).", *table(rows), advice]
+    finding = Finding(Kind.HANG, tuple(sorted(absent)), call.file, call.line, "\n".join(lines))
+    finding._op, finding._advice = call.op, advice
+    return finding, list(waits.values())
+
+
+def _unended(traces: Mapping[int, Trace], scene: Scene) -> str:
+    rows = {
+        rank: (f"{{was}} in {call_label(call)} on {group_label(call)}", scene.line(call))
+        for rank, trace in traces.items()
+        for call in trace.calls(trace.having(Status.OPEN)[:1])
+    }
+    if not rows:
+        return "No failure: the ranks' calls agree, and none waits for a peer."
+    headline = "A hang is not proved: these calls had not ended, but no dump shows a rank missing."
+    return "\n".join([headline, *table(rows)])

@@ -1,0 +1,177 @@
+"""The thread that looks where the rank is, and writes. No other thread waits for the disk."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from rankbook._core.protocol import Raised, State
+from rankbook._features.recording.format import FORMAT, MARK, Json, dump_raised, machine
+from rankbook._features.recording.on_rank.journal import Journal
+from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, Recorder
+from rankbook._rank import clock, errors, stacks
+from rankbook._rank.compat import world
+from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.watch import thread_state
+from rankbook._rank.watch.watcher import in_child
+
+PERIOD = 0.25
+# Seconds that a process's exit waits for the last line.
+_PATIENCE = 3.0
+# Where launchers put a rank's number and the job's size, before there is a group to ask.
+_SEATS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+class Writer:
+    def __init__(self, recorder: Recorder, folder: Path) -> None:
+        self.recorder, self.folder, self.pid = recorder, folder, os.getpid()
+        self.journal = Journal(clock.now())
+        self.thread = threading.Thread(target=self._run, name="rankbook recording", daemon=True)
+        self.wake = threading.Event()
+        self.raised: Raised | None = None
+        self.ending: Json = {}
+        self.stale_error = id(getattr(sys, "last_value", None))
+        # What has not changed, and since when.
+        self.seen, self.still = -1, (object(), 0.0)
+        env = os.environ
+        self.about = {
+            "began": self.journal.began,
+            "script": sys.argv[0] if sys.argv else "",
+            "torch": str(torch.__version__),
+            "host": socket.gethostname(),
+            "machine": machine(),
+            "pid": self.pid,
+            "born": psutil.Process().create_time(),
+            "parent": os.getppid(),
+            "job": " ".join(env.get(name, "-") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")),
+            "restart": env.get("TORCHELASTIC_RESTART_COUNT", "0"),
+        }
+
+    def start(self) -> None:
+        self.thread.start()
+        # Both write the stack into the file as the process dies, and then let it die as before.
+        if not faulthandler.is_enabled():
+            faulthandler.enable(self.journal.descriptor)
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            descriptor = self.journal.descriptor
+            faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
+
+    def _run(self) -> None:
+        recorder, last = self.recorder, False
+        while recorder.on and not last:
+            last = bool(self.ending)
+            with recorder.guarded():
+                self._write(last)
+            if not last:
+                # A job that dies at once should not do so before it has a file.
+                self.wake.wait(PERIOD if self.journal.path else PERIOD / 5)
+                self.wake.clear()
+        if not last:
+            self.journal.remark({"abandoned": True})
+        recorder.on = False
+
+    def note(self, error: BaseException | None) -> None:
+        while isinstance(error, SystemExit) and error.code and error.__context__:
+            error = error.__context__
+        if error is None or (isinstance(error, SystemExit) and not error.code) or self.raised:
+            return
+        with self.recorder.guarded():
+            self.raised = errors.explain(error)
+            self.raised.transport |= isinstance(error, dist.DistStoreError)
+        self.wake.set()
+
+    def finish(self, error: BaseException | None, code: object = 0) -> None:
+        """`code` is that of `os._exit`."""
+        if self.pid != os.getpid() or self.ending or not self.recorder.on:
+            return
+        self.note(error or self._unhandled())
+        stack = stacks.describe(sys._getframe()) if code else []
+        self.ending = {"exit": code if isinstance(code, int) else 1, "stack": stack}
+        self.wake.set()
+        self.thread.join(_PATIENCE)
+
+    def _unhandled(self) -> BaseException | None:
+        """Python keeps it here, whatever `sys.excepthook` is. So does an interactive session."""
+        error = getattr(sys, "last_value", None)
+        return None if id(error) == self.stale_error or hasattr(sys, "ps1") else error
+
+    def forked(self) -> None:
+        """In a child, such as a DataLoader's worker, whose crash is not the rank's."""
+        recorder, inherited = self.recorder, world.registered()
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.journal.descriptor, inheritable=False)
+
+        def on_inherited(request: Request) -> None:
+            if request.group in inherited and dist.get_backend(request.group) != "fake":
+                recorder.on_inherited = None
+                self.journal.remark({"child": in_child(request.operator.op)})
+
+        if recorder.on:
+            recorder.on, recorder.on_inherited = False, on_inherited
+
+    def _write(self, last: bool) -> None:
+        recorder = self.recorder
+        if not (header := self._header()):
+            return
+        self.note(self._unhandled())
+        if recorder.queues:
+            recorder.queues.date()
+        recorder.notice_ends(MAX_BACKLOG)
+        recorder.forms.recent.clear()
+        progress = recorder.progress
+        state, still = self._locate() if progress == self.seen and not last else ({}, 0.0)
+        fresh = [recorder.log.popleft() for _ in range(len(recorder.log))]
+        self.seen = recorder.progress
+        if self.seen != progress:
+            state, still = {}, 0.0
+        raised = self.raised or (
+            None if last and not self.ending["exit"] else recorder.leaving_with
+        )
+        if raised:
+            state["raised"] = dump_raised(raised)
+        state |= {"left": recorder.left, "step": recorder.step} | (self.ending if last else {})
+        name = f"rank-{header['rank']}.{machine()[:6]}-{self.pid}-{self.journal.began:.0f}.jsonl"
+        always = {"time": round(clock.now(), 6), "still": round(still, 2)}
+        samples = recorder.samples.samples
+        self.journal.write(self.folder / name, header, fresh, samples, state, always)
+
+    def _header(self) -> Json | None:
+        """None while nothing says which rank this is."""
+        header, env = dict(self.journal.header), os.environ
+        if self.recorder.seat:
+            header["rank"], header["world_size"] = self.recorder.seat
+        elif not header:
+            seats = ((env.get(rank, ""), env.get(size, "")) for rank, size in _SEATS)
+            if not (seat := next((s for s in seats if all(map(str.isdecimal, s))), None)):
+                return None
+            header["rank"], header["world_size"] = map(int, seat)
+        now = {"run": self.recorder.token, "device": self.recorder.samples.device.type}
+        return {MARK: FORMAT} | header | self.about | now
+
+    def _locate(self) -> tuple[Json, float]:
+        """Where the threads and the device are, and for how long they have stood still there."""
+        recorder = self.recorder
+        state = State(job=0 if threading.main_thread().is_alive() else None)
+        streams = recorder.queues.streams if recorder.queues else None
+        with stacks.other_threads() as frames:
+            behind = thread_state.locate(state, frames, recorder, streams)
+        now = time.monotonic()
+        if state.active or state.progress != self.still[0]:
+            self.still = (object() if state.active else state.progress), now
+        calls = {"waits": state.waits, "maybe": state.maybe, "behind": behind}
+        found: Json = {key: [call.seq for call in own[:2000]] for key, own in calls.items()}
+        found |= {"stack": state.stack[-50:], "threads": state.threads[:20]}
+        found |= {"parked": state.parked, "may_wake": state.may_wake}
+        return {key: value for key, value in found.items() if value}, now - self.still[1]

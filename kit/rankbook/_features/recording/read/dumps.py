@@ -1,0 +1,221 @@
+"""Reads a dump of torch's flight recorder.
+
+The fields are those of `FlightRecorderDetail.hpp`, and the names of ops those that the backends and
+`FlightRecorderHook.cpp` give. A pickle can hold only lists, dicts, strings and numbers.
+"""
+
+import io
+import json
+import math
+import pickle
+import re
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rankbook._core.records import Call, Channel, Slot, Via
+from rankbook._features.recording.format import MALFORMED, MAX_RANKS, Json, Status, each, typed
+from rankbook._features.recording.read.journals import is_program
+from rankbook._features.recording.read.trace import Last, Rows, Trace, UnreadableError
+
+MAX_BYTES = 512 << 20
+# By how a name begins, in lower case and with no underscores. The first match wins.
+_OPS = {
+    "allreducebarrier": "barrier",
+    "allreduce": "all_reduce",
+    "sparseallreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "reducescatter": "reduce_scatter",
+    **{op: op for op in ("reduce", "broadcast", "gather", "scatter", "barrier", "send", "recv")},
+}
+_DTYPES = {
+    "Float": ("float32", 4),
+    "Double": ("float64", 8),
+    "Half": ("float16", 2),
+    "Long": ("int64", 8),
+    "Int": ("int32", 4),
+    "Short": ("int16", 2),
+    "Char": ("int8", 1),
+    "Byte": ("uint8", 1),
+    "BFloat16": ("bfloat16", 2),
+    "UInt16": ("uint16", 2),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+    "UInt32": ("uint32", 4),
+    "UInt64": ("uint64", 8),
+}
+_PEER = re.compile(r" \d+ ?(?:->|<-) ?(\d+)$")
+_NOWHERE = "", 0, False
+
+
+class RefusedError(UnreadableError):
+    """Unlike a damaged file, such a one is not passed over."""
+
+
+class _Plain(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise RefusedError(
+            f"it asks for {f'{module}.{name}'[:80]!r}, and a dump holds no class or function, "
+            "so it is refused and nothing in it was run"
+        )
+
+
+def read_dump(path: Path, rank: int) -> Trace:
+    if path.stat().st_size > MAX_BYTES:
+        raise UnreadableError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    data = path.read_bytes()
+    try:
+        is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+        dump = json.loads(data) if is_json else _Plain(io.BytesIO(data)).load()
+    except RefusedError:
+        raise
+    except (*MALFORMED, pickle.UnpicklingError, EOFError, MemoryError):
+        raise UnreadableError("it is cut short, or is neither a pickle nor JSON") from None
+    if not (isinstance(dump, dict) and "version" in dump and {"entries", "pg_config"} & {*dump}):
+        raise UnreadableError("it is neither a recording nor a flight-recorder dump")
+    try:
+        if (major := typed(str, dump["version"]).partition(".")[0]) != "2":
+            raise UnreadableError(f"it has version {major[:9]}, and this rankbook reads version 2")
+        return _Reader(rank, dump.get("pg_config") or {}).read(dump.get("entries") or [])
+    except UnreadableError:
+        raise
+    except MALFORMED as error:
+        raise UnreadableError(f"it is damaged ({type(error).__name__}: {error})") from None
+
+
+@lru_cache(maxsize=4096)
+def _members(text: str) -> tuple[int, ...]:
+    members = tuple(map(int, re.findall(r"\d+", text)))
+    if max(members, default=0) >= MAX_RANKS:
+        raise ValueError("a rank's number is impossible")
+    return members
+
+
+_is_program = lru_cache(maxsize=4096)(is_program)
+
+
+def _place(frames: list[Json]) -> tuple[str, int, bool]:
+    """The user's innermost line, and whether a backward pass lies between it and the call."""
+    backward = False
+    for frame in frames:
+        file = frame["filename"]
+        if _is_program(file) and file.endswith(".py"):
+            return file, frame["line"], backward
+        backward = backward or "/torch/autograd/" in file
+    return "", 0, backward
+
+
+class _Reader:
+    def __init__(self, rank: int, config: Json) -> None:
+        self.rank = rank
+        self.groups = {
+            name: _members(ranks if isinstance(ranks, str) else str(each(int, ranks)))
+            for name, ranks in ((name, group["ranks"]) for name, group in config.items())
+        }
+        self.forms: list[Call] = []
+
+    def read(self, entries: list[Json]) -> Trace:
+        known: dict[object, int] = {}
+        rows: list[list[Any]] = []
+        # The rows of a batch, whose progress is told by an entry that follows them.
+        batch, batch_key = [], None
+        for entry in entries:
+            name, group = entry["profiling_name"], entry["process_group"]
+            seq, state = entry["collective_seq_id"], entry.get("state")
+            start = entry["time_created_ns"]
+            # gloo's state is always "scheduled", and it retires a call that has failed too.
+            over = state == "completed" or (entry.get("retired") and name[:5] in ("gloo:", "c10d:"))
+            end = (entry.get("time_discovered_completed_ns") or start) if over else math.nan
+            key = group[0], seq, entry.get("p2p_seq_id")
+            if key != batch_key:
+                batch, batch_key = [], key
+            if name.endswith(":coalesced"):
+                for row in batch:
+                    row[4] = end
+                continue
+            sizes = entry["output_sizes" if "scatter" in name.lower() else "input_sizes"]
+            sizes = sizes or (entry["output_sizes"] if ":recv" in name else ())
+            dtypes = entry.get("input_dtypes") or entry.get("output_dtypes") or ("",)
+            frames = entry.get("frames")
+            like = (name, *group, dtypes[0], _place(frames) if frames else _NOWHERE)
+            like += (*map(tuple, sizes),)
+            if (form := known.get(like)) is None:
+                form = known[like] = self._add_form(*like)
+            if form >= 0 and not (batch and self.forms[form].peer is None):
+                batch.append([len(rows) + 1, form, seq - 1, start, end])
+                rows.append(batch[-1])
+        size = max((max(members, default=0) for members in self.groups.values()), default=0) + 1
+        trace = Trace(self.rank, max(size, self.rank + 1), self.forms, _rows(rows), Last())
+        trace.dropped = typed(int, entries[0].get("record_id", 0)) if entries else 0
+        _number_messages(trace)
+        return trace
+
+    def _add_form(
+        self, name: str, group: str, about: str, dtype: str, place: Any, *sizes: Any
+    ) -> int:
+        """Its index, or -1 for a message whose peer is not known."""
+        title = name.partition(":")[2] or name
+        letters = title.lower().replace("_", "")
+        op = next((op for start, op in _OPS.items() if letters.startswith(start)), title)
+        members = self.groups.get(typed(str, group), ())
+        # Groups that were split from one parent may share a name.
+        label = "default" if about == "default_pg" else f"{group} {members[:1]}"
+        call = Call(self.rank, 0, op, label, members, file=place[0], line=typed(int, place[1]))
+        call._via, call.phase = Via(backward=place[2]), "backward" if place[2] else None
+        call.mesh_dim = about[5:] if about.startswith("mesh_") and about != "mesh_default" else None
+        call.device = "cpu" if name.startswith("gloo:") else "device"
+        if sizes and op != "barrier":
+            call.dtype, width = _DTYPES.get(dtype, (dtype.lower(), 1))
+            call.shape = each(int, sizes[0])
+            call._count = sum(math.prod(each(int, size)) for size in sizes)
+            call.nbytes = call._count * width
+        # Sizes may rightly differ in these, and the second kind are pieces of an uneven call.
+        free = op == "all_to_all" or "oop" in letters or "sparse" in letters or title.endswith("_v")
+        call._signature = op if free else f"{op} of {call._count} {call.dtype}"
+        if op not in _OPS.values():
+            call._signature = ""
+        channel = Channel(label)
+        if op in ("send", "recv"):
+            if not (peer := _PEER.search(title)) or (members and int(peer[1]) >= len(members)):
+                return -1
+            call.peer, call._signature = members[int(peer[1])] if members else int(peer[1]), ""
+            ends = (self.rank, call.peer) if op == "send" else (call.peer, self.rank)
+            channel = Channel(label, *ends)
+        call._slot = Slot(channel, 0)
+        self.forms.append(call)
+        return len(self.forms) - 1
+
+
+def _rows(given: list[list[Any]]) -> Rows:
+    table = np.array(given, np.float64).reshape(len(given), 5).T
+    seq, form, number = table[:3].astype(np.int64)
+    start, end = table[3:] / 1e9
+    status = np.where(np.isnan(end), Status.OPEN, Status.ENDED).astype(np.int8)
+    return Rows(seq, form, number, np.zeros(len(seq), np.int8), status, start, start.copy(), end)
+
+
+def _number_messages(trace: Trace) -> None:
+    """A dump does not count a pair's messages, so the first that has not ended is number 0."""
+    for channel, indices in trace.channels.items():
+        if channel.dst is not None:
+            ended = int((trace.rows.status[indices] == Status.ENDED).sum())
+            trace.rows.number[indices] = np.arange(len(indices)) - ended
+
+
+def complete_groups(traces: dict[int, Trace]) -> None:
+    """gloo does not list a group's members, so they are taken to be those that have used it."""
+    size = max(trace.world_size for trace in traces.values())
+    users: dict[str, Counter[int]] = {}
+    for rank, trace in sorted(traces.items()):
+        trace.world_size = size
+        for form in trace.forms:
+            users.setdefault(form.group, Counter())[rank] += 1
+    members = {group: tuple(ranks) for group, ranks in users.items()}
+    members["default"] = tuple(range(size))
+    for trace in traces.values():
+        for form in trace.forms:
+            form.members = form.members or members[form.group]

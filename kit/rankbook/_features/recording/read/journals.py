@@ -1,0 +1,216 @@
+"""Reads the file that `rankbook record` keeps for a rank, also while it is being written."""
+
+import json
+import re
+import signal
+from collections import Counter
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from rankbook._core.protocol import Frame, is_users
+from rankbook._core.records import Call, MemorySample
+from rankbook._core.totals import Site, Total
+from rankbook._features.recording import format as stored
+from rankbook._features.recording.format import Json, Status, each, optional, typed
+from rankbook._features.recording.read.trace import Last, Rows, Trace, UnreadableError
+
+# Sixteen times what this release writes.
+MAX_BYTES = 64 << 20
+_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
+# As faulthandler names them.
+_SIGNALS = {
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Floating": signal.SIGFPE,
+    "Illegal instruction": signal.SIGILL,
+    "Segmentation fault": signal.SIGSEGV,
+}
+_WORDS = ("machine", "host", "job", "restart", "run", "script", "device")
+
+
+def read_header(path: Path) -> Json | None:
+    """None for a file of another kind."""
+    with path.open("rb") as file:
+        line = file.readline(1 << 16)
+    if stored.MARK.encode() not in line[:40]:
+        return None
+    try:
+        header: Json = json.loads(line)
+        number = typed(int, header[stored.MARK])
+        if number == stored.FORMAT:
+            each(str, (header[key] for key in _WORDS))
+            each(int, (header[key] for key in ("rank", "world_size", "pid", "parent")))
+            header["began"], header["born"] = float(header["began"]), float(header["born"])
+            if not 0 <= header["rank"] < header["world_size"] <= stored.MAX_RANKS:
+                raise ValueError(header["rank"])
+    except stored.MALFORMED:
+        raise UnreadableError("its first line is damaged") from None
+    if number != stored.FORMAT:
+        raise UnreadableError(
+            f"it has format {number}, and this rankbook reads format {stored.FORMAT}; upgrade it"
+        )
+    return header
+
+
+def read_journal(path: Path, header: Json) -> Trace:
+    # Asked first, so that a rank that ends meanwhile is not taken to have vanished.
+    alive = _is_alive(header)
+    if path.stat().st_size > MAX_BYTES:
+        raise UnreadableError(f"it is larger than {MAX_BYTES >> 20} MiB, which no recording is")
+    lines, words = _split(path.read_bytes())
+    try:
+        trace = _assemble(header, lines)
+    except stored.MALFORMED as error:
+        raise UnreadableError(f"it is damaged ({type(error).__name__}: {error})") from None
+    trace.last.alive = alive
+    if words and trace.last.exit is None:
+        _add_last_words(trace.last, words)
+    return trace
+
+
+def _is_alive(header: Json) -> bool | None:
+    if header["machine"] != stored.machine():
+        return None
+    try:
+        process = psutil.Process(header["pid"])
+        same = abs(process.create_time() - header["born"]) < 5
+        return bool(same and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+    except (psutil.Error, OverflowError, ValueError):
+        return None
+
+
+def _split(data: bytes) -> tuple[list[Json], str]:
+    """The whole lines, and what faulthandler wrote as the process died."""
+    lines, words, torn = [], [], False
+    for line in data.splitlines()[1:]:
+        if not line.startswith(b"{"):
+            words.append(line)
+            continue
+        try:
+            lines.append(json.loads(line))
+        except (ValueError, RecursionError):
+            torn = True
+            words.append(line[-100:])
+            continue
+        if torn and "time" in lines[-1]:
+            raise UnreadableError("a line in its middle is damaged")
+    if not any("time" in line for line in lines):
+        raise UnreadableError("it ends before its first record")
+    return lines, b"\n".join(words).decode(errors="replace").strip()
+
+
+def _add_last_words(last: Last, words: str) -> None:
+    if fatal := re.search(r"Fatal Python error: (.*)", words):
+        number = next((n for name, n in _SIGNALS.items() if name in fatal[1]), signal.SIGABRT)
+        # A backend's own thread has no stack. The main thread's is the last.
+        own = words.partition("Current thread")[2].partition("\n\n")[0]
+        words = own if _FRAME.search(own) else words.rpartition("Thread 0x")[2]
+    elif "Stack (most recent call first)" in words:
+        number = signal.SIGTERM
+    else:
+        return
+    last.exit = -number
+    last.stack = [
+        Frame(file, int(line), function, True)
+        for file, line, function in reversed(_FRAME.findall(words))
+        if is_program(file)
+    ] or last.stack
+
+
+def is_program(file: str) -> bool:
+    """Whether a file is the user's, on a machine whose Python may lie elsewhere than here."""
+    return is_users(file) and not re.search(
+        r"/lib/python3[\d.t]*/|/rankbook/_|/bin/rankbook$", file
+    )
+
+
+def _assemble(header: Json, lines: list[Json]) -> Trace:
+    rank, began = header["rank"], header["began"]
+    forms: dict[int, Call] = {}
+    samples: list[Any] = []
+    state: Json = {}
+    merged: Json = {}
+    for line in lines:
+        forms |= {int(n): stored.load_form(d, rank) for n, d in line.get("forms", {}).items()}
+        samples = ([] if line.get("memory_anew") else samples) + line.get("memory", [])
+        state = line.get("state", state)
+        merged |= line
+    rows = _rows([*chain(*(line.get("calls", ()) for line in lines))], [*forms], began)
+    trace = Trace(rank, header["world_size"], [*forms.values()], rows, _last(state, merged))
+    trace.device, trace.host = header["device"], header["host"]
+    trace.memory = [_sample(row, began) for row in samples]
+    for file, number, text in chain(*(line.get("source", ()) for line in lines)):
+        trace.source[typed(str, file), typed(int, number)] = typed(str, text)
+    if earlier := merged.get("earlier"):
+        trace.dropped, trace.all_counts = typed(int, earlier["calls"]), bool(earlier["all_counts"])
+        trace.earlier = dict(map(_total, earlier["sites"]))
+        trace.earlier_counts = {
+            channel: typed(int, count)
+            for data, count in earlier["counts"]
+            # A receive from any source moves to its sender's channel.
+            if (channel := stored.load_channel(data)).src is not None or channel.dst is None
+        }
+    return trace
+
+
+def _rows(given: list[Any], forms: list[int], began: float) -> Rows:
+    table = np.array(given, np.int64).reshape(len(given), 8)[::-1]
+    # A later row for a call replaces the earlier.
+    table = table[np.unique(table[:, 0], return_index=True)[1]]
+    seq, form, number, step, status, start, blocks, span = table[table[:, 4] != Status.REFUSED].T
+    order = np.argsort(forms)
+    index = order[np.searchsorted(forms, form, sorter=order)]
+    if (np.array(forms)[index] != form).any() or (number < 0).any():
+        raise ValueError("a call has no form or no number")
+    times = began + start / 1e6
+    return Rows(
+        *(seq.copy(), index.astype(np.int32), number.copy(), step.copy(), status.astype(np.int8)),
+        times,
+        np.where(blocks < 0, np.inf, times + blocks / 1e6),
+        np.where(status == Status.ENDED, times + span / 1e6, np.nan),
+    )
+
+
+def _last(state: Json, merged: Json) -> Last:
+    last = Last(float(merged["time"]), float(merged["still"]), typed(int, state.get("step", 0)))
+    last.waits, last.maybe, last.behind = (
+        each(int, state.get(key, ())) for key in ("waits", "maybe", "behind")
+    )
+    last.stack, last.threads = (_frames(state.get(key, ())) for key in ("stack", "threads"))
+    last.parked = stored.load_frames([state["parked"]])[0] if "parked" in state else None
+    last.may_wake, last.left = bool(state.get("may_wake")), bool(state.get("left"))
+    last.exit = optional(int, state.get("exit"))
+    if "raised" in state:
+        last.raised = stored.load_raised(state["raised"])
+        last.raised.step = last.step
+        last.raised.frames = _frames(last.raised.frames)
+    last.child, last.abandoned = typed(str, merged.get("child", "")), "abandoned" in merged
+    return last
+
+
+def _frames(data: Any) -> list[Frame]:
+    return [frame for frame in stored.load_frames(data) if not frame.file.endswith("/bin/rankbook")]
+
+
+def _sample(row: list[Any], began: float) -> MemorySample:
+    time, allocated, peak, reserved, most, seq, visit, loops = map(int, row[:8])
+    op, file, line = typed(str, row[8]), typed(str, row[9]), int(row[10])
+    sizes = allocated, peak, reserved, most
+    return MemorySample(began + time / 1e6, *sizes, None, seq, visit, bool(loops), op, file, line)
+
+
+def _total(data: Json) -> tuple[Site, Total]:
+    op, mesh_dim, module, model, phase, file, line, members = data["site"]
+    site = Site(
+        *(typed(str, op), optional(str, mesh_dim), optional(str, module), typed(str, model)),
+        *(optional(str, phase), typed(str, file), typed(int, line), stored.load_members(members)),
+    )
+    calls, nbytes, seconds = data["sums"]
+    rows = Counter({int(rank): int(count) for rank, count in data["rows"]})
+    return site, Total(int(calls), int(nbytes), float(seconds), rows)

@@ -1,0 +1,167 @@
+"""Finds the files in a folder, sorts them into runs, and reads one run."""
+
+import gc
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from rankbook._core.text import file_label, plural
+from rankbook._features.recording.format import MAX_RANKS, Json
+from rankbook._features.recording.read import clocks, dumps, journals
+from rankbook._features.recording.read.trace import Trace, UnreadableError
+
+MAX_FILES = 200_000
+# torch writes a dump to a prefix followed by the rank.
+_DUMP = re.compile(r"(.*?)(\d{1,7})((?:\.(?:json|pkl|pickle|bin|dump|trace|fr))?)", re.IGNORECASE)
+
+
+@dataclass
+class Run:
+    """One attempt of one job. `about` is the header of one of its files."""
+
+    about: Json
+    files: dict[int, tuple[Path, Callable[[], Trace]]] = field(default_factory=dict)
+
+    @property
+    def is_dump(self) -> bool:
+        return "pid" not in self.about
+
+    def __str__(self) -> str:
+        about = self.about
+        if self.is_dump:
+            return f"flight-recorder dumps of {plural(len(self.files), 'rank')}, {about['script']}"
+        script = file_label(about["script"])
+        restart = f", restart {about['restart']}" * (about["restart"] != "0")
+        try:
+            began = f", begun {datetime.fromtimestamp(about['began']):%Y-%m-%d %H:%M:%S}"
+        except (OSError, OverflowError, ValueError):
+            began = ""
+        return f"{script} on {plural(about['world_size'], 'rank')}{began}{restart}"
+
+    def read(self, notes: list[str]) -> dict[int, Trace]:
+        traces, problems = {}, []
+        # Millions of lists come and go here, none in a cycle, and collecting would double the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            for rank, (path, read) in sorted(self.files.items()):
+                try:
+                    traces[rank] = read()
+                except dumps.RefusedError as error:
+                    raise UnreadableError(_cannot(path, error)) from None
+                except (UnreadableError, OSError) as error:
+                    problems.append(_cannot(path, error))
+        finally:
+            if collecting:
+                gc.enable()
+        if not traces:
+            raise UnreadableError("\n".join(_few(problems)))
+        if self.is_dump:
+            dumps.complete_groups(traces)
+        notes += _few(problems) + clocks.align(traces, slack=1.0 if self.is_dump else 0.001)
+        return traces
+
+
+def _cannot(path: Path, error: Exception) -> str:
+    return f"{path} cannot be read: {getattr(error, 'strerror', None) or error}."
+
+
+def _few(problems: list[str]) -> list[str]:
+    rest = len(problems) - 3
+    return [*problems[:3], f"Nor can {plural(rest, 'other file')}."] if rest > 0 else problems
+
+
+def find_runs(places: Sequence[Path], notes: list[str]) -> list[Run]:
+    """The oldest first. Dumps count only where there is no recording."""
+    files, headers, problems = sorted({*_files(places)}), {}, []
+    for path in files:
+        try:
+            if header := journals.read_header(path):
+                headers[path] = header
+        except (UnreadableError, OSError) as error:
+            problems.append(_cannot(path, error))
+    launches = _launches(headers) or ([] if problems else _dumps(files))
+    if not launches:
+        where = ", ".join(map(str, places))
+        nothing = (
+            f"{where} has no recording and no flight-recorder dump. `rankbook record --to FOLDER` "
+            "makes a recording, and a dump's name must end in its rank, as in trace_3."
+        )
+        raise UnreadableError("\n".join(_few(problems)) or nothing)
+    notes += _few(problems)
+    return _merge(launches)
+
+
+def _files(places: Iterable[Path]) -> Iterator[Path]:
+    for place in places:
+        if not place.exists():
+            raise FileNotFoundError(f"There is no folder or file {place}.")
+        found = list(islice(place.rglob("*"), MAX_FILES + 1)) if place.is_dir() else [place]
+        if len(found) > MAX_FILES:
+            raise UnreadableError(f"{place} has over {MAX_FILES:,} files. Name a folder inside it.")
+        yield from (path for path in found if not path.name.startswith(".") and path.is_file())
+
+
+def _launches(headers: dict[Path, Json]) -> list[Run]:
+    """The ranks that one process started at one time, on one machine and so by one clock."""
+    started: dict[object, list[Run]] = defaultdict(list)
+    seen = set()
+    for path, header in sorted(headers.items(), key=lambda item: item[1]["began"]):
+        if (process := (header["machine"], header["pid"], header["began"])) in seen:
+            continue  # A second copy.
+        seen.add(process)
+        own = started[tuple(header[k] for k in ("machine", "parent", "restart", "world_size"))]
+        if not own or header["rank"] in own[-1].files or not _may_join(own[-1].about, header):
+            own.append(Run(header))
+        own[-1].about = own[-1].about if own[-1].about["run"] else header
+        own[-1].files[header["rank"]] = path, partial(journals.read_journal, path, header)
+    return [launch for own in started.values() for launch in own]
+
+
+def _dumps(files: list[Path]) -> list[Run]:
+    found: dict[object, Run] = {}
+    for path in files:
+        if (name := _DUMP.fullmatch(path.name)) and int(name[2]) < MAX_RANKS:
+            with path.open("rb") as file:
+                start = file.read(16).lstrip(b"\xef\xbb\xbf \t\r\n")
+            about = {"script": f"{name[1]}*{name[3]}", "began": path.stat().st_mtime}
+            # Beside real dumps, a log with a number in its name is none.
+            about |= {"run": "", "job": name[3].lower(), "restart": "0", "world_size": 0}
+            about["likely"] = start.startswith((b"\x80", b"{"))
+            run = found.setdefault((path.parent, name[1], name[3]), Run(about))
+            run.about["likely"] |= about["likely"]
+            run.files[int(name[2])] = path, partial(dumps.read_dump, path, int(name[2]))
+    return [run for run in found.values() if run.about["likely"]] or list(found.values())
+
+
+def _may_join(one: Json, other: Json) -> bool:
+    if one["run"] and other["run"]:
+        return bool(one["run"] == other["run"] and one["world_size"] == other["world_size"])
+    return all(one[key] == other[key] for key in ("job", "world_size"))
+
+
+def _merge(launches: list[Run]) -> list[Run]:
+    """Clocks differ, so machines' launches are paired by their order, from the newest."""
+    runs: list[Run] = []
+    for launch in sorted(launches, key=lambda launch: -launch.about["began"]):
+        fitting = [
+            run
+            for run in runs
+            if _may_join(run.about, launch.about) and run.files.keys().isdisjoint(launch.files)
+        ]
+        # Machines may count restarts differently, but mostly do not.
+        fitting.sort(key=lambda run: run.about["restart"] != launch.about["restart"])
+        if not fitting:
+            runs.append(launch)
+            continue
+        run = fitting[0]
+        run.files |= launch.files
+        # All runs are dated by one machine, where that has a part in them.
+        if min(launch.files) == min(run.files):
+            run.about = launch.about | {"run": launch.about["run"] or run.about["run"]}
+    return sorted(runs, key=lambda run: run.about["began"])

@@ -1,0 +1,55 @@
+"""Has findings and figures quote the job's source as it ran, which may not be as it is here."""
+
+import contextlib
+import linecache
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rankbook._features.recording.read.trace import Trace
+
+_MOST_LINES = 200_000
+Source = dict[str, dict[int, str]]
+
+
+def source_of(traces: Mapping[int, Trace]) -> Source:
+    """Every file that the traces name, with the lines that they hold of it."""
+    source: Source = {}
+    for trace in traces.values():
+        last = trace.last
+        places = [*trace.forms, *trace.earlier, *last.stack, *last.threads, last.parked]
+        for raised in (last.raised, *(form._handling for form in trace.forms)):
+            while raised:
+                places += raised.frames
+                raised = raised.cause  # noqa: PLW2901
+        for file in {place.file for place in places if place} | {s._file for s in trace.memory}:
+            source.setdefault(file, {})
+        for (file, number), text in trace.source.items():
+            if 0 < number <= _MOST_LINES:
+                source.setdefault(file, {})[number] = text
+    return source
+
+
+@contextlib.contextmanager
+def quoting(source: Source) -> Iterator[None]:
+    """A file here is read only if it is Python, and agrees with what was recorded of it."""
+    before = {file: linecache.cache.pop(file, None) for file in source}
+    try:
+        for file, known in source.items():
+            lines = _local(file)
+            here = dict(enumerate(lines, 1))
+            if any(here.get(n, "").strip()[:200] != text for n, text in known.items() if text):
+                lines = [f"{known.get(n + 1, '')}\n" for n in range(max(known))]
+            linecache.cache[file] = 0, None, lines, file
+        yield
+    finally:
+        for file, entry in before.items():
+            linecache.cache.pop(file, None)
+            if entry:
+                linecache.cache[file] = entry
+
+
+def _local(file: str) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):
+        if file.endswith(".py") and Path(file).is_file() and Path(file).stat().st_size < 1 << 24:
+            return linecache.getlines(file)
+    return []

@@ -1,0 +1,266 @@
+"""What failed in a recorded job.
+
+A launcher ends every rank once one has gone, and a timeout ends a hang, so most of the errors and
+deaths on record only follow from something else. The proof of a hang rests on counts alone, and
+holds although each rank was seen at another moment.
+"""
+
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rankbook._core.protocol import Death, Frame, Raised
+from rankbook._core.records import Call, Finding
+from rankbook._core.text import alike, call_label, duration_label, plural, ranks_label
+from rankbook._diagnose import deadlock, failures, stalls
+from rankbook._diagnose.hints import TIMEOUT
+from rankbook._diagnose.scene import Scene, innermost, table
+from rankbook._features.recording.mismatches import first_mismatch
+from rankbook._features.recording.read.trace import Trace
+from rankbook._features.recording.states import has_finished, is_cut_off, states_of
+
+# A rank's last line may be this many seconds older than its death.
+_LAG = 1.0
+# A file that ends this long before the others is that of a rank that has stopped writing.
+_SILENCE = 5.0
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    # The calls at which the ranks part.
+    marked: list[Call] = field(default_factory=list)
+    endings: dict[int, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # The findings that the records suggest, but do not prove.
+    unproved: list[Finding] = field(default_factory=list)
+
+
+def judge(traces: Mapping[int, Trace]) -> Verdict:
+    held = first_mismatch(traces)
+    states = states_of(traces, held)
+    raised = {rank: error for rank, trace in traces.items() if (error := _raised(trace))}
+    deaths = _deaths(traces, raised)
+    finished = {rank for rank, trace in traces.items() if has_finished(trace)} - {*raised}
+    if any(c.op == "init_process_group" for s in states.values() for c in deadlock.blocked_in(s)):
+        # A rank that has destroyed its groups may be on its way to the new one.
+        finished = {rank for rank in finished if traces[rank].last.exit == 0}
+    running = {*traces} - finished
+    size = max(trace.world_size for trace in traces.values())
+    scene = Scene("", tuple(range(size)), states, running=running, recorded=True)
+
+    still = finished | {r for r, t in traces.items() if _stood_still(t, scene) and not t.last.child}
+    stuck = deadlock.stuck(states, still, ())
+    verdict = Verdict(endings=_endings(traces, scene, raised, deaths, stuck))
+    if held:
+        finding, verdict.marked = stalls.mismatch(replace(scene, stuck=stuck), held)
+        verdict.findings.append(finding)
+    # gloo fails, aborts or hangs on calls that disagree, but sometimes it just carries on.
+    explained = bool(held) and any(call.end is None for call in verdict.marked)
+    if stuck and not explained:
+        found, marked = failures.diagnose(replace(scene, stuck=stuck))
+        verdict.findings, verdict.marked = verdict.findings + found, verdict.marked or marked
+    if stuck or explained or (held and _has_aborted(deaths)):
+        raised = {r: e for r, e in raised.items() if _is_own(e) and r not in stuck}
+        own = {r: d for r, d in deaths.items() if _is_fatal(d) and r not in stuck}
+        cut_off = {rank for rank, trace in traces.items() if is_cut_off(trace)}
+        verdict.notes += _afterwards(traces, ({*deaths} - {*own}) | cut_off, deaths)
+        deaths = own
+    else:
+        raised, deaths = _first(traces, raised, deaths, verdict)
+    if raised or deaths:
+        _add_failures(verdict, replace(scene, raised=raised, deaths=deaths), traces, {*stuck})
+    if not verdict.findings:
+        verdict.notes += _unsettled(traces, scene, finished)
+    return verdict
+
+
+def _raised(trace: Trace) -> Raised | None:
+    last = trace.last
+    if last.child and not has_finished(trace):
+        frames = [frame for frame in last.stack if frame.user]
+        return Raised("RuntimeError", last.child, frames, last.time - last.still, last.step)
+    return last.raised
+
+
+def _stood_still(trace: Trace, scene: Scene) -> bool:
+    state, last = scene.states[trace.rank], trace.last
+    if is_cut_off(trace):
+        return bool(state.maybe)
+    blocked = deadlock.blocked_in(state) or state.parked
+    return bool(blocked) and last.still >= deadlock.patience(state) and not last.abandoned
+
+
+def _is_own(raised: Raised) -> bool:
+    return not raised.transport and raised.kind != "KeyboardInterrupt"
+
+
+def _is_fatal(death: Death) -> bool:
+    """A watchdog or gloo aborts a rank because of another's fault, and a launcher kills it."""
+    return death.code not in (0, -signal.SIGABRT, -signal.SIGTERM)
+
+
+def _has_aborted(deaths: Mapping[int, Death]) -> bool:
+    return any(death.code == -signal.SIGABRT for death in deaths.values())
+
+
+def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[int, Death]:
+    deaths = {}
+    cut_off = any(error.transport and TIMEOUT not in error.text for error in raised.values())
+    waited = max((t.last.time for t in traces.values() if t.last.waits or t.last.maybe), default=0)
+    met = _last_meetings(traces) if any(t.last.alive is None for t in traces.values()) else {}
+    for rank, trace in traces.items():
+        last = trace.last
+        stack = [frame for frame in last.stack if frame.user]
+        if rank in raised or last.exit == 0 or last.abandoned or (last.alive and not last.exit):
+            continue
+        if last.exit:
+            deaths[rank] = Death(last.exit, stack)
+            continue
+        stack = stack or [
+            Frame(c.file, c.line, "<module>", True) for c in trace.calls(slice(-1, None))
+        ]
+        how = "vanished without a word, as on SIGKILL or when memory runs out"
+        if last.alive is None:
+            # A copy of a living rank's file also ends early, but then its peers have gone on.
+            outlived = any(met.get(channel, 0) > last.time + 2 * _LAG for channel in trace.channels)
+            if last.left or outlived or not (cut_off or waited > last.time + _SILENCE):
+                continue
+            if not cut_off:
+                how = "not proved, but it stopped writing while its peers waited"
+        deaths[rank] = Death(0, [frame for frame in stack if frame.line], stale=True, how=how)
+    return deaths
+
+
+def _last_meetings(traces: Mapping[int, Trace]) -> dict[object, float]:
+    """For each channel, when all its members were last known to be alive."""
+    met: dict[object, float] = {}
+    for trace in traces.values():
+        for channel, indices in trace.channels.items():
+            starts = trace.rows.start[indices[trace.synchronizing[indices]]]
+            met[channel] = max(met.get(channel, 0), float(np.max(starts, initial=0)))
+    return met
+
+
+def _first(
+    traces: Mapping[int, Trace],
+    raised: dict[int, Raised],
+    deaths: dict[int, Death],
+    verdict: Verdict,
+) -> tuple[dict[int, Raised], dict[int, Death]]:
+    """The exceptions and deaths that belong in a finding. The rest get a note."""
+    times = {rank: traces[rank].last.time for rank in deaths}
+    own = {rank: error for rank, error in raised.items() if _is_own(error)}
+    interrupted = {r: e for r, e in raised.items() if not (e.transport or r in own)}
+    cut_off = {rank: error for rank, error in raised.items() if error.transport}
+    timed_out = [e.time for e in cut_off.values() if TIMEOUT in e.text or "Store" in e.kind]
+    sudden = {rank: death for rank, death in deaths.items() if death.code != -signal.SIGTERM}
+    moments = [*(e.time for e in own.values()), *timed_out, *(times[rank] for rank in sudden)]
+    if not moments:
+        if interrupted:
+            moments, own = [-np.inf], interrupted
+        else:
+            moments, sudden = [min(times.values(), default=0)], deaths
+    first = {r: death for r, death in sudden.items() if times[r] <= min(moments) + _LAG}
+    verdict.notes += _afterwards(traces, {*deaths} - {*first}, deaths)
+    return own | cut_off, first
+
+
+def _afterwards(
+    traces: Mapping[int, Trace], ranks: set[int], deaths: Mapping[int, Death]
+) -> list[str]:
+    def fate(rank: int) -> str:
+        if raised := traces[rank].last.raised:
+            return "timed out" if TIMEOUT in raised.text else "lost the connection"
+        words = {-signal.SIGTERM: "got SIGTERM", -signal.SIGABRT: "aborted", 0: "vanished"}
+        return words.get(deaths[rank].code, "died")
+
+    fates = alike({rank: fate(rank) for rank in ranks})
+    parts = [f"{ranks_label(own)} {what}" for what, own in fates.items()]
+    return [f"Afterwards, {'; '.join(parts)}."] if parts else []
+
+
+def _add_failures(
+    verdict: Verdict, scene: Scene, traces: Mapping[int, Trace], explained: set[int]
+) -> None:
+    gone = {*scene.raised, *scene.deaths}
+    waiting = {
+        rank: calls[0]
+        for rank, state in scene.states.items()
+        if rank not in gone and rank not in explained
+        if (calls := deadlock.unmet(state, scene.states))
+    }
+    # With no counts for the dead, anyone would seem to wait for them.
+    left = failures.waiting_on(replace(scene, stuck=waiting, deaths={}), gone)
+    found, marked = failures.diagnose(replace(scene, stuck=left))
+    found.sort(key=lambda finding: min(_when(scene, traces, rank) for rank in finding.ranks))
+    verdict.findings += found
+    verdict.unproved += [finding for finding in found if "not proved" in _how(scene, finding)]
+    failed = [call for rank in scene.raised for call in scene.states[rank].maybe[:1]]
+    verdict.marked = verdict.marked or marked + failed
+
+
+def _how(scene: Scene, finding: Finding) -> str:
+    death = scene.deaths.get(finding.ranks[0])
+    return death.how if death else ""
+
+
+def _when(scene: Scene, traces: Mapping[int, Trace], rank: int) -> float:
+    """A rank that died did so some time after its last line."""
+    return scene.raised[rank].time if rank in scene.raised else traces[rank].last.time
+
+
+def _endings(
+    traces: Mapping[int, Trace],
+    scene: Scene,
+    raised: Mapping[int, Raised],
+    deaths: Mapping[int, Death],
+    stuck: Mapping[int, Call],
+) -> dict[int, str]:
+    def ending(rank: int) -> str:
+        if rank not in traces:
+            return "no record"
+        if rank in stuck:
+            return "stuck"
+        if rank in raised:
+            return "cut off" if raised[rank].transport else "raised"
+        if rank in deaths:
+            return "terminated" if deaths[rank].code == -signal.SIGTERM else "died"
+        if rank not in scene.running:
+            return "finished"
+        return "waiting" if deadlock.blocked_in(scene.states[rank]) else "running"
+
+    return {rank: ending(rank) for rank in scene.sent_to}
+
+
+def _unsettled(traces: Mapping[int, Trace], scene: Scene, finished: set[int]) -> list[str]:
+    """What there is to say of a job in which nothing has failed."""
+    if finished == {*traces}:
+        who = "every rank" if len(traces) == len(scene.sent_to) else ranks_label(traces)
+        return [f"No failure: {who} finished."]
+    going = [trace for rank, trace in traces.items() if rank not in finished]
+    state = "The job is still running."
+    if not any(trace.last.alive for trace in going):
+        state = "When these records end, the job was still running."
+    waits = {
+        trace.rank: calls[0]
+        for trace in going
+        if _stood_still(trace, scene)
+        if (calls := deadlock.unmet(scene.states[trace.rank], scene.states))
+        or (calls := deadlock.blocked_in(scene.states[trace.rank]))
+    }
+    if not waits:
+        return [f"No failure. {state}"]
+    late = set().union(*(deadlock.absent(call, scene.states) for call in waits.values()))
+    rows = {r: (f"wait{{s}} in {call_label(c)}", scene.line(c)) for r, c in waits.items()}
+    for rank in late - {*rows}:
+        place = scene.line(innermost(scene.states[rank].stack))
+        rows[rank] = ("{is} still at" if place else "{is} still on the way", place)
+    longest = duration_label(max(traces[rank].last.still for rank in waits))
+    why = "the ranks that they wait for may only be slow"
+    if not late:
+        why = "every rank on record has made the call"
+    headline = f"A hang is not proved. {plural(len(waits), 'rank')} had waited for up to {longest}"
+    return ["\n".join([f"{headline}, but {why}.", *table(rows)]), state]

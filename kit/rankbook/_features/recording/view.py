@@ -1,0 +1,247 @@
+"""`rankbook.read_recording`: a job's findings and figures, with no ranks running."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rankbook._core.records import FAILURES, Call, CellResult, Finding, wrapped
+from rankbook._core.refusals import plain_methods, plainly
+from rankbook._core.text import plural, ranks_label
+from rankbook._features.recording import warnings
+from rankbook._features.recording.dump_verdict import judge_dumps
+from rankbook._features.recording.read.runs import Run, find_runs
+from rankbook._features.recording.read.trace import Trace
+from rankbook._features.recording.source import quoting, source_of
+from rankbook._features.recording.verdict import judge
+
+if TYPE_CHECKING:
+    from rankbook._plot.theme import Figure
+
+Place = str | os.PathLike[str]
+_FINDINGS_SHOWN = 4
+_RUNS_LISTED = 5
+
+
+@plainly
+def read_recording(folder: Place | Iterable[Place], *, run: int | None = None) -> Recording:
+    """Explain a job from what `rankbook record` or torch's flight recorder wrote.
+
+    Args:
+        folder: Where the files are, at any depth. Several folders or files may be given.
+        run: Which of the runs there, counted from 1 or from -1. By default the newest.
+    """
+    given = [folder] if isinstance(folder, str | os.PathLike) else list(folder)
+    typed = [os.fspath(place) for place in given]
+    places = [Path(text if Path(text).exists() else text.strip()).expanduser() for text in typed]
+    notes: list[str] = []
+    runs = find_runs(places, notes)
+    number = len(runs) if run is None else run
+    if isinstance(number, bool) or not isinstance(number, int) or not 0 < abs(number) <= len(runs):
+        raise ValueError("\n".join([f"There is no run {run!r}, only these:", *_listed(runs)]))
+    number = number if number > 0 else len(runs) + 1 + number
+    return Recording(runs, number, notes)
+
+
+def _listed(runs: list[Run]) -> list[str]:
+    lines = [f"  {number}  {run}" for number, run in enumerate(runs, 1)]
+    return ["  …"] * (len(lines) > _RUNS_LISTED) + lines[-_RUNS_LISTED:]
+
+
+@plain_methods
+class Recording:
+    """One run of a job. `ok` is false if one of its `findings` is a failure."""
+
+    def __init__(self, runs: list[Run], number: int, notes: list[str]) -> None:
+        self._runs, self._number, self._run = runs, number, runs[number - 1]
+        traces = self._traces = self._run.read(notes)
+        self._source = source_of(traces)
+        with quoting(self._source):
+            verdict = self._verdict = (judge_dumps if self._run.is_dump else judge)(traces)
+            self.findings: list[Finding] = list(verdict.findings)
+            if not self._run.is_dump:
+                self.findings += warnings.stragglers(traces) + warnings.leaks(traces)
+        self.ok = not any(finding.kind in FAILURES for finding in self.findings)
+        self.world_size = len(verdict.endings)
+        self._notes = verdict.notes + _gaps(traces, self.world_size) + notes
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Each rank's newest calls, ordered by rank and then by `seq`."""
+        return [call for trace in self._traces.values() for call in trace.calls()]
+
+    def timeline(self, ranks: int | Iterable[int] | None = None) -> Figure:
+        """The newest calls on one clock. Of more than 16 ranks, it draws those that matter."""
+        from rankbook._features.timeline.figure import timeline_figure
+
+        chosen = self._choose(ranks)
+        result = self._result(chosen)
+        result.calls = [call for rank in chosen for call in self._traces[rank].calls()]
+        result.dropped = sum(self._traces[rank].dropped for rank in chosen)
+        with quoting(self._source):
+            return self._titled(timeline_figure(result), chosen)
+
+    def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
+        """One rank's calls, bytes and time over the whole run, as `lab.traffic` draws them."""
+        from rankbook._features.traffic.figure import traffic_figure
+
+        result = self._result([])
+        # The others' totals serve only the matrix of an all_to_all, which has a row for each.
+        few = len(self._traces) <= 8 * warnings.FEW
+        ranks = self._traces if few else self._choose(min(self._traces) if rank is None else rank)
+        result._earlier = {each: self._traces[each].totals() for each in ranks}
+        for total in () if few else (t for own in result._earlier.values() for t in own.values()):
+            total.rows.clear()
+        with quoting(self._source):
+            return traffic_figure(result, by, rank)
+
+    def memory(self, ranks: int | Iterable[int] | None = None) -> Figure:
+        """Memory over the whole run. Of more than 16 ranks, it draws those that matter."""
+        from rankbook._features.memory.figure import memory_figure
+        from rankbook._plot import captions
+
+        chosen = self._choose(ranks)
+        result = self._result(chosen)
+        result.memory = {rank: self._traces[rank].memory for rank in chosen}
+        if not any(result.memory.values()):
+            why = "Flight-recorder dumps have" if self._run.is_dump else "The recording has"
+            return captions.notice("Memory", [f"{why} no memory samples."])
+        with quoting(self._source):
+            return self._titled(memory_figure(result), chosen)
+
+    def _choose(self, ranks: int | Iterable[int] | None) -> list[int]:
+        if ranks is None:
+            named = [rank for finding in self.findings for rank in finding.ranks[:4]]
+            fullest = max(self._traces.values(), key=_peak).rank
+            return warnings.with_peers(self._traces, named, [fullest])
+        chosen = list(ranks) if isinstance(ranks, Iterable) else [ranks]
+        if not chosen or any(type(rank) is not int or rank not in self._traces for rank in chosen):
+            raise ValueError(f"There are records of {ranks_label(self._traces)}, not of {ranks!r}.")
+        return sorted({*chosen})
+
+    def _result(self, ranks: list[int]) -> CellResult:
+        device = warnings.device_of(self._traces)
+        return CellResult(self.ok, _ranks=tuple(ranks), _device=device, _recorded=True)
+
+    def _titled(self, figure: Figure, chosen: list[int]) -> Figure:
+        if len(chosen) < len(self._traces):
+            figure.layout.title.text += f" of {len(chosen)} of the {self.world_size:,} ranks"
+        return figure
+
+    def _grid(self) -> dict[str, str] | None:
+        """Every rank's calls in the last slots of a few."""
+        from rankbook._plot.call_grid import MAX_COLUMNS, call_grid
+
+        if self.ok:
+            return None
+        marked, traces = self._verdict.marked, self._traces
+        result = self._result([])
+        result._endings = self._verdict.endings
+        focus = list(traces)
+        if len(traces) > warnings.FEW:
+            focus = [r for r in self.findings[0].ranks if r in traces][:1] or focus[:1]
+            near = {c._slot: c for c in marked if focus[0] in c._parties}
+            kept = list(near or {call._slot: call for call in marked})[:2]
+            marked = [call for call in marked if call._slot in kept]
+        # A mismatch that the job survived lies further back than its last calls.
+        ends = {call.rank: call.seq for call in marked}
+        limit = max((call._slot.number for call in marked), default=0)
+        slots = {
+            call._slot
+            for rank in focus
+            for call in _before(traces[rank], ends.get(rank), MAX_COLUMNS)
+            if not (
+                marked
+                and call._slot.channel == marked[0]._slot.channel
+                and call._slot.number > limit
+            )
+        }
+        found = (trace.find(slot) for trace in traces.values() for slot in slots)
+        result.calls, result._marked = list(filter(None, found)), marked
+        with quoting(self._source):
+            return call_grid(result)
+
+    def _heading(self) -> str:
+        count = f"Run {self._number} of {len(self._runs)}: " * (len(self._runs) > 1)
+        text = str(self._run)
+        return (
+            f"{count}{text}."
+            if count
+            else f"{'Read' if self._run.is_dump else 'Recorded:'} {text}."
+        )
+
+    def _text(self, choose: str = "run=N") -> str:
+        shown = [finding.message for finding in self.findings[:_FINDINGS_SHOWN]]
+        if rest := self.findings[_FINDINGS_SHOWN:]:
+            ranks = ranks_label(rank for finding in rest for rank in finding.ranks)
+            shown.append(
+                f"There {'is' if len(rest) == 1 else 'are'} {plural(len(rest), 'more finding')}, on {ranks}."
+            )
+        notes = list(self._notes)
+        if len(self._runs) > 1:
+            notes += [f"To explain another run, pass {choose}:", *_listed(self._runs)]
+        parts = ["\n".join(notes), *shown] if self.ok else [*shown, "\n".join(notes)]
+        return wrapped("\n\n".join(filter(None, parts)))
+
+    def _plain(self, choose: str = "run=N") -> str:
+        grid = self._grid()
+        return "\n\n".join(
+            [self._heading(), *([grid["text/plain"]] if grid else []), self._text(choose)]
+        )
+
+    def _as_json(self) -> dict[str, Any]:
+        findings = [
+            {"kind": str(f.kind), "ranks": list(f.ranks), "file": f.file, "line": f.line}
+            | {"proved": not any(f is other for other in self._verdict.unproved)}
+            | {"message": f.message}
+            for f in self.findings
+        ]
+        return {
+            "ok": self.ok,
+            "source": "flight recorder" if self._run.is_dump else "recording",
+            "world_size": self.world_size,
+            "missing_ranks": [rank for rank in range(self.world_size) if rank not in self._traces],
+            "findings": findings,
+            "notes": self._notes,
+            "run": self._number,
+            "runs": [str(run) for run in self._runs],
+        }
+
+    def __repr__(self) -> str:
+        return self._plain()
+
+    def _ipython_display_(self) -> None:
+        from rankbook._plot.display import publish
+
+        for bundle in self._bundles():
+            publish(bundle)
+
+    def _bundles(self) -> list[dict[str, str]]:
+        texts = {"text/plain": self._heading()}, self._grid(), {"text/plain": self._text()}
+        return list(filter(None, texts))
+
+
+def _peak(trace: Trace) -> int:
+    return trace.memory[-1].max_allocated if trace.memory else 0
+
+
+def _before(trace: Trace, seq: int | None, most: int) -> list[Call]:
+    stop = len(trace.rows.seq) if seq is None else int(trace.rows.seq.searchsorted(seq, "right"))
+    return trace.calls(slice(max(stop - most - 1, 0), stop))
+
+
+def _gaps(traces: Mapping[int, Trace], size: int) -> list[str]:
+    notes = []
+    if missing := [rank for rank in range(size) if rank not in traces]:
+        notes.append(
+            f"There is no record of {ranks_label(missing)}, so a fault there is not proved or ruled "
+            "out. Each machine writes the files of its own ranks: copy them all into one folder."
+        )
+    if abandoned := [rank for rank, trace in traces.items() if trace.last.abandoned]:
+        notes.append(
+            f"The recording of {ranks_label(abandoned)} ended early, while the job went on."
+        )
+    return notes
