@@ -17,8 +17,9 @@ import rankbook
 TESTS = Path(__file__).parents[2]
 # One line, so that a program's own lines are one further down.
 PRELUDE = (
-    "import os, time, torch, torch.distributed as dist; {imports}dist.init_process_group({backend!r});"
-    " rank, world_size, device = dist.get_rank(), dist.get_world_size(), torch.device('cpu')\n"
+    "import os, time, torch, torch.distributed as dist; {imports}"
+    "dist.init_process_group({backend!r}); "
+    "rank, world_size, device = dist.get_rank(), dist.get_world_size(), torch.device('cpu')\n"
 )
 
 
@@ -78,7 +79,7 @@ class Job:
                 self.process.wait(0.3)
             return None
 
-        return eventually(look, 200)
+        return eventually(look, int(os.environ.get("PAT", 120)))
 
     def kill(self):
         """All at once, as when a machine goes down."""

@@ -17,10 +17,11 @@ def source_of(traces: Mapping[int, Trace]) -> Source:
     for trace in traces.values():
         last = trace.last
         places = [*trace.forms, *trace.earlier, *last.stack, *last.threads, last.parked]
-        for raised in (last.raised, *(form._handling for form in trace.forms)):
-            while raised:
+        errors = [last.raised, *(form._handling for form in trace.forms)]
+        while errors:
+            if raised := errors.pop():
                 places += raised.frames
-                raised = raised.cause  # noqa: PLW2901
+                errors.append(raised.cause)
         for file in {place.file for place in places if place} | {s._file for s in trace.memory}:
             source.setdefault(file, {})
         for (file, number), text in trace.source.items():

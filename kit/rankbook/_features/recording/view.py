@@ -177,9 +177,7 @@ class Recording:
         shown = [finding.message for finding in self.findings[:_FINDINGS_SHOWN]]
         if rest := self.findings[_FINDINGS_SHOWN:]:
             ranks = ranks_label(rank for finding in rest for rank in finding.ranks)
-            shown.append(
-                f"There {'is' if len(rest) == 1 else 'are'} {plural(len(rest), 'more finding')}, on {ranks}."
-            )
+            shown.append(f"Not shown: {plural(len(rest), 'more finding')}, on {ranks}.")
         notes = list(self._notes)
         if len(self._runs) > 1:
             notes += [f"To explain another run, pass {choose}:", *_listed(self._runs)]
@@ -237,8 +235,8 @@ def _gaps(traces: Mapping[int, Trace], size: int) -> list[str]:
     notes = []
     if missing := [rank for rank in range(size) if rank not in traces]:
         notes.append(
-            f"There is no record of {ranks_label(missing)}, so a fault there is not proved or ruled "
-            "out. Each machine writes the files of its own ranks: copy them all into one folder."
+            f"There is no record of {ranks_label(missing)}, so a fault is not proved either "
+            "way. Each machine writes the files of its own ranks: copy them all into one folder."
         )
     if abandoned := [rank for rank, trace in traces.items() if trace.last.abandoned]:
         notes.append(

@@ -1,6 +1,7 @@
 """The straggler and the leak, by the rules that a lab's timeline and memory use."""
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -61,13 +62,12 @@ def stragglers(traces: Mapping[int, Trace]) -> list[Finding]:
     if not whole or whole.late < 4 or any(not one or one.rank != whole.rank for one in found):
         return []
     call = _after_longest_work(calls[whole.rank])
+    before = ", ".join(filter(None, [call_label(call), line_label(call.file, call.line)]))
     lines = [
         f"Rank {whole.rank} is the straggler: it came last to {whole.late:,} of "
         f"{plural(whole.calls, 'call')}, and kept others waiting for "
         f"{duration_label(whole.seconds)} of {duration_label(last - first)}.",
-        f"  it works longest before {call_label(call)}, {line_label(call.file, call.line)}".rstrip(
-            ", "
-        ),
+        f"  it works longest before {before}",
         "Look at its share of the data, its device, and any work that only it does.",
     ]
     return [Finding(Kind.STRAGGLER, (whole.rank,), call.file, call.line, "\n".join(lines), call.op)]
@@ -89,7 +89,7 @@ def _blocked(trace: Trace, indices: NDArray[Any]) -> float:
 
 def _after_longest_work(calls: list[Call]) -> Call:
     work: dict[object, float] = {}
-    for before, call in zip(calls, calls[1:], strict=False):  # noqa: RUF007
+    for before, call in pairwise(calls):
         site = call.op, call.file, call.line
         work[site] = work.get(site, 0) + call.start - (before.end or call.start)
     return max(calls, key=lambda call: work.get((call.op, call.file, call.line), 0))

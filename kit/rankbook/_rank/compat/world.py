@@ -68,7 +68,7 @@ def on_creation(around: Around, store: Callable[[], dist.Store]) -> None:
 
 
 def overhear_creation(around: Around, joined: Callable[[int, int, dist.Store], None]) -> None:
-    """As `on_creation`, but changing nothing. `joined` gets a default group's rank, size and store."""
+    """As `on_creation`, but changing nothing. `joined` gets the rank, the size and the store."""
     make = _c10d._new_process_group_helper
     signature = inspect.signature(make)
 

@@ -119,12 +119,12 @@ class Forms:
         call._slot = Slot(channel, 0)
         return self.share(call, backend, origin.in_python, pair)
 
-    def share(self, call: Call, *rest: Any) -> Form:
+    def share(self, call: Call, backend: Backend | None, *rest: Any) -> Form:
         key = _identity(call), call._handling and call._handling.text, rest
         if not (form := self.all.get(key)):
             if len(self.all) >= MAX_FORMS:
                 self.all.clear()
-            form = self.all[key] = Form(call, *rest)
+            form = self.all[key] = Form(call, backend, *rest)
         return form
 
     def received(self, form: Form, peer: int) -> Form:

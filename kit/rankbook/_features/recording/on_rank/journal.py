@@ -206,8 +206,9 @@ def _status(entry: Entry) -> Status:
 def _frames(line: Json) -> list[Any]:
     state = line.get("state", {})
     frames = [*state.get("stack", ()), *state.get("threads", ())]
-    for raised in [state.get("raised"), *(form.get("handling") for form in line["forms"].values())]:
-        while raised:
+    errors = [state.get("raised"), *(form.get("handling") for form in line["forms"].values())]
+    while errors:
+        if raised := errors.pop():
             frames += raised["frames"]
-            raised = raised["cause"]
+            errors.append(raised["cause"])
     return frames

@@ -15,11 +15,7 @@ _CALLS = 200
 
 def align(traces: Mapping[int, Trace], slack: float) -> list[str]:
     """A clock is moved only where its times are impossible by more than `slack`. Returns notes."""
-    users: dict[Channel, list[Trace]] = {}
-    for trace in traces.values():
-        for channel, indices in trace.channels.items():
-            if not np.isnan(trace.rows.end[indices]).all():
-                users.setdefault(channel, []).append(trace)
+    users = _users(traces)
     first = traces[min(traces)]
     offsets, waiting = {first.rank: 0.0}, deque([first])
     # Collectives that need every member tell the time best, so the rest only joins what is left.
@@ -46,6 +42,15 @@ def align(traces: Mapping[int, Trace], slack: float) -> list[str]:
         return []
     most = duration_label(max(map(abs, offsets.values())))
     return [f"The times of {ranks_label(moved)} were moved by up to {most} to fit the others'."]
+
+
+def _users(traces: Mapping[int, Trace]) -> dict[Channel, list[Trace]]:
+    users: dict[Channel, list[Trace]] = {}
+    for trace in traces.values():
+        for channel, indices in trace.channels.items():
+            if not np.isnan(trace.rows.end[indices]).all():
+                users.setdefault(channel, []).append(trace)
+    return users
 
 
 def _offset(

@@ -158,8 +158,10 @@ class Trace:
 
     def shift(self, seconds: float) -> None:
         """Put its times on another clock."""
-        for column in (self.rows.start, self.rows.blocks, self.rows.end):
-            column += seconds  # noqa: PLW2901
+        rows = self.rows
+        self.rows = rows._replace(
+            start=rows.start + seconds, blocks=rows.blocks + seconds, end=rows.end + seconds
+        )
         timed = [*self.memory, self.last, self.last.raised, *(f._handling for f in self.forms)]
         for each in filter(None, timed):
             each.time += seconds
