@@ -5,15 +5,18 @@ from __future__ import annotations
 import inspect
 import json
 import keyword
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from rankbook._cluster import arguments
 from rankbook._cluster.cell_view import CellView
+from rankbook._cluster.scripts import script_cell, script_line
 from rankbook._cluster.session import Ranks, Session, new_cell
 from rankbook._core import wire
 from rankbook._core.options import SUMMARIES, CellOptions
+from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
 from rankbook._core.refusals import plain_methods
 from rankbook._core.remote import RemoteModule
@@ -111,9 +114,26 @@ class Lab:
         **options: bool,
     ) -> CellResult:
         """Run `code` on the ranks `on`, or on all. Raises `CellError` if it fails, with `check`."""
+        return self._run(new_cell(code, CellOptions(**options)), on, check, timeout)
+
+    @_with_options
+    def run_script(
+        self,
+        path: str | os.PathLike[str],
+        *args: object,
+        on: Ranks = None,
+        check: bool = True,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> CellResult:
+        """Run a script with `args` as `%pxrun` does. "train.py:worker" calls its worker."""
+        cell = script_cell(script_line(path, args), CellOptions(**options))
+        return self._run(cell, on, check, timeout)
+
+    def _run(self, cell: Cell, on: Ranks, check: bool, timeout: float | None) -> CellResult:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        task = self._session.send(new_cell(code, CellOptions(**options)), on, timeout=timeout)
+        task = self._session.send(cell, on, timeout=timeout)
         return self._session.collect(task, CellView(), check=check, timeout=timeout)
 
     def __getitem__(self, name: str) -> list[Any]:

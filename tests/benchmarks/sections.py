@@ -1,10 +1,12 @@
 """What is measured. A section is a generator of the readings of one round."""
 
+import contextlib
 import os
 import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -59,6 +61,21 @@ def timed(function, count):
         seconds.append(time.perf_counter() - began)
     return sorted(seconds)
 small, large = torch.zeros(4), torch.zeros(2**22)
+"""
+# Evaluates each line of its input on every rank, and prints the value on rank 0.
+JOB = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+{setup}
+while True:
+    line = [sys.stdin.readline() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(line)
+    if not line[0]:
+        break
+    value = eval(line[0])
+    if dist.get_rank() == 0:
+        print(value, flush=True)
+dist.destroy_process_group()
 """
 
 
@@ -224,21 +241,21 @@ def tenfold():
             yield Reading(f"ten times the {measure}: peak memory", "MiB", memory, 1.05)
 
 
-def sweep():
-    """lab.sweep against a plain loop under torchrun, at 2 ranks."""
-    sizes = [1024, 2**20, 2**24]
+def _torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}"),
-        str(Path(__file__).with_name("plain_loop.py")),
+        *("--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)),
     ]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        Rankbook(2) as kernel,
-        subprocess.Popen(command, env=os.environ | peer_env(2), **pipes) as torchrun,
-    ):
+    return subprocess.Popen(command, env=os.environ | peer_env(2), **pipes)
+
+
+def sweep():
+    """lab.sweep against a plain loop under torchrun, at 2 ranks."""
+    sizes = [1024, 2**20, 2**24]
+    with Rankbook(2) as kernel, _torchrun(Path(__file__).with_name("plain_loop.py")) as torchrun:
         for size in sizes:
             turns = {"sweep": [], "torchrun": []}
             for _ in range(TURNS):
@@ -249,7 +266,62 @@ def sweep():
             yield Reading(f"all_reduce of {size // 1024:,} KiB", "µs", values, 1.25, at_least=0.8)
 
 
+def record():
+    """A job under `rankbook record` against the same under plain torchrun, at 2 ranks."""
+    cases = {
+        "DDP step, a million parameters": ("step", 50, 1.03),
+        "16-byte all_reduce": ("lambda: dist.all_reduce(small)", 2000, 1.2),
+    }
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        script = Path(folder, "job.py")
+        script.write_text(JOB.format(setup=TIMED + DDP))
+        ways = {"recorded": ["-m", "rankbook", "record", "--to", folder], "plain": []}
+        jobs = {name: stack.enter_context(_torchrun(*way, script)) for name, way in ways.items()}
+        for measure, (function, count, target) in cases.items():
+            turns = {name: [] for name in jobs}
+            for name in 2 * TURNS * list(jobs):
+                # The mean of a turn, so that the writer's thread counts too.
+                print(
+                    f"sum(timed({function}, {count})) / {count}", file=jobs[name].stdin, flush=True
+                )
+                turns[name].append(float(jobs[name].stdout.readline()))
+            values = {name: 1e6 * statistics.median(each) for name, each in turns.items()}
+            yield Reading(measure, "µs", values, target)
+
+
+def explain():
+    """`rankbook explain` on a generated hang, recorded and as flight-recorder dumps."""
+    sys.path.append(str(Path(__file__).parents[1] / "features" / "recording"))
+    import generated
+
+    def cost(write, ranks, calls):
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), ranks, calls, skipping=ranks // 3)
+            began = time.perf_counter()
+            command = [sys.executable, "-m", "rankbook", "explain", folder]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+                text = process.stdout.read()
+                usage = os.wait4(process.pid, 0)[2]
+            assert "Hang at" in text, text
+            assert f"Rank {ranks // 3} " in text, text
+            return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+    for kind, write in {"recording": generated.recording, "dumps": generated.dumps}.items():
+        whole = cost(write, 1024, 2000)
+        yield Reading(f"{kind}, 1,024 ranks of 2,000 calls", "s", {"time": whole[0]}, 30)
+        yield Reading(
+            f"{kind}, 1,024 ranks of 2,000 calls: peak", "MiB", {"memory": whole[1]}, 2048
+        )
+        for what, less in {
+            "ranks": cost(write, 102, 2000),
+            "calls": cost(write, 1024, 200),
+        }.items():
+            for n, (measure, unit) in enumerate([("time", "s"), ("peak memory", "MiB")]):
+                values = {"10×": whole[n], "1×": less[n]}
+                yield Reading(f"{kind}, ten times the {what}: {measure}", unit, values, 10)
+
+
 SECTIONS = {
     section.__name__: section
-    for section in (four, eight, ddp, lab, watcher, context, ranks, tenfold, sweep)
+    for section in (four, eight, ddp, lab, watcher, context, ranks, tenfold, sweep, record, explain)
 }

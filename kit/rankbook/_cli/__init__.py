@@ -10,6 +10,7 @@ from rankbook._core.terminal import CannotRunError, say
 
 COMMANDS = {
     "lab": "Copy the lessons to a folder and open the first one in JupyterLab.",
+    "run": "Run a script on fresh ranks, as %pxrun does, and print the findings.",
     "record": "Run one rank of an ordinary job, as under torchrun, and record its calls.",
     "explain": "Say what went wrong in a recorded job, or in one that left flight-recorder dumps.",
     "check": "Test, stage by stage, whether ranks can communicate here or across machines.",
@@ -44,7 +45,7 @@ def _choose_command(argv: Sequence[str] | None) -> tuple[str, list[str]]:
     parser.add_argument("--version", action="version", version=f"rankbook {version('rankbook')}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary, add_help=False)
+        commands.add_parser(name, help=summary.replace("%", "%%"), add_help=False)
     chosen, rest = parser.parse_known_args(argv)
     if not chosen.command:
         parser.exit(2, parser.format_help())

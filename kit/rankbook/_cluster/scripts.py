@@ -1,9 +1,11 @@
 """Reads what follows `%pxrun`, and checks the script once, before any rank sees it."""
 
 import ast
+import os
 import re
 import shlex
 import tokenize
+from collections.abc import Iterable
 from pathlib import Path
 
 from rankbook._core.options import PLAIN, CellOptions
@@ -46,6 +48,21 @@ def script_cell(line: str, options: CellOptions = PLAIN) -> Cell:
             f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}."
         )
     return Cell(source, str(path), options, script=Script(tuple(argv), call))
+
+
+def script_line(path: str | os.PathLike[str], arguments: Iterable[object]) -> str:
+    """As it would be typed after %pxrun. The path may end in `:worker` or `:worker(...)`."""
+    typed, call = os.fspath(path), ""
+    if not _path(typed).is_file():
+        typed = typed.strip()
+        if spawned := re.fullmatch(r"(.+?):\s*([^\W\d][\w.]*(?:\(.*\))?)", typed):
+            typed, call = spawned.groups()
+    words = []
+    for argument in arguments:
+        if isinstance(argument, list | tuple | dict | set):
+            raise TypeError(f"Give each argument of the script by itself, not {argument!r}.")
+        words.append(str(argument))
+    return str(Script((typed, *words), call)) if typed else ""
 
 
 def _path(typed: str) -> Path:

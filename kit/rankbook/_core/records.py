@@ -274,6 +274,12 @@ class Finding:
     # The parts of a failure's message: its advice, and what it says only to the notebook's user.
     _advice: str = field(default="", repr=False)
     _hint: str = field(default="", repr=False)
+    # Its lines on the state of the lab, which mean nothing once that is stopped.
+    _closing: tuple[str, ...] = field(default=(), repr=False)
+
+    def _close_with(self, lines: str) -> None:
+        self.message += f"\n{lines}"
+        self._closing += (f"\n{lines}",)
 
 
 @dataclass(eq=False, repr=False)

@@ -62,7 +62,7 @@ def fail(
         findings += failures.diagnose(Scene(scene.cell, scene.sent_to, deaths=late))[0]
         scene.deaths = deaths
     if findings:
-        findings[-1].message += "\n" + " ".join(filter(None, remarks))
+        findings[-1]._close_with(" ".join(filter(None, remarks)))
     for task in [*culprits, *(other for other in ledger.tasks if other not in culprits)]:
         own = findings
         if task not in culprits:

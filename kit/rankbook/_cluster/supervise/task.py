@@ -65,8 +65,8 @@ class Task:
         end = CellEnd(result, self.cell.options, outcomes, failed=bool(failures))
         warnings = [found for feature in self.features for found in feature.conclude(end)]
         if failures and self.cell.script and any(o.lent for o in outcomes.values()):
-            failures[-1].message += (
-                "\nThe locals of the script's functions can be used in %%px cells until "
+            failures[-1]._close_with(
+                "The locals of the script's functions can be used in %%px cells until "
                 "lab.release(), and %pxdebug opens a debugger."
             )
         if any(f._error != QUIT for f in failures) and self.cell.file and not self.cell.scratch:

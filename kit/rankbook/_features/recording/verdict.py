@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rankbook._core.protocol import Death, Frame, Raised
-from rankbook._core.records import Call, Finding
+from rankbook._core.records import Call, Finding, Kind
 from rankbook._core.text import alike, call_label, duration_label, plural, ranks_label
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.hints import TIMEOUT
@@ -25,6 +25,10 @@ from rankbook._features.recording.states import has_finished, is_cut_off, states
 _LAG = 1.0
 # A file that ends this long before the others is that of a rank that has stopped writing.
 _SILENCE = 5.0
+_GLOO_ABORTS = (
+    "gloo aborts a rank that is sent more than it expects, so the calls at this line may differ in "
+    "shape or splits. That is not proved; `rankbook run` checks each call before gloo sees it."
+)
 
 
 @dataclass
@@ -49,7 +53,8 @@ def judge(traces: Mapping[int, Trace]) -> Verdict:
         finished = {rank for rank in finished if traces[rank].last.exit == 0}
     running = {*traces} - finished
     size = max(trace.world_size for trace in traces.values())
-    scene = Scene("", tuple(range(size)), states, running=running, recorded=True)
+    script = next((t.last.stack[0].file for t in traces.values() if t.last.stack), "")
+    scene = Scene(script, tuple(range(size)), states, running=running, recorded=True)
 
     still = finished | {r for r, t in traces.items() if _stood_still(t, scene) and not t.last.child}
     stuck = deadlock.stuck(states, still, ())
@@ -196,10 +201,22 @@ def _add_failures(
     left = failures.waiting_on(replace(scene, stuck=waiting, deaths={}), gone)
     found, marked = failures.diagnose(replace(scene, stuck=left))
     found.sort(key=lambda finding: min(_when(scene, traces, rank) for rank in finding.ranks))
+    for finding in found:
+        if finding.kind == Kind.CRASH and _gloo_may_have_aborted(scene, finding.ranks[0]):
+            finding.message += f"\n{_GLOO_ABORTS}"
     verdict.findings += found
     verdict.unproved += [finding for finding in found if "not proved" in _how(scene, finding)]
     failed = [call for rank in scene.raised for call in scene.states[rank].maybe[:1]]
     verdict.marked = verdict.marked or marked + failed
+
+
+def _gloo_may_have_aborted(scene: Scene, rank: int) -> bool:
+    """It does so within the call, which is then seldom on disk. Its peers' calls are."""
+    death = scene.deaths[rank]
+    lines = {
+        (c.file, c.line) for s in scene.states.values() for c in s.recent[-1:] if not c._queued
+    }
+    return death.code == -signal.SIGABRT and any(frame[:2] in lines for frame in death.stack[-1:])
 
 
 def _how(scene: Scene, finding: Finding) -> str:

@@ -1,6 +1,7 @@
 """The thread that looks where the rank is, and writes. No other thread waits for the disk."""
 
 import faulthandler
+import mmap
 import os
 import signal
 import socket
@@ -41,6 +42,8 @@ class Writer:
         self.thread = threading.Thread(target=self._run, name="rankbook recording", daemon=True)
         self.wake = threading.Event()
         self.raised: Raised | None = None
+        # Memory that forked children share, for the error of a call that can never end.
+        self.from_child = mmap.mmap(-1, 1024)
         self.ending: Json = {}
         self.stale_error = id(getattr(sys, "last_value", None))
         # What has not changed, and since when.
@@ -116,7 +119,7 @@ class Writer:
         def on_inherited(request: Request) -> None:
             if request.group in inherited and dist.get_backend(request.group) != "fake":
                 recorder.on_inherited = None
-                self.journal.remark({"child": in_child(request.operator.op)})
+                self.from_child.write(in_child(request.operator.op).encode())
 
         if recorder.on:
             recorder.on, recorder.on_inherited = False, on_inherited
@@ -139,6 +142,8 @@ class Writer:
         raised = self.raised or (
             None if last and not self.ending["exit"] else recorder.leaving_with
         )
+        if error := self.from_child[:].rstrip(b"\0"):
+            state["child"] = error.decode(errors="replace")
         if raised:
             state["raised"] = dump_raised(raised)
         state |= {"left": recorder.left, "step": recorder.step} | (self.ending if last else {})

@@ -190,7 +190,7 @@ def _last(state: Json, merged: Json) -> Last:
         last.raised = stored.load_raised(state["raised"])
         last.raised.step = last.step
         last.raised.frames = _frames(last.raised.frames)
-    last.child, last.abandoned = typed(str, merged.get("child", "")), "abandoned" in merged
+    last.child, last.abandoned = typed(str, state.get("child", "")), "abandoned" in merged
     return last
 
 

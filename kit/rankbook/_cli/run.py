@@ -1,0 +1,134 @@
+"""`rankbook run`."""
+
+import shlex
+import sys
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from rankbook._cluster.cell_view import CellView
+from rankbook._cluster.cluster import ClusterError
+from rankbook._cluster.scripts import script_cell, script_line
+from rankbook._cluster.supervise.task import Task
+from rankbook._core import terminal
+from rankbook._core.options import CellOptions
+from rankbook._core.records import FAILURES, CellResult, wrapped
+from rankbook._core.terminal import CannotRunError, say
+from rankbook._lab import Lab
+
+_START = ("ranks", "backend", "device", "seed", "watch", "machines", "address")
+# Advice in the terms of a notebook, and the same for a shell.
+_IN_A_SHELL = {
+    "%pxrun ": "rankbook run ",
+    "the cell with %%px ": "it with ",
+    "the cell": "the script",
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "It exits with 0, with 1 for a failure, and with 2 if it cannot run the script."
+    add = parser.add_argument
+    add("script", help="train.py, or train.py:worker for a script that would call mp.spawn")
+    add("arguments", nargs=REMAINDER, metavar="ARGS", help="the script's own")
+    add("--timeout", type=terminal.seconds, metavar="SECONDS", help="stop and fail after this long")
+    add("--strict", action="store_true", help="fail on a warning too")
+    add("--report", metavar="bug.ipynb", help="write a bug report if there is a finding")
+    add("--overwrite", action="store_true", help="replace that report")
+
+    add = parser.add_argument_group("as for rankbook.start").add_argument
+    add("-n", "--ranks", type=terminal.count, metavar="N", help="default: one a device, or 4")
+    add("--backend", type=terminal.name, help="such as gloo or nccl")
+    add("--device", type=terminal.name, help="such as cpu, cuda or cuda:2,cuda:3")
+    add("--seed", type=int, metavar="N", help="rank r is seeded with N + r")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("--env", type=_variable, metavar="NAME=VALUE", help="set it on the ranks", **many)
+    add("--no-watch", dest="watch", action="store_false", help="record and diagnose nothing")
+    add("--ignore", metavar="KIND", help="turn these warnings off, such as leak,hazard", **many)
+    add("--preload", metavar="MODULE", help="import it once for all ranks", **many)
+    add("--machines", type=terminal.count, default=1, metavar="N", help="wait for `rankbook join`")
+    add("--address", help="this machine's, on the network that the machines share")
+
+    add = parser.add_argument_group("as for %pxrun, with figures only in a report").add_argument
+    for option in fields(CellOptions):
+        about, default = option.metadata, option.default
+        how: dict[str, Any] = {"action": "store_true"}
+        if "word" in about:
+            how = {
+                "metavar": about["word"],
+                "type": terminal.count if type(default) is int else str,
+            }
+            how |= {"action": "append"} if isinstance(default, tuple) else {}
+        add(f"--{option.name}", default=None, help=about["summary"], **how)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.strip()):
+        raise ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name.strip(), value
+
+
+def run(args: Namespace) -> int:
+    given = vars(args)
+    options = {f.name: given[f.name] for f in fields(CellOptions) if given[f.name] is not None}
+    try:
+        # Whatever can be wrong without ranks is found before they are started.
+        cell = script_cell(script_line(args.script, args.arguments), CellOptions(**options))
+        if args.report:
+            from rankbook._features.report.write import targets
+
+            targets(args.report, args.overwrite, "--overwrite")
+        lists = {name: ",".join(given[name]) for name in ("ignore", "preload")}
+        start: dict[str, Any] = {name: given[name] for name in _START} | lists
+        # As under `python train.py`, a module beside the script can be preloaded.
+        sys.path.append(str(Path(cell.file).parent))
+        with Lab(env=dict(args.env), **start) as lab:
+            session = lab._session
+            task = session.send(cell, None, timeout=args.timeout)
+            result = session.collect(task, _Terminal(), check=False, timeout=args.timeout)
+            _conclude(lab, result, args)
+    except (ClusterError, TypeError, ValueError) as error:
+        raise CannotRunError(_for_a_shell(str(error))) from None
+    return int(not result.ok or (args.strict and bool(result.findings)))
+
+
+class _Terminal(CellView):
+    def finish(self, task: Task, *, raising: bool = True) -> None:
+        from rankbook._plot.call_grid import call_grid
+
+        result = task.result
+        self._print(result._outputs)
+        if not result.ok and (grid := call_grid(result)):
+            say(f"\n{grid['text/plain']}", sys.stderr)
+        for finding in result.findings:
+            text = finding.message
+            for closing in filter(None, [finding._hint, *finding._closing]):
+                text = text.replace(closing, "")
+            if finding.kind not in FAILURES and finding.kind in _warnings(task):
+                text += f"\nTo turn this warning off: --ignore {finding.kind}"
+            say(f"\n{wrapped(_for_a_shell(text))}", sys.stderr)
+
+
+def _warnings(task: Task) -> set[str]:
+    return {feature.warning for feature in task.features}
+
+
+def _for_a_shell(text: str) -> str:
+    for words, instead in _IN_A_SHELL.items():
+        text = text.replace(words, instead)
+    return text
+
+
+def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
+    if not result.findings:
+        return
+    if args.report:
+        try:
+            account = lab.report(args.report, overwrite=args.overwrite, about=result)
+        except (OSError, RuntimeError, ValueError) as error:
+            account = f"No report was written: {error}"
+        say(f"\n{account}", sys.stderr)
+    elif not result.ok:
+        again = shlex.join(["--seed", str(lab.seed), "--report", "bug.ipynb"])
+        say(f"To write a bug report, run it again with {again}", sys.stderr)
