@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import stand_ins
 from hypothesis import settings
+from namespaces import hosts  # noqa: F401
 
 import rankbook
 

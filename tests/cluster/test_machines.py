@@ -14,52 +14,15 @@ import psutil
 import pytest
 from helpers import Kernel, alive, assert_healthy, eventually
 from ipyparallel.cluster.launcher import SlurmEngineSetLauncher
+from namespaces import FIRST, SECOND, ip
 
 import rankbook
 from rankbook._cluster import join_server
 from rankbook._core.protocol import Settings
 
-FIRST, SECOND = "10.213.0.1", "10.213.0.2"
 ALL_REDUCE = "%px x = torch.tensor(rank + 1); dist.all_reduce(x); x.item()"
 # The second host's clock is an hour ahead.
 SKEW = "import time\n_time = time.time\ntime.time = lambda: _time() + 3600\n"
-
-
-def ip(*args):
-    subprocess.run(["ip", *args], check=True, capture_output=True)
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    """The command prefix of each host."""
-    names = [f"rankbook-{secrets.token_hex(3)}" for _ in range(2)]
-    try:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "wire",
-                "netns",
-                names[1],
-            )
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"network namespaces cannot be made here: {error}")
-        for name, address in zip(names, (FIRST, SECOND), strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                ip("-n", name, "link", "set", link, "up")
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names if shutil.which("ip") else ():
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
 
 
 @pytest.fixture

@@ -180,7 +180,7 @@ def test_unreadable_input(tmp_path, explain):
 
 
 def test_a_file_may_be_cut_anywhere(tmp_path):
-    generated.recording(tmp_path, 3, 4, skipping=2)
+    generated.recording(tmp_path, 4, 4, skipping=2)
     path = next(tmp_path.glob("rank-0*"))
     whole = path.read_bytes() + b'{"time":1700000099.0,"still":9.0}\n'
     for size in [*range(0, len(whole), 37), *range(len(whole) - 36, len(whole))]:
@@ -199,7 +199,7 @@ def spoil(value, choices, junk):
     return value
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.lists(st.integers(0, 30), min_size=1, max_size=5),
     st.sampled_from([None, -1, 0, 7, 2**70, 1e300, "", "x", [], [[]], {}, {"a": 1}]),

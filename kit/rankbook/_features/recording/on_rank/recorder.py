@@ -35,6 +35,7 @@ from rankbook._rank.watch.watcher import SHORT_TIMEOUT
 
 # Calls that may wait for the writer, which a hung file system can hold up for good.
 MAX_BACKLOG = 200_000
+MOST_HASTE = 50.0
 
 
 def complain(reason: str) -> None:
@@ -74,6 +75,8 @@ class Recorder:
         self.seq = self.progress = self.step = 0
         self.steps: Counter[int] = Counter()
         self.backward, self.token = -1, ""
+        # It wakes the writer, as often as `haste` allows.
+        self.wake, self.newest, self.haste = threading.Event(), -1, MOST_HASTE
         # The rank has begun to destroy its groups, with this exception on its way, if any.
         self.left = False
         self.leaving_with: Raised | None = None
@@ -180,6 +183,10 @@ class Recorder:
         pending.from_python, pending.pair = form.from_python, form.pair
         self.log.append(pending.notes.setdefault("entry", Entry(form, call)))
         self.progress += 1
+        # A call of a new form is the likeliest to be the rank's last, so it is written at once.
+        if form.number > self.newest and self.haste > 0:
+            self.newest, self.haste = form.number, self.haste - 1
+            self.wake.set()
         if len(self.log) > MAX_BACKLOG:
             raise OSError("the file system has stopped answering")
         return pending

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from rankbook._core.protocol import Raised, State
 from rankbook._features.recording.format import FORMAT, MARK, Json, dump_raised, machine
 from rankbook._features.recording.on_rank.journal import Journal
-from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, Recorder
+from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, MOST_HASTE, Recorder
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat import world
 from rankbook._rank.compat.dispatcher import Request
@@ -40,7 +40,6 @@ class Writer:
         self.recorder, self.folder, self.pid = recorder, folder, os.getpid()
         self.journal = Journal(clock.now())
         self.thread = threading.Thread(target=self._run, name="rankbook recording", daemon=True)
-        self.wake = threading.Event()
         self.raised: Raised | None = None
         # Memory that forked children share, for the error of a call that can never end.
         self.from_child = mmap.mmap(-1, 1024)
@@ -78,9 +77,9 @@ class Writer:
             with recorder.guarded():
                 self._write(last)
             if not last:
-                # A job that dies at once should not do so before it has a file.
-                self.wake.wait(PERIOD if self.journal.path else PERIOD / 5)
-                self.wake.clear()
+                if not recorder.wake.wait(PERIOD):
+                    recorder.haste = min(recorder.haste + PERIOD, MOST_HASTE)
+                recorder.wake.clear()
         if not last:
             self.journal.remark({"abandoned": True})
         recorder.on = False
@@ -93,7 +92,7 @@ class Writer:
         with self.recorder.guarded():
             self.raised = errors.explain(error)
             self.raised.transport |= isinstance(error, dist.DistStoreError)
-        self.wake.set()
+        self.recorder.wake.set()
 
     def finish(self, error: BaseException | None, code: object = 0) -> None:
         """`code` is that of `os._exit`."""
@@ -102,7 +101,7 @@ class Writer:
         self.note(error or self._unhandled())
         stack = stacks.describe(sys._getframe()) if code else []
         self.ending = {"exit": code if isinstance(code, int) else 1, "stack": stack}
-        self.wake.set()
+        self.recorder.wake.set()
         self.thread.join(_PATIENCE)
 
     def _unhandled(self) -> BaseException | None:
