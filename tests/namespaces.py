@@ -44,5 +44,3 @@ def hosts():
     finally:
         for name in names if shutil.which("ip") else ():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
-
-

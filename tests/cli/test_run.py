@@ -99,7 +99,12 @@ def test_run_script(labs, tmp_path):
 def shell(folder, command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        command, shell=True, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, check=False
+        command,
+        shell=True,
+        cwd=folder,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        check=False,
     )
     return done.returncode, (done.stdout + done.stderr).decode()
 

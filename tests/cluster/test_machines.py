@@ -14,7 +14,7 @@ import psutil
 import pytest
 from helpers import Kernel, alive, assert_healthy, eventually
 from ipyparallel.cluster.launcher import SlurmEngineSetLauncher
-from namespaces import FIRST, SECOND, ip
+from namespaces import FIRST, SECOND
 
 import rankbook
 from rankbook._cluster import join_server

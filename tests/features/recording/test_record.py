@@ -9,8 +9,8 @@ import time
 
 import pytest
 from helpers import passes
-from namespaces import FIRST
 from jobs import Job, free_port, script
+from namespaces import FIRST
 
 from rankbook import read_recording
 from rankbook._features.recording.on_rank import journal
@@ -41,7 +41,7 @@ try:
 except (RuntimeError, ValueError) as error:
     seen.append(torch.tensor(len(type(error).__name__)))
 dist.all_reduce(x)
-heavy = sorted({"IPython", "ipykernel", "ipyparallel", "plotly", "zmq", "nbformat"} & {*sys.modules})
+heavy = sorted({"IPython", "ipykernel", "ipyparallel", "plotly", "zmq"} & {*sys.modules})
 digest = hashlib.md5(str([t.tolist() for t in seen]).encode()).hexdigest()
 os.write(1, f"RESULT {rank} {digest} {heavy} {sys.argv[1:]} {__name__}\\n".encode())
 dist.destroy_process_group()
@@ -65,12 +65,17 @@ def results(job):
 
 def is_busy(recording, calls=10):
     traces = recording._traces.values()
-    return len(traces) == recording.world_size and all(t.rows.seq[-1:].sum() > calls for t in traces)
+    return len(traces) == recording.world_size and all(
+        t.rows.seq[-1:].sum() > calls for t in traces
+    )
 
 
 @pytest.mark.parametrize("mode", ["gloo", pytest.param("queued", marks=slow)])
 def test_a_healthy_job_computes_what_it_does_unrecorded(tmp_path, mode):
-    text = script(EVERY_CALL.replace("dist.all_gather([x], x)", "pass") if mode != "gloo" else EVERY_CALL, mode)
+    text = script(
+        EVERY_CALL.replace("dist.all_gather([x], x)", "pass") if mode != "gloo" else EVERY_CALL,
+        mode,
+    )
     with (
         Job(tmp_path, text, 2, "--to", "x y") as job,
         Job(tmp_path, text, 2, "--to", "x y", record=False) as plain,
@@ -305,7 +310,9 @@ def test_two_machines_with_folders_and_clocks_of_their_own(tmp_path, hosts):
     (tmp_path / "skew/ahead.py").write_text(
         "import time\n_time = time.time\ntime.time = lambda: _time() + 3600\n"
     )
-    text = "import os; os.environ['GROUP_RANK'] == '1' and __import__('skew.ahead'); " + script(code)
+    text = "import os; os.environ['GROUP_RANK'] == '1' and __import__('skew.ahead'); " + script(
+        code
+    )
 
     def machine(number):
         options = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={FIRST}"]
@@ -328,10 +335,10 @@ def test_gloos_own_dumps(tmp_path):
     group = dist.new_group(timeout=datetime.timedelta(seconds=3))
     def dump(name):
         native = torch._C._distributed_c10d
-        for suffix, data in [("", native._dump_fr_trace()), (".json", native._dump_fr_trace_json())]:
+        for suffix in ("", ".json"):
             os.makedirs(name + suffix, exist_ok=True)
             with open(f"{name}{suffix}/trace_{rank}{suffix}", "wb") as file:
-                file.write(data)
+                file.write(native._dump_fr_trace_json() if suffix else native._dump_fr_trace())
     x = torch.ones(6)
     dist.all_reduce(x, group=group)
     dist.gather(x, [x.clone() for _ in range(3)] if rank == 0 else None)

@@ -36,11 +36,11 @@ def device_of(traces: Mapping[int, Trace]) -> str:
 
 def stragglers(traces: Mapping[int, Trace]) -> list[Finding]:
     """One slow start or one checkpoint makes no straggler, so it must be one in both halves."""
-    usable = {rank: found for rank, trace in traces.items() if (found := _ended(trace)).any()}
+    usable = {rank: own for rank, trace in traces.items() if (own := _ended(trace)).any()}
     if len(usable) < 2:
         return []
-    first = max(traces[rank].rows.end[own][0] for rank, own in usable.items())
-    last = min(traces[rank].rows.end[own][-1] for rank, own in usable.items())
+    first = max(traces[rank].rows.end[usable[rank]][0] for rank in usable)
+    last = min(traces[rank].rows.end[usable[rank]][-1] for rank in usable)
 
     def between(rank: int, start: float, stop: float) -> NDArray[Any]:
         ends = traces[rank].rows.end
@@ -51,7 +51,7 @@ def stragglers(traces: Mapping[int, Trace]) -> list[Finding]:
     chosen = with_peers(traces, busiest[:1], busiest[1 : FEW // 2])
     calls = {r: traces[r].calls(between(r, first, last)) for r in chosen if r in usable}
     # The first call only marks the start: ranks come to it from their imports.
-    begun = [call for own in calls.values() for call in own]
+    begun = [call for made in calls.values() for call in made]
     for call in begun:
         call.start = max(call.start, first)
         call._blocks_from = max(call._blocks_from or first, first)
@@ -98,7 +98,7 @@ def _after_longest_work(calls: list[Call]) -> Call:
 def with_peers(
     traces: Mapping[int, Trace], ranks: Iterable[int], more: Iterable[int] = ()
 ) -> list[int]:
-    """At most `FEW` ranks: these, then some from each of their groups, then a spread of the rest."""
+    """At most `FEW` ranks: these, some from each of their groups, and a spread of the rest."""
     own = [rank for rank in ranks if rank in traces][: FEW // 2]
     groups = {
         form._parties for rank in own for form in traces[rank].forms if form.op not in _MAKING

@@ -67,4 +67,9 @@ def _hear_of_exit() -> None:
 
     patch("os", "_exit", leaving)
     atexit.register(end)
-    os.register_at_fork(after_in_child=lambda: _writer and _writer.forked())
+    os.register_at_fork(after_in_child=_forked)
+
+
+def _forked() -> None:
+    if _writer:
+        _writer.forked()

@@ -163,7 +163,10 @@ class Journal:
                 )
             )
         self.rows += len(rows)
-        line = {"forms": {number: dump_form(call) for number, call in forms.items()}, "calls": rows}
+        line: Json = {
+            "forms": {number: dump_form(call) for number, call in forms.items()},
+            "calls": rows,
+        }
         line |= self._memory(samples)
         if state != self.state:
             line["state"] = self.state = state

@@ -303,7 +303,7 @@ class Recorder:
             self.batches[_batch_key(group)] = []
 
     def _close_batch(self, group: dist.ProcessGroup, _: Any, plain: Callable[[], Any]) -> Any:
-        if not (batch := self.on and self.batches.pop(_batch_key(group), None)):
+        if not (batch := self.batches.pop(_batch_key(group), None) if self.on else None):
             return plain()
         self.waiting[threading.get_ident()] = batch[0]
         try:

@@ -122,7 +122,8 @@ class _Reader:
         known: dict[object, int] = {}
         rows: list[list[Any]] = []
         # The rows of a batch, whose progress is told by an entry that follows them.
-        batch, batch_key = [], None
+        batch: list[list[Any]] = []
+        batch_key = None
         for entry in entries:
             name, group = entry["profiling_name"], entry["process_group"]
             seq, state = entry["collective_seq_id"], entry.get("state")
