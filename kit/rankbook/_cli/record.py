@@ -26,7 +26,8 @@ def run(args: Namespace) -> int:
     if not (args.module or path.is_file()):
         raise CannotRunError(f"There is no file {args.script} in {Path.cwd()}.")
     sys.argv[:] = [args.script, *args.arguments]
-    sys.path[0] = str(Path.cwd() if args.module else path.resolve().parent)
+    if not sys.flags.safe_path:
+        sys.path[0] = str(Path.cwd() if args.module else path.resolve().parent)
     if args.module and not importlib.util.find_spec(args.script.partition(".")[0]):
         raise CannotRunError(f"There is no module {args.script}.")
     from rankbook._features.recording.launch import Deferred

@@ -1,5 +1,6 @@
 """`rankbook.record`."""
 
+import contextlib
 import os
 
 
@@ -9,6 +10,17 @@ def record(folder: str | os.PathLike[str]) -> None:
     Call it once on every rank, before the first collective. It never changes a call, and a fault
     of its own ends the recording with one line on stderr.
     """
-    from rankbook._features.recording.on_rank import begin
+    path = os.fspath(folder)
+    try:
+        from rankbook._features.recording.on_rank import begin
 
-    begin(os.fspath(folder))
+        begin(path)
+    except Exception as error:
+        complain(error)
+
+
+def complain(reason: object) -> None:
+    text = " ".join((str if isinstance(reason, str | OSError) else repr)(reason).split())
+    with contextlib.suppress(OSError):
+        line = f"rankbook: not recording any more, and the job goes on: {text}\n"
+        os.write(2, line.encode(errors="replace"))

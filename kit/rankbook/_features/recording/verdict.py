@@ -113,7 +113,7 @@ def _has_aborted(deaths: Mapping[int, Death]) -> bool:
 
 def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[int, Death]:
     deaths = {}
-    cut_off = any(error.transport and TIMEOUT not in error.text for error in raised.values())
+    lost = [e.time for e in raised.values() if e.transport and TIMEOUT not in e.text]
     waited = max((t.last.time for t in traces.values() if t.last.waits or t.last.maybe), default=0)
     met = _last_meetings(traces) if any(t.last.alive is None for t in traces.values()) else {}
     for rank, trace in traces.items():
@@ -129,6 +129,7 @@ def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[i
         ]
         how = "vanished without a word, as on SIGKILL or when memory runs out"
         if last.alive is None:
+            cut_off = bool(lost) and last.time <= min(lost) + _LAG
             # A copy of a living rank's file also ends early, but then its peers have gone on.
             outlived = any(met.get(channel, 0) > last.time + 2 * _LAG for channel in trace.channels)
             if last.left or outlived or not (cut_off or waited > last.time + _SILENCE):

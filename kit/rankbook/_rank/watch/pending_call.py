@@ -87,7 +87,7 @@ class PendingCalls:
         mates = self._by_work[pending.work]
         mates.remove(pending)
         if not mates:
-            del self._by_work[pending.work]
+            self._by_work.pop(pending.work, None)
         return True
 
     def of(self, work: dist.Work | None) -> list[PendingCall]:

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rankbook._features.recording.on_rank.recorder import Recorder, complain
+from rankbook._features.recording.on_rank.recorder import Recorder
 from rankbook._features.recording.on_rank.writer import Writer
+from rankbook._features.recording.start import complain
 from rankbook._rank.compat import dispatcher
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
@@ -36,12 +37,12 @@ def begin(folder: str) -> None:
             _recorder.install()
             _hear_of_exit()
         _recorder.start()
-        _writer.start()
+        _writer.start(first)
         # A process of multiprocessing's may leave without running atexit's functions.
         multiprocessing.util.Finalize(None, end, exitpriority=0)
-    except Exception as error:
+    except Exception:
         _recorder.on = False
-        complain(str(error))
+        raise
 
 
 def end(error: BaseException | None = None) -> None:

@@ -54,7 +54,9 @@ class Queues:
     def completed(self, pending: PendingCall) -> None:
         if not pending.ended:
             pending.ended, pending.call.end = True, clock.now()
-        self.streams.refused(pending)
+        # This may be the writer's thread, which must not change the size of `entries`.
+        if entry := self.streams.entries.get(pending.call):
+            entry.end = entry.start
         self.pending_calls.remove(pending)
 
     def date(self) -> None:

@@ -7,7 +7,6 @@ the recording and nothing else.
 import contextlib
 import functools
 import math
-import os
 import secrets
 import sys
 import threading
@@ -25,6 +24,7 @@ from rankbook._features.recording.format import Status
 from rankbook._features.recording.on_rank.forms import Form, Forms, placed
 from rankbook._features.recording.on_rank.queues import Queues
 from rankbook._features.recording.on_rank.samples import Samples
+from rankbook._features.recording.start import complain
 from rankbook._rank import clock, errors
 from rankbook._rank.compat import autograd, dispatcher, shortcut, tensors, world
 from rankbook._rank.compat.dispatcher import Request
@@ -36,12 +36,6 @@ from rankbook._rank.watch.watcher import SHORT_TIMEOUT
 # Calls that may wait for the writer, which a hung file system can hold up for good.
 MAX_BACKLOG = 200_000
 MOST_HASTE = 50.0
-
-
-def complain(reason: str) -> None:
-    with contextlib.suppress(OSError):
-        line = f"rankbook: not recording any more, and the job goes on: {' '.join(reason.split())}"
-        os.write(2, f"{line}\n".encode(errors="replace"))
 
 
 class Entry:
@@ -106,7 +100,7 @@ class Recorder:
     def fail(self, error: BaseException) -> None:
         if self.on:
             self.on = False
-            complain(str(error) if isinstance(error, OSError) else repr(error))
+            complain(error)
             self.log.clear()
             self.pending_calls, self.queues = PendingCalls(), None
 

@@ -61,10 +61,11 @@ class Writer:
             "restart": env.get("TORCHELASTIC_RESTART_COUNT", "0"),
         }
 
-    def start(self) -> None:
+    def start(self, first: bool) -> None:
+        """Unless it is the `first`, this is a forked child, with its parent's handlers."""
         self.thread.start()
         # Both write the stack into the file as the process dies, and then let it die as before.
-        if not faulthandler.is_enabled():
+        if not (first and faulthandler.is_enabled()):
             faulthandler.enable(self.journal.descriptor)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             descriptor = self.journal.descriptor
@@ -169,8 +170,11 @@ class Writer:
         recorder = self.recorder
         state = State(job=0 if threading.main_thread().is_alive() else None)
         streams = recorder.queues.streams if recorder.queues else None
-        with stacks.other_threads() as frames:
-            behind = thread_state.locate(state, frames, recorder, streams)
+        try:
+            with stacks.other_threads() as frames:
+                behind = thread_state.locate(state, frames, recorder, streams)
+        except OSError:
+            return {}, 0.0  # A thread has ended this very moment.
         now = time.monotonic()
         if state.active or state.progress != self.still[0]:
             self.still = (object() if state.active else state.progress), now
