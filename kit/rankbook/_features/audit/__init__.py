@@ -1,0 +1,59 @@
+"""`--audit`: does the parallel program compute what one process would?
+
+The ranks keep a log of the cell (`on_rank`). A twin then runs it three times or more (`run`): to
+line the tensors up, to be compared, and with noise to measure the program's own rounding.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._core.options import CellOptions
+from rankbook._core.protocol import Cell
+from rankbook._core.records import CellResult, Finding, Kind
+
+if TYPE_CHECKING:
+    from rankbook._cluster.session import Session
+    from rankbook._cluster.supervise.task import Task
+    from rankbook._plot.theme import Figure
+    from rankbook._rank.agent import Agent
+
+
+class Audit(Feature):
+    kinds = (Kind.PARITY, Kind.SUSPECT)
+
+    def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
+        if cell.options.audit:
+            from rankbook._features.audit.run import check
+
+            check(session, cell.options, ranks)
+
+    def observe(self, agent: Agent, cell: Cell) -> Observer | None:
+        if not cell.options.audit:
+            return None
+        from rankbook._features.audit.on_rank.recorder import Recorder
+
+        return Recorder(agent, cell.options)
+
+    def progress(self, result: CellResult, rank: int, value: Any) -> None:
+        """Only a twin reports any: the step that it has reached."""
+        result.audit = f"step {value}"
+
+    def conclude(self, end: CellEnd) -> list[Finding]:
+        if end.options.audit and end.failed:
+            end.result.audit = "Audit: nothing was compared, since the cell failed."
+        return []
+
+    def follow_up(self, session: Session, task: Task) -> None:
+        if task.cell.options.audit and task.result.ok and not task.result.audit:
+            from rankbook._features.audit.run import audit
+
+            audit(session, task)
+
+    def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
+        if not result._errors:
+            return None
+        from rankbook._features.audit.figure import audit_figure
+
+        return audit_figure(result._errors)

@@ -1,0 +1,193 @@
+"""Holds the ranks' gradients and updates against the twin's, within its own rounding."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rankbook._features.audit.lineup import Lineup, Load
+from rankbook._features.audit.records import GRADIENT, Log, Piece, Sketch, Step, length
+
+# The tolerance is this many times what the noise did.
+MARGIN = 4
+# Fewer elements than this say little about their own error, or about a factor.
+FEW = 16
+# A tolerance at which a comparison says nothing.
+BLIND = 0.5
+
+
+def noise_size(eps: float) -> float:
+    """A 16-bit result is rounded once, but a wider one at every term of its sum."""
+    eps = eps or 2.0**-23
+    return eps if eps > 1e-4 else 8 * eps
+
+
+@dataclass
+class Evidence:
+    logs: list[Log]
+    twins: list[Log]
+    lineup: Lineup
+    load: Load
+    noise: float
+    # The twin's runs with noise.
+    shaken: list[list[Log]] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return min(len(log.steps) for log in [*self.logs, *self.twins])
+
+
+class Part(NamedTuple):
+    """One rank's share of a tensor, and the twin's. Copies have the same view."""
+
+    rank: int
+    number: int
+    view: int
+    ours: Sketch
+    theirs: Sketch
+
+
+@dataclass
+class Row:
+    """One tensor at one step. Errors are relative to the length of the twin's."""
+
+    step: int
+    kind: str
+    label: str
+    parts: list[Part]
+    shaken: list[Sketch]
+    size: int
+    # The twin's process and tensor.
+    key: tuple[int, int] = (0, 0)
+    tolerance: float = 0.0
+    # How far rounding may move the factor, which is less far.
+    scale_tolerance: float = math.inf
+    floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.ours = np.concatenate([part.ours for part in self.parts])
+        self.theirs = np.concatenate([part.theirs for part in self.parts])
+        self.length = length(np.nan_to_num(self.theirs)) or length(np.nan_to_num(self.ours))
+        self.error = distance(self.ours, self.theirs) / (self.length or 1)
+        gaps = [distance(other, self.theirs) for other in self.shaken]
+        self.noise = max(gaps, default=0) / (self.length or 1)
+
+    @property
+    def off(self) -> bool:
+        if self.error > self.tolerance:
+            return True
+        found = factor(self.ours, self.theirs) if self.size >= FEW else None
+        return found is not None and abs(found - 1) > self.scale_tolerance
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Those that have a real share in the error."""
+        gaps = [(distance(part.ours, part.theirs), part.rank) for part in self.parts]
+        least = min(self.tolerance * self.length, max(gaps)[0]) / math.sqrt(len(gaps))
+        return tuple(sorted({rank for gap, rank in gaps if gap >= least}))
+
+
+def distance(ours: Sketch, theirs: Sketch) -> float:
+    if ours.shape != theirs.shape:
+        return math.inf
+    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    gap = length(ours[~same] - theirs[~same])
+    return math.inf if math.isnan(gap) else gap
+
+
+def factor(ours: Sketch, theirs: Sketch, slack: float = 0.0) -> float | None:
+    """If `ours` is a multiple of `theirs`, up to `slack` or to a small part of their difference."""
+    if ours.shape != theirs.shape or not 0 < length(theirs) < math.inf:
+        return None
+    found = _projection(ours, theirs)
+    rest = length(ours - found * theirs)
+    return found if rest <= max(length(ours - theirs) / 20, slack * length(ours)) else None
+
+
+def _projection(ours: Sketch, theirs: Sketch) -> float:
+    return float(ours @ theirs / (theirs @ theirs))
+
+
+def training_rows(evidence: Evidence) -> list[Row]:
+    """By step: the gradients in the order of the backward pass, then the changes."""
+    rows: list[Row] = []
+    worst: dict[object, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+    for step in range(evidence.steps):
+        gradients = _rows(evidence, step, "gradients")[::-1]
+        changes = _rows(evidence, step, "changes")
+        for group in (gradients, changes):
+            _set_tolerances([row for row in group if row.length], evidence.noise, worst)
+        # Adam makes a full step of a gradient that is only rounding, as a key's bias has.
+        blind = {row.key for row in gradients if row.length and row.tolerance > BLIND}
+        rows += [row for row in gradients if row.length]
+        rows += [row for row in changes if row.length and row.key not in blind]
+    return rows
+
+
+def _rows(evidence: Evidence, number: int, table: str) -> list[Row]:
+    parts: dict[tuple[int, int], list[Part]] = defaultdict(list)
+    steps = [log.steps[number] for log in evidence.logs]
+    for (rank, piece), (process, tensor, view) in evidence.lineup.spots.items():
+        ours = _gradient(steps, rank, piece) if table == "gradients" else steps[rank].changes.get(piece)
+        theirs = getattr(evidence.twins[process].steps[number], table).get(view)
+        if ours is not None and theirs is not None and ours.size:
+            parts[process, tensor].append(Part(rank, piece, view, ours, theirs))
+    rows = []
+    for (process, tensor), own in sorted(parts.items()):
+        whole: Piece | None = evidence.twins[process].pieces.get(tensor)
+        if whole is None:
+            continue
+        shaken = []
+        for run in evidence.shaken:
+            found = [getattr(step, table) for step in run[process].steps[number : number + 1]]
+            if found and all(part.view in found[0] for part in own):
+                shaken.append(np.concatenate([found[0][part.view] for part in own]))
+        label = _label(whole, [evidence.logs[part.rank].pieces[part.number] for part in own])
+        kind = GRADIENT if table == "gradients" else whole.kind
+        row = Row(number, kind, label, own, shaken, math.prod(whole.shape), (process, tensor))
+        if table == "changes":
+            # The change is a difference of two rounded values.
+            lengths = evidence.twins[process].steps[number].lengths
+            row.floor = 2 * whole.eps * math.hypot(*(lengths[part.view] for part in own))
+        if evidence.shaken and not shaken:
+            row.noise = math.inf
+        rows.append(row)
+    return rows
+
+
+def _label(whole: Piece, pieces: list[Piece]) -> str:
+    """The twin's name tells one stage's layer from another's, but a reference has its own names."""
+    same_code = whole.label.partition(".")[0] == pieces[0].label.partition(".")[0]
+    return whole.label if same_code else pieces[0].label
+
+
+def _gradient(steps: list[Step], rank: int, piece: int) -> Sketch | None:
+    if piece not in steps[rank].partial:
+        return steps[rank].gradients.get(piece)
+    ranks, weight = steps[rank].partial[piece]
+    found = [steps[peer].gradients[piece] for peer in ranks if piece in steps[peer].gradients]
+    whole = len(found) == len(ranks) and len({each.shape for each in found}) == 1
+    return weight * np.sum(found, axis=0) if whole else None
+
+
+def _set_tolerances(
+    rows: list[Row], noise: float, worst: dict[object, tuple[float, float]]
+) -> None:
+    """One run is a small sample, so each tensor also goes by its own past and by the others."""
+    if not rows:
+        return
+    usual = max(noise, statistics.median_low(row.noise for row in rows))
+    element = statistics.median(row.length / math.sqrt(row.size) for row in rows)
+    for row in rows:
+        moved = [abs(_projection(s, row.theirs) - 1) for s in row.shaken if row.theirs.any()]
+        past, past_scale = worst[row.kind, row.key]
+        now = max(past, row.noise), max([past_scale, *moved])
+        worst[row.kind, row.key] = now
+        typical = element * math.sqrt(row.size)
+        tiny = row.size < FEW or row.length < MARGIN * noise * typical
+        others = usual * (max(1, typical / row.length) if tiny else 1)
+        row.tolerance = MARGIN * max(now[0], others) + row.floor / row.length
+        row.scale_tolerance = MARGIN * max(now[1], noise, row.tolerance / 50) + row.floor / row.length

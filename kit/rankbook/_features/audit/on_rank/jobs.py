@@ -1,0 +1,62 @@
+"""The jobs of an audit."""
+
+import os
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankbook._core.protocol import Outcome
+from rankbook._features.audit.on_rank import reading, twin
+from rankbook._features.audit.records import Orders
+from rankbook._rank.agent import Agent
+from rankbook._rank.compat.patches import patch
+
+MAX_MESSAGE = 1 << 26
+_save, _first_names = torch.save, dict[str, Any]()
+
+
+def take(_: dict[str, Any], known: set[str]) -> dict[str, bytes]:
+    """Empties the stash, a part at each call."""
+    found, size = {}, 0
+    while reading.stash and size < MAX_MESSAGE:
+        digest, data = reading.stash.popitem()
+        if digest not in known:
+            found[digest], size = data, size + len(data)
+    return found
+
+
+def reset(agent: Agent, _: Outcome, folder: str, home: str) -> None:
+    """On the twin. For most programs it is as good as a restart, and it saves their imports."""
+    if not _first_names:
+        _first_names.update(agent.namespace)
+    agent.frames.release()
+    agent.reruns.changes.undo()
+    agent.namespace.clear()
+    agent.namespace.update(_first_names)
+    os.chdir(folder)
+    sys.path[:] = [entry or home for entry in sys.path]
+    torch.set_grad_enabled(True)
+    torch.set_default_dtype(torch.float32)
+    seed = agent.groups.spec["seed"] + agent.names["rank"]
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+    def save(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, str | os.PathLike):
+            if not Path(f).parent.resolve().is_relative_to(folder):
+                f = Path(folder, Path(f).name)
+            if Path(f).is_symlink():
+                Path(f).unlink()
+        _save(value, f, *args, **kwargs)
+
+    patch("torch", "save", save)
+
+
+def instruct(agent: Agent, _: Outcome, everyones: list[Orders]) -> None:
+    twin.orders = everyones[agent.names["rank"]]
+    torch.set_rng_state(torch.frombuffer(bytearray(twin.orders.generator), dtype=torch.uint8))

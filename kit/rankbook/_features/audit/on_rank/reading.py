@@ -1,0 +1,148 @@
+"""Reads tensors into sketches, and keeps the values that the twin may be given."""
+
+import hashlib
+import io
+import math
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rankbook._features.audit.records import Axes, Sketch
+from rankbook._rank.compat import tensors
+
+# A prime, so that no usual width of a layer lines up with it.
+WIDTH = 251
+MAX_ROWS = 256
+
+# By digest, until the notebook has fetched them.
+stash: dict[str, bytes] = {}
+
+
+def keep(data: bytes) -> str:
+    digest = hashlib.sha256(data).hexdigest()[:24]
+    stash[digest] = data
+    return digest
+
+
+def keep_values(tensor: torch.Tensor) -> str:
+    wide = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+    np.save(file := io.BytesIO(), wide.contiguous().numpy(force=True))
+    return keep(file.getvalue())
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def readable(tensor: Any, whole: bool = False) -> torch.Tensor | None:
+    """This process's values as a plain, dense tensor, if it has any. Call it outside `unobserved`.
+
+    With `whole`, a DTensor is gathered, which only the twin may do.
+    """
+    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+        return None
+    if whole and is_dtensor(tensor) and tensor.device_mesh.size() > 1:  # type: ignore[attr-defined]
+        tensor = tensor.detach().full_tensor()
+    tensor = tensors.local_part(tensor)
+    if hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()
+    with tensors.unobserved():
+        if tensor.layout is not torch.strided:
+            tensor = tensor.detach().to_dense()
+        if not tensors.has_storage(tensor) or tensor.is_quantized:
+            return None
+        # FSDP frees a parameter's storage and keeps its shape.
+        return tensor.detach() if tensor.untyped_storage().nbytes() or not tensor.numel() else None
+
+
+def spacing(tensor: torch.Tensor) -> float:
+    real = tensor.is_floating_point() or tensor.is_complex()
+    return float(torch.finfo(tensor.dtype).eps) if real else 0.0
+
+
+def part(tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
+    for dim, axis in enumerate(axes):
+        if axis is not None:
+            tensor = tensor.index_select(dim, torch.from_numpy(axis.copy()).to(tensor.device))
+    return tensor
+
+
+def sketch(tensor: torch.Tensor, axes: Axes = ()) -> Sketch:
+    with tensors.unobserved():
+        flat = _flat(part(tensor, axes))
+        if len(flat) <= WIDTH:
+            return _numbers(flat)
+        flat = flat if flat.dtype == torch.float64 else flat.float()
+        rows, rest = divmod(len(flat), WIDTH)
+        weights = _weights(rows + 1, flat.dtype, flat.device)
+        # With `out`, autocast leaves the product alone.
+        sums = flat.new_empty(WIDTH)
+        torch.mv(flat[: rows * WIDTH].view(rows, WIDTH).T, weights[:rows], out=sums)
+        sums[:rest] += weights[rows] * flat[rows * WIDTH :]
+        if not np.isfinite(found := _numbers(sums)).all() and flat.isinf().any():
+            return sketch(flat.nan_to_num(math.nan, 0, 0))
+        return found
+
+
+def moments(tensor: torch.Tensor) -> NDArray[np.float64]:
+    with tensors.unobserved():
+        flat = _flat(tensor)
+        flat = flat if flat.dtype == torch.float64 else flat.float()
+        found = _numbers(torch.stack([flat.sum(), flat.abs().sum(), flat.square().sum()]))
+        if not np.isfinite(found).all() and not flat.isfinite().all():
+            return moments(flat.nan_to_num(0, 0, 0))
+        return found
+
+
+def rows(tensor: torch.Tensor) -> list[float]:
+    """A number for each of the first rows, equal for equal rows."""
+    with tensors.unobserved():
+        table = _flat(tensor[:MAX_ROWS]).view(min(len(tensor), MAX_ROWS), -1)
+        table = table[:, :: max(1, table.shape[1] // 1024)].cpu().double()
+        return (table * _weights(table.shape[1], table.dtype, table.device)).sum(1).tolist()
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.reshape(-1).contiguous()
+
+
+def _numbers(flat: torch.Tensor) -> NDArray[np.float64]:
+    return flat.cpu().double().numpy().copy()
+
+
+@lru_cache(maxsize=64)
+def _weights(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    random = np.random.default_rng(0)
+    # None is near zero, so that no element goes unseen.
+    weights = random.uniform(0.45, 1.465, count) * random.choice([-1, 1], count)
+    return torch.from_numpy(weights).to(device, dtype)
+
+
+def shard_axes(tensor: Any) -> Axes:
+    """Where a DTensor's local values lie in the whole, found by cutting indices in the same way."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    axes: list[NDArray[np.int64] | None] = []
+    for dim, size in enumerate(tensor.shape):
+        cuts = [p if getattr(p, "dim", None) == dim else Replicate() for p in tensor.placements]
+        if tensors.local_part(tensor).shape[dim] == size:
+            axes.append(None)
+            continue
+        shape = [size if other == dim else 1 for other in range(tensor.dim())]
+        indices = torch.arange(size).view(shape)
+        cut = distribute_tensor(indices, tensor.device_mesh, cuts, src_data_rank=None)
+        axes.append(cut.to_local().reshape(-1).numpy(force=True))
+    return tuple(axes)
+
+
+def peers(tensor: Any, along: list[bool]) -> tuple[int, ...]:
+    """The ranks of a DTensor's mesh that differ from this one only along the marked dimensions."""
+    mesh = tensor.device_mesh
+    pairs = zip(along, mesh.get_coordinate(), strict=True)
+    return tuple(mesh.mesh[tuple(slice(None) if on else at for on, at in pairs)].flatten().tolist())

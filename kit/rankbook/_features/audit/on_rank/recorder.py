@@ -1,0 +1,228 @@
+"""Divides an audited cell into steps, and keeps its log. A rank and the twin both run this."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from rankbook._core.feature import Observer
+from rankbook._core.options import CellOptions
+from rankbook._core.protocol import Raised
+from rankbook._features.audit.on_rank import reading, twin
+from rankbook._features.audit.on_rank.forward import Forward
+from rankbook._features.audit.on_rank.gathers import Gathers
+from rankbook._features.audit.on_rank.loaders import Loaders
+from rankbook._features.audit.on_rank.sights import Sights
+from rankbook._features.audit.on_rank.weights import Weights
+from rankbook._features.audit.records import VALUE, Log, Piece, Step, Value
+from rankbook._rank import stacks
+from rankbook._rank.agent import Agent
+from rankbook._rank.compat import tensors
+from rankbook._rank.watch.pending_call import PendingCall
+
+MAX_VALUES = 1000
+
+
+class Enough(BaseException):
+    """The twin has done the steps that are compared."""
+
+
+class Recorder(Observer):
+    def __init__(self, agent: Agent, options: CellOptions) -> None:
+        reading.stash.clear()
+        self.watcher, self.names = agent.watcher, options.compare
+        self.orders, twin.orders = twin.orders, None
+        orders, log = self.orders, Log(steps=[Step()])
+        self.log, self.limit = log, orders.steps if orders else options.steps
+        self.weights = twin.TwinWeights(log, orders) if orders else Weights(log)
+        self.noise = twin.Noise(orders.noise, orders.seed) if orders and orders.in_sums else None
+        self.sights = Sights(log, agent.device, self.weights.whole)
+        self.loaders = Loaders(log, orders, lambda: len(self.weights.tracked))
+        self.gathers = Gathers(log)
+        self.recording, self.busy = True, False
+        # In this step there has been a backward pass, and an optimizer's step.
+        self.went_back = self.updated = False
+        # The optimizers that are stepping: one may call another.
+        self.stepping: list[tuple[contextlib.ExitStack, int]] = []
+
+    @contextlib.contextmanager
+    def around(self) -> Iterator[None]:
+        self.log.generator = torch.get_rng_state().numpy().tobytes()
+        with (
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+            self.loaders.watching(),
+            Forward(self).watching(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """The audit's own work, which it does not record."""
+        before, self.busy = self.busy, True
+        try:
+            with tensors.plain_functions():
+                yield
+        finally:
+            self.busy = before
+
+    def progress(self) -> object:
+        return len(self.log.steps) if self.orders else None
+
+    def mark(self, what: str) -> None:
+        self.log.steps[-1].places[what] = stacks.place(sys._getframe())
+
+    def forward(self) -> bool:
+        """The weights are about to be used, which ends a step that has changed them."""
+        self.sights.begun = True
+        by_hand = self.went_back and not self.weights.has_optimizer
+        if self.recording and (self.updated or (by_hand and self.weights.have_moved())):
+            self._end_step()
+            if len(self.log.steps) < self.limit:
+                self.log.steps.append(Step())
+            else:
+                self.recording = self.loaders.recording = False
+                self.log.went_on = True
+                if self.orders and not self.orders.finish:
+                    raise Enough
+        return self.recording
+
+    def _end_step(self) -> None:
+        self.weights.read_changes(self.log.steps[-1])
+        self.went_back = self.updated = False
+        self.sights.new_step()
+
+    def backward(self, losses: list[torch.Tensor]) -> None:
+        self.gathers.backward(losses)
+        if not self.recording:
+            return
+        with self.aside():
+            self.weights.take_first_values()
+            if not (self.went_back or self.weights.has_optimizer):
+                self.weights.have_moved()
+            self.went_back, step = True, self.log.steps[-1]
+            self.mark("backward")
+            self.loaders.trained()
+            for loss in losses:
+                if loss.numel() == 1 and (value := reading.readable(loss)) is not None:
+                    step.loss = (step.loss or 0) + float(reading.sketch(value)[0])
+
+    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        return self._update(optimizer, args, kwargs)
+
+    def _update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        stack = contextlib.ExitStack()
+        self.stepping.append((stack, self.watcher.seq))
+        if len(self.stepping) > 1:
+            return None
+        closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
+
+        def read() -> None:
+            with self.aside():
+                self._read(optimizer, stack)
+            self.stepping[0] = stack, self.watcher.seq
+
+        def reading_after() -> Any:
+            loss = closure()  # type: ignore[misc]
+            read()
+            return loss
+
+        if closure:
+            return args[:1], kwargs | {"closure": reading_after}
+        read()
+        return None
+
+    def _read(self, optimizer: Any, stack: contextlib.ExitStack) -> None:
+        weights = self.weights
+        self.loaders.updates += 1
+        if self.recording:
+            self.mark("update")
+            weights.take_first_values()
+            if isinstance(weights, twin.TwinWeights):
+                stack.enter_context(weights.settled(optimizer))
+            weights.read_optimizer(optimizer, self.log.steps[-1])
+            self.updated = True
+        elif isinstance(weights, twin.TwinWeights):
+            for group in optimizer.param_groups:
+                for tensor in group["params"]:
+                    weights.shake_gradient(tensor)
+
+    def _after_update(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self.stepping:
+            stack, before = self.stepping.pop()
+            stack.close()
+            late = list(self.watcher.calls)[before - self.watcher.seq :]
+            if self.recording and before < self.watcher.seq:
+                self.log.steps[-1].reduces_late |= any(call.reduce_op for call in late)
+
+    def starting(self, pending: PendingCall) -> None:
+        call = pending.call
+        if self.busy:
+            return
+        if call.op == "recv":
+            self.sights.received.add(call._count)
+        if call.reduce_op and pending.inputs and self.recording:
+            self.log.eps = max(self.log.eps, reading.spacing(pending.inputs[0]))
+        self.gathers.starting(pending)
+
+    def ended(self, pending: PendingCall) -> None:
+        if self.log.epochs and pending.call.reduce_op and not pending.call._via:
+            totals = self.log.epochs[-1].totals
+            for tensor in pending.outputs if len(totals) < 1000 else ():
+                if tensor.numel() <= 64 and (values := reading.readable(tensor)) is not None:
+                    totals += reading.sketch(values).tolist()
+
+    def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
+        with self.aside():
+            if self.recording and not raised:
+                self.weights.take_first_values()
+                if self.went_back and not self.weights.has_optimizer:
+                    self.weights.read_gradients(self.log.steps[-1])
+                self._end_step()
+            self.recording = False
+            self.weights.finish()
+            for name in () if raised else self.names:
+                try:
+                    self._read_value(name, eval(name, names))
+                except Exception as error:
+                    self.log.missing[name] = f"{type(error).__name__}: {error}"
+
+    def _read_value(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.nn.Module):
+            value = {key.removeprefix("module."): v for key, v in value.state_dict().items()}
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = vars(value)
+        if len(self.log.values) == MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES:,} parts")
+        numbers = isinstance(value, list | tuple) and all(type(v) in (int, float) for v in value)
+        piece = Piece(0, VALUE, name, name)
+        if numbers or isinstance(value, int | float | complex | np.number | np.ndarray):
+            value = torch.from_numpy(np.array(value))
+        if isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                self._read_value(f"{name}[{key!r}]", item)
+        elif (values := self.weights.describe(piece, value)) is not None:
+            views = self.weights.views(name, 0)
+            # The twin's first run may have had another shape, with smaller batches.
+            sketches = {view: reading.sketch(values, axes) for view, axes in views.items()}
+            self.log.values[name] = Value(piece, sketches)
+        elif value is not None:
+            self.log.values[name] = Value(piece, {}, repr(value)[:200])
+
+    def record(self, raised: Raised | None, readable: bool) -> Log:
+        if raised and not self.orders:
+            reading.stash.clear()
+        return self.log
+
+
+tensors.hide_from_dynamo(Recorder._before_update, Recorder._update, Recorder._after_update)

@@ -1,0 +1,111 @@
+"""Notes what passes through a step's forward passes: inputs, outputs and random draws."""
+
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rankbook._features.audit.on_rank import reading
+from rankbook._features.audit.records import DRAW, INPUT, REPLICA, Log, Seen
+from rankbook._rank import stacks
+
+MAX_SEEN = 4096
+_BUILDERS = {"__init__", "reset_parameters", "_init_weights", "init_weights"}
+
+
+def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if not depth or not isinstance(value, tuple | list | Mapping):
+        return []
+    items = value.values() if isinstance(value, Mapping) else value
+    return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
+
+
+class Sights:
+    def __init__(self, log: Log, device: torch.device, whole: bool) -> None:
+        self.log, self.device, self.whole = log, device, whole
+        self.begun = False
+        self.draws: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.generators = self._generators()
+        self.new_step()
+
+    def new_step(self) -> None:
+        # The sizes of the messages that came, and the inputs that are such messages.
+        self.received: set[int] = set()
+        self.foreign: set[tuple[Any, ...]] = set()
+        self.entered = False
+
+    def note(self, kind: str, key: tuple[Any, ...], label: str, tensor: Any, **more: Any) -> Any:
+        """Returns its record, if the tensor can be read."""
+        seen, training = self.log.steps[-1].seen, torch.is_grad_enabled()
+        key = kind, training, *key
+        values = reading.readable(tensor, self.whole and kind != REPLICA)
+        if values is None or (key not in seen and len(seen) == MAX_SEEN):
+            return None
+        sketch, moments = reading.sketch(values), reading.moments(values)
+        if kind != DRAW:
+            self.log.eps = max(self.log.eps, reading.spacing(values))
+        if (known := seen.get(key)) is None:
+            where = stacks.place(sys._getframe()), tuple(values.shape)
+            traits = values.is_floating_point(), training, self.begun
+            known = Seen(kind, label, *where, sketch, moments, values.numel(), *traits, **more)
+            seen[key] = known
+        else:
+            known.moments, known.count = known.moments + moments, known.count + values.numel()
+            if sketch.shape == known.sketch.shape:
+                known.sketch = known.sketch + sketch
+        if kind == INPUT and values.numel() and len(known.rows) < reading.MAX_ROWS:
+            known.rows += reading.rows(values)
+        return known
+
+    def inputs(self, name: str, given: list[torch.Tensor], target: bool = False) -> None:
+        """Data that meets the model here. What came from another stage is none."""
+        place, training = stacks.place(sys._getframe()), torch.is_grad_enabled()
+        first = training and not self.entered
+        for number, tensor in enumerate(given):
+            key = place, name, number
+            if not tensor.dim() or tensor.numel() < 1 + (not first):
+                continue
+            is_new = (INPUT, training, *key) not in self.log.steps[-1].seen
+            if is_new and tensor.is_floating_point() and tensor.numel() in self.received:
+                self.foreign.add(key)
+            if key not in self.foreign:
+                self.note(INPUT, key, name, tensor, first=first, target=target)
+                self.entered |= training
+
+    def drawn(self, name: str, tensor: Any) -> None:
+        """By a random function of torch's."""
+        frames = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
+        if isinstance(tensor, torch.Tensor) and not (tensor.requires_grad or _BUILDERS & {*frames}):
+            key = stacks.place(sys._getframe()), name, tensor.dim(), self.begun
+            if seen := self.note(DRAW, key, name, tensor, source="noise"):
+                self.draws[tensor] = seen
+        self.has_drawn()
+
+    def sliced(self, tensor: torch.Tensor) -> None:
+        if seen := self.draws.get(tensor):
+            seen.sliced = True
+
+    def has_drawn(self) -> bool:
+        """Since this was last asked."""
+        before, self.generators = self.generators, self._generators()
+        return before != self.generators
+
+    def _generators(self) -> bytes:
+        state = torch.get_rng_state().numpy().tobytes()
+        if self.device.type == "cpu":
+            return state
+        module = torch.get_device_module(self.device.type)
+        return state + bytes(module.get_rng_state(self.device).numpy())
+
+    def replica(self, tensor: Any, label: str) -> None:
+        """DTensor has just been told that the ranks along some dimensions hold the same."""
+        along = [placement.is_replicate() for placement in tensor.placements]
+        if tensor.device_mesh.get_coordinate() is not None:
+            if len(members := reading.peers(tensor, along)) > 1:
+                key = stacks.place(sys._getframe()), label, tuple(tensor.shape)
+                self.note(REPLICA, key, label, tensor, members=members)

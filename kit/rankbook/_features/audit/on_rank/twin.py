@@ -1,0 +1,172 @@
+"""What only the twin does: it starts from the ranks' values, and measures its own rounding."""
+
+import contextlib
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankbook._core.protocol import Outcome
+from rankbook._features.audit.on_rank import reading
+from rankbook._features.audit.on_rank.weights import Tracked, Weights
+from rankbook._features.audit.records import PARAMETER, Axes, Log, Orders, indexer
+from rankbook._rank.agent import Agent
+from rankbook._rank.compat import tensors
+from rankbook._rank.compat.patches import patch
+
+# For the next audited cell. A rank of the lab has none.
+orders: Orders | None = None
+_save, _first_names = torch.save, dict[str, Any]()
+
+
+def reset(agent: Agent, _: Outcome, folder: str, notebook: str) -> None:
+    """As good as a restart for most programs, and nothing has to be imported again."""
+    if not _first_names:
+        _first_names.update(agent.namespace)
+    agent.frames.release()
+    agent.reruns.changes.undo()
+    agent.namespace.clear()
+    agent.namespace.update(_first_names)
+    os.chdir(folder)
+    import sys
+
+    sys.path[:] = [entry or notebook for entry in sys.path]
+    seed = agent.groups.spec["seed"] + agent.names["rank"]
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+    def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(file, str | os.PathLike):
+            if not Path(file).parent.resolve().is_relative_to(folder):
+                file = Path(folder, Path(file).name)
+            if Path(file).is_symlink():
+                Path(file).unlink()
+        _save(value, file, *args, **kwargs)
+
+    patch("torch", "save", save)
+
+
+def instruct(agent: Agent, _: Outcome, everyones: list[Orders]) -> None:
+    global orders  # noqa: PLW0603
+    orders = everyones[agent.names["rank"]]
+    torch.set_rng_state(torch.frombuffer(bytearray(orders.generator), dtype=torch.uint8))
+
+
+class Noise:
+    """The same in two runs with one seed, but for its sign."""
+
+    def __init__(self, size: float, seed: int) -> None:
+        self.size, self.generator = size, torch.Generator().manual_seed(seed)
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        drawn = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+        return drawn.uniform_(-1.7, 1.7, generator=self.generator).to(tensor.device) * self.size
+
+    def shake(self, values: torch.Tensor, cancelling: bool = False) -> None:
+        """Where terms cancel, a sum's error goes by the terms and not by the sum."""
+        if self.size and values.is_floating_point():
+            with tensors.unobserved():
+                scale = values.abs()
+                if cancelling:
+                    scale = (scale + scale.mean() * (scale > 0)) / 2
+                values += self.like(values) * scale
+
+    def shaken(self, value: Any) -> Any:
+        """A term of a sum. Whole numbers add up exactly."""
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_floating_point():
+            return value
+        with tensors.unobserved():
+            if reading.readable(value) is None or value.is_sparse or not value.frac().any():
+                return value
+            error = (self.like(value) * value).to(value.dtype)
+        return value + error
+
+
+class TwinWeights(Weights):
+    whole = True
+
+    def __init__(self, log: Log, orders: Orders) -> None:
+        super().__init__(log)
+        self.orders, self.noise = orders, Noise(orders.noise, orders.seed)
+        # Whether a module's call was the occasion, and the values that it was left with.
+        self.prepared: dict[Tracked, tuple[bool, bytes]] = {}
+
+    def views(self, key: int | str, own: int) -> dict[int, Axes]:
+        return self.orders.views.get(key, {})
+
+    def prepare(self, each: Tracked, by_module: bool) -> bool:
+        given, before = self.orders.given.get(each.piece.number), self.prepared.get(each)
+        parts = given.parts if given else []
+        if not (parts or self.noise.size) or (local := reading.readable(each.tensor)) is None:
+            return False
+        if before and before[1] == reading.sketch(local).tobytes():
+            return False
+        self._write(each.tensor, parts)
+        if each.piece.kind == PARAMETER:
+            self.noise.shake(local)
+        self.prepared[each] = by_module, reading.sketch(local).tobytes()
+        return True
+
+    def _take(self, each: Tracked) -> None:
+        given, local = self.orders.given.get(each.piece.number), reading.readable(each.tensor)
+        if given and given.parts and local is not None:
+            if self.prepared.get(each, (False, b""))[1] != reading.sketch(local).tobytes():
+                self.log.doubt = f"the twin did not keep the ranks' values of {each.piece.label}"
+        super()._take(each)
+        if self.orders.views and each.piece.digest:
+            reading.stash.pop(each.piece.digest, None)
+
+    def _write(self, tensor: Any, parts: list[tuple[Axes, str]]) -> None:
+        whole, local = reading.readable(tensor, True), reading.readable(tensor)
+        if not parts or whole is None or local is None:
+            return
+        axes = reading.shard_axes(tensor) if reading.is_dtensor(tensor) else ()
+        with tensors.unobserved():
+            whole = whole.cpu().clone()
+            for where, digest in parts:
+                values = torch.from_numpy(np.load(Path(self.orders.folder, digest)))
+                whole[indexer(where, tuple(whole.shape))] = values.to(whole.dtype)
+            local.data.copy_(reading.part(whole, axes))
+
+    def before_update(self, optimizer: Any, each: Tracked, first: bool) -> None:
+        given = self.orders.given.get(each.piece.number)
+        state = optimizer.state.get(each.tensor, {})
+        for key, value in given.state.items() if given and first else ():
+            if key not in state:
+                self.log.doubt = "the ranks' optimizer had taken steps that the twin's had not"
+            elif isinstance(value, list):
+                self._write(state[key], value)
+            elif isinstance(state[key], torch.Tensor):
+                state[key].fill_(value)
+            else:
+                state[key] = value
+        self.shake_gradient(each.tensor)
+
+    def shake_gradient(self, tensor: Any) -> None:
+        if self.noise.size and (gradient := reading.readable(tensor.grad)) is not None:
+            self.noise.shake(gradient, cancelling=True)
+
+    @contextlib.contextmanager
+    def settled(self, optimizer: Any) -> Iterator[None]:
+        """With joined batches an epoch has the ranks' steps, so it needs their schedule too."""
+        number, undo = len(self.log.steps) - 1, list[tuple[Any, dict[str, Any]]]()
+        wanted = self.orders.settings[number : number + 1] if self.log.joined else []
+        for group in optimizer.param_groups if wanted else ():
+            known = [self.tracked[id(p)] for p in group["params"] if id(p) in self.tracked]
+            found = (wanted[0].get(each.piece.number) for each in known)
+            theirs: dict[str, Any] = next(filter(None, found), {})
+            changed = {key: group[key] for key in theirs if group.get(key, theirs[key]) != theirs[key]}
+            undo.append((group, changed))
+            group.update({key: theirs[key] for key in changed})
+            self.log.resettled |= bool(changed)
+        try:
+            yield
+        finally:
+            for group, changed in undo:
+                group.update(changed)

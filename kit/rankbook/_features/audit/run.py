@@ -1,0 +1,144 @@
+"""Carries out an audit once the ranks have run the cell."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from rankbook._cluster.cluster import ClusterError
+from rankbook._cluster.scripts import script_cell
+from rankbook._cluster.session import Session
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.options import CellOptions
+from rankbook._core.records import CellError
+from rankbook._core.text import plural
+from rankbook._features.audit import parity
+from rankbook._features.audit.lineup import Array, Lineup, line_up
+from rankbook._features.audit.measure import Evidence, Row, noise_size, training_rows
+from rankbook._features.audit.records import Joint, Log, Orders
+from rankbook._features.audit.sightings import Ending
+from rankbook._features.audit.twin import Twin, TwinError, fetch, open_twin
+from rankbook._features.audit.values import value_rows
+from rankbook._features.audit.verdict import Verdict
+from rankbook._plot.display import Live
+
+# The sign and the seed of the noise in each run. Where a number lies on the edge of a decision,
+# such as a ReLU's zero or the sign that Adam takes, one of two opposite noises tips it over.
+TRIALS = (1, 0), (-1, 0), (1, 1), (-1, 1)
+
+
+def check(session: Session, options: CellOptions, ranks: tuple[int, ...]) -> None:
+    size = session.world_size
+    if len(ranks) < size:
+        raise ValueError("An audit runs on all ranks, so it takes no choice of them.")
+    if options.against >= max(size, 2):
+        raise ValueError(f"against= must be less than the lab's {plural(size, 'rank')}.")
+    if options.reference_script:
+        script_cell(options.reference)
+
+
+def audit(session: Session, task: Task) -> None:
+    logs: list[Log] = [task.outcomes[rank].records.pop("Audit") for rank in task.ranks]
+    verdict, live = Verdict(task, logs), Live()
+
+    def say(stage: str) -> None:
+        live.show({"text/plain": f"Audit: {stage}"})
+
+    try:
+        if verdict.has_work():
+            with open_twin(session, task, say) as twin:
+                fetch(session, twin.store)
+                _compare(twin, verdict)
+    except (TwinError, ClusterError, CellError, OSError) as error:
+        verdict.notes.append(f"Nothing was compared, because {error}")
+    except KeyboardInterrupt:
+        verdict.notes.append("It was interrupted, and nothing was compared.")
+        raise
+    finally:
+        live.show({})
+        verdict.conclude(session.settings.ignore)
+
+
+def _compare(twin: Twin, verdict: Verdict) -> None:
+    logs, options, size = verdict.logs, twin.task.cell.options, twin.session.world_size
+
+    @functools.lru_cache(maxsize=256)
+    def load(digest: str) -> Array:
+        return np.load(Path(twin.store, digest), mmap_mode="r")  # type: ignore[no-any-return]
+
+    met = 1 + max((piece.step for log in logs for piece in log.pieces.values()), default=0)
+    first = Orders(str(twin.store), met, logs[0].generator)
+    scouts = twin.run([first] * size, "lining up the tensors")
+    lineup = line_up(logs, scouts, load)
+    orders = [_orders(first, process, logs, scouts, lineup, options) for process in range(size)]
+    twins = twin.run(orders, "running the twin")
+    noise = noise_size(max(log.eps for log in [*logs, *twins]) or _stored_eps(logs))
+    evidence = Evidence(logs, twins, lineup, load, noise)
+    trains = any(step.gradients for step in logs[0].steps)
+    for sign, seed in TRIALS:
+        noisy = [
+            dataclasses.replace(each, noise=sign * noise, seed=seed, in_sums=not trains)
+            for each in orders
+        ]
+        evidence.shaken.append(twin.run(noisy, "measuring the rounding"))
+        rows = training_rows(evidence) + value_rows(evidence, verdict.entitled())
+        if _is_settled(evidence, rows, verdict.code):
+            break
+    verdict.judge(evidence, rows)
+
+
+def _stored_eps(logs: list[Log]) -> float:
+    pieces = [p for log in logs for p in [*log.pieces.values(), *(v.piece for v in log.values.values())]]
+    return max((piece.eps for piece in pieces), default=0)
+
+
+def _is_settled(evidence: Evidence, rows: list[Row], code: str) -> bool:
+    row = parity.first_off(evidence, rows)
+    if row is None or row.error > max(0.05, 100 * row.tolerance):
+        return True
+    return isinstance(parity.explain(evidence, row, rows, code), Ending)
+
+
+def _orders(
+    first: Orders,
+    process: int,
+    logs: list[Log],
+    scouts: list[Log],
+    lineup: Lineup,
+    options: CellOptions,
+) -> Orders:
+    settings: list[dict[int, dict[str, object]]] = [{} for _ in range(options.steps)]
+    for (rank, number), (_, tensor, _) in sorted(lineup.spots.items(), reverse=True):
+        for found, step in zip(settings, logs[rank].steps, strict=False):
+            found[tensor] = step.settings.get(number, {})
+    # A twin that accumulates over more batches has the global batch already.
+    accumulates = scouts[process].steps[0].fetched > max(log.steps[0].fetched for log in logs)
+    return dataclasses.replace(
+        first,
+        steps=options.steps,
+        finish=bool(options.compare),
+        views=lineup.views[process],
+        given=lineup.given[process],
+        joints={} if accumulates else _joints(logs, process, len(scouts)),
+        settings=settings,
+    )
+
+
+def _joints(logs: list[Log], process: int, size: int) -> dict[int, Joint]:
+    """For the passes that were trained on. Ranks that share a batch count once."""
+    joints = {}
+    for number in range(max(len(log.rounds) for log in logs)):
+        rounds = [log.rounds[number] for log in logs if number < len(log.rounds)]
+        distinct = list({tuple(each.batches): each for each in rounds}.values())
+        if any(each.trained for each in rounds) and len(distinct) % size == 0:
+            share = len(distinct) // size
+            own = distinct[process * share : (process + 1) * share]
+            batches = [
+                [each.batches[index] for each in own if index < len(each.batches)]
+                for index in range(max(len(each.batches) for each in own))
+            ]
+            joints[number] = Joint(batches, own[0].length, all(each.ended for each in own))
+    return joints
+
+

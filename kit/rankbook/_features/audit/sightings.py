@@ -1,0 +1,241 @@
+"""Reads the inputs, outputs and draws of a step: what rightly differs, and where a fault enters."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankbook._features.audit.measure import Evidence, distance, factor
+from rankbook._features.audit.records import DRAW, INPUT, OUTPUT, Log, Place, Seen, length
+
+# Data is the same to the last bit, so only the order of a sum comes into it.
+SAME = 1e-4
+_OWN_GENERATORS = re.compile(r"\b(np|numpy)\.random\b|\b(import|from) random\b|\brandom\.\w+\(")
+
+
+@dataclass
+class Pool:
+    """What the processes saw at one place."""
+
+    by_rank: dict[int, Seen]
+
+    def __post_init__(self) -> None:
+        self.first = next(iter(self.by_rank.values()))
+        self.count = sum(seen.count for seen in self.by_rank.values())
+        self.sums = np.sum([seen.moments for seen in self.by_rank.values()], axis=0)
+
+    def gap(self, other: "Pool") -> float:
+        """About the relative error of the elements, however they are ordered and copied."""
+        if not (self.count and other.count):
+            return 0.0 if self.count == other.count else math.inf
+        ours, theirs = self.sums / self.count, other.sums / other.count
+        if not theirs[2]:
+            return math.inf if ours[2] else 0.0
+        shift = max(0, abs(ours[0] - theirs[0]) - 2e-6 * theirs[1])
+        shift *= math.sqrt(min(self.count, other.count) / theirs[2])
+        return float(max(shift, *(abs(ours[1:] / theirs[1:] - 1))))
+
+    def are_copies(self, ranks: Iterable[int] | None = None) -> bool:
+        found = [self.by_rank.get(rank) for rank in ranks or self.by_rank]
+        return len(found) > 1 and all(
+            seen and found[0] and np.array_equal(seen.sketch, found[0].sketch, equal_nan=True)
+            for seen in found
+        )
+
+
+def pools(
+    logs: list[Log], step: int, kind: str, key: Callable[[int, Seen], Any] | None = None
+) -> dict[Any, Pool]:
+    found: dict[Any, dict[int, Seen]] = defaultdict(dict)
+    for rank, log in enumerate(logs):
+        for own, seen in log.steps[step].seen.items() if step < len(log.steps) else ():
+            if seen.kind == kind and (name := key(rank, seen) if key else own) is not None:
+                found[name][rank] = seen
+    return {name: Pool(by_rank) for name, by_rank in found.items()}
+
+
+class Ending(NamedTuple):
+    """Why the two may differ from this step on, and what to do about it."""
+
+    step: int
+    reason: str
+    place: Place
+    advice: str
+
+
+class Entry(NamedTuple):
+    """The input or output at which a difference enters."""
+
+    step: int
+    pool: Pool
+    theirs: Pool | None
+    # "overlap" of batches, a "share" of a sum, or nothing that is known.
+    pattern: str = ""
+
+
+def before(evidence: Evidence, last: int, training: bool, code: str) -> Ending | Entry | None:
+    """What came first, of all that could explain a difference at the step `last`."""
+    for step in range(last + 1):
+        if found := _inputs(evidence, step, training, code) or _draws(evidence, step, training):
+            return found
+    return None
+
+
+def _unmatched(evidence: Evidence, step: int, kind: str) -> list[tuple[Pool, list[Pool]]]:
+    theirs = list(pools(evidence.twins, step, kind).values())
+
+    def matched(pool: Pool, other: Pool) -> bool:
+        if pool.first.source == "batch norm":
+            # Any batch comes out with the same moments.
+            slack = 50 * evidence.noise * length(other.first.sketch)
+            return all(distance(s.sketch, other.first.sketch) <= slack for s in pool.by_rank.values())
+        slack = max(SAME, 10 * evidence.noise) if pool.first.source == "dropout" else SAME
+        if pool.first.source == "dropout" and pool.first.shape != other.first.shape:
+            return False
+        return pool.count * len(other.by_rank) >= other.count and pool.gap(other) <= slack
+
+    ours = pools(evidence.logs, step, kind).values()
+    return [(pool, theirs) for pool in ours if not any(matched(pool, other) for other in theirs)]
+
+
+def _noises(evidence: Evidence, last: int) -> list[Pool]:
+    found = (pool for step in range(last + 1) for pool, _ in _unmatched(evidence, step, DRAW))
+    return [pool for pool in found if pool.first.source == "noise"]
+
+
+def _inputs(evidence: Evidence, step: int, training: bool, code: str) -> Ending | Entry | None:
+    for pool, candidates in _unmatched(evidence, step, INPUT):
+        seen = pool.first
+        if training and not seen.training:
+            continue
+        leading = (seen.first and min(pool.by_rank) == 0) or not seen.training
+        alike = [
+            other
+            for other in candidates
+            if (other.first.floating, len(other.first.shape)) == (seen.floating, len(seen.shape))
+        ]
+        alike.sort(key=lambda other: (other.first.label != seen.label, other.first.first != seen.first))
+        theirs = next((other for other in alike if other.count == pool.count), None)
+        noises = _noises(evidence, step)
+        if theirs and not noises and _overlaps(pool, theirs):
+            return Entry(step, pool, theirs, "overlap")
+        if not (leading or seen.target or seen.floating):
+            continue
+        if theirs and not (leading or noises or _OWN_GENERATORS.search(code)):
+            return Entry(step, pool, theirs)
+        if noises and (noises[-1].first.begun or theirs):
+            return _noise_ending(step, noises[-1] if noises[-1].first.begun else noises[0])
+        return _batch_ending(step, pool, theirs or next(iter(alike), None))
+    if not (training and pools(evidence.logs, step, INPUT)) and (noises := _noises(evidence, step)):
+        return _noise_ending(step, noises[0])
+    return None
+
+
+def _overlaps(pool: Pool, theirs: Pool) -> bool:
+    """The ranks hold as much as the twin, but some of it twice and some not at all."""
+    if pool.are_copies():
+        return True
+    ours = [row for seen in pool.by_rank.values() for row in seen.rows]
+    others = [row for seen in theirs.by_rank.values() for row in seen.rows]
+    return len({*ours}) < len(ours) == len({*others}) and {*ours} < {*others}
+
+
+def _batch_ending(step: int, pool: Pool, theirs: Pool | None) -> Ending:
+    seen, reason = pool.first, "the global batches differ"
+    if theirs and theirs.count < pool.count and not pool.are_copies():
+        sizes = f"each rank has an input of shape {list(seen.shape)}"
+        reason += f": {sizes}, and the twin only one of {list(theirs.first.shape)}"
+    advice = (
+        "Make the same global batch on every rank, after torch.manual_seed(0), and let each take "
+        "its share, as in batch.chunk(world_size)[rank]. Or take batches of one shape from a "
+        "DataLoader, which the audit joins for the twin."
+    )
+    return Ending(step, reason, seen.place, advice)
+
+
+def _noise_ending(step: int, pool: Pool) -> Ending:
+    reason = f"the global batches differ, since {pool.first.label} draws"
+    if pool.first.begun:
+        reason = f"{pool.first.label} draws"
+    advice = (
+        "To go on, draw them for the global batch with the same seed on every rank, and let each "
+        "take its share."
+    )
+    return Ending(step, f"{reason} other random numbers than in the twin", pool.first.place, advice)
+
+
+def _draws(evidence: Evidence, step: int, training: bool) -> Ending | None:
+    for pool, _ in _unmatched(evidence, step, DRAW):
+        seen = pool.first
+        if seen.source == "batch norm":
+            advice = "To go on, put it in eval() mode, or use LayerNorm, GroupNorm or SyncBatchNorm."
+            reason = f"{seen.label} takes its statistics from each rank's own batch"
+            return Ending(step, reason, seen.place, advice)
+        if seen.source == "dropout":
+            advice = "To go on, set the dropout rate to 0, or put the module in eval() mode."
+            return Ending(step, f"{seen.label} draws random numbers", seen.place, advice)
+        if seen.begun:
+            return _noise_ending(step, pool)
+    return None
+
+
+def outputs(evidence: Evidence, step: int) -> list[tuple[Pool, Pool | None, str]]:
+    """The ranks' outputs in the twin's order, each "same", a "share" of a sum, "off" or "alone"."""
+    spots = evidence.lineup.spots
+    if len({tuple(p.digest for p in log.pieces.values()) for log in evidence.twins}) > 1:
+        return []
+
+    def translated(rank: int, seen: Seen) -> object:
+        numbers = [spots.get((rank, number), (0, -1))[1] for number in seen.module[0]]
+        return seen.training, frozenset(numbers), seen.module[1]
+
+    def own(_: int, seen: Seen) -> object:
+        return seen.training, frozenset(seen.module[0]), seen.module[1]
+
+    ours = pools(evidence.logs, step, OUTPUT, translated)
+    shaken = [pools(run, step, OUTPUT, own) for run in evidence.shaken]
+    found: list[tuple[Pool, Pool | None, str]] = []
+    for key, theirs in pools(evidence.twins, step, OUTPUT, own).items():
+        if pool := ours.pop(key, None):
+            slack = 10 * max([evidence.noise, *(r[key].gap(theirs) for r in shaken if key in r)])
+            state = "same" if pool.gap(theirs) <= slack else "off"
+            found.append((pool, theirs, "share" if state == "off" and _adds_up(pool, theirs, slack) else state))
+    return found + [(pool, None, "alone") for pool in ours.values()]
+
+
+def _adds_up(pool: Pool, theirs: Pool, slack: float) -> bool:
+    if pool.count * len(theirs.by_rank) <= theirs.count or pool.are_copies():
+        return False
+    if {seen.shape for seen in pool.by_rank.values()} == {theirs.first.shape}:
+        total = np.sum([seen.sketch for seen in pool.by_rank.values()], axis=0)
+        times = factor(total, theirs.first.sketch, slack)
+        return times is not None and times > 0.5 and abs(times - round(times)) <= slack * times
+    return bool(abs(pool.sums[0] - theirs.sums[0]) <= slack * math.sqrt(theirs.sums[2]))
+
+
+def first_output(evidence: Evidence, step: int, training: bool) -> Entry | None:
+    """The first module whose output is off, and is not put right by a module around it."""
+    found = [
+        (pool, theirs, state)
+        for pool, theirs, state in outputs(evidence, step)
+        if theirs and (pool.first.training or not training)
+    ]
+    if not found or found[-1][2] == "same":
+        return None
+    share = None
+    for index, (pool, theirs, state) in enumerate(found):
+        around = [t for _, t, later in found[index + 1 :] if later != "off"]
+        if state == "off" and not any({*theirs.first.module[0]} <= {*t.first.module[0]} for t in around):
+            unreduced = share and pool.count > theirs.count and not pool.are_copies()
+            return share if unreduced else Entry(step, pool, theirs)
+        if state == "share":
+            share = share or Entry(step, pool, theirs, "share")
+        elif state == "same":
+            share = None
+    # The program may add the shares up after the model, and then its loss is right.
+    losses = [log.steps[step].loss for log in evidence.logs]
+    return share if len({*losses}) > 1 else None

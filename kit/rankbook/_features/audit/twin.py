@@ -1,0 +1,194 @@
+"""The twin: a smaller lab in a temporary folder, which runs the earlier cells and then the one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rankbook._cluster.scripts import script_cell
+from rankbook._cluster.session import Session
+from rankbook._cluster.supervise.task import Task
+from rankbook._core.options import PLAIN, CellOptions
+from rankbook._core.protocol import CELL_PREFIX, Cell, Settings, working_directory
+from rankbook._core.records import INTERRUPTED, TIMED_OUT, Finding
+from rankbook._core.remote import RemoteModule
+from rankbook._features.audit import Audit
+from rankbook._features.audit.folder import mirror
+from rankbook._features.audit.records import Log, Orders
+from rankbook._features.report import source
+from rankbook._features.report.history import History
+from rankbook._features.report.model import NO_DEBUGGER, STOPPED, Entry
+
+if TYPE_CHECKING:
+    from rankbook._features.audit.on_rank import jobs
+    from rankbook._rank import values
+else:
+    jobs = RemoteModule("rankbook._features.audit.on_rank.jobs")
+    values = RemoteModule("rankbook._rank.values")
+
+# The twin gets this many seconds for a cell, and this many times the ranks' seconds together.
+PATIENCE, SLOWER = 30.0, 4
+
+
+class TwinError(Exception):
+    """Its text says what happened to the twin."""
+
+
+@contextlib.contextmanager
+def small_lab(settings: Settings) -> Iterator[Session]:
+    session = Session(settings, quiet=True)
+    try:
+        yield session
+    finally:
+        session.stop()
+
+
+@contextlib.contextmanager
+def open_twin(lab: Session, task: Task, say: Callable[[str], None]) -> Iterator[Twin]:
+    size, plan = task.cell.options.against, lab.cluster.plan
+    settings = dataclasses.replace(
+        lab.settings,
+        ranks=size,
+        backend=plan.backend,
+        device=plan.device if plan.device == "cpu" else ",".join(plan.devices[:size]),
+        env=lab.settings.env | NO_DEBUGGER,
+        machines=1,
+        address=Settings.address,
+        launcher=None,
+        idle_minutes=0,
+        features=(Audit(),),
+    )
+    say("starting the twin")
+    with tempfile.TemporaryDirectory(prefix="rankbook-") as name, small_lab(settings) as session:
+        yield Twin(lab, task, session, Path(name).resolve(), say)
+
+
+def fetch(session: Session, folder: Path) -> None:
+    """Move what the processes have stashed into files, each value once."""
+    for rank in range(session.world_size):
+        while found := session.call(jobs.take, {f.name for f in folder.iterdir()}, on=rank)[0]:
+            for digest, data in found.items():
+                (folder / digest).write_bytes(data)
+
+
+class Twin:
+    def __init__(
+        self, lab: Session, task: Task, session: Session, folder: Path, say: Callable[[str], None]
+    ) -> None:
+        self.lab, self.task, self.session, self.say = lab, task, session, say
+        self.store, self.folder = folder / "values", folder / "work"
+        self.store.mkdir()
+        history = lab.state(History)
+        history.settle()
+        self.entry = history.known[task.result]
+        self.earlier = history.entries[: history.entries.index(self.entry)]
+        self.home = Path(working_directory())
+        self.runs = 0
+        # The earlier cells that the ranks got through and the twin did not.
+        self.stumbles: list[str] = []
+
+    def run(self, orders: list[Orders], purpose: str) -> list[Log]:
+        try:
+            return self._run(orders, purpose)
+        except TwinError:
+            if self.runs < 2 or self.timed_out:
+                raise
+        # A library may have kept something from the last run.
+        self.session.restart()
+        return self._run(orders, purpose)
+
+    def _run(self, orders: list[Orders], purpose: str) -> list[Log]:
+        self.runs, self.timed_out = self.runs + 1, False
+        self._prepare_folder()
+        self.session.on_agent(jobs.reset, str(self.folder), str(self.home))
+        self.stumbles = []
+        for number, entry in enumerate(self.earlier, 1):
+            self._replay(entry, f"{purpose}: earlier cell {number} of {len(self.earlier)}")
+        self.session.on_agent(jobs.instruct, orders)
+        task = self._wait(self._cell(), None, self.entry, purpose)
+        outcomes = [task.outcomes.get(rank) for rank in task.ranks]
+        logs: list[Log] = [o.records["Audit"] for o in outcomes if o and "Audit" in o.records]
+        enough = len(logs) == len(outcomes) and all(log.went_on for log in logs)
+        if not task.result.ok and not (enough and not orders[0].finish):
+            raise TwinError(self._account(task.result.findings[0]))
+        fetch(self.session, self.store)
+        return logs
+
+    def _prepare_folder(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        entries = [*self.earlier, self.entry]
+        texts = [f"{entry.code} {entry.script} {entry.options.reference}" for entry in entries]
+        mirror(self.home, self.folder, " ".join(texts), entries[0].began, self.entry.began)
+
+    def _replay(self, entry: Entry, purpose: str) -> None:
+        size = self.session.world_size
+        everyone = len(entry.ranks) in (0, self.lab.world_size)
+        ranks = [rank for rank in range(size) if everyone or rank in entry.ranks]
+        code = entry.code
+        if any(found.error == STOPPED for found in entry.symptoms):
+            code = "" if entry.script else source.head(code, entry.marked)
+        if entry.missing and not entry.ranks:
+            # The history keeps no large value, but the ranks may still have it.
+            if data := self.lab.call(values.pull, entry.name, on=0)[0]:
+                self.session.call(values.push, entry.name, data)
+                return
+        if not (ranks and code.strip()):
+            return
+        file = entry.file or f"{CELL_PREFIX}>"
+        cell = self._moved(Cell(code, file, PLAIN, script=entry.script))
+        result = self._wait(cell, ranks, entry, purpose).result
+        if not result.ok and not entry.failure:
+            self.stumbles.append(result.findings[0].message.partition("\n")[0])
+
+    def _cell(self) -> Cell:
+        cell, given = self.task.cell, self.task.cell.options
+        options = CellOptions(audit=True, compare=given.compare)
+        if given.reference_script:
+            return self._moved(script_cell(given.reference, options))
+        if given.reference:
+            return Cell(given.reference, f"{CELL_PREFIX} of the reference>", options)
+        return self._moved(cell._replace(options=options))
+
+    def _moved(self, cell: Cell) -> Cell:
+        """A script may write beside itself, so the twin runs its copy, if it has all of those."""
+        path = Path(cell.file)
+        if cell.script and path.is_relative_to(self.home):
+            copy = self.folder / path.relative_to(self.home)
+            if copy.exists() and copy.parent.resolve().is_relative_to(self.folder):
+                return cell._replace(file=str(copy))
+        return cell
+
+    def _wait(self, cell: Cell, ranks: list[int] | None, entry: Entry, purpose: str) -> Task:
+        def listen(task: Task, _: list[str]) -> None:
+            self.say(", ".join(filter(None, [purpose, task.result.audit])))
+
+        self.say(purpose)
+        own = entry.timeout if entry is self.entry else None
+        self.limit = own or PATIENCE + SLOWER * self.lab.world_size * entry.elapsed
+        task = self.session.send(cell, ranks)
+        self.session.supervisor.wait(task, self.limit, listen)
+        errors = {finding._error for finding in task.result.findings}
+        if INTERRUPTED in errors:
+            raise KeyboardInterrupt
+        self.timed_out = TIMED_OUT in errors
+        return task
+
+    def _account(self, finding: Finding) -> str:
+        message = finding.message.removesuffix(finding._hint).replace(f"{self.folder}/", "")
+        lines = [f"  {line}" for line in message.splitlines() if "lab.release()" not in line]
+        what = f"did not end in {self.limit:.0f} s" if self.timed_out else "failed"
+        size = self.session.world_size
+        lines.insert(0, f"the twin, with a world_size of {size}, {what}.")
+        if self.stumbles:
+            lines.append(f"An earlier cell had failed on it too: {self.stumbles[0]}")
+        if not self.task.cell.options.reference:
+            lines.append(
+                "If the program cannot run on fewer ranks, give plain code or a script for the "
+                "twin as reference= (--reference), or a larger twin as against= (--against)."
+            )
+        return "\n".join(lines)

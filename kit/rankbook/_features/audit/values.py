@@ -1,0 +1,95 @@
+"""Holds the values that the user named against the twin's."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankbook._features.audit.lineup import Array
+from rankbook._features.audit.measure import MARGIN, Evidence, Part, Row, distance, noise_size
+from rankbook._features.audit.records import VALUE, Log, Sketch, Value, indexer
+
+
+def value_rows(evidence: Evidence, entitled: set[int]) -> list[Row]:
+    """`entitled` are ranks that may be alone in holding the result, such as a reduce's root."""
+    rows = []
+    for name, theirs in _first(evidence.twins).items():
+        held = {r: log.values[name] for r, log in enumerate(evidence.logs) if name in log.values}
+        if not held:
+            continue
+        whole = _array(evidence, theirs)
+        shaken = [_first(run).get(name) for run in evidence.shaken]
+        others = [_flat(_array(evidence, each)) for each in shaken if each]
+        readings = []
+        for parts in _readings(evidence, held, whole, entitled):
+            row = Row(
+                evidence.steps - 1,
+                VALUE,
+                name,
+                [Part(rank, 0, 0, _flat(array), _flat(whole)) for rank, array in parts.items()],
+                [np.tile(other, len(parts)) for other in others],
+                whole.size,
+            )
+            eps = max(value.piece.eps for value in held.values())
+            rounded = max(evidence.noise, noise_size(eps) if eps > 1e-4 else 0) if eps else 0
+            row.tolerance = MARGIN * max(row.noise, rounded)
+            readings.append(row)
+        rows.append(next((row for row in readings if not row.off), readings[0]))
+    return rows
+
+
+def _first(logs: list[Log]) -> dict[str, Value]:
+    return {name: value for log in reversed(logs) for name, value in log.values.items()}
+
+
+def _array(evidence: Evidence, value: Value) -> Array:
+    if value.piece.digest:
+        return evidence.load(value.piece.digest)
+    return np.frombuffer(value.text.encode(), np.uint8)
+
+
+def _flat(array: Array) -> Sketch:
+    flat = np.asarray(array).reshape(-1)
+    return np.concatenate([flat.real, flat.imag]) if flat.dtype.kind == "c" else flat.astype(float)
+
+
+def _readings(
+    evidence: Evidence, held: dict[int, Value], whole: Array, entitled: set[int]
+) -> Iterator[dict[int, Array]]:
+    """Ways in which the ranks' values may make up the twin's, the most likely first."""
+    arrays = {rank: _array(evidence, value) for rank, value in held.items()}
+    first = next(iter(held.values())).piece
+    if first.whole == whole.shape:
+        # DTensor's shards, or its terms of a sum.
+        placed, added = np.zeros(whole.shape, whole.dtype), np.zeros(whole.shape, whole.dtype)
+        each = {}
+        for rank, value in held.items():
+            where = indexer(value.piece.axes, whole.shape)
+            each[rank] = np.array(whole)
+            each[rank][where] = placed[where] = arrays[rank]
+            added[where] += arrays[rank]
+        yield each
+        yield from (dict.fromkeys(held, total) for total in (added, added / len(held)))
+        return
+    distinct = list({value.piece.digest: arrays[rank] for rank, value in held.items()}.values())
+    joined = [each for parts in ([*arrays.values()], distinct) for each in _joined(parts, whole)]
+    for array in sorted(joined, key=lambda array: distance(_flat(array), _flat(whole))):
+        yield dict.fromkeys(held, array)
+    yield arrays
+    yield from ({rank: arrays[rank]} for rank in sorted(entitled & {*arrays}))
+
+
+def _joined(parts: list[Array], whole: Array) -> Iterator[Array]:
+    """Side by side, or dealt out in turn."""
+    if len(parts) < 2 or any(part.ndim != whole.ndim for part in parts):
+        return
+    for dim, size in enumerate(whole.shape):
+        rests = {(*a.shape[:dim], *a.shape[dim + 1 :]) for a in [*parts, whole]}
+        if len(rests) == 1 and sum(part.shape[dim] for part in parts) == size:
+            yield (stacked := np.concatenate(parts, dim))
+            turns = np.concatenate([np.arange(part.shape[dim]) for part in parts])
+            yield stacked.take(np.argsort(turns, kind="stable"), dim)
+
+
+def number(array: Sketch) -> str:
+    return f"{array[0]:.6g}" if math.isfinite(array[0]) else str(array[0])
