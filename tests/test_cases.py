@@ -7,6 +7,7 @@ import stand_ins
 
 # Its calls are identical on every rank, down to the line.
 INVISIBLE = "faulty/order_metric_dict_keys"
+QUICK_AUDITS = ("sp_norm_gradient_unreduced", "gather_cuts_gradient", "eval_counts_padding")
 FAILURES = ("hang", "mismatch", "error", "crash")
 # A header `not on nccl` also holds for the backends that imitate it.
 IMITATES = dict.fromkeys(stand_ins.ROWS, "nccl") | {"uncuttable": "gloo"}
@@ -33,8 +34,12 @@ def pytest_generate_tests(metafunc):
     for mode in [chosen] if chosen else ["gloo", "queued", "uncuttable"]:
         for path in (path for path in paths if name(path) != INVISIBLE):
             quick = headers(path)["expect"].startswith(FAILURES)
-            quick |= mode == "queued" and path.parent.name == "correct"
-            marks = [] if chosen or mode == "gloo" or quick else [pytest.mark.slow]
+            quick |= mode == "gloo" or (mode == "queued" and path.parent.name == "correct")
+            if "run" in headers(path):
+                quick = mode == "gloo" and path.stem in QUICK_AUDITS
+                if not chosen and mode != "gloo" and path.stem not in QUICK_AUDITS:
+                    continue
+            marks = [] if chosen or quick else [pytest.mark.slow]
             label = name(path) if chosen or mode == "gloo" else f"{name(path)}-{mode}"
             cases.append(pytest.param(path, mode, id=label, marks=marks))
     metafunc.parametrize(("path", "mode"), cases)
@@ -52,13 +57,24 @@ def test_case(path, mode, labs):
         lab.run("dist.destroy_process_group()")
     lab.run("keepsake = rank + 100")
 
-    result = lab.run(code, check=False, timeout=120)
+    options = {}
+    if "run" in header:
+        # The twin would first run every earlier case.
+        lab.restart()
+        lab.run("keepsake = rank + 100")
+        options = {"audit": header["run"].removeprefix("audit").strip() or True}
+
+    result = lab.run(code, check=False, timeout=120, **options)
 
     expected = header["expect"].split(" or ")
     if expected == ["ok"]:
-        assert result.findings == []
+        assert result.findings == [], result.findings[0].message
         assert result.ok
+        assert re.search(header.get("audit says", "agree" * bool(options)), result.audit), (
+            result.audit
+        )
         return
+    assert result.findings, result.audit
     finding = result.findings[0]
     assert finding.kind in expected, finding.message
     if header["ranks"] != "any":

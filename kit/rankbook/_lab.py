@@ -15,8 +15,12 @@ from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.scripts import script_cell, script_line
 from rankbook._cluster.session import Ranks, Session, new_cell
 from rankbook._core import wire
+<<<<<<< HEAD
 from rankbook._core.options import SUMMARIES, CellOptions
 from rankbook._core.protocol import Cell
+=======
+from rankbook._core.options import PLAIN, SETTINGS, SUMMARIES, CellOptions
+>>>>>>> bcb60ab (Add the audit's flags, and cases from public lists of silent bugs)
 from rankbook._core.records import CellResult
 from rankbook._core.refusals import plain_methods
 from rankbook._core.remote import RemoteModule
@@ -53,7 +57,10 @@ def _with_options(method: Method) -> Method:
     """Have help and completion list each cell option, in place of `**options`."""
     signature = inspect.signature(method)
     *own, rest = signature.parameters.values()
-    options = [rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=False) for name in SUMMARIES]
+    options = [
+        rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=getattr(PLAIN, name))
+        for name in (*SUMMARIES, *SETTINGS)
+    ]
     vars(method)["__signature__"] = signature.replace(parameters=own + options)
     return method
 
@@ -111,7 +118,7 @@ class Lab:
         on: Ranks = None,
         check: bool = True,
         timeout: float | None = None,
-        **options: bool,
+        **options: Any,
     ) -> CellResult:
         """Run `code` on the ranks `on`, or on all. Raises `CellError` if it fails, with `check`."""
         return self._run(new_cell(code, CellOptions(**options)), on, check, timeout)
@@ -133,7 +140,11 @@ class Lab:
     def _run(self, cell: Cell, on: Ranks, check: bool, timeout: float | None) -> CellResult:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+<<<<<<< HEAD
         task = self._session.send(cell, on, timeout=timeout)
+=======
+        task = self._session.send(new_cell(code, CellOptions.of(**options)), on, timeout=timeout)
+>>>>>>> bcb60ab (Add the audit's flags, and cases from public lists of silent bugs)
         return self._session.collect(task, CellView(), check=check, timeout=timeout)
 
     def __getitem__(self, name: str) -> list[Any]:

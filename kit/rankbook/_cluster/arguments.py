@@ -34,6 +34,7 @@ def settings(
 ) -> Settings:
     kinds = tuple(kind.lower() for kind in _names(ignore))
     warnings = [str(feature.warning) for feature in features if feature.warning]
+    warnings += [str(kind) for feature in features for kind in feature.kinds]
     if unknown := [kind for kind in kinds if kind not in warnings]:
         raise ValueError(f"{unknown[0]!r} cannot be ignored. Choose from {', '.join(warnings)}.")
     # What the keeper of a shared machine has set.

@@ -68,6 +68,8 @@ class CellView:
         result = task.result
         self.clear()
         self._print(result._outputs)
+        if result.audit:
+            print(wrapped(result.audit), flush=True)
         for feature in task.features if notebook() else ():
             if (figure := feature.figure(result, task.cell.options)) is not None:
                 publish(figure._repr_mimebundle_())

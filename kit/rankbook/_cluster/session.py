@@ -62,8 +62,8 @@ def new_cell(code: str, options: CellOptions) -> Cell:
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, quiet: bool = False) -> None:
+        self.settings, self.quiet = settings, quiet
         self._client: ipyparallel.Client | None = None
         self.last: Task | None = None
         self.last_shown: Task | None = None
@@ -72,9 +72,11 @@ class Session:
 
     def _start(self) -> None:
         with Progress() as progress:
-            self.cluster = Cluster(self.settings, progress)
+            self.cluster = Cluster(self.settings, (lambda _: None) if self.quiet else progress)
         self.stopped = False
         self._supervise()
+        if self.quiet:
+            return
         notes = [
             self.cluster.plan.note,
             *(self.cluster.join_server.notes if self.cluster.join_server else ()),
@@ -125,6 +127,8 @@ class Session:
     def send(
         self, cell: Cell, on: Ranks, *, block: bool = True, timeout: float | None = None
     ) -> Task:
+        for feature in self.settings.features:
+            feature.check(self, cell, arguments.targets(on, self.world_size))
         if cell.script is None:
             remember_cell(cell.file, cell.code, cell.screen)
         task = self._submit(cells.run, (cell,), on, block)
@@ -186,10 +190,17 @@ class Session:
             self.check_alive()
             self.supervisor.wait(task, timeout, view.update)
             self._postpone_idle_stop()
-        view.finish(task, raising=check)
+        try:
+            self.follow_up(task)
+        finally:
+            view.finish(task, raising=check)
         if check and not task.result.ok:
             raise CellError(task.result)
         return task.result
+
+    def follow_up(self, task: Task) -> None:
+        for feature in task.features:
+            feature.follow_up(self, task)
 
     def _quietly(self, task: Task) -> Task:
         view = CellView(stream=False)

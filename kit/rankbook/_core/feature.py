@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
+    from rankbook._cluster.supervise.task import Task
     from rankbook._core.options import CellOptions
     from rankbook._core.protocol import Cell, Outcome, Raised
     from rankbook._core.records import CellResult, Finding
@@ -73,6 +74,11 @@ class Feature:
 
     # The kind of its findings, by which `start(ignore=...)` turns it off.
     warning = ""
+    # Other kinds that `ignore` takes, and which the feature itself leaves out.
+    kinds: tuple[str, ...] = ()
+
+    def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
+        """In the notebook: raise ValueError if the cell cannot be run as it is asked for."""
 
     def install(self, agent: Agent) -> Observer | None:
         """On a watched rank, once: an observer of every cell."""
@@ -89,6 +95,9 @@ class Feature:
     def conclude(self, end: CellEnd) -> list[Finding]:
         """In the notebook: add the ranks' records to the result, and return any warnings."""
         return []
+
+    def follow_up(self, session: Session, task: Task) -> None:
+        """In the notebook: the cell has ended and been waited for, and more jobs may be sent."""
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         """In the notebook: what to draw below the cell."""

@@ -3,12 +3,14 @@
 `magic_arguments` would split the whole line into words, but after `%px`'s flags comes Python.
 """
 
+import ast
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from IPython.core.error import UsageError
 
-from rankbook._core.options import PLAIN, SUMMARIES, CellOptions
+from rankbook._core.options import PLAIN, SETTINGS, SUMMARIES, CellOptions
 
 _FLAG = re.compile(r"\s*(--[A-Za-z][\w-]*|-[A-Za-z](?![A-Za-z_]))")
 _TARGET = r"-?[\d:][-–\d:]*"
@@ -19,6 +21,10 @@ _VALUES = {
     "out": re.compile(r"[\s=]*([^\W\d]\w*)(?!\S)"),
     "timeout": re.compile(r"[\s=]*(?=[0.]*[1-9])(\d{0,9}\.?\d+)[sS]?(?!\S)"),
 }
+# A string as Python writes it, or a word whose commas may be followed by spaces.
+_SETTING = re.compile(
+    r"""[\s=]*(?:("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|((?!-)(?:[^\s,]+\s*,\s*)*\S+))(?!\S)"""
+)
 _NEEDS = {"targets": "ranks", "out": "a name", "timeout": "a positive number of seconds"}
 _SHORT = {"-t": "--targets", "-o": "--out", "-b": "--block", "-a": "--noblock"}
 _SWITCHES = {
@@ -44,14 +50,21 @@ class Flags:
 
 def parse(line: str) -> tuple[Flags, str]:
     """The flags at the start of a line, and the rest of it, which `%px` runs as it stands."""
-    flags = Flags()
+    flags, options = Flags(), dict[str, Any](compare=[])
     while found := _FLAG.match(line):
         flag = _SHORT.get(found[1].lower(), found[1].lower())
         line = line[found.end() :]
         if flag in _SWITCHES:
             setattr(flags, *_SWITCHES[flag])
         elif flag[2:] in SUMMARIES:
-            flags.options = replace(flags.options, **{flag[2:]: True})
+            options[flag[2:]] = True
+            if flag == "--audit" and line.startswith("="):
+                line = f" --compare{line}"
+        elif flag[2:] in SETTINGS:
+            if not (value := _SETTING.match(line)):
+                raise UsageError(f"{found[1]} needs a value: {flag} {SETTINGS[flag[2:]][0]}.")
+            options[flag[2:]] = _setting(value, options.get(flag[2:]), flag[2:])
+            line = line[value.end() :]
         elif flag[2:] in _VALUES:
             if not (value := _VALUES[flag[2:]].match(line)):
                 raise UsageError(f"{found[1]} needs {_NEEDS[flag[2:]]}.")
@@ -60,6 +73,23 @@ def parse(line: str) -> tuple[Flags, str]:
         else:
             raise UsageError(
                 f"rankbook's px magics have no flag {found[1]}. "
-                f"They take -t, -o, --timeout, {', '.join(_SWITCHES)}, --{', --'.join(SUMMARIES)}."
+                f"They take -t, -o, --timeout, {', '.join(_SWITCHES)}, "
+                f"--{', --'.join([*SUMMARIES, *SETTINGS])}."
             )
+    try:
+        flags.options = CellOptions.of(**options)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if flags.options.audit and not flags.block:
+        raise UsageError("An audit has to wait for its cell, so it cannot go with --noblock.")
     return flags, line.strip()
+
+
+def _setting(found: re.Match[str], before: Any, name: str) -> Any:
+    try:
+        text = ast.literal_eval(found[1]) if found[1] else found[2]
+    except SyntaxError:
+        text = found[1][1:-1]
+    if isinstance(before, list):
+        return [*before, text]
+    return int(text) if isinstance(getattr(PLAIN, name), int) and text.isdecimal() else text

@@ -22,7 +22,12 @@ class Kind(StrEnum):
     DIVERGENCE = "divergence"
     NONFINITE = "nonfinite"
     LEAK = "leak"
+<<<<<<< HEAD
     STRAGGLER = "straggler"
+=======
+    PARITY = "parity"
+    SUSPECT = "suspect"
+>>>>>>> bcb60ab (Add the audit's flags, and cases from public lists of silent bugs)
 
 
 INTERRUPTED, TIMED_OUT = "interrupted", "timed out"
@@ -254,6 +259,17 @@ class LiveTensor(NamedTuple):
     line: int
 
 
+class Deviation(NamedTuple):
+    """How far one tensor was from an audit's twin at one step, relative to its length."""
+
+    step: int
+    kind: str
+    name: str
+    error: float
+    tolerance: float
+    off: bool
+
+
 @dataclass
 class Finding:
     """Something wrong with a cell. `ranks` are the odd ones out, or all those involved."""
@@ -293,7 +309,10 @@ class CellResult:
     memory: dict[int, list[MemorySample]] = field(default_factory=dict)
     dropped: int = 0
     peak: dict[int, dict[str, int]] = field(default_factory=dict)
+    audit: str = ""
     _code: str = ""
+    _seconds: float = 0.0
+    _errors: list[Deviation] = field(default_factory=list)
     _file: str = ""
     _ranks: tuple[int, ...] = ()
     # What `memory` measures: a device type, "heap" for a CPU without --memory, or "log".

@@ -4,6 +4,7 @@ The features listed here take part in every cell. The others run only when `Lab`
 calls them.
 """
 
+from rankbook._features.audit import Audit
 from rankbook._features.memory import Memory
 from rankbook._features.report import Reports
 from rankbook._features.show import Show
@@ -22,4 +23,5 @@ FEATURES = (
     divergence.Divergence(),
     leak.Leak(),
     Reports(),
+    Audit(),
 )

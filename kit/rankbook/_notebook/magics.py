@@ -13,7 +13,7 @@ from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session, current, new_cell
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.flags import Flags, parse
-from rankbook._core.options import SUMMARIES
+from rankbook._core.options import SETTINGS, SUMMARIES
 from rankbook._core.protocol import Cell
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import file_label, ranks_label
@@ -52,7 +52,8 @@ class PxMagics(Magics):
         self._send(new_cell(code, flags.options), flags)
 
     px.__doc__ = inspect.cleandoc(px.__doc__ or "") + "".join(
-        f"\n--{name:<11}{summary}" for name, summary in SUMMARIES.items()
+        [f"\n--{name:<11}{summary}" for name, summary in SUMMARIES.items()]
+        + [f"\n--{name} {word}  {summary}" for name, (word, summary) in SETTINGS.items()]
     )
 
     @line_magic
@@ -78,7 +79,10 @@ class PxMagics(Magics):
         ranks = _ranks(flags.targets, session)
         if flags.fresh:
             session.restart()
-        task = session.send(cell, ranks, block=flags.block, timeout=flags.timeout)
+        try:
+            task = session.send(cell, ranks, block=flags.block, timeout=flags.timeout)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
         self.last = session, task, flags
         if flags.out:
             self.shell.user_ns[flags.out] = task.result

@@ -58,6 +58,7 @@ class Task:
         for rank in self.ranks:
             outputs = result._outputs[rank] = self.transcripts[rank].items()
             result.stdout[rank] = "".join(text for kind, text in outputs if kind == "stdout")
+        result._seconds = time.monotonic() - self.began
         result.calls = [call for outcome in outcomes.values() for call in outcome.calls]
         result.dropped = sum(outcome.dropped for outcome in outcomes.values())
         result._earlier = {rank: outcome.earlier for rank, outcome in outcomes.items()}

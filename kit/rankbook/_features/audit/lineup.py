@@ -122,7 +122,7 @@ class _Search:
     def _locate(self, piece: Piece, other: Piece) -> Axes | None:
         if piece.shape == other.shape and piece.whole in (None, other.shape):
             return () if piece.digest == other.digest else None
-        if not _fits(piece, other) or other.constant != piece.constant and not piece.whole:
+        if not _fits(piece, other) or (other.constant != piece.constant and not piece.whole):
             return None
         if piece.whole:
             part = self.load(other.digest)[indexer(piece.axes, other.shape)]
@@ -140,7 +140,9 @@ class _Search:
             own = [[piece for piece in pieces if family(piece) == name] for pieces in self.ranks]
             starts = self._starts(own, len(theirs))
             named = {piece.name: piece for piece in theirs}
-            renumbered = len({tuple(piece.name for piece in pieces) for pieces in own if pieces}) < 2
+            renumbered = (
+                len({tuple(piece.name for piece in pieces) for pieces in own if pieces}) < 2
+            )
             for rank, pieces in enumerate(own):
                 found: list[Piece | None] = []
                 if len(pieces) == len(theirs):
@@ -278,7 +280,9 @@ def locate(part: Array, whole: Array) -> Axes | None:
     edge = tuple(slice(None) if dim in cut else 0 for dim in range(whole.ndim))
     corners = np.argwhere(whole[edge] == part.flat[0])
     for corner in corners:
-        ranges = {dim: np.arange(at, at + part.shape[dim]) for dim, at in zip(cut, corner, strict=True)}
+        ranges = {
+            dim: np.arange(at, at + part.shape[dim]) for dim, at in zip(cut, corner, strict=True)
+        }
         if all(axis[-1] < whole.shape[dim] for dim, axis in ranges.items()):
             axes = tuple(ranges.get(dim) for dim in range(whole.ndim))
             if np.array_equal(whole[indexer(axes, whole.shape)], part):

@@ -131,7 +131,11 @@ def _rows(evidence: Evidence, number: int, table: str) -> list[Row]:
     parts: dict[tuple[int, int], list[Part]] = defaultdict(list)
     steps = [log.steps[number] for log in evidence.logs]
     for (rank, piece), (process, tensor, view) in evidence.lineup.spots.items():
-        ours = _gradient(steps, rank, piece) if table == "gradients" else steps[rank].changes.get(piece)
+        ours = (
+            _gradient(steps, rank, piece)
+            if table == "gradients"
+            else steps[rank].changes.get(piece)
+        )
         theirs = getattr(evidence.twins[process].steps[number], table).get(view)
         if ours is not None and theirs is not None and ours.size:
             parts[process, tensor].append(Part(rank, piece, view, ours, theirs))
@@ -190,4 +194,6 @@ def _set_tolerances(
         tiny = row.size < FEW or row.length < MARGIN * noise * typical
         others = usual * (max(1, typical / row.length) if tiny else 1)
         row.tolerance = MARGIN * max(now[0], others) + row.floor / row.length
-        row.scale_tolerance = MARGIN * max(now[1], noise, row.tolerance / 50) + row.floor / row.length
+        row.scale_tolerance = (
+            MARGIN * max(now[1], noise, row.tolerance / 50) + row.floor / row.length
+        )

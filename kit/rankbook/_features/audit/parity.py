@@ -101,12 +101,15 @@ def seeds(evidence: Evidence, kind: str = PARAMETER) -> Parting | None:
 
 def are_meant_as_copies(evidence: Evidence) -> bool:
     """Or else each rank may have a model, a stage or an expert of its own."""
-    assert (found := unequal_copies(evidence, PARAMETER))
+    found = unequal_copies(evidence, PARAMETER)
+    assert found
     logs, copies = evidence.logs, found[1]
     gradients = [logs[rank].steps[p.step].gradients.get(p.number) for rank, p in copies]
     first = gradients[0]
     reduced = first is not None and first.any()
-    reduced = reduced and all(each is not None and np.array_equal(each, first) for each in gradients)
+    reduced = reduced and all(
+        each is not None and np.array_equal(each, first) for each in gradients
+    )
     same_model = any(
         axes or piece.whole
         for (rank, number), (process, tensor, view) in evidence.lineup.spots.items()
@@ -123,7 +126,11 @@ def first_off(evidence: Evidence, rows: list[Row]) -> Row | None:
         return None
     together = [row for row in off if (row.step, row.kind) == (off[0].step, off[0].kind)]
     telling = [row for row in together if row.size > 1] or together
-    return next((row for row in telling if patterns.scale(row) is None), telling[0])
+    telling = [row for row in telling if patterns.scale(row) is None] or telling
+    # A layer's weight says more than its bias.
+    layer = telling[0].label.rpartition(".")[0]
+    own = [row for row in telling if layer and row.label.rpartition(".")[0] == layer]
+    return max(own or telling[:1], key=lambda row: (row.size, row.label))
 
 
 def _made_good(evidence: Evidence, row: Row, rows: list[Row]) -> bool:
@@ -137,7 +144,9 @@ def _made_good(evidence: Evidence, row: Row, rows: list[Row]) -> bool:
     part = row.parts[0]
     ours = evidence.logs[part.rank].steps[row.step]
     theirs = evidence.twins[row.key[0]].steps[row.step]
-    rates = [s.get("lr") for s in (ours.settings.get(part.number), theirs.settings.get(row.key[1])) if s]
+    rates = [
+        s.get("lr") for s in (ours.settings.get(part.number), theirs.settings.get(row.key[1])) if s
+    ]
     if not (ours.reduces_late or len({*rates}) > 1):
         return False
     updates = (r for r in rows if (r.step, r.kind, r.key) == (row.step, PARAMETER, row.key))
@@ -157,7 +166,9 @@ def explain(evidence: Evidence, row: Row, rows: list[Row], code: str) -> Parting
         how = "has a part that is on no rank" if piece in lineup.holed else "is on no rank"
         cause = "Look at how the model is cut: shares that overlap or fall short leave a gap."
         everyone = tuple(range(len(evidence.logs)))
-        return Parting(row.step, PARAMETER, f"the parameter {piece.label}", how, everyone, place, cause)
+        return Parting(
+            row.step, PARAMETER, f"the parameter {piece.label}", how, everyone, place, cause
+        )
     if row.kind != PARAMETER and (found := sightings.first_output(evidence, row.step, training)):
         if lineup.fused and not found.pattern:
             return _fused(row.step, found.pool.first.place)

@@ -16,7 +16,11 @@ Cause = tuple[str, str]
 def amount(error: float) -> str:
     if error >= 10:
         return f"{error:,.0f} times" if math.isfinite(error) else "NaN or infinity"
-    return f"{100 * error:.{2 + (error >= 1)}g}%" if error >= 1e-3 else f"{error:.0e}".replace("e-0", "e-")
+    return (
+        f"{100 * error:.{2 + (error >= 1)}g}%"
+        if error >= 1e-3
+        else f"{error:.0e}".replace("e-0", "e-")
+    )
 
 
 def multiple(times: float, slack: float) -> str:
@@ -39,7 +43,9 @@ def cause(evidence: Evidence, row: Row, peers: list[Row]) -> Cause:
     found = _local_norm(row, peers) if row.kind == GRADIENT else None
     if row.kind == PARAMETER:
         return _update(evidence, row)
-    return found or _share(row) or _scaled(evidence, row) or _loss(evidence, row) or ("", "backward")
+    return (
+        found or _share(row) or _scaled(evidence, row) or _loss(evidence, row) or ("", "backward")
+    )
 
 
 def _copies(row: Row) -> list[list[Part]]:
@@ -109,10 +115,16 @@ def _scaled(evidence: Evidence, row: Row) -> Cause | None:
     if (times := scale(row)) is None:
         return None
     if abs(times) < 1e-6:
-        return "It is zero on the ranks, so the graph is cut or the result is thrown away.", "backward"
+        return (
+            "It is zero on the ranks, so the graph is cut or the result is thrown away.",
+            "backward",
+        )
     words = multiple(times, row.tolerance)
     if words.endswith("large"):
-        return "It is summed where it should be averaged, or counted over the wrong group.", "backward"
+        return (
+            "It is summed where it should be averaged, or counted over the wrong group.",
+            "backward",
+        )
     if words.endswith("small"):
         text = "It is averaged where it should be summed, or divided twice or by the wrong count."
         if evidence.twins[0].joined:
@@ -122,7 +134,10 @@ def _scaled(evidence: Evidence, row: Row) -> Cause | None:
             )
         return text, "backward"
     if row.kind == GRADIENT and "clip" in evidence.logs[row.ranks[0]].steps[row.step].places:
-        return "Its direction is right. Look at the norm by which the gradients are clipped.", "clip"
+        return (
+            "Its direction is right. Look at the norm by which the gradients are clipped.",
+            "clip",
+        )
     return "Look for a count, a norm or a weight that is taken over the wrong ranks.", "loss"
 
 
@@ -161,7 +176,9 @@ def _update(evidence: Evidence, row: Row) -> Cause:
     elif found := _share(row) or _scaled(evidence, row):
         more = found[0]
     else:
-        more = "Look at the optimizer's state, and at what is done to the parameters after its step."
+        more = (
+            "Look at the optimizer's state, and at what is done to the parameters after its step."
+        )
     return f"{text} {more}".strip(), "update"
 
 

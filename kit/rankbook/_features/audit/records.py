@@ -19,7 +19,7 @@ GRADIENT, PARAMETER, BUFFER, VALUE = "gradient", "parameter", "buffer", "value"
 TRAINING, EVALUATION = "training", "evaluation"
 
 
-@dataclass
+@dataclass(eq=False)
 class Piece:
     """A parameter or a buffer as one process holds it, with its value before training."""
 
@@ -134,7 +134,6 @@ class Value(NamedTuple):
     """A number or a tensor within a value that the user named."""
 
     piece: Piece
-    sketches: dict[int, Sketch]
     # What is no number, as text.
     text: str = ""
 
@@ -159,6 +158,8 @@ class Log:
     # For the twin: it was given joined batches, or other settings for its optimizer.
     joined: bool = False
     resettled: bool = False
+    # The step, from 1, at which it ran out of joined batches.
+    starved: int = 0
     # Why its results cannot be held against the ranks'.
     doubt: str = ""
 
@@ -188,8 +189,8 @@ class Orders:
     generator: bytes
     # Whether to run on after the last step.
     finish: bool = False
-    # By piece or by the name of a value: the parts to sketch, by the number of each view.
-    views: dict[int | str, dict[int, Axes]] = field(default_factory=dict)
+    # By piece: the parts to sketch, by the number of each view.
+    views: dict[int, dict[int, Axes]] = field(default_factory=dict)
     given: dict[int, Given] = field(default_factory=dict)
     joints: dict[int, Joint] = field(default_factory=dict)
     # For each step, by piece, the settings of the ranks' optimizer.

@@ -89,7 +89,9 @@ def _compare(twin: Twin, verdict: Verdict) -> None:
 
 
 def _stored_eps(logs: list[Log]) -> float:
-    pieces = [p for log in logs for p in [*log.pieces.values(), *(v.piece for v in log.values.values())]]
+    pieces = [
+        p for log in logs for p in [*log.pieces.values(), *(v.piece for v in log.values.values())]
+    ]
     return max((piece.eps for piece in pieces), default=0)
 
 
@@ -140,5 +142,3 @@ def _joints(logs: list[Log], process: int, size: int) -> dict[int, Joint]:
             ]
             joints[number] = Joint(batches, own[0].length, all(each.ended for each in own))
     return joints
-
-

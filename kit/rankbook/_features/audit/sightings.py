@@ -92,7 +92,9 @@ def _unmatched(evidence: Evidence, step: int, kind: str) -> list[tuple[Pool, lis
         if pool.first.source == "batch norm":
             # Any batch comes out with the same moments.
             slack = 50 * evidence.noise * length(other.first.sketch)
-            return all(distance(s.sketch, other.first.sketch) <= slack for s in pool.by_rank.values())
+            return all(
+                distance(s.sketch, other.first.sketch) <= slack for s in pool.by_rank.values()
+            )
         slack = max(SAME, 10 * evidence.noise) if pool.first.source == "dropout" else SAME
         if pool.first.source == "dropout" and pool.first.shape != other.first.shape:
             return False
@@ -118,7 +120,9 @@ def _inputs(evidence: Evidence, step: int, training: bool, code: str) -> Ending 
             for other in candidates
             if (other.first.floating, len(other.first.shape)) == (seen.floating, len(seen.shape))
         ]
-        alike.sort(key=lambda other: (other.first.label != seen.label, other.first.first != seen.first))
+        alike.sort(
+            key=lambda other: (other.first.label != seen.label, other.first.first != seen.first)
+        )
         theirs = next((other for other in alike if other.count == pool.count), None)
         noises = _noises(evidence, step)
         if theirs and not noises and _overlaps(pool, theirs):
@@ -172,7 +176,9 @@ def _draws(evidence: Evidence, step: int, training: bool) -> Ending | None:
     for pool, _ in _unmatched(evidence, step, DRAW):
         seen = pool.first
         if seen.source == "batch norm":
-            advice = "To go on, put it in eval() mode, or use LayerNorm, GroupNorm or SyncBatchNorm."
+            advice = (
+                "To go on, put it in eval() mode, or use LayerNorm, GroupNorm or SyncBatchNorm."
+            )
             reason = f"{seen.label} takes its statistics from each rank's own batch"
             return Ending(step, reason, seen.place, advice)
         if seen.source == "dropout":
@@ -203,7 +209,13 @@ def outputs(evidence: Evidence, step: int) -> list[tuple[Pool, Pool | None, str]
         if pool := ours.pop(key, None):
             slack = 10 * max([evidence.noise, *(r[key].gap(theirs) for r in shaken if key in r)])
             state = "same" if pool.gap(theirs) <= slack else "off"
-            found.append((pool, theirs, "share" if state == "off" and _adds_up(pool, theirs, slack) else state))
+            found.append(
+                (
+                    pool,
+                    theirs,
+                    "share" if state == "off" and _adds_up(pool, theirs, slack) else state,
+                )
+            )
     return found + [(pool, None, "alone") for pool in ours.values()]
 
 
@@ -229,7 +241,9 @@ def first_output(evidence: Evidence, step: int, training: bool) -> Entry | None:
     share = None
     for index, (pool, theirs, state) in enumerate(found):
         around = [t for _, t, later in found[index + 1 :] if later != "off"]
-        if state == "off" and not any({*theirs.first.module[0]} <= {*t.first.module[0]} for t in around):
+        if state == "off" and not any(
+            {*theirs.first.module[0]} <= {*t.first.module[0]} for t in around
+        ):
             unreduced = share and pool.count > theirs.count and not pool.are_copies()
             return share if unreduced else Entry(step, pool, theirs)
         if state == "share":

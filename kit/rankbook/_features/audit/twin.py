@@ -84,11 +84,11 @@ class Twin:
         self.store, self.folder = folder / "values", folder / "work"
         self.store.mkdir()
         history = lab.state(History)
-        history.settle()
+        history.settle(but=task.result)
         self.entry = history.known[task.result]
         self.earlier = history.entries[: history.entries.index(self.entry)]
         self.home = Path(working_directory())
-        self.runs = 0
+        self.runs, self.limit, self.timed_out = 0, 0.0, False
         # The earlier cells that the ranks got through and the twin did not.
         self.stumbles: list[str] = []
 
@@ -139,7 +139,7 @@ class Twin:
                 return
         if not (ranks and code.strip()):
             return
-        file = entry.file or f"{CELL_PREFIX}>"
+        file = entry.file if entry.script else f"{CELL_PREFIX} {id(entry)} of the twin>"
         cell = self._moved(Cell(code, file, PLAIN, script=entry.script))
         result = self._wait(cell, ranks, entry, purpose).result
         if not result.ok and not entry.failure:
@@ -169,7 +169,8 @@ class Twin:
 
         self.say(purpose)
         own = entry.timeout if entry is self.entry else None
-        self.limit = own or PATIENCE + SLOWER * self.lab.world_size * entry.elapsed
+        elapsed = self.task.result._seconds if entry is self.entry else entry.elapsed
+        self.limit = own or PATIENCE + SLOWER * self.lab.world_size * elapsed
         task = self.session.send(cell, ranks)
         self.session.supervisor.wait(task, self.limit, listen)
         errors = {finding._error for finding in task.result.findings}

@@ -1,6 +1,5 @@
 """Holds the values that the user named against the twin's."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -89,7 +88,3 @@ def _joined(parts: list[Array], whole: Array) -> Iterator[Array]:
             yield (stacked := np.concatenate(parts, dim))
             turns = np.concatenate([np.arange(part.shape[dim]) for part in parts])
             yield stacked.take(np.argsort(turns, kind="stable"), dim)
-
-
-def number(array: Sketch) -> str:
-    return f"{array[0]:.6g}" if math.isfinite(array[0]) else str(array[0])

@@ -66,7 +66,11 @@ class Verdict:
             elif isinstance(found, Parting):
                 self.parting = found
             if ending:
-                rows = [r for r in rows if r.step < ending.step and r.kind != VALUE] if row.kind != VALUE else [r for r in rows if r.kind != VALUE]
+                rows = (
+                    [r for r in rows if r.step < ending.step and r.kind != VALUE]
+                    if row.kind != VALUE
+                    else [r for r in rows if r.kind != VALUE]
+                )
         elif blind is not None and not self.parting:
             reason = "two runs of the twin that differ only by rounding are too far apart"
             advice = "To go on, use float32 or a lower learning rate, and seed all that is random."
@@ -98,14 +102,20 @@ class Verdict:
                 f"The comparison ends at step {ending.step + 1}, which is no fault: "
                 f"{ending.reason}.{place}\n{ending.advice}"
             )
-        elif not self.parting and len(counts := {_updates(self.logs), _updates(evidence.twins)}) > 1:
+        elif (
+            not self.parting and len(counts := {_updates(self.logs), _updates(evidence.twins)}) > 1
+        ):
             ours = _updates(self.logs)
-            self.notes.append(f"The ranks took {plural(ours, 'step')}, and the twin {max(counts - {ours})}.")
+            self.notes.append(
+                f"The ranks took {plural(ours, 'step')}, and the twin {max(counts - {ours})}."
+            )
         self.notes += self._missing(evidence.twins)
         lineup = evidence.lineup
         for pieces, whose in (([p for _, p in lineup.strays], "ranks'"), (lineup.extras, "twin's")):
             if pieces:
-                self.notes.append(f"Not lined up, and so not compared: the {whose} {_labels(pieces)}.")
+                self.notes.append(
+                    f"Not lined up, and so not compared: the {whose} {_labels(pieces)}."
+                )
 
     def _agreement(self, evidence: Evidence, rows: list[Row]) -> str:
         names = {kind: {row.label: row.key for row in rows if row.kind == kind} for kind in _NOUNS}
@@ -118,7 +128,9 @@ class Verdict:
         if names[VALUE]:
             what.append(listed(list(names[VALUE]), 3))
         worst = max([row for row in rows if row.kind != PARAMETER] or rows, key=lambda r: r.error)
-        close = f"to within {amount(worst.error)}, where rounding explains {amount(worst.tolerance)}"
+        close = (
+            f"to within {amount(worst.error)}, where rounding explains {amount(worst.tolerance)}"
+        )
         twin = evidence.twins[0]
         given = ", given the ranks' batches joined" + " and their learning rates" * twin.resettled
         return (
@@ -155,7 +167,10 @@ class Verdict:
     def conclude(self, ignored: Container[str]) -> None:
         findings, parting = [], self.parting
         for suspect in suspects(self.logs, self.result, self.values_agree):
-            lines = [suspect.headline, f"  {ranks_label(suspect.ranks)}  {self._line(suspect.place)}"]
+            lines = [
+                suspect.headline,
+                f"  {ranks_label(suspect.ranks)}  {self._line(suspect.place)}",
+            ]
             lines += [f"{suspect.why} {suspect.fix}"]
             if parting and parting.kind == suspect.explains and Kind.SUSPECT not in ignored:
                 lines.append(f"So the ranks part from {self.twin}: {parting.what} {parting.how}.")
@@ -175,7 +190,11 @@ class Verdict:
         """The last line that sets a named value."""
         name = re.match(r"\w*", what.removeprefix("the value "))
         sets = re.compile(rf"\b{name[0] if name else ''}\b[^=(]*[^=!<>]=(?!=)")
-        lines = [n for n, line in enumerate(self.code.split("\n"), 1) if sets.search(line.partition("#")[0])]
+        lines = [
+            n
+            for n, line in enumerate(self.code.split("\n"), 1)
+            if sets.search(line.partition("#")[0])
+        ]
         return self.result._file, lines[-1] if lines else 0
 
 

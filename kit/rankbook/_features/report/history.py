@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._core.protocol import Cell, working_directory
+from rankbook._cluster.scripts import script_cell
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, CellResult, Finding
 from rankbook._core.text import file_label
 from rankbook._features.report.model import STOPPED, Entry, Symptom
@@ -47,6 +48,8 @@ class History:
         name = Path(cell.file).name if cell.script else file_label(cell.file)
         entry = self.known[result] = Entry(cell.code, name, result._ranks, cell.script)
         entry.options, entry.timeout, entry.began = cell.options, timeout, time.time()
+        if cell.options.reference_script:
+            entry.reference = script_cell(cell.options.reference)
         if cell.script:
             self.scripts.add(Path(cell.file))
         self._add(entry)
@@ -80,10 +83,10 @@ class History:
             earlier.block = False
         self.entries.append(entry)
 
-    def settle(self) -> None:
+    def settle(self, but: CellResult | None = None) -> None:
         """Keep the gist of the cells that have ended, and let go of their calls."""
-        ended = [item for item in self._running if item[1]._outputs]
-        self._running = [item for item in self._running if not item[1]._outputs]
+        ended = [item for item in self._running if item[1]._outputs and item[1] is not but]
+        self._running = [item for item in self._running if item not in ended]
         for entry, result, ranks in ended:
             _digest(entry, result, ranks)
             pictures = any("image/png" in data for data in displayed(result))
@@ -134,6 +137,8 @@ def _digest(entry: Entry, result: CellResult, size: int) -> None:
         entry.seconds = max(entry.seconds, call.start - entry.began)
         if call.end:
             entry.wait = max(entry.wait, call.end - call.start)
+    entry.elapsed, entry.file = result._seconds, result._file
+    entry.audit = result.audit
     entry.called = bool(result.calls or result.dropped)
     entry.sound = result.ok and len({call.rank for call in result.calls if call.end}) == size
     if not result.ok:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankbook._core.options import PLAIN, CellOptions
-from rankbook._core.protocol import Script
+from rankbook._core.protocol import Cell, Script
 from rankbook._core.records import FAILURES
 
 # Where a report's notebook writes the files that it carries, clear of the reader's own.
@@ -79,6 +79,12 @@ class Entry:
     # Seconds until its last call began, and the longest that a completed call took.
     seconds: float = 0.0
     wait: float = 0.0
+    # How long it ran, and its file, which for a cell is a name in angle brackets.
+    elapsed: float = 0.0
+    file: str = ""
+    # The account of its audit, and the script that this had as a reference.
+    audit: str = ""
+    reference: Cell | None = None
     # For a push, what could not be carried.
     missing: str = ""
 

@@ -34,7 +34,7 @@ def notebook(report: Report, name: str) -> Any:
         metadata={
             "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
             "language_info": {"name": "python"},
-            "rankbook": {"format": record.FORMAT},
+            "rankbook": {"format": record.format_of(report)},
         },
     )
     nbformat.validate(whole)
@@ -66,7 +66,7 @@ def _source(entry: Entry, size: int) -> str:
     ranks = entry.some_of(size)
     # Messages call the cell by the name that it had in the reporter's notebook.
     label = f"  # was {entry.name}" if entry.ranks else ""
-    if entry.timeout and not entry.script:
+    if entry.timeout and not (entry.script or entry.options.audit):
         code = source.literal(entry.code.rstrip("\n") + "\n")
         on = f"on={ranks}, " if ranks else ""
         return f"lab.run({code}, {on}timeout={entry.timeout:g}){label}"
@@ -74,7 +74,7 @@ def _source(entry: Entry, size: int) -> str:
         f" -t {','.join(map(str, ranks))}": ranks,
         " --noblock": not entry.block and not entry.timeout,
         f" --timeout {entry.timeout or 0:f}".rstrip("0").rstrip("."): entry.timeout,
-        **{f" --{name}": True for name in entry.options.chosen()},
+        **{f" {flag}": True for flag in entry.options.flags()},
     }
     flags = "".join(flag for flag in wanted if wanted[flag])
     if not entry.script:
@@ -88,7 +88,7 @@ def _source(entry: Entry, size: int) -> str:
 def _outputs(entry: Entry) -> list[Any]:
     warnings = "".join(f"{found.message}\n" for found in entry.symptoms if not found.fails)
     streams = {
-        "stdout": markdown.by_rank(entry.stdout),
+        "stdout": markdown.by_rank(entry.stdout) + (entry.audit and f"{entry.audit}\n"),
         "stderr": markdown.by_rank(entry.stderr) + warnings,
     }
     outputs = [new_output("stream", name=name, text=text) for name, text in streams.items() if text]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rankbook._features.report.history import printed
 from rankbook._features.report.model import Report, Symptom
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "rankbook_report"
 _STORED = ("kind", "op", "source", "error", "message")
 _BLOCK = re.compile(rf'^`{{3,}}json\s*(?=\{{\s*"{_KEY}")', re.MULTILINE)
@@ -34,12 +34,17 @@ class Record(NamedTuple):
         return any(found.key == other.key for other in self.other_findings)
 
 
+def format_of(report: Report) -> int:
+    """The oldest that can hold it, so that as many readers as possible can."""
+    return 2 if any(cell.options.audit for cell in report.cells) else 1
+
+
 def dumps(report: Report) -> str:
     others = {found.key: found for cell in report.cells for found in cell.symptoms}
     if report.symptom:
         del others[report.symptom.key]
     fields = {
-        _KEY: FORMAT,
+        _KEY: format_of(report),
         "title": report.title,
         "expected": report.expected,
         "finding": _stored(report.symptom) if report.symptom else None,

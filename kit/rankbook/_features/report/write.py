@@ -1,6 +1,7 @@
 """Writes the three files of a report, and gives an account of them."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -20,7 +21,7 @@ from rankbook._core.records import CellError, CellResult, wrapped
 from rankbook._core.text import plural
 from rankbook._features.report import environment, files, markdown, selection, source
 from rankbook._features.report.history import History
-from rankbook._features.report.model import NO_DEBUGGER, Entry, Report, Symptom
+from rankbook._features.report.model import FOLDER, NO_DEBUGGER, Entry, Report, Symptom
 from rankbook._features.report.notebook import notebook
 from rankbook._features.report.script import patience, script
 from rankbook._features.report.scrub import Scrubber
@@ -99,6 +100,7 @@ def write_report(
         modules, restored, lost = files.as_they_ran(files.included(include, search), kept, began)
         _check_name(paths[1], history, modules)
         paths[0].parent.mkdir(parents=True, exist_ok=True)
+    modules += _references(cells)
     named = [*missing, *((cell.name, cell.missing) for cell in cells if cell.missing)]
     named += files.left_behind(cells, modules, search)
     named += [
@@ -141,6 +143,16 @@ def write_report(
     lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
     lines += _section("Warnings:", [*report.missing, *warnings])
     return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _references(cells: list[Entry]) -> Iterator[tuple[str, str]]:
+    """The scripts that audits were held against. Their cells are pointed at the carried copies."""
+    for number, cell in enumerate(cells, 1):
+        if (reference := cell.reference) and reference.script:
+            name, call = f"reference_{number}.py", reference.script.call
+            line = f"{FOLDER}/{name}{call and ':'}{call} {shlex.join(reference.script.argv[1:])}"
+            cell.options = dataclasses.replace(cell.options, reference=line.strip())
+            yield name, reference.code
 
 
 def _check_subject(history: History, about: object) -> None:

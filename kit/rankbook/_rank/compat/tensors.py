@@ -20,6 +20,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def no_functions() -> contextlib.AbstractContextManager[Any]:
+    """Inside, no `__torch_function__` is called, not even a mode's."""
+    return torch._C.DisableTorchFunction()
+
+
 def plain_functions() -> contextlib.AbstractContextManager[Any]:
     """Inside, tensor subclasses' `__torch_function__` is not called."""
     return (

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rankbook._features.audit.on_rank import reading
 from rankbook._features.audit.on_rank.sights import tensors_in
 from rankbook._features.audit.records import DRAW, EVALUATION, OUTPUT, TRAINING
 from rankbook._rank import stacks
@@ -103,7 +102,9 @@ class Forward(TorchFunctionMode):
                 self._varies(module, "dropout", output)
             if _uses_batch_statistics(module) and module.training:
                 self._varies(module, "batch norm", output)
-            elif isinstance(module, getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())):
+            elif isinstance(
+                module, getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())
+            ):
                 for part in module.modules():
                     if _uses_batch_statistics(part) and part.training:
                         self._varies(part, "batch norm", output)
@@ -127,6 +128,8 @@ class Forward(TorchFunctionMode):
 
     def _operate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, recorder = getattr(func, "__name__", ""), self.recorder
+        if name == "__get__" and getattr(func.__self__, "__name__", "") in ("T", "mT"):  # type: ignore[attr-defined]
+            name = "transpose"
         if name == "__get__" or not self._listens():
             return func(*args, **kwargs)
         if name in ("backward", "grad"):

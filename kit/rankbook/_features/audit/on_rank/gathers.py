@@ -11,7 +11,7 @@ from rankbook._rank.watch.pending_call import PendingCall
 
 _SPLITS = {"chunk", "split", "unbind", "tensor_split"}
 # These take no more from a tensor than its shape, or say that no gradient is meant.
-_ENDS = {"detach", "__get__", "type_as", "view_as", "expand_as", "reshape_as"}
+_ENDS = {"detach", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
 class Cut(NamedTuple):

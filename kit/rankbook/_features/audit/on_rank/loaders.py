@@ -33,7 +33,11 @@ class Loaders:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        iterate, measure, sample = DataLoader.__iter__, DataLoader.__len__, DistributedSampler.__iter__
+        iterate, measure, sample = (
+            DataLoader.__iter__,
+            DataLoader.__len__,
+            DistributedSampler.__iter__,
+        )
 
         def batches(loader: Any) -> Any:
             with self._fetching():
@@ -174,7 +178,10 @@ def _join(parts: list[Any], batch_size: int | None) -> Any:
         # A collate function may put time first.
         dims = [dim for dim, size in enumerate(first.shape) if size == batch_size]
         dims = dims or [0] * (first.dim() > 0 and len(first) <= (batch_size or len(first)))
-        if not dims or len({(p.dim(), p.shape[: dims[0]], p.shape[dims[0] + 1 :]) for p in parts}) > 1:
+        if (
+            not dims
+            or len({(p.dim(), p.shape[: dims[0]], p.shape[dims[0] + 1 :]) for p in parts}) > 1
+        ):
             raise ValueError
         return torch.cat(parts, 0 if len(first) < (batch_size or 0) else dims[0])
     if isinstance(first, Mapping) and all(part.keys() == first.keys() for part in parts):

@@ -69,7 +69,7 @@ class Recorder(Observer):
         """The audit's own work, which it does not record."""
         before, self.busy = self.busy, True
         try:
-            with tensors.plain_functions():
+            with tensors.no_functions():
                 yield
         finally:
             self.busy = before
@@ -211,13 +211,10 @@ class Recorder(Observer):
         if isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 self._read_value(f"{name}[{key!r}]", item)
-        elif (values := self.weights.describe(piece, value)) is not None:
-            views = self.weights.views(name, 0)
-            # The twin's first run may have had another shape, with smaller batches.
-            sketches = {view: reading.sketch(values, axes) for view, axes in views.items()}
-            self.log.values[name] = Value(piece, sketches)
+        elif self.weights.describe(piece, value) is not None:
+            self.log.values[name] = Value(piece)
         elif value is not None:
-            self.log.values[name] = Value(piece, {}, repr(value)[:200])
+            self.log.values[name] = Value(piece, repr(value)[:200])
 
     def record(self, raised: Raised | None, readable: bool) -> Log:
         if raised and not self.orders:

@@ -1,8 +1,6 @@
 """What only the twin does: it starts from the ranks' values, and measures its own rounding."""
 
 import contextlib
-import os
-import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,51 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankbook._core.protocol import Outcome
 from rankbook._features.audit.on_rank import reading
 from rankbook._features.audit.on_rank.weights import Tracked, Weights
 from rankbook._features.audit.records import PARAMETER, Axes, Log, Orders, indexer
-from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
-from rankbook._rank.compat.patches import patch
 
 # For the next audited cell. A rank of the lab has none.
 orders: Orders | None = None
-_save, _first_names = torch.save, dict[str, Any]()
-
-
-def reset(agent: Agent, _: Outcome, folder: str, notebook: str) -> None:
-    """As good as a restart for most programs, and nothing has to be imported again."""
-    if not _first_names:
-        _first_names.update(agent.namespace)
-    agent.frames.release()
-    agent.reruns.changes.undo()
-    agent.namespace.clear()
-    agent.namespace.update(_first_names)
-    os.chdir(folder)
-    import sys
-
-    sys.path[:] = [entry or notebook for entry in sys.path]
-    seed = agent.groups.spec["seed"] + agent.names["rank"]
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-    def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(file, str | os.PathLike):
-            if not Path(file).parent.resolve().is_relative_to(folder):
-                file = Path(folder, Path(file).name)
-            if Path(file).is_symlink():
-                Path(file).unlink()
-        _save(value, file, *args, **kwargs)
-
-    patch("torch", "save", save)
-
-
-def instruct(agent: Agent, _: Outcome, everyones: list[Orders]) -> None:
-    global orders  # noqa: PLW0603
-    orders = everyones[agent.names["rank"]]
-    torch.set_rng_state(torch.frombuffer(bytearray(orders.generator), dtype=torch.uint8))
 
 
 class Noise:
@@ -94,29 +54,29 @@ class TwinWeights(Weights):
     def __init__(self, log: Log, orders: Orders) -> None:
         super().__init__(log)
         self.orders, self.noise = orders, Noise(orders.noise, orders.seed)
-        # Whether a module's call was the occasion, and the values that it was left with.
-        self.prepared: dict[Tracked, tuple[bool, bytes]] = {}
+        # The values that each was left with.
+        self.prepared: dict[Tracked, bytes] = {}
 
-    def views(self, key: int | str, own: int) -> dict[int, Axes]:
-        return self.orders.views.get(key, {})
+    def views(self, number: int) -> dict[int, Axes]:
+        return self.orders.views.get(number, {})
 
-    def prepare(self, each: Tracked, by_module: bool) -> bool:
+    def prepare(self, each: Tracked) -> bool:
         given, before = self.orders.given.get(each.piece.number), self.prepared.get(each)
         parts = given.parts if given else []
         if not (parts or self.noise.size) or (local := reading.readable(each.tensor)) is None:
             return False
-        if before and before[1] == reading.sketch(local).tobytes():
+        if before == reading.sketch(local).tobytes():
             return False
         self._write(each.tensor, parts)
         if each.piece.kind == PARAMETER:
             self.noise.shake(local)
-        self.prepared[each] = by_module, reading.sketch(local).tobytes()
+        self.prepared[each] = reading.sketch(local).tobytes()
         return True
 
     def _take(self, each: Tracked) -> None:
         given, local = self.orders.given.get(each.piece.number), reading.readable(each.tensor)
         if given and given.parts and local is not None:
-            if self.prepared.get(each, (False, b""))[1] != reading.sketch(local).tobytes():
+            if self.prepared.get(each) != reading.sketch(local).tobytes():
                 self.log.doubt = f"the twin did not keep the ranks' values of {each.piece.label}"
         super()._take(each)
         if self.orders.views and each.piece.digest:
@@ -161,7 +121,9 @@ class TwinWeights(Weights):
             known = [self.tracked[id(p)] for p in group["params"] if id(p) in self.tracked]
             found = (wanted[0].get(each.piece.number) for each in known)
             theirs: dict[str, Any] = next(filter(None, found), {})
-            changed = {key: group[key] for key in theirs if group.get(key, theirs[key]) != theirs[key]}
+            changed = {
+                key: group[key] for key in theirs if group.get(key, theirs[key]) != theirs[key]
+            }
             undo.append((group, changed))
             group.update({key: theirs[key] for key in changed})
             self.log.resettled |= bool(changed)

@@ -50,10 +50,10 @@ class Weights:
         self.waiting: list[Tracked] = []
         self.has_optimizer = False
 
-    def views(self, key: int | str, own: int) -> dict[int, Axes]:
-        return {own: ()}
+    def views(self, number: int) -> dict[int, Axes]:
+        return {number: ()}
 
-    def prepare(self, each: Tracked, by_module: bool) -> bool:
+    def prepare(self, each: Tracked) -> bool:
         """It is about to be used. Returns whether its values were changed."""
         return False
 
@@ -73,14 +73,14 @@ class Weights:
                 each.loose, each.piece.used = False, True
                 if not each.piece.digest:
                     each.piece.name, each.piece.label = name, f"{start.model}.{name}"
-                    self.prepare(each, True)
+                    self.prepare(each)
             for name, _ in module.named_buffers(prefix, recurse=False):
                 attribute = name.rpartition(".")[2]
                 key = id(module), attribute
                 each = self._track(key, module, BUFFER, name, f"{start.model}.{name}")
                 if not each.piece.used:
                     each.attribute, each.piece.used = attribute, True
-                    self.prepare(each, True)
+                    self.prepare(each)
                     self._take(each)
         return {
             module: tuple(self.tracked[id(p)].piece.number for p in module.parameters())
@@ -94,7 +94,7 @@ class Weights:
                 return False
             each = self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
             each.loose = each.piece.used = True
-        return not each.piece.digest and self.prepare(each, False)
+        return not each.piece.digest and self.prepare(each)
 
     def _track(self, key: object, holder: Any, kind: str, name: str, label: str) -> Tracked:
         if key not in self.tracked:
@@ -128,7 +128,7 @@ class Weights:
     def _sketches(self, each: Tracked, values: torch.Tensor | None) -> dict[int, Sketch]:
         if values is None or values.shape != each.piece.shape:
             return {}
-        views = self.views(each.piece.number, each.piece.number)
+        views = self.views(each.piece.number)
         return {view: reading.sketch(values, axes) for view, axes in views.items()}
 
     def read_optimizer(self, optimizer: Any, step: Step) -> None:
@@ -143,7 +143,7 @@ class Weights:
                 each = known or self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
                 first, each.piece.optimized = not each.piece.optimized, True
                 if not each.piece.digest:
-                    self.prepare(each, False)
+                    self.prepare(each)
                     self._take(each)
                 self.before_update(optimizer, each, first)
                 if first:

@@ -31,7 +31,7 @@ _START = {
     "preload": list,
 }
 # Far beyond what any report has, and small enough to be read at once.
-MAX_FILE, MAX_MAGIC_LINE, MAX_RANKS, MAX_SECONDS = 1 << 28, 10_000, 4096, 10**9
+MAX_FILE, MAX_MAGIC_LINE, MAX_RANKS, MAX_SECONDS = 1 << 28, 100_000, 4096, 10**9
 
 
 @dataclass(frozen=True)

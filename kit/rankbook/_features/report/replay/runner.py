@@ -60,6 +60,7 @@ class Runner:
             session.supervisor.wait(task, min(limit or left, left), lambda *_: None)
             if any(found._error == INTERRUPTED for found in task.result.findings):
                 raise KeyboardInterrupt
+            session.follow_up(task)
             session.state(History).settle()
             symptoms = [
                 found for entry in session.state(History).entries for found in entry.symptoms

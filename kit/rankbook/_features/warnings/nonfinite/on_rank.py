@@ -65,7 +65,7 @@ class Nonfinites(Observer):
                 return
         if self.checks < MAX_DEFERRED and len(self.first) < 100:
             brought = _extremes(pending.inputs, not pending.on_device)
-            if brought and "gather" in call.op and not pending.on_device and _is_padded(pending):
+            if brought and "gather" in call.op and not pending.on_device and is_padded(pending):
                 return
             pending.notes["brought"] = brought
 
@@ -117,7 +117,7 @@ def _extremes(group: list[torch.Tensor], readable: bool) -> Extremes:
     return found
 
 
-def _is_padded(pending: PendingCall) -> bool:
+def is_padded(pending: PendingCall) -> bool:
     """Tensors of uneven lengths are gathered with padding at the end, which may be anything."""
     with tensors.unobserved():
         missing = pending.inputs[0].isnan().reshape(-1)

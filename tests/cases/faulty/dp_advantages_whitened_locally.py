@@ -1,0 +1,20 @@
+# world_size: 2
+# expect: parity
+# run: audit
+# says: input|loss
+# ranks: any
+# cause: Each rank normalises the advantages by the mean and deviation of its own samples.
+
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+policy = nn.parallel.DistributedDataParallel(nn.Linear(4, 3))
+opt = torch.optim.SGD(policy.parameters(), lr=0.1)
+for step in range(3):
+    states, actions, rewards = torch.randn(12, 4), torch.randint(3, (12,)), torch.randn(12)
+    mine = torch.arange(12).chunk(world_size)[rank]
+    advantages = (rewards[mine] - rewards[mine].mean()) / rewards[mine].std()
+    (F.cross_entropy(policy(states[mine]), actions[mine], reduction="none") * advantages).mean().backward()
+    opt.step()
+    opt.zero_grad()

@@ -1,0 +1,39 @@
+# world_size: 2
+# expect: ok
+# run: audit
+
+import torch.nn.functional as F
+from torch import nn
+
+class Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_reduce(x := x.clone())
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+def cut(layer, dim):
+    layer.weight = nn.Parameter(layer.weight.detach().chunk(world_size, dim)[rank].clone())
+    if dim == 0:
+        layer.bias = nn.Parameter(layer.bias.detach().chunk(world_size)[rank].clone())
+    return layer
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.head = cut(nn.Linear(6, 12), 0), cut(nn.Linear(12, 6, bias=False), 1), nn.Linear(6, 2)
+
+    def forward(self, x):
+        partial = self.down(F.gelu(self.up(x)))
+        return self.head(x + Reduce.apply(partial))
+
+torch.manual_seed(0)
+model = Block()
+opt = torch.optim.Adam(model.parameters(), lr=0.01)
+for step in range(3):
+    model(torch.randn(5, 6)).square().mean().backward()
+    opt.step()
+    opt.zero_grad()
