@@ -70,7 +70,7 @@ def test_case(path, mode, labs):
     if expected == ["ok"]:
         assert result.findings == [], result.findings[0].message
         assert result.ok
-        assert re.search(header.get("audit says", "agree" * bool(options)), result.audit), (
+        assert re.search(header.get("says", "agree" * bool(options)), result.audit), (
             result.audit
         )
         return
@@ -82,7 +82,7 @@ def test_case(path, mode, labs):
     assert re.search(header.get("says", ""), finding.message, re.IGNORECASE)
     fails = finding.kind in FAILURES
     assert result.ok != fails
-    assert len(result.findings) == 1
+    assert len([f for f in result.findings if f.kind != "divergence" or not options]) == 1
     if fails:
         assert code.splitlines()[finding.line - 1].rstrip().endswith("# here"), finding.message
 

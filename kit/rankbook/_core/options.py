@@ -11,9 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 MAX_STEPS = 1000
-_SCRIPT = re.compile(
-    r"""("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s"'=(]+\.py)(\s[^\n]*|:[^\n]+)?""", re.IGNORECASE
-)
+_SCRIPT = re.compile(r"""(?i)("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s"'=(]+\.py)([ :][^\n]*)?""")
 
 
 def _option(summary: str) -> bool:

@@ -154,7 +154,7 @@ def _loss(evidence: Evidence, row: Row) -> Cause | None:
             "backward",
         )
     return (
-        f"The loss differs too: its mean over the ranks is {mean:.5g}, and the twin's {theirs:.5g}. "
+        f"The loss differs too: the ranks' mean is {mean:.5g}, and the twin's {theirs:.5g}. "
         "Look at the weight that it gives each sample. A mean of the ranks' means is wrong when "
         "they hold different numbers of samples or tokens.",
         "loss",

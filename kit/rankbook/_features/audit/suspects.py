@@ -176,5 +176,5 @@ def _gathers(logs: list[Log]) -> Iterator[Suspect]:
             place,
             f"The tensor that {ranks_label(ranks)} gave to {op} ends in NaN.",
             "Outside an audit that is taken for padding, but it may be a result that went wrong.",
-            "Check where it is computed. If it is padding, pad with zeros and send the lengths too.",
+            "Check where it is computed. If it is padding, pad with zeros and send the lengths.",
         )

@@ -132,11 +132,10 @@ class Twin:
         code = entry.code
         if any(found.error == STOPPED for found in entry.symptoms):
             code = "" if entry.script else source.head(code, entry.marked)
-        if entry.missing and not entry.ranks:
-            # The history keeps no large value, but the ranks may still have it.
-            if data := self.lab.call(values.pull, entry.name, on=0)[0]:
-                self.session.call(values.push, entry.name, data)
-                return
+        # The history keeps no large value that was pushed, but the ranks may still have it.
+        if entry.missing and (data := self.lab.call(values.pull, entry.name, on=0)[0]):
+            self.session.call(values.push, entry.name, data)
+            return
         if not (ranks and code.strip()):
             return
         file = entry.file if entry.script else f"{CELL_PREFIX} {id(entry)} of the twin>"

@@ -144,7 +144,7 @@ class Verdict:
             return "Nothing was compared."
         advice = 'To compare a result, name it, as in audit="loss" or --compare loss.'
         if "off" in states or states[-1] != "same":
-            return f"The cell trained nothing, and its modules' outputs differ from the twin's. {advice}"
+            return f"The cell trained nothing, and its outputs differ from the twin's. {advice}"
         outputs = f"The outputs of {plural(len(states), 'module')}"
         return f"{outputs} agree with {self.twin}, and nothing was trained. {advice}"
 

@@ -98,7 +98,7 @@ class Recorder(Observer):
     def _end_step(self) -> None:
         self.weights.read_changes(self.log.steps[-1])
         self.went_back = self.updated = False
-        self.sights.new_step()
+        self.sights.entered = False
 
     def backward(self, losses: list[torch.Tensor]) -> None:
         self.gathers.backward(losses)
@@ -169,8 +169,8 @@ class Recorder(Observer):
         call = pending.call
         if self.busy:
             return
-        if call.op == "recv":
-            self.sights.received.add(call._count)
+        if call.op in ("recv", "all_to_all"):
+            self.sights.receive(pending.outputs)
         if call.reduce_op and pending.inputs and self.recording:
             self.log.eps = max(self.log.eps, reading.spacing(pending.inputs[0]))
         self.gathers.starting(pending)

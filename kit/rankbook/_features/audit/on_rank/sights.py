@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankbook._features.audit.on_rank import reading
 from rankbook._features.audit.records import DRAW, INPUT, REPLICA, Log, Seen
 from rankbook._rank import stacks
+from rankbook._rank.compat import tensors
 
 MAX_SEEN = 4096
 _BUILDERS = {"__init__", "reset_parameters", "_init_weights", "init_weights"}
@@ -31,13 +32,17 @@ class Sights:
         self.begun = False
         self.draws: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self.generators = self._generators()
-        self.new_step()
-
-    def new_step(self) -> None:
-        # The sizes of the messages that came, and the inputs that are such messages.
-        self.received: set[int] = set()
-        self.foreign: set[tuple[Any, ...]] = set()
+        # The storages of what other ranks sent, and of what was made from that.
+        self.foreign: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        # An input has come in this step.
         self.entered = False
+
+    def receive(self, found: list[torch.Tensor]) -> None:
+        for tensor in filter(tensors.has_storage, found):
+            self.foreign[tensor.untyped_storage()] = True
+
+    def is_foreign(self, tensor: torch.Tensor) -> bool:
+        return tensors.has_storage(tensor) and tensor.untyped_storage() in self.foreign
 
     def note(self, kind: str, key: tuple[Any, ...], label: str, tensor: Any, **more: Any) -> Any:
         """Returns its record, if the tensor can be read."""
@@ -63,18 +68,12 @@ class Sights:
         return known
 
     def inputs(self, name: str, given: list[torch.Tensor], target: bool = False) -> None:
-        """Data that meets the model here. What came from another stage is none."""
+        """Data that meets the model here. What came from another stage or expert is none."""
         place, training = stacks.place(sys._getframe()), torch.is_grad_enabled()
         first = training and not self.entered
         for number, tensor in enumerate(given):
-            key = place, name, number
-            if not tensor.dim() or tensor.numel() < 1 + (not first):
-                continue
-            is_new = (INPUT, training, *key) not in self.log.steps[-1].seen
-            if is_new and tensor.is_floating_point() and tensor.numel() in self.received:
-                self.foreign.add(key)
-            if key not in self.foreign:
-                self.note(INPUT, key, name, tensor, first=first, target=target)
+            if tensor.dim() and tensor.numel() > (not first) and not self.is_foreign(tensor):
+                self.note(INPUT, (place, name, number), name, tensor, first=first, target=target)
                 self.entered |= training
 
     def drawn(self, name: str, tensor: Any) -> None:
@@ -105,7 +104,7 @@ class Sights:
     def replica(self, tensor: Any, label: str) -> None:
         """DTensor has just been told that the ranks along some dimensions hold the same."""
         along = [placement.is_replicate() for placement in tensor.placements]
-        if tensor.device_mesh.get_coordinate() is not None:
-            if len(members := reading.peers(tensor, along)) > 1:
-                key = stacks.place(sys._getframe()), label, tuple(tensor.shape)
-                self.note(REPLICA, key, label, tensor, members=members)
+        inside = tensor.device_mesh.get_coordinate() is not None
+        if inside and len(members := reading.peers(tensor, along)) > 1:
+            key = stacks.place(sys._getframe()), label, tuple(tensor.shape)
+            self.note(REPLICA, key, label, tensor, members=members)

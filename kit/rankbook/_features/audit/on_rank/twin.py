@@ -75,9 +75,9 @@ class TwinWeights(Weights):
 
     def _take(self, each: Tracked) -> None:
         given, local = self.orders.given.get(each.piece.number), reading.readable(each.tensor)
-        if given and given.parts and local is not None:
-            if self.prepared.get(each) != reading.sketch(local).tobytes():
-                self.log.doubt = f"the twin did not keep the ranks' values of {each.piece.label}"
+        kept = local is None or self.prepared.get(each) == reading.sketch(local).tobytes()
+        if given and given.parts and not kept:
+            self.log.doubt = f"the twin did not keep the ranks' values of {each.piece.label}"
         super()._take(each)
         if self.orders.views and each.piece.digest:
             reading.stash.pop(each.piece.digest, None)
