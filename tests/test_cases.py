@@ -70,9 +70,7 @@ def test_case(path, mode, labs):
     if expected == ["ok"]:
         assert result.findings == [], result.findings[0].message
         assert result.ok
-        assert re.search(header.get("says", "agree" * bool(options)), result.audit), (
-            result.audit
-        )
+        assert re.search(header.get("says", "agree" * bool(options)), result.audit), result.audit
         return
     assert result.findings, result.audit
     finding = result.findings[0]

@@ -78,7 +78,7 @@ class CellOptions:
 
 def _names(given: Any) -> list[str]:
     """Each item is an expression, or several with commas between them."""
-    names = []
+    names: list[str] = []
     for text in given if isinstance(given, list | tuple | set) else [given]:
         if not isinstance(text, str):
             kind = type(text).__name__

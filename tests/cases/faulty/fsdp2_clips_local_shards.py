@@ -18,6 +18,6 @@ for step in range(3):
     local = [p.grad.to_local() for p in model.parameters()]
     scale = 0.1 / nn.utils.get_total_norm(local)
     for grad in local:
-        grad *= scale.clamp(max=1)
+        grad.mul_(scale.clamp(max=1))
     opt.step()
     opt.zero_grad()

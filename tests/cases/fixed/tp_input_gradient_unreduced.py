@@ -29,7 +29,7 @@ class Block(nn.Module):
     def forward(self, x):
         x = self.first(x)
         if x.requires_grad:
-            x.register_hook(lambda grad: Reduce.apply(grad))
+            x.register_hook(lambda grad: Reduce.apply(grad.clone()))
         return Reduce.apply(self.down(F.gelu(self.up(x))))
 
 torch.manual_seed(0)

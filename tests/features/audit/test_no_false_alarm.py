@@ -99,7 +99,8 @@ for _ in range(3): opt.step(closure)""",
         opt = torch.optim.SGD(layer.parameters(), lr=0.1)
         torch.manual_seed(0)
         for _ in range(3):
-            (torch.cat(all_gather(layer(torch.randn(5, 4))), 1).square().mean() / world_size).backward()
+            whole = torch.cat(all_gather(layer(torch.randn(5, 4))), 1)
+            (whole.square().mean() / world_size).backward()
             opt.step()
             opt.zero_grad()""",
     "a batch size for each rank": """
@@ -126,7 +127,7 @@ for n, x in enumerate(loader, 1):
     + """
 for _ in range(3):
     x, shared = mine(torch.randn(4, 4)), torch.rand(())
-    step(model(x * shared + torch.randn(2, 2, 4).flatten(0, 1).chunk(world_size)[rank]).square().mean())""",
+    step(model(x * shared + mine(torch.randn(2, 2, 4).flatten(0, 1))).square().mean())""",
     "a loss that takes its own share": LINEAR
     + "\nfor _ in range(3): step(mine(model(torch.randn(8, 4))).square().mean())",
     "a gather whose own share is put back": LINEAR
@@ -152,7 +153,10 @@ for epoch in range(2):
     dist.all_reduce(total)""",
 }
 ENDS = {
-    "dropout": (r"model\.1 \(Dropout\)", "train(DDP(model := nn.Sequential(make(), nn.Dropout())))"),
+    "dropout": (
+        r"model\.1 \(Dropout\)",
+        "train(DDP(model := nn.Sequential(make(), nn.Dropout())))",
+    ),
     "dropout with one seed": (
         "Dropout",
         "torch.manual_seed(0); train(DDP(nn.Sequential(make(), nn.Dropout())))",
@@ -175,7 +179,7 @@ ENDS = {
     "shards in blocks": (
         "global batches differ",
         LINEAR
-        + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4 // world_size): step(model(x).sum(1).mean())",
+        + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4 // world_size): step(model(x).mean())",
     ),
     "noise in the gradients": (
         "randn_like",
@@ -236,7 +240,8 @@ with mock.patch("torch.nn.utils.clip_grad_norm_", spoil):
 @pytest.mark.parametrize("against", [1, 2])
 def test_fsdp2_with_tensor_parallelism(audit, against):
     code = """
-mesh = init_device_mesh("cpu", (max(1, world_size // 2), min(2, world_size)), mesh_dim_names=("dp", "tp"))
+sizes = max(1, world_size // 2), min(2, world_size)
+mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("dp", "tp"))
 model = make()
 for block in model[1:3]:
     parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
@@ -271,7 +276,9 @@ schedule = Schedule1F1B(PipelineStage(model, rank, 2, device), 4, loss, scale_gr
     reference = f"{start}model = whole{loop.format('loss(model(x), y).backward()')}"
     result = audit(code, reference=reference)
     assert [str(found.kind) for found in result.findings] == ([] if scaled else ["parity"])
-    assert ("agree with the reference: 27 gradients" if scaled else "exactly 4 times") in result.said
+    assert (
+        "agree with the reference: 27 gradients" if scaled else "exactly 4 times"
+    ) in result.said
 
 
 def test_training_goes_on_from_an_earlier_cell(fresh):
@@ -291,7 +298,9 @@ for _ in range(2 * world_size): step(torch.randn(3, 4))""")
 
 
 VALUES = {
-    "a sum that cancels": "x = torch.randn(10_000); result = mine(x - x.mean()).sum(); dist.all_reduce(result)",
+    "a sum that cancels": """
+x = torch.randn(10_000)
+dist.all_reduce(result := mine(x - x.mean()).sum())""",
     "each rank's rows": "result = mine(torch.randn(8, 3)) * 2",
     "rows dealt out": "result = torch.randn(7, 3)[rank::world_size]",
     "at the root only": "result = mine(torch.randn(8)).sum(); dist.reduce(result, 0)",
@@ -321,6 +330,8 @@ def test_a_value_that_is_drawn_on_each_rank_is_no_fault(audit):
 
 
 def test_each_ranks_own_loss_is_no_fault_beside_training(audit):
-    result = audit(LINEAR + "step(loss := model(mine(torch.randn(8, 4))).square().mean())", audit="loss")
+    result = audit(
+        LINEAR + "step(loss := model(mine(torch.randn(8, 4))).square().mean())", audit="loss"
+    )
     assert not result.findings
     assert "their mean agrees" in result.audit

@@ -160,7 +160,7 @@ def test_saving_again_changes_nothing(save, edited):
         ([('"cells"', '"rows"')], "no list of cells"),
         ([("rankbook_report", "x"), ('"rankbook": {', '"x": {')], "an ordinary notebook"),
         ([("rankbook_report", "x")], "the record of what happened, is gone"),
-        ([('"format": 1', '"format": 2')], "format 2, which is newer"),
+        ([('"format": 1', '"format": 3')], "format 3, which is newer"),
         ([('rankbook_report\\": 1', 'rankbook_report\\": 3')], "format 3, which is newer"),
         ([('\\"finding\\"', '\\"x\\"')], "its record lacks 'finding'"),
         ([("rankbook.start", "begin")], "no cell calls rankbook.start"),

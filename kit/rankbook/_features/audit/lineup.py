@@ -240,7 +240,7 @@ class _Search:
             cuts = [spot.axes for _, spot in parts]
             return not all(cuts) or all(
                 any(axes[dim] is None for axes in cuts)
-                or len(np.unique(np.concatenate([axes[dim] for axes in cuts]))) == size  # type: ignore[misc]
+                or len(np.unique(np.concatenate([axes[dim] for axes in cuts]))) == size
                 for dim, size in enumerate(self.twin[number].shape)
             )
 

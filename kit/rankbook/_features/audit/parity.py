@@ -106,10 +106,8 @@ def are_meant_as_copies(evidence: Evidence) -> bool:
     logs, copies = evidence.logs, found[1]
     gradients = [logs[rank].steps[p.step].gradients.get(p.number) for rank, p in copies]
     first = gradients[0]
-    reduced = first is not None and first.any()
-    reduced = reduced and all(
-        each is not None and np.array_equal(each, first) for each in gradients
-    )
+    equal = (np.array_equal(each, first) for each in gradients)  # type: ignore[arg-type]
+    reduced = first is not None and first.any() and all(equal)
     same_model = any(
         axes or piece.whole
         for (rank, number), (process, tensor, view) in evidence.lineup.spots.items()

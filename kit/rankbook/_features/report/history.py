@@ -10,8 +10,8 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from rankbook._core.protocol import Cell, working_directory
 from rankbook._cluster.scripts import script_cell
+from rankbook._core.protocol import Cell, working_directory
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, CellResult, Finding
 from rankbook._core.text import file_label
 from rankbook._features.report.model import STOPPED, Entry, Symptom

@@ -102,9 +102,7 @@ class Forward(TorchFunctionMode):
                 self._varies(module, "dropout", output)
             if _uses_batch_statistics(module) and module.training:
                 self._varies(module, "batch norm", output)
-            elif isinstance(
-                module, getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ())
-            ):
+            elif type(module).__name__ == "OptimizedModule":
                 for part in module.modules():
                     if _uses_batch_statistics(part) and part.training:
                         self._varies(part, "batch norm", output)

@@ -26,7 +26,7 @@ class Gathers:
 
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.cuts: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.cuts: Any = WeakIdKeyDictionary()
 
     def starting(self, pending: PendingCall) -> None:
         call = pending.call

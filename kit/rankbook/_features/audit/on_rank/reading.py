@@ -47,7 +47,7 @@ def readable(tensor: Any, whole: bool = False) -> torch.Tensor | None:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
     if whole and is_dtensor(tensor) and tensor.device_mesh.size() > 1:  # type: ignore[attr-defined]
-        tensor = tensor.detach().full_tensor()
+        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
     tensor = tensors.local_part(tensor)
     if hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()

@@ -30,10 +30,10 @@ class Sights:
     def __init__(self, log: Log, device: torch.device, whole: bool) -> None:
         self.log, self.device, self.whole = log, device, whole
         self.begun = False
-        self.draws: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.draws: Any = WeakIdKeyDictionary()
         self.generators = self._generators()
         # The storages of what other ranks sent, and of what was made from that.
-        self.foreign: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.foreign: Any = WeakIdKeyDictionary()
         # An input has come in this step.
         self.entered = False
 

@@ -240,7 +240,7 @@ def _names(tensor: torch.Tensor) -> tuple[str, str]:
     frames = [frame for frame in frames if stacks.owner(frame.f_code.co_filename) == "user"]
     for scope in [*(f.f_globals for f in frames), *(f.f_locals for f in reversed(frames))]:
         for name, value in list(scope.items()):
-            items = value.items() if type(value) is dict else ()
+            items: Any = value.items() if type(value) is dict else ()
             items = enumerate(value) if type(value) in (list, tuple) else items
             inside = (f"{name}[{key!r}]" for key, item in items if item is tensor)
             if found := name if value is tensor else next(inside, ""):
