@@ -15,12 +15,8 @@ from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.scripts import script_cell, script_line
 from rankbook._cluster.session import Ranks, Session, new_cell
 from rankbook._core import wire
-<<<<<<< HEAD
-from rankbook._core.options import SUMMARIES, CellOptions
-from rankbook._core.protocol import Cell
-=======
 from rankbook._core.options import PLAIN, SETTINGS, SUMMARIES, CellOptions
->>>>>>> bcb60ab (Add the audit's flags, and cases from public lists of silent bugs)
+from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
 from rankbook._core.refusals import plain_methods
 from rankbook._core.remote import RemoteModule
@@ -121,7 +117,7 @@ class Lab:
         **options: Any,
     ) -> CellResult:
         """Run `code` on the ranks `on`, or on all. Raises `CellError` if it fails, with `check`."""
-        return self._run(new_cell(code, CellOptions(**options)), on, check, timeout)
+        return self._run(new_cell(code, CellOptions.of(**options)), on, check, timeout)
 
     @_with_options
     def run_script(
@@ -134,17 +130,13 @@ class Lab:
         **options: Any,
     ) -> CellResult:
         """Run a script with `args` as `%pxrun` does. "train.py:worker" calls its worker."""
-        cell = script_cell(script_line(path, args), CellOptions(**options))
+        cell = script_cell(script_line(path, args), CellOptions.of(**options))
         return self._run(cell, on, check, timeout)
 
     def _run(self, cell: Cell, on: Ranks, check: bool, timeout: float | None) -> CellResult:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-<<<<<<< HEAD
         task = self._session.send(cell, on, timeout=timeout)
-=======
-        task = self._session.send(new_cell(code, CellOptions.of(**options)), on, timeout=timeout)
->>>>>>> bcb60ab (Add the audit's flags, and cases from public lists of silent bugs)
         return self._session.collect(task, CellView(), check=check, timeout=timeout)
 
     def __getitem__(self, name: str) -> list[Any]:

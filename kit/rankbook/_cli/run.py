@@ -74,7 +74,7 @@ def run(args: Namespace) -> int:
     options = {f.name: given[f.name] for f in fields(CellOptions) if given[f.name] is not None}
     try:
         # Whatever can be wrong without ranks is found before they are started.
-        cell = script_cell(script_line(args.script, args.arguments), CellOptions(**options))
+        cell = script_cell(script_line(args.script, args.arguments), CellOptions.of(**options))
         if args.report:
             from rankbook._features.report.write import targets
 
@@ -99,6 +99,8 @@ class _Terminal(CellView):
 
         result = task.result
         self._print(result._outputs)
+        if result.audit:
+            say(wrapped(_for_a_shell(result.audit)))
         if not result.ok and (grid := call_grid(result)):
             say(f"\n{grid['text/plain']}", sys.stderr)
         for finding in result.findings:
@@ -111,7 +113,7 @@ class _Terminal(CellView):
 
 
 def _warnings(task: Task) -> set[str]:
-    return {feature.warning for feature in task.features}
+    return {kind for feature in task.features for kind in (feature.warning, *feature.kinds)}
 
 
 def _for_a_shell(text: str) -> str:

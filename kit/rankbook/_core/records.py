@@ -22,12 +22,9 @@ class Kind(StrEnum):
     DIVERGENCE = "divergence"
     NONFINITE = "nonfinite"
     LEAK = "leak"
-<<<<<<< HEAD
     STRAGGLER = "straggler"
-=======
     PARITY = "parity"
     SUSPECT = "suspect"
->>>>>>> bcb60ab (Add the audit's flags, and cases from public lists of silent bugs)
 
 
 INTERRUPTED, TIMED_OUT = "interrupted", "timed out"
