@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -21,6 +22,9 @@ START = re.compile(r"(?<=rankbook\.start\()\d+")
 FINDING = re.compile(
     r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak)\b", re.MULTILINE
 )
+# A number in the prose that the code cells just above must show: <data>24 B</data>, or, where their
+# output has other words for it, <data value="6 steps">six</data>.
+QUOTE = re.compile(r'<data(?: value="([^"]*)")?>(.*?)</data>', re.DOTALL)
 
 # These start several sets of processes, or measure.
 LONG = ("07", "12", "13")
@@ -50,6 +54,32 @@ def raised(cell):
     return any(output.output_type == "error" for output in cell.outputs)
 
 
+def texts(value):
+    """Every string in some outputs, those of figures included."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("image/png", "bdata")]
+    if isinstance(value, list):
+        return [text for item in value for text in texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def false_quotes(notebook):
+    def plain(text):
+        return " ".join(re.sub(r"</?[a-z][^>]*>|[`*]", " ", text).split())
+
+    false, shown = [], ""
+    for code, cells in itertools.groupby(notebook.cells, lambda cell: cell.cell_type == "code"):
+        if code:
+            shown = plain(" ".join(texts([cell.outputs for cell in cells])))
+            continue
+        for value, words in QUOTE.findall("\n".join(cell.source for cell in cells)):
+            quote = plain(value or words)
+            found = re.search(rf"(?<!\d)(?<!\d[.,]){re.escape(quote)}(?![.,]?\d)", shown)
+            if not found or {*re.findall(r"\d+", words)} - {*re.findall(r"\d+", quote)}:
+                false.append(words)
+    return false
+
+
 @pytest.fixture
 def run_like_saved(tmp_path, monkeypatch):
     """Runs a lesson, perhaps on other ranks. It must fail and draw where the saved one does."""
@@ -72,6 +102,7 @@ def run_like_saved(tmp_path, monkeypatch):
             assert findings(new) == findings(old), new.source
             # A figure is saved in place of a widget.
             assert len(figures(new)) + len(widgets(new)) >= len(figures(old)), new.source
+        assert ranks or mode or false_quotes(fresh) == []
 
     return run
 
@@ -113,17 +144,19 @@ def test_reads_well_without_a_kernel(path):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert all("image/png" in data for cell in cells for data in figures(cell))
     assert "jupyter.widget" not in path.read_text(encoding="utf-8")
+    assert false_quotes(notebook) == []
+
+
+def test_a_quote_must_be_in_the_output_above_it():
+    code = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("stream", text="16.5 B, 6 x")])
+    prose = '<data>`16.5 B`</data> <data value="6 x">six</data> <data value="6 x">7</data>'
+    prose += "<data>16</data> <data>5 B</data> <data>6.5</data>"
+    notebook = nbformat.v4.new_notebook(cells=[code, nbformat.v4.new_markdown_cell(prose)])
+    assert false_quotes(notebook) == ["7", "16", "5 B", "6.5"]
 
 
 @each_lesson
 def test_holds_nothing_of_the_machine(path):
-    def texts(value):
-        if isinstance(value, dict):
-            value = [item for key, item in value.items() if key not in ("image/png", "bdata")]
-        if isinstance(value, list):
-            return [text for item in value for text in texts(item)]
-        return [value] if isinstance(value, str) else []
-
     outputs = [cell.outputs for cell in code_cells(nbformat.read(path, as_version=4))]
     assert [found.group() for text in texts(outputs) if (found := PRIVATE.search(text))] == []
 

@@ -17,7 +17,7 @@ from rankbook._cluster.supervise.task import Task
 from rankbook._core import devices
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import CELL_PREFIX, Cell, Settings
-from rankbook._core.records import CellError, CellResult
+from rankbook._core.records import CellError, CellResult, Channel
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural, remember_cell
 from rankbook._plot.display import Progress, notebook
@@ -208,9 +208,9 @@ class Session:
         view.clear()
         return task
 
-    def scratch(self, code: str, options: CellOptions = PLAIN) -> CellResult:
+    def scratch(self, code: str, options: CellOptions = PLAIN, file: str = "") -> CellResult:
         """Run code silently, away from the user's variables and from `lab.show()`."""
-        cell = Cell(code, f"{CELL_PREFIX}>", options, scratch=True)
+        cell = Cell(code, file or f"{CELL_PREFIX}>", options, scratch=True)
         return self._quietly(self.send(cell, None)).result
 
     def call(
@@ -226,6 +226,22 @@ class Session:
         if not task.result.ok:
             raise CellError(task.result)
         return [task.outcomes[rank].value for rank in task.ranks]
+
+    def unanswered(self) -> dict[Channel, int]:
+        """The channels on which an async call still lacks a partner, with its slot's number."""
+        tallies = self.on_agent(jobs.tallies)
+        found = {}
+        for channel, (_, members) in {c: t for own in tallies for c, t in own.items()}.items():
+            parties = members if channel.dst is None else (channel.src, channel.dst)
+            made = {0 if r is None else tallies[r].get(channel, (0,))[0] for r in parties}
+            if len(made) > 1:
+                found[channel] = min(made)
+        return found
+
+    def rebuild(self) -> None:
+        """Build the groups anew, which drops every unanswered call."""
+        with self.supervisor.lock:
+            recovery.recover(self.cluster, [], {}, {})
 
     def options(self) -> list[devices.Option]:
         return devices.options(self.cluster.machine)

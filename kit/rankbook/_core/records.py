@@ -284,8 +284,9 @@ class Finding:
     _reason: str = field(default="", repr=False)
     # For an exception, the cell's own lines from which it came.
     _lines: tuple[int, ...] = field(default=(), repr=False)
-    # The parts of a failure's message: its advice, and what it says only to the notebook's user.
-    _advice: str = field(default="", repr=False)
+    # The parts of a failure's message: its headline and the lines under that, less the advice on a
+    # hang or mismatch, and what it says only to the notebook's user.
+    _facts: tuple[str, ...] = field(default=(), repr=False)
     _hint: str = field(default="", repr=False)
     # Its lines on the state of the lab, which mean nothing once that is stopped.
     _closing: tuple[str, ...] = field(default=(), repr=False)

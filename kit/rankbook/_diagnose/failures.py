@@ -64,7 +64,7 @@ def _behind_clean_up(scene: Scene, stall: Finding, calls: list[Call]) -> Finding
         return None
     effects = [
         "While it was being handled:",
-        *stall.message.removesuffix(stall._advice).splitlines(),
+        *(fact.replace("\n", "\n  ") for fact in stall._facts),
     ]
     return _error(replace(scene, raised=raised), sorted(raised), [f"  {line}" for line in effects])
 
@@ -179,4 +179,4 @@ def _finding(
     kind: Kind, scene: Scene, ranks: list[int], place: Frame | None, lines: list[str]
 ) -> Finding:
     file, line = (place.file, place.line) if place else (scene.cell, 0)
-    return Finding(kind, tuple(ranks), file, line, "\n".join(lines))
+    return Finding(kind, tuple(ranks), file, line, "\n".join(lines), _facts=tuple(lines))

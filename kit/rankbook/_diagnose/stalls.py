@@ -34,11 +34,16 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     rows = {rank: (f"call{{s}} {labels[rank]}", scene.site(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
     lines = [f"Mismatch at {position(scene, held)}: the calls differ in {differs}.", *table(rows)]
-    lines += [*step_remark(call._step for call in calls.values()), remedy]
+    lines += step_remark(call._step for call in calls.values())
     call = calls[held.rank if held.rank in odd else odd[0]]
-    finding = Finding(Kind.MISMATCH, odd, call.file, call.line, "\n".join(lines), call.op)
-    finding._advice = remedy
-    return finding, list(calls.values())
+    return _finding(Kind.MISMATCH, odd, call, lines, remedy), list(calls.values())
+
+
+def _finding(
+    kind: Kind, odd: tuple[int, ...], call: Call, facts: list[str], remedy: str
+) -> Finding:
+    message = "\n".join([*facts, remedy])
+    return Finding(kind, odd, call.file, call.line, message, call.op, _facts=tuple(facts))
 
 
 def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
@@ -109,8 +114,8 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
     lines = [f"Hang at {position(scene, call)}.", *table(rows), *remarks]
     remedy = advice.on_hang(scene, call, stuck, idle)
-    lines += [*step_remark(c._step for c in stuck.values()), remedy]
-    return Finding(Kind.HANG, odd, call.file, call.line, "\n".join(lines), call.op, _advice=remedy)
+    lines += step_remark(c._step for c in stuck.values())
+    return _finding(Kind.HANG, odd, call, lines, remedy)
 
 
 def _on_the_way(scene: Scene, rank: int) -> bool:

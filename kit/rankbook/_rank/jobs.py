@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from rankbook._core.feature import Feature
 from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome
+from rankbook._core.records import Channel
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import probes, tensors
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
@@ -60,6 +61,16 @@ def unwatched(agent: Agent, _: Outcome, function: Callable[..., T], args: tuple[
             return function(agent.namespace, *args)
     finally:
         agent.watcher.exempt = False
+
+
+def tallies(agent: Agent, _: Outcome) -> dict[Channel, tuple[int, tuple[int, ...]]]:
+    """For each channel, the calls that this rank has made on it, and who else must make them."""
+    groups = {known.group.name: known.group.members for known in agent.groups.known.values()}
+    return {
+        channel: (count, groups[channel.group])
+        for channel, count in agent.watcher.counts.items()
+        if channel.group in groups
+    }
 
 
 def post_mortem(agent: Agent, _: Outcome, file: str) -> bool:

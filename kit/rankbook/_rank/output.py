@@ -18,6 +18,7 @@ import types
 from typing import Any
 
 import tqdm
+from IPython.core import page
 from jupyter_client.jsonutil import json_default
 
 from rankbook._core.protocol import MAX_CHARACTERS, Output, Transcript
@@ -69,6 +70,8 @@ class Capture:
     def attach(self, kernel: Any) -> None:
         """Take over the kernel's displays, except while it serves `lab.client`."""
         compat.attach(kernel, self._displayed, lambda: setattr(self, "ours", False), self.use_files)
+        # `name??` would go to a pager, which only a reply to the notebook's own kernel opens.
+        kernel.shell.set_hook("show_in_pager", page.as_hook(page.display_page))
         # Widgets cannot reach the notebook from a rank, so progress bars are text. tqdm.auto
         # takes this key to mean that widgets work.
         kernel.shell.config.pop("IPKernelApp", None)

@@ -1,11 +1,13 @@
+import importlib
 import inspect
+import random
 import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_healthy, passes
+from helpers import assert_healthy, passes, run
 
 import rankbook
 from rankbook._features.exercises.on_rank.compare import compare
@@ -75,6 +77,7 @@ def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab):
     assert "✓  input 1" in text
     assert "Hang at" in text
     assert "partial data" not in text
+    assert "attempt" not in text
     assert "line 4: dist.all_reduce(loss)" in text
     check("average", lambda x: x + torch.rand(1))
     passes(lab, "assert inputs == 'mine' and torch.equal(state, torch.get_rng_state())")
@@ -94,6 +97,11 @@ def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab):
         ({"max_bytes": 39}, "sent 40 B, and the limit is 39 B"),
         ({"max_bytes": lambda given: given[0].nbytes / 2}, "sent 16 B, and the limit is 8 B"),
         ({"max_calls": 0}, "and the limit is 0."),
+        ({"forbid": ["isend", dist.all_gather_object], "require": "all_reduce"}, "✓ total"),
+        ({"require": [dist.reduce, "All-Gather"]}, "asks for reduce and all_gather, which no rank"),
+        ({"max_steps": 1, "max_peers": 0, "in_place": True}, "✓ total"),
+        ({"max_steps": lambda given: 0}, "It took 1 step, and the limit is 0."),
+        ({"in_place": False}, "the task asks for a result"),
     ],
 )
 def test_a_teacher_s_own_exercise(rules, complaint):
@@ -101,6 +109,84 @@ def test_a_teacher_s_own_exercise(rules, complaint):
         dist.all_reduce(x)
 
     assert complaint in str(check(total, **SUM, **rules))
+
+
+def test_a_rule_tells_isend_from_send():
+    def swap(start):
+        def answer(x):
+            other = torch.empty_like(x)
+            for send in (rank_zero := dist.get_rank() == 0, not rank_zero):
+                peer = 1 - dist.get_rank()
+                start(x, peer) if send else dist.recv(other, peer)
+            return x + other
+
+        return answer
+
+    waited = swap(lambda x, peer: dist.isend(x, peer).wait())
+    assert check(swap(dist.send), **SUM, forbid=["isend", "irecv"])
+    assert "isend is not allowed" in str(check(waited, **SUM, forbid=["isend"]))
+    assert "asks for isend" in str(check(swap(dist.send), **SUM, require=dist.isend))
+    assert check(waited, **SUM, require="dist.isend")
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "dist.isend(x, 1 - rank)",
+        "dist.irecv(x)",
+        "dist.all_reduce(x, async_op=True) if rank else None",
+    ],
+)
+def test_a_stray_call_fails_its_answer_and_not_the_next(lab, stray):
+    passes(lab, f"kept = []\ndef lone(x): kept.append({stray}); return torch.ones(1)")
+    assert "No rank answered the" in str(check("shift", "lone"))
+    assert check("shift", solutions.shift)
+    run(lab, "lone(torch.ones(4))")
+    verdict = check("shift", solutions.shift)
+    assert verdict
+    assert "It was dropped" in str(verdict)
+    assert "It was dropped" not in str(check("average", solutions.average))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: np.random.rand(),  # noqa: PLW0108
+        lambda: random.random(),  # noqa: PLW0108
+        lambda: np.random.default_rng().random(),
+    ],
+)
+def test_inputs_may_come_from_any_random_numbers(lab, draw):
+    states = "random.getstate(), numpy.random.get_state()[1].tolist()"
+    passes(lab, f"import numpy, random; states = {states}")
+    inputs = lambda rank, p: [torch.tensor([draw()])]  # noqa: E731
+    assert check(lambda x: dist.all_reduce(x), inputs=inputs, expected=SUM["expected"])  # noqa: PLW0108
+    passes(lab, f"assert states == ({states})")
+
+
+def test_a_mended_module_is_checked_as_it_is_now(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "homework.py").write_text(
+        "import marking\ndef expected(given, rank): return marking.total(given)"
+    )
+
+    def attempt(body):
+        (tmp_path / "marking.py").write_text(f"def total(given): return {body}")
+        importlib.invalidate_caches()
+        importlib.reload(importlib.import_module("marking"))
+        expected = importlib.import_module("homework").expected
+        return check(lambda x: dist.all_reduce(x), inputs=SUM["inputs"], expected=expected)  # noqa: PLW0108
+
+    with pytest.raises(rankbook.CellError, match="ZeroDivisionError"):
+        attempt("1 / 0")
+    assert not attempt("sum(given) * 2")
+    assert attempt("sum(given) * 1")
+
+
+def test_a_solution_can_be_read_in_a_px_cell(lab):
+    result = passes(lab, "from rankbook.algorithms import solutions\nsolutions.average??")
+    assert "get_world_size" in str(result._outputs[0])
 
 
 def test_a_function_from_an_ordinary_cell_sees_the_rank_s_names(lab, monkeypatch):
@@ -120,7 +206,7 @@ def test_an_error_and_a_print_are_shown_as_text():
 
     shown = check(average)._bundle()["text/html"]
     assert "ValueError: &lt;b&gt;no" in shown
-    assert "results.append" not in shown
+    assert "attempt" not in shown
     assert "[ranks 0, 1] &lt;i&gt;hello" in shown
 
 
@@ -132,6 +218,9 @@ def test_an_error_and_a_print_are_shown_as_text():
         (["ring"], {"forbid": "send"}, "needs two functions"),
         ([abs], SUM | {"expected": lambda given: 0}, r"expected\(given, rank\)"),
         ([abs], SUM | {"forbid": "reduce_all"}, "no op called 'reduce_all'"),
+        ([abs], SUM | {"expected": lambda given, rank: None}, "any answer would pass"),
+        ([abs], SUM | {"forbid": "send", "require": "recv"}, "both required and forbidden"),
+        ([abs], SUM | {"in_place": "yes"}, "in_place is True, False or None"),
         ([abs], SUM | {"max_bytes": "1 KB"}, "max_bytes is a number"),
         ([abs], SUM | {"inputs": lambda rank, p: torch.ones(2)}, "put it in a list"),
         ([abs], SUM | {"inputs": lambda rank, p: [1] * rank}, "the same number of items"),

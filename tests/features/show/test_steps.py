@@ -1,9 +1,9 @@
 import pytest
 from helpers import passes, run
 
+from rankbook._diagnose.schedule import schedule
 from rankbook._features.show.collective import collective_figure
 from rankbook._features.show.steps import steps_figure
-from rankbook._features.show.steps_schedule import schedule
 from rankbook._plot.sheet import UNKNOWN
 
 DIGITS = "from rankbook.algorithms import *\nx = torch.full((4,), 10.0**rank, device=device)\n"

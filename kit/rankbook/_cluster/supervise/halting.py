@@ -46,6 +46,9 @@ def fail(
     ):
         cut = {rank: ledger.partial.get(rank, []) for rank in blocked}
         cut |= {rank: names for rank, names in ledger.partial.items() if names}
+        if culprits[0].cell.scratch:
+            # Its buffers are the kit's own, and are gone.
+            cut = {rank: [] for rank in cut}
         suspects = {
             rank: [name for name in outcome.suspects if name not in cut.get(rank, ())]
             for task in ledger.tasks

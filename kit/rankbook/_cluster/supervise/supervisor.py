@@ -173,7 +173,7 @@ class Supervisor:
         if lines and stalls.slow(scene, now, LONG):
             lines += ["Where each rank is:", *failures.stacks(scene, self.cluster.ranks)]
         if any(now > raised.time + SLOW for raised in scene.raised.values()):
-            cause = failures.diagnose(scene)[0][0].message.splitlines()[0]
+            cause = failures.diagnose(scene)[0][0]._facts[0]
             lines = [cause, "The other ranks are running on.", *lines]
         return lines
 

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import inspect
-import keyword
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rankbook._cluster.session import Session, current
 from rankbook._core import wire
-from rankbook._core.ops import OPS, find_op
-from rankbook._core.records import FAILURES, CellResult, Kind
+from rankbook._core.records import FAILURES, CellResult, Channel, Kind
 from rankbook._core.refusals import plainly
 from rankbook._core.remote import RemoteModule
-from rankbook._core.text import ranks_label
-from rankbook._features.exercises.rules import Rules
-from rankbook._features.exercises.verdict import Row, Try, Verdict
+from rankbook._core.text import call_label, line_label, ranks_label
+from rankbook._features.exercises.rules import op_names
+from rankbook._features.exercises.verdict import Plan, Row, Try, Verdict
 from rankbook._plot.display import publish
 
 if TYPE_CHECKING:
     from rankbook._features.exercises.on_rank import trial
-    from rankbook._features.exercises.on_rank.course import Limit
+    from rankbook._features.exercises.on_rank.exercise import Limit
 else:
     trial = RemoteModule("rankbook._features.exercises.on_rank.trial")
 
-_CELL = """from rankbook._features.exercises.on_rank.trial import attempt as _attempt
-with _attempt({number}) as ({name}, inputs, results):
-    results.append({name}(*inputs))"""
-# A diagnosis may quote that call, which the reader never wrote, or warn of inputs that are gone.
-_BESIDE_THE_POINT = re.compile(r"\n +line 3: results\.append\(.*|; `.* may hold partial data [^.]*")
+_CELL = """from rankbook._features.exercises.on_rank.trial import attempt
+attempt({number})"""
+# Findings leave out the lines of a file of this name, which the reader never wrote.
+_FILE = "<exercise>"
+_DROPPED = "A call from before the check was still unanswered. It was dropped, to start clean."
 
 
 @plainly
@@ -41,16 +41,21 @@ def check_exercise(
     inputs: Callable[[int, int], Iterable[Any]] | None = None,
     expected: Callable[[list[Any], int], Any] | None = None,
     forbid: str | Iterable[str] = (),
+    require: str | Iterable[str] = (),
     max_bytes: Limit = None,
     max_calls: Limit = None,
+    max_steps: Limit = None,
+    max_peers: Limit = None,
+    in_place: bool | None = None,
 ) -> Verdict:
     """Try the function called `name`, or `answer`, on the ranks, and show how it did.
 
     A wrong answer raises nothing: the result is true if the exercise is solved. For an exercise
     of your own, `inputs(rank, world_size)` lists a rank's argument, or tuple of arguments, for
     each try, and `expected(given, rank)` gives a rank's result from all the ranks' arguments.
-    `forbid` names ops, or "collectives". `max_bytes` and `max_calls` limit each rank in each try,
-    and may be functions of `given`.
+    `forbid` names ops, or "collectives", and `require` the ops that must be used. The limits hold
+    for each try, and may be functions of `given`. With `in_place=True` the result must be in the
+    first argument, and with `in_place=False` it must be returned.
     """
     if (session := current()) is None:
         raise RuntimeError(
@@ -61,19 +66,31 @@ def check_exercise(
         name, answer = getattr(name, "__name__", "answer"), answer or name
     if not isinstance(name, str):
         raise TypeError(f"An exercise is named by a string or a function, not by {name!r}.")
+    limits = {"max_bytes": max_bytes, "max_calls": max_calls}
+    limits |= {"max_steps": max_steps, "max_peers": max_peers}
     exercise: str | wire.Packed
-    if forbid or any(part is not None for part in (inputs, expected, max_bytes, max_calls)):
+    modules = set[str]()
+    if (
+        forbid
+        or require
+        or any(p is not None for p in (inputs, expected, in_place, *limits.values()))
+    ):
+        _validate(inputs, expected, in_place, limits)
         name, task, starter = name.strip(), "", ""
-        exercise = _own_exercise(inputs, expected, forbid, max_bytes=max_bytes, max_calls=max_calls)
+        fields = {"inputs": inputs, "expected": expected, "in_place": in_place, **limits}
+        exercise = _pickled(fields | _op_rules(forbid, require), "The exercise", modules)
     else:
         name, task, starter = _course_exercise(session, name)
         exercise = name
-    function, note = _locate(session, name if answer is None else answer)
+    function, note = _locate(session, name if answer is None else answer, modules)
     if function is None:
         verdict = Verdict(name, note=f"{note}\n{task}".strip(), starter=starter)
     else:
-        plans = list(zip(*session.call(trial.prepare, exercise, function), strict=True))
-        verdict = Verdict(name, list(_tries(session, name, plans)), len(plans), note)
+        plans = _plans(session, exercise, function, modules)
+        if session.unanswered():
+            session.rebuild()
+            note = f"{note}\n{_DROPPED}".strip()
+        verdict = Verdict(name, list(_tries(session, plans)), len(plans), note)
         session.call(trial.forget)
     publish(verdict._bundle())
     return verdict
@@ -91,9 +108,7 @@ def _course_exercise(session: Session, typed: str) -> tuple[str, str, str]:
     return name, task, starter
 
 
-def _own_exercise(
-    inputs: Any, expected: Any, forbid: str | Iterable[str], **limits: Limit
-) -> wire.Packed:
+def _validate(inputs: Any, expected: Any, in_place: object, limits: dict[str, Limit]) -> None:
     try:
         for function in inputs, expected:
             inspect.signature(function).bind(0, 0)
@@ -105,33 +120,40 @@ def _own_exercise(
     for key, limit in limits.items():
         if not (limit is None or callable(limit) or isinstance(limit, int | float)):
             raise TypeError(f"{key} is a number or a function of the inputs, not {limit!r}.")
-    fields = {"inputs": inputs, "expected": expected, "forbid": _ops(forbid), **limits}
-    return _pickled(fields, "The exercise")
+    if in_place not in (None, True, False):
+        raise TypeError(f"in_place is True, False or None, not {in_place!r}.")
 
 
-def _ops(forbid: Any) -> list[str]:
-    """From names or torch's functions: one, several, or several names in one string."""
-    items = [forbid] if isinstance(forbid, str) or callable(forbid) else forbid
-    text = " ".join(str(getattr(item, "__name__", item)) for item in items)
-    ops: list[str] = []
-    for word in (word.rpartition(".")[2] for word in text.replace(",", " ").split()):
-        ops += set(OPS) - {"send/recv"} if word == "collectives" else [find_op(word).name]
-    return ops
+def _op_rules(forbid: Any, require: Any) -> dict[str, list[str]]:
+    forbid, require = op_names(forbid), op_names(require)
+    if both := sorted({*forbid} & {*require}):
+        raise ValueError(f"{both[0]} is both required and forbidden, so no answer could pass.")
+    return {"forbid": forbid, "require": require}
 
 
-def _pickled(value: Any, what: str) -> wire.Packed:
+def _pickled(value: Any, what: str, modules: set[str]) -> wire.Packed:
+    """Adds to `modules` those that the ranks will import for it."""
+
+    def note(part: object) -> None:
+        if isinstance(part, ModuleType):
+            modules.add(part.__name__)
+        elif inspect.isfunction(part) or inspect.isclass(part):
+            modules.add(str(part.__module__))
+
     try:
-        return wire.dumps(value)
+        return wire.dumps(value, note)
     except Exception as error:
         raise TypeError(
             f"{what} uses something that cannot be sent to the ranks: {error}."
         ) from None
 
 
-def _locate(session: Session, answer: object) -> tuple[str | wire.Packed | None, str]:
+def _locate(
+    session: Session, answer: object, modules: set[str]
+) -> tuple[str | wire.Packed | None, str]:
     """A name on the ranks, a function of the notebook's, pickled, or None; and a remark on it."""
     if callable(answer):
-        return _pickled(answer, "The answer"), ""
+        return _pickled(answer, "The answer", modules), ""
     if not isinstance(answer, str):
         raise TypeError(f"An answer is a function or its name, not {answer!r}.")
     local = vars(sys.modules["__main__"]).get(answer)
@@ -140,30 +162,55 @@ def _locate(session: Session, answer: object) -> tuple[str | wire.Packed | None,
         both = f"This is the `{answer}` on the ranks. For the notebook's own, use answer={answer}."
         return answer, both if callable(local) else ""
     if callable(local):
-        return _pickled(local, f"`{answer}`"), ""
+        return _pickled(local, f"`{answer}`", modules), ""
     missing = ranks_label(rank for rank, has in enumerate(defined) if not has)
     return None, f"There is no function called `{answer}` on {missing}."
 
 
-def _tries(session: Session, name: str, plans: list[tuple[dict[str, Any], ...]]) -> Iterator[Try]:
-    """Up to the first that fails. `plans[n][r]` is rank r's account of try n."""
-    if not name.isidentifier() or keyword.iskeyword(name) or name in ("inputs", "results"):
-        name = "answer"
+def _plans(
+    session: Session, exercise: str | wire.Packed, function: str | wire.Packed, modules: set[str]
+) -> list[tuple[Plan, ...]]:
+    """`plans[n][r]` is rank r's account of try n."""
+    if modules:
+        session.on_agent(trial.load, modules)
+    [made] = session.call(trial.make_inputs, exercise, on=0)
+    plans = list(zip(*session.on_agent(trial.prepare, exercise, function, made), strict=True))
+    if not any(own.expects or any(own.rules) for plan in plans for own in plan):
+        raise ValueError(
+            "`expected` returned None on every rank and there is no rule, so any answer would "
+            "pass. Does it lack a `return`?"
+        )
+    return plans
+
+
+def _tries(session: Session, plans: list[tuple[Plan, ...]]) -> Iterator[Try]:
+    """Up to the first that fails."""
     for number, plan in enumerate(plans):
-        result = session.scratch(_CELL.format(number=number, name=name))
-        rules = Rules(*plan[0]["rules"])
-        problems = _findings(result) or rules.broken_by(result, watched=session.cluster.watching)
-        judged: list[Any] = session.call(trial.judge, number) if result.ok else [()] * len(plan)
-        rows = [Row(own["given"], *judgement) for own, judgement in zip(plan, judged, strict=True)]
-        uneven = len({own["label"] for own in plan}) > 1
-        this = Try(plan[0]["label"] + " on rank 0" * uneven, result, rows, problems)
+        result = session.scratch(_CELL.format(number=number), file=_FILE)
+        # A misused buffer fails a try too, since its result is then a matter of luck.
+        kinds = {Kind.HAZARD} if result.ok else FAILURES
+        problems = [finding.message for finding in result.findings if finding.kind in kinds]
+        rows = [Row(own.given) for own in plan]
+        if unanswered := session.unanswered():
+            problems = _strays(result, unanswered) if result.ok else problems
+            session.rebuild()
+        if result.ok:
+            judged, functions = zip(*session.call(trial.judge, number), strict=True)
+            rows = [row._replace(given=own.given) for own, row in zip(plan, judged, strict=True)]
+            problems = problems or plan[0].rules.broken_by(
+                result, dict(enumerate(functions)), watched=session.cluster.watching
+            )
+        uneven = len({own.label for own in plan}) > 1
+        this = Try(plan[0].label + " on rank 0" * uneven, result, rows, problems)
         yield this
         if not this.ok:
             return
 
 
-def _findings(result: CellResult) -> list[str]:
-    """A misused buffer fails a try too, since its result is then a matter of luck."""
-    kinds = {Kind.HAZARD} if result.ok else FAILURES
-    messages = [finding.message for finding in result.findings if finding.kind in kinds]
-    return [_BESIDE_THE_POINT.sub("", message) for message in messages]
+def _strays(result: CellResult, unanswered: dict[Channel, int]) -> list[str]:
+    calls = [c for c in result.calls if c._slot.number >= unanswered.get(c._slot.channel, math.inf)]
+    return [
+        f"No rank answered the {call_label(call)} of rank {call.rank}.\n"
+        f"  {line_label(call.file, call.line)}".rstrip()
+        for call in calls[:1]
+    ] or ["The function left a call unanswered."]

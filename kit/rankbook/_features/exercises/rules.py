@@ -1,11 +1,39 @@
-"""What an answer may call and send, judged from its recorded calls."""
+"""What an answer must and may call and send, judged from its recorded calls."""
 
 from collections import Counter
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from rankbook._core.records import CellResult
+from rankbook._core.ops import OPS, find_op
+from rankbook._core.records import Call, CellResult
 from rankbook._core.text import line_label, plural
+from rankbook._diagnose.schedule import rounds
+
+# The functions of torch.distributed that a rule may name, beside the ops that they belong to.
+FUNCTIONS = {
+    *("isend", "irecv", "batch_isend_irecv", "monitored_barrier", "new_group"),
+    *("all_gather_into_tensor", "all_gather_single", "all_gather_coalesced", "all_to_all_single"),
+    *("reduce_scatter_tensor", "reduce_scatter_single", "all_reduce_coalesced"),
+    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+    *("send_object_list", "recv_object_list"),
+}
+LIMITS = ("max_bytes", "max_calls", "max_steps", "max_peers")
+
+# By rank and `seq`, those of FUNCTIONS through which a call was made.
+Functions = Mapping[int, Mapping[int, Collection[str]]]
+
+
+def op_names(given: Any) -> list[str]:
+    """From names or torch's functions: one, several, or several names in one string."""
+    items = [given] if isinstance(given, str) or callable(given) else given or ()
+    text = " ".join(str(getattr(item, "__name__", item)) for item in items)
+    names: list[str] = []
+    for word in (word.rpartition(".")[2] for word in text.replace(",", " ").split()):
+        if (plain := word.lower().replace("-", "_")) == "collectives":
+            names += [name for name in OPS if name != "send/recv"]
+        else:
+            names.append(plain if plain in FUNCTIONS else find_op(word).name)
+    return names
 
 
 def traffic(result: CellResult) -> tuple[Counter[int], Counter[int]]:
@@ -19,30 +47,52 @@ def traffic(result: CellResult) -> tuple[Counter[int], Counter[int]]:
 
 class Rules(NamedTuple):
     forbid: Collection[str]
-    max_bytes: float | None
-    max_calls: float | None
+    require: Collection[str]
+    # Those of LIMITS that are set.
+    limits: Mapping[str, float]
 
-    def broken_by(self, result: CellResult, *, watched: bool) -> list[str]:
-        if not self.forbid and self.max_bytes is None and self.max_calls is None:
+    def broken_by(self, result: CellResult, functions: Functions, *, watched: bool) -> list[str]:
+        if not any(self):
             return []
         if not watched:
             return ["The exercise limits your calls, but with the watcher off none is seen."]
-        problems = []
-        banned = {part for op in self.forbid for part in op.split("/")}
-        if call := next((call for call in result.calls if call.op in banned), None):
-            place = "" if call.file == result._file else line_label(call.file, call.line)
-            problems.append(f"{call.op} is not allowed in this exercise.\n  {place}".rstrip())
-        sent, made = traffic(result)
-        for rank, count in sent.most_common(1):
-            if self.max_bytes is not None and count > self.max_bytes:
-                limit = f"{int(self.max_bytes):,} B"
-                problems.append(f"Rank {rank} sent {count:,} B, and the limit is {limit}.")
-        for rank, count in made.most_common(1):
-            if self.max_calls is not None and count > self.max_calls:
-                limit = f"{int(self.max_calls):,}"
-                problems.append(
-                    f"Rank {rank} made {plural(count, 'call')}, and the limit is {limit}."
-                )
         if result.dropped:
-            problems.append(f"Too many calls to check: {result.dropped:,} are no longer on record.")
-        return problems
+            return [f"Too many calls to check: {result.dropped:,} are no longer on record."]
+        return [*self._ops(result, functions), *self._limits(result)]
+
+    def _ops(self, result: CellResult, functions: Functions) -> Iterator[str]:
+        # By each name that a rule may use: what to call it, and the first such call.
+        used: dict[str, tuple[str, Call]] = {}
+        for call in result.calls:
+            used.setdefault(
+                "send/recv" if call.op in ("send", "recv") else call.op, (call.op, call)
+            )
+            for name in functions[call.rank].get(call.seq, ()):
+                used.setdefault(name, (name, call))
+        for label, call in [found for name, found in used.items() if name in self.forbid][:1]:
+            place = line_label(call.file, call.line)
+            yield f"{label} is not allowed in this exercise.\n  {place}".rstrip()
+        # A rank that is alone has nobody to call.
+        missing = [name for name in self.require if name not in used]
+        if missing and len(result._ranks) > 1:
+            yield f"The exercise asks for {' and '.join(missing)}, which no rank called."
+
+    def _limits(self, result: CellResult) -> Iterator[str]:
+        sent, made = traffic(result)
+        routes = {(call.rank, call.peer) for call in result.calls if call.op == "send"}
+        for key, counts, words, unit in (
+            ("max_bytes", sent, "sent {:,} B", " B"),
+            ("max_calls", made, "made {:,} call{s}", ""),
+            ("max_peers", Counter(rank for rank, _ in routes), "sent to {} rank{s}", ""),
+        ):
+            for rank, count in counts.most_common(1):
+                if key in self.limits and count > (limit := self.limits[key]):
+                    deed = words.format(count, s="s" * (count != 1))
+                    yield f"Rank {rank} {deed}, and the limit is {int(limit):,}{unit}."
+        if "max_steps" in self.limits:
+            steps = len(rounds(call for call in result.calls if call.op != "new_group"))
+            if steps > (limit := self.limits["max_steps"]):
+                yield (
+                    f"It took {plural(steps, 'step')}, and the limit is {int(limit):,}. In a step, "
+                    "a rank sends one message and receives one, or joins one collective."
+                )

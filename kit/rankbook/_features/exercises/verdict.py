@@ -7,7 +7,7 @@ import jinja2
 
 from rankbook._core.records import CellResult
 from rankbook._core.text import alike, columns, plural, ranks_label
-from rankbook._features.exercises.rules import traffic
+from rankbook._features.exercises.rules import Rules, traffic
 from rankbook._plot.markup import BAD, GOOD, code_block, headline
 
 _MAX_PRINTED = 1500
@@ -33,6 +33,15 @@ _BLOCKS = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
 Table = list[list[str]]
 
 
+class Plan(NamedTuple):
+    """One rank's account of a try, before it is made."""
+
+    label: str
+    given: str
+    rules: Rules
+    expects: bool
+
+
 class Row(NamedTuple):
     """One rank in one try. A try that did not end has only what was given."""
 
@@ -40,7 +49,8 @@ class Row(NamedTuple):
     got: str = ""
     expected: str = ""
     difference: str = ""
-    in_place: bool = False
+    # For a wrong result, which value was compared.
+    remark: str = ""
 
 
 class Try(NamedTuple):
@@ -99,8 +109,7 @@ class Verdict:
         number = 1 if self else len(self._tries)
         shown = self._tries[number - 1]
         blocks: list[str | Table] = [columns(summary), *shown.problems, _table(number, shown)]
-        if any(row.difference and row.in_place for row in shown.rows):
-            blocks.append("The function returned None, so “got” is its first argument.")
+        blocks += dict.fromkeys(row.remark for row in shown.rows if row.remark)
         return [*blocks, *filter(None, [_printed(shown.result), self._note])]
 
 

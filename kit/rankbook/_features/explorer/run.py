@@ -63,8 +63,10 @@ def _run(session: Session, choice: Choice, code: str, *, memory: bool) -> CellRe
     result = session.scratch(code, CellOptions(show=True, memory=memory))
     if result.ok:
         return result
-    message = next(finding.message for finding in result.findings if finding.kind in FAILURES)
-    raise ChoiceError(f"{choice.op} with {session.backend}: {message.splitlines()[0]}")
+    failure = next(finding for finding in result.findings if finding.kind in FAILURES)
+    raise ChoiceError(
+        f"{choice.op} with {session.backend}: {(failure._facts or [failure.message])[0]}"
+    )
 
 
 def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:

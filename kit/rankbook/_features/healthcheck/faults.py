@@ -37,11 +37,15 @@ def fault(step: Step, states: Mapping[int, State], spec: Spec) -> Fault | None:
     if step.stage == "pairs" and cause in ("raised", "waiting"):
         ends = [(rank, partner(rank, step.part, len(states))) for rank in ranks]
         pairs = sorted({(min(pair), max(pair)) for pair in ends})
-        named = "; ".join(f"ranks {first} and {second}" for first, second in pairs)
-        lines.insert(0, f"The exchange failed between {named}.")
+        lines.insert(0, failed_pairs(pairs))
     elif cause == "waiting":
         ranks = []
     return Fault("\n".join([*lines, _advice(step.stage, cause, spec)]), ranks, pairs)
+
+
+def failed_pairs(pairs: list[tuple[int, int]]) -> str:
+    named = "; ".join(f"ranks {first} and {second}" for first, second in pairs)
+    return f"The exchange failed between {named}."
 
 
 def _repeats(states: Mapping[int, State]) -> Fault | None:

@@ -43,7 +43,7 @@ class Judge:
             if fault is None:
                 lines.append("Every pair of ranks can exchange data.")
         if fault and fault.pairs:
-            lines.append(fault.text.splitlines()[0])
+            lines.append(faults.failed_pairs(fault.pairs))
         # The settings for sharing already keep to plain sockets.
         for env in () if self.lost_machine or self.spec.shared else BACKENDS[backend].workarounds:
             setting = " ".join(f"{name}={value}" for name, value in env.items())

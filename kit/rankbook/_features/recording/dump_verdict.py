@@ -79,7 +79,7 @@ def _hang(scene: Scene, waits: Mapping[int, Call]) -> tuple[Finding, list[Call]]
     )
     lines = [f"Hang at {stalls.position(scene, call)} (not proved).", *table(rows), advice]
     finding = Finding(Kind.HANG, tuple(sorted(absent)), call.file, call.line, "\n".join(lines))
-    finding._op, finding._advice = call.op, advice
+    finding._op = call.op
     return finding, list(waits.values())
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from rankbook._core.ops import OPS
 from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, line_label, plural
+from rankbook._diagnose.schedule import is_message, rounds
 from rankbook._features.show.collective_origin import Buffers, Origins
-from rankbook._features.show.steps_schedule import is_message, rounds
 from rankbook._plot.captions import UNWATCHED, notice, wrap
 from rankbook._plot.layout import Column, Entry, Index
 from rankbook._plot.numbers import full_number

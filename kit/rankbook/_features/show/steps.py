@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rankbook._core.records import Buffer, Call, CellResult
 from rankbook._core.text import bytes_label, plural
+from rankbook._diagnose.schedule import Message, is_message, schedule
 from rankbook._features.show.steps_costs import add_costs
-from rankbook._features.show.steps_schedule import Message, is_message, schedule
 from rankbook._plot.captions import UNWATCHED, bold, escape, muted, notice, rank_key, shorten, wrap
 from rankbook._plot.layout import CHARACTER, LINE, MARGIN, ROW_GAP, WIDTH
 from rankbook._plot.numbers import short_number

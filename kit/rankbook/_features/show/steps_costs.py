@@ -1,7 +1,7 @@
 """The table under the step slider: what a run cost, beside the textbook formulas."""
 
 from rankbook._core.records import Buffer
-from rankbook._features.show.steps_schedule import Message
+from rankbook._diagnose.schedule import Message
 from rankbook._plot.captions import bold, muted
 from rankbook._plot.layout import MARGIN
 from rankbook._plot.sheet import Sheet

@@ -7,7 +7,7 @@ import importlib.util
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -72,6 +72,19 @@ class LocalModules:
             visited: set[str] = set()
             for name in _imports(tree, ""):
                 self._update(name, visited)
+
+    def refresh(self, names: Iterable[str]) -> None:
+        """Outside a cell: import these modules, or reload those that are out of date."""
+        self.prepare()
+        visited: set[str] = set()
+        try:
+            for name in names:
+                self._update(name, visited)
+                # What was pickled by value needs no module.
+                with contextlib.suppress(ImportError):
+                    importlib.import_module(name)
+        finally:
+            self.note()
 
     def _update(self, name: str, visited: set[str]) -> None:
         if name in visited or not (known := self.loaded.get(name)):

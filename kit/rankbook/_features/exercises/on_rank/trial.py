@@ -2,25 +2,58 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import pickle
+import random
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from rankbook._core import wire
-from rankbook._core.protocol import RANK_NAMES
+from rankbook._core.feature import Observer
+from rankbook._core.protocol import RANK_NAMES, Outcome
 from rankbook._features.exercises.on_rank.compare import compare, describe, show_arguments
-from rankbook._features.exercises.on_rank.course import EXERCISES, Exercise, Limit
+from rankbook._features.exercises.on_rank.course import EXERCISES
+from rankbook._features.exercises.on_rank.exercise import Exercise
+from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, Rules
+from rankbook._features.exercises.verdict import Plan, Row
+from rankbook._rank import stacks
+from rankbook._rank.agent import Agent
+from rankbook._rank.watch.pending_call import PendingCall
+from rankbook._rank.watch.watcher import Watcher
+
+
+class _Functions(Observer):
+    """Notes what a call's record does not tell, such as isend from send."""
+
+    def __init__(self) -> None:
+        self.by_seq: dict[int, set[str]] = {}
+
+    def issued(self, pending: PendingCall) -> None:
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        names = {code.co_name for code in codes if stacks.owner(code.co_filename) == "c10d"}
+        # torch's send and recv call their async forms.
+        names -= {"isend", "irecv"} if pending.awaited else set()
+        self.by_seq[pending.call.seq] = names & FUNCTIONS
 
 
 @dataclass
 class _Try:
+    watcher: Watcher
+    exercise: Exercise
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     expected: Any
+    # What the first argument held as it was given, since an answer may put new tensors in a list.
+    first: Any
     returned: Any = None
+    functions: _Functions = field(default_factory=_Functions)
 
 
 _tries: list[_Try] = []
@@ -34,36 +67,79 @@ def defines(namespace: dict[str, Any], name: str) -> bool:
     return callable(namespace.get(name))
 
 
+def load(agent: Agent, _: Outcome, modules: Collection[str]) -> None:
+    """Bring up to date the modules that a pickled exercise or answer names."""
+    with agent.interruptible():
+        agent.modules.refresh(modules)
+
+
+def make_inputs(namespace: dict[str, Any], which: str | wire.Packed) -> bytes:
+    """Every rank's inputs, made once, since no seed reaches every source of random numbers."""
+    made = _inputs(_exercise(which, _names(namespace)).inputs, dist.get_world_size())
+    # Unlike `wire`, this keeps a tensor's strides.
+    return bytes(cloudpickle.dumps(made))
+
+
 def prepare(
-    namespace: dict[str, Any], which: str | wire.Packed, answer: str | wire.Packed
-) -> list[dict[str, Any]]:
-    """Each argument is a name or a pickle. Returns each try's input, as text, and its rules."""
-    names = {key: namespace[key] for key in RANK_NAMES if key in namespace}
-    exercise = EXERCISES[which] if isinstance(which, str) else Exercise(**wire.loads(which, names))
-    function = namespace[answer] if isinstance(answer, str) else wire.loads(answer, names)
-    rank, plans = dist.get_rank(), []
+    agent: Agent,
+    _: Outcome,
+    which: str | wire.Packed,
+    answer: str | wire.Packed,
+    made: bytes,
+) -> list[Plan]:
+    """The exercise and the answer are each a name or a pickle."""
+    rank, names = dist.get_rank(), _names(agent.namespace)
+    # These come first, so that a class among them ends up with this rank's names.
+    inputs = pickle.loads(made)
+    exercise = _exercise(which, names)
+    function = agent.namespace[answer] if isinstance(answer, str) else wire.loads(answer, names)
+    plans = []
     _tries.clear()
-    for given in _inputs(exercise.inputs, dist.get_world_size()):
-        arguments = given[rank] if isinstance(given[rank], tuple) else (given[rank],)
-        expected = exercise.expected(copy.deepcopy(given), rank)
-        _tries.append(_Try(function, _moved(arguments, names.get("device", "cpu")), expected))
-        limits = _limit(exercise.max_bytes, given), _limit(exercise.max_calls, given)
-        plans.append(
-            {
-                "label": ", ".join(map(describe, arguments)),
-                "given": show_arguments(arguments),
-                "rules": (exercise.forbid, *limits),
-            }
-        )
+    for given in inputs:
+        own = given[rank] if isinstance(given[rank], tuple) else (given[rank],)
+        arguments = _moved(own, agent.device)
+        with agent.interruptible(), _seeded(0):
+            expected = exercise.expected(copy.deepcopy(given), rank)
+        first = _holders(arguments[0]) if arguments else None
+        _tries.append(_Try(agent.watcher, exercise, function, arguments, expected, first))
+        limits = {key: getattr(exercise, key) for key in LIMITS}
+        limits = {key: limit(given) if callable(limit) else limit for key, limit in limits.items()}
+        limits = {key: float(limit) for key, limit in limits.items() if limit is not None}
+        rules = Rules(exercise.forbid, exercise.require, limits)
+        label = ", ".join(map(describe, own))
+        plans.append(Plan(label, show_arguments(own), rules, expected is not None))
     return plans
 
 
+def _names(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {key: namespace[key] for key in RANK_NAMES if key in namespace}
+
+
+def _exercise(which: str | wire.Packed, names: dict[str, Any]) -> Exercise:
+    return EXERCISES[which] if isinstance(which, str) else Exercise(**wire.loads(which, names))
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """The global generators of torch, NumPy and Python, which are put back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            if seed is not None:
+                torch.default_generator.manual_seed(seed)
+                np.random.seed(seed)
+                random.seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def _inputs(make: Callable[[int, int], Any], size: int) -> list[list[Any]]:
-    """Every rank's inputs, made here. Seeded by rank, so that all ranks make the same ones."""
+    """For each try, every rank's input. Seeded by rank, so that each check has the same ones."""
     by_rank = []
     for rank in range(size):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(rank)
+        with _seeded(rank):
             made = make(rank, size)
             if not isinstance(made, list | range | Iterator):
                 raise TypeError(
@@ -87,28 +163,62 @@ def _moved(value: Any, device: Any) -> Any:
     if isinstance(value, torch.Tensor | torch.nn.Module):
         # A copy even on the CPU: two tries may have been given the same tensor.
         return copy.deepcopy(value).to(device)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _holders(value: Any) -> Any:
+    """The same tensors, in lists and dicts that the answer cannot reach."""
+    if type(value) in (list, dict):
+        items = dict(enumerate(value)) if isinstance(value, list) else value
+        if any(isinstance(item, torch.Tensor | list | dict) for item in items.values()):
+            held = {key: _holders(item) for key, item in items.items()}
+            return list(held.values()) if isinstance(value, list) else held
     return value
 
 
-def _limit(limit: Limit, given: list[Any]) -> float | None:
-    value = limit(given) if callable(limit) else limit
-    return None if value is None else float(value)
-
-
-@contextlib.contextmanager
-def attempt(number: int) -> Iterator[tuple[Callable[..., Any], tuple[Any, ...], list[Any]]]:
-    """The function, its arguments, and a list to put its result in."""
-    this, results = _tries[number], list[Any]()
-    with torch.random.fork_rng(devices=[]):
-        yield this.function, this.arguments, results
-    this.returned = results[0]
-
-
-def judge(namespace: dict[str, Any], number: int) -> tuple[str, str, str, bool]:
-    """What `compare` says, and whether the first argument stood in for a result."""
+def attempt(number: int) -> None:
     this = _tries[number]
-    in_place = this.returned is None and bool(this.arguments)
-    return *compare(this.arguments[0] if in_place else this.returned, this.expected), in_place
+    watcher = this.watcher
+    watcher.observers += [this.functions]
+    try:
+        with _seeded(None):
+            this.returned = this.function(*this.arguments)
+    finally:
+        watcher.observers = [each for each in watcher.observers if each is not this.functions]
+
+
+def judge(namespace: dict[str, Any], number: int) -> tuple[Row, dict[int, set[str]]]:
+    """This rank's row, less what it was given, and the functions behind its calls."""
+    this = _tries[number]
+    got, remark = _result(this)
+    row = Row("", *compare(got, this.expected))
+    if not (row.difference or isinstance(got, kind := this.exercise.returns)):
+        row = row._replace(difference=f"type {type(got).__name__}, not {kind.__name__}")
+    return row._replace(remark=remark if row.difference else ""), this.functions.by_seq
+
+
+def _result(this: _Try) -> tuple[Any, str]:
+    """What is compared, and how to say so if it is wrong."""
+    in_place, first = this.exercise.in_place, this.arguments[0] if this.arguments else None
+
+    def right(value: Any) -> bool:
+        return not compare(value, this.expected)[2]
+
+    if in_place:
+        remark = "The task says in place, so “got” is what the first argument holds afterwards."
+        if right(this.returned) or right(first):
+            remark += " The result is right, but in a new tensor: use `copy_` or `+=`."
+        return this.first, remark
+    if this.returned is None and in_place is None and this.arguments:
+        return first, "The function returned None, so “got” is its first argument."
+    if this.returned is None:
+        return None, "The function returned None, and the task asks for a result."
+    remark = "“got” is the function's return value."
+    if in_place is None and right(first):
+        remark += " Its first argument is right, and is compared if you return nothing."
+    elif type(this.returned) is int and isinstance(this.expected, torch.Tensor):
+        remark += " `dist.recv` fills its tensor, and returns the sender's rank."
+    return this.returned, remark
 
 
 def forget(namespace: dict[str, Any]) -> None:
