@@ -84,6 +84,28 @@ PATCHES = {
         "The kit's requests publish no status, and jobs of lab.client get their own output.",
     ),
 }
+_CUDA = (
+    "is_available device_count synchronize empty_cache current_stream reset_peak_memory_stats "
+    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
+)
+# In a plan's processes alone, which hold no values and have no device.
+PLAN_PATCHES = {
+    "torch.Tensor": "item tolist numpy __bool__ __int__ __repr__ record_stream",
+    "torch.nn.functional": "one_hot",
+    "math": "isnan isinf isfinite",
+    "torch.UntypedStorage": "nbytes size",
+    "torch": "load save",
+    f"{_DIST}.checkpoint": "load save async_save",
+    "safetensors": "safe_open",
+    "safetensors.torch": "safe_open save_file",
+    "torch.multiprocessing": "spawn",
+    "torch.cuda": f"{_CUDA} set_device current_device device stream Stream Event mem_get_info "
+    "is_bf16_supported get_device_name get_device_capability get_device_properties",
+    "torch.accelerator": f"{_CUDA} set_device_index current_device_index current_accelerator",
+    **dict.fromkeys(("torch.autocast", "torch.amp.GradScaler"), "__init__"),
+    **dict.fromkeys(("torch.utils._device.DeviceContext", "torch.utils.data.DataLoader"), "__init__"),
+    f"{_DIST}.pipelining.PipelineStage": "__init__",
+}
 
 
 def patch(owner: str, name: str, value: Any, on: object = None) -> None:
@@ -96,7 +118,7 @@ def patched(owner: str, name: str, value: Any) -> AbstractContextManager[object]
 
 
 def _resolve(owner: str, name: str, on: object) -> object:
-    if name not in PATCHES[owner][0].split():
+    if name not in f"{PATCHES.get(owner, [''])[0]} {PLAN_PATCHES.get(owner, '')}".split():
         raise LookupError(f"{owner}.{name} is not in the list of patches.")
     if on is not None:
         return on

@@ -87,6 +87,12 @@ NEEDS = {
         {_C}._dynamo.eval_frame._FrameExecStrategy""",
     ),
     "print options": Need("", "torch._tensor_str.PRINT_OPTS"),
+    # A plan says so itself when it cannot be made.
+    "plan": Need(
+        "",
+        f"""{_C}._get_dispatch_mode {_C}._TorchDispatchModeKey.FAKE
+        torch.ops.aten._local_scalar_dense.default._op_dk""",
+    ),
     "displays": Need(
         "What the ranks display is not shown: this ipykernel lacks the hook for it.",
         "kernel.shell.display_pub.register_hook",

@@ -1,0 +1,1 @@
+"""What runs in a plan's own processes."""

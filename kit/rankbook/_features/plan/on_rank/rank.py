@@ -1,0 +1,195 @@
+"""Runs the code as one rank of a plan, in a process that ends with it."""
+
+import ast
+import contextlib
+import gc
+import linecache
+import os
+import sys
+import tempfile
+import types
+import warnings
+from collections import Counter
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from rankbook._core.protocol import MAX_CHARACTERS
+from rankbook._core.text import plural
+from rankbook._features.memory.on_rank.tracker import Tracker
+from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, Job, Outcome
+from rankbook._features.plan.on_rank import accelerator, surroundings, values
+from rankbook._features.plan.on_rank.calls import Recorder
+from rankbook._rank import errors, stacks
+from rankbook._rank.compat import autograd, hollow
+from rankbook._rank.compat.patches import patch
+
+_ADVICE = {
+    values.CONDITION: "For the plan, take the branch that a usual step takes, or test a step number.",
+    surroundings.CHECKPOINT: (
+        "For the plan, build the model from its config, and use random tensors of the right shape "
+        "for data. Values change neither memory nor traffic."
+    ),
+}
+_FIXED_SIZES = (
+    "For the plan, use sizes that do not depend on the data, such as an even split of the tokens "
+    "or a fixed capacity for each expert."
+)
+
+
+class Enough(BaseException):
+    """The loop has shown what it does."""
+
+
+class Rank:
+    def __init__(self, job: Job, rank: int, server: Connection) -> None:
+        self.job, self.rank, self.server = job, rank, server
+        self.outcome = Outcome()
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.recorder = Recorder(rank, server, self.before_call, self.unanswered)
+        self.steps: Counter[int] = Counter()
+        self.passes = 0
+        # Why the code was cut short, if it was.
+        self.cut = ""
+
+    def run(self) -> NoReturn:
+        names = self.prepare()
+        mode, tracker = hollow.Hollow(self.needs_values), Tracker(names["device"])
+        values.install(mode)
+        with accelerator.OnCpu(), mode, tracker.tracking():
+            try:
+                execute(self.job, names)
+            except Enough:
+                pass
+            except BaseException as error:
+                if not (self.cut or (isinstance(error, SystemExit) and not error.code)):
+                    self.fail(error)
+        self.outcome.breakdown = tracker.breakdown()
+        calls, self.outcome.steps = self.recorder.calls, self.recorder.step
+        if self.cut:
+            self.note(f"The plan stopped the code after {self.cut}.")
+            # A pipeline's stage has by then asked for the next step's input.
+            calls = [call for call in calls if call._step < self.job.steps or not call.phase]
+        self.outcome.calls = calls
+        self.finish()
+
+    def prepare(self) -> dict[str, Any]:
+        for descriptor in (1, 2):
+            os.dup2(self.output.fileno(), descriptor)
+        os.chdir(self.job.folder)
+        sys.path[:] = self.job.path
+        warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
+        surroundings.stop, surroundings.note = self.needs_values, self.note
+        names = surroundings.enter(self.job, self.rank)
+        self.recorder.install()
+        accelerator.install(names["local_rank"], self.job.per_machine)
+        hollow.watch_sizes()
+        optimizers.register_optimizer_step_pre_hook(self.before_step)
+        optimizers.register_optimizer_step_post_hook(self.after_step)
+        autograd.wrap_backward(self.counting)
+        return names
+
+    def enough(self, after: str) -> NoReturn:
+        self.cut = self.cut or after
+        raise Enough
+
+    def before_step(self, optimizer: object, *_: Any) -> None:
+        if self.steps[id(optimizer)] >= self.job.steps:
+            self.enough(plural(self.job.steps, "optimizer step"))
+
+    def after_step(self, optimizer: object, *_: Any) -> None:
+        """What follows the last step still runs, unless it trains on."""
+        self.steps[id(optimizer)] += 1
+        if self.steps[id(optimizer)] > self.recorder.step:
+            self.recorder.step += 1
+            if self.recorder.step == self.job.steps:
+                torch.nn.modules.module.register_module_forward_pre_hook(self.before_forward)
+
+    def before_forward(self, module: torch.nn.Module, _: Any) -> None:
+        if module.training and torch.is_grad_enabled():
+            self.enough(plural(self.job.steps, "optimizer step"))
+
+    def before_call(self) -> None:
+        if self.cut or len(self.recorder.calls) >= MAX_CALLS:
+            self.enough(plural(MAX_CALLS, "call"))
+
+    def counting(self, backward: Any) -> Any:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            result = backward(*args, **kwargs)
+            self.passes += 1
+            if self.passes == MAX_PASSES * self.job.steps and not _has_optimizer():
+                self.enough(f"{self.passes} backward passes with no optimizer")
+            return result
+
+        return counted
+
+    def note(self, text: str) -> None:
+        self.outcome.notes += [text] * (text not in self.outcome.notes)
+
+    def needs_values(self, what: str) -> NoReturn:
+        """It ends the process, since an exception could be caught and the code go on wrongly."""
+        text = f"{what} needs real values, and a plan has only shapes."
+        if what == surroundings.CHECKPOINT:
+            text = "it reads a checkpoint, and a plan holds no real values."
+        self.finish(Failure("", text, _here(), _ADVICE.get(what, _FIXED_SIZES)))
+
+    def unanswered(self, sender: int) -> NoReturn:
+        if sender < 0:
+            self.finish(Failure("", "it waits for an object from any rank.", _here(), "Give src=."))
+        text = f"it waits for an object that rank {sender} never sends."
+        self.finish(Failure("", text, _here(), "A real run would hang here.", follows=True))
+
+    def fail(self, error: BaseException) -> NoReturn:
+        raised = errors.explain(error)
+        if values.UnknownValue.__name__ in raised.text:
+            text = f"{values.SIZE} needs real values, and a plan has only shapes."
+            self.finish(Failure("", text, raised.frames, _FIXED_SIZES))
+        advice = ""
+        if raised.name:
+            advice = "A plan runs in a process of its own, so its code must define all that it uses."
+        self.finish(Failure(raised.kind, raised.text, raised.frames, advice))
+
+    def finish(self, failure: Failure | None = None) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.output.seek(0)
+        self.outcome.stdout = self.output.read(MAX_CHARACTERS).decode(errors="replace")
+        self.outcome.failure = failure
+        self.server.send(self.outcome)
+        os._exit(0)
+
+
+def _here() -> list[Any]:
+    return [frame for frame in stacks.describe(sys._getframe()) if frame.user]
+
+
+def _has_optimizer() -> bool:
+    return any(issubclass(type(each), optimizers.Optimizer) for each in gc.get_objects())
+
+
+def execute(job: Job, names: dict[str, Any]) -> None:
+    cell, call = job.cell, job.cell.script.call if job.cell.script else ""
+    # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
+    module = types.ModuleType("__mp_main__" if call else "__main__")
+    sys.modules["__main__"] = sys.modules[module.__name__] = module
+    vars(module).update(names | {values.CONVERT: values.convert})
+    linecache.cache[cell.file] = len(cell.code), None, cell.code.splitlines(True), cell.file
+    patch("sys", "argv", list(cell.script.argv) if cell.script else [""])
+    if cell.script:
+        module.__file__ = cell.file
+        sys.path.insert(0, str(Path(cell.file).parent))
+    tree = values.keep_unknown(ast.parse(cell.code, cell.file))
+    exec(compile(tree, cell.file, "exec", dont_inherit=True), vars(module))
+    if call:
+        numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}
+        eval(call, vars(module) | numbers)
+
+
+def main(job: Job, rank: int, server: Connection, forked: bool) -> None:
+    if not forked:
+        surroundings.install()
+    Rank(job, rank, server).run()

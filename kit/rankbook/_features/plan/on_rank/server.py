@@ -1,0 +1,133 @@
+"""Imports torch once, and forks a process for each planned rank.
+
+It also carries the few real bytes that ranks need from each other, such as the shapes between a
+pipeline's stages, and starts a sender that nobody asked to plan.
+"""
+
+import ast
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from rankbook._features.plan.job import Failure, Job, Letter, Outcome
+from rankbook._rank.compat.probes import supports
+
+IDLE_SECONDS = 300
+MOST_RANKS = 128
+_PRELOAD = (
+    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
+    *("torch.distributed.pipelining", "torch.distributed.checkpoint"),
+)
+
+
+class Run:
+    """One job's processes."""
+
+    def __init__(self, job: Job, fork: bool) -> None:
+        self.job, self.fork = job, fork
+        self.outcomes: dict[int, Outcome] = {}
+        self.unstarted = list(job.on)
+        self.running: dict[Connection, tuple[int, Any]] = {}
+        self.waiting: dict[Connection, Letter] = {}
+        self.letters: dict[object, list[bytes]] = {}
+
+    @property
+    def busy(self) -> int:
+        return len(self.running) - len(self.waiting)
+
+    def start_next(self) -> None:
+        from rankbook._features.plan.on_rank import rank
+
+        ours, theirs = multiprocessing.Pipe()
+        context: Any = multiprocessing.get_context("fork" if self.fork else "spawn")
+        number = self.unstarted.pop(0)
+        process = context.Process(target=rank.main, args=(self.job, number, theirs, self.fork))
+        process.start()
+        theirs.close()
+        self.running[ours] = number, process
+
+    def hear(self, connection: Connection) -> None:
+        number, process = self.running[connection]
+        try:
+            message = connection.recv()
+        except (EOFError, OSError):
+            process.join()
+            text = f"its process ended with status {process.exitcode}."
+            advice = "Native code that works on a tensor's memory cannot run in a plan."
+            message = Outcome(failure=Failure("", text, [], advice))
+        if isinstance(message, Outcome):
+            self.outcomes[number] = message
+            self.waiting.pop(connection, None)
+            del self.running[connection]
+            process.join()
+            connection.close()
+            if message.failure:
+                self.unstarted.clear()
+        elif message.content is not None:
+            self.letters[message.key] = message.content
+        else:
+            self.waiting[connection] = message
+            self._want(message.sender)
+        stuck = not (self.busy or self.unstarted)
+        answerable = [c for c, letter in self.waiting.items() if letter.key in self.letters]
+        for each in answerable or [*self.waiting] * stuck:
+            each.send(self.letters.get(self.waiting.pop(each).key))
+
+    def _want(self, sender: int) -> None:
+        started = {*self.outcomes, *self.unstarted, *(n for n, _ in self.running.values())}
+        failed = any(outcome.failure for outcome in self.outcomes.values())
+        if sender not in started and len(started) < MOST_RANKS and not failed:
+            self.unstarted.insert(0, sender)
+
+
+def serve(descriptor: int, fork: bool, cores: int) -> None:
+    """It ends, with all that it started, when the notebook hangs up or has long been silent."""
+    notebook = Connection(descriptor)
+    os.register_at_fork(after_in_child=notebook.close)
+    if supports("plan") and supports("watch") and supports("memory"):
+        for module in _PRELOAD if fork else ():
+            importlib.import_module(module)
+        importlib.import_module("rankbook._features.plan.on_rank.rank").surroundings.install()
+        with contextlib.suppress(EOFError, OSError):
+            while notebook.poll(IDLE_SECONDS):
+                notebook.send(_run(notebook.recv(), notebook, fork, cores))
+    else:
+        notebook.recv()
+        notebook.send("This torch lacks the hooks that a plan needs.")
+    os.killpg(0, signal.SIGKILL)
+
+
+def _run(jobs: list[Job], notebook: Connection, fork: bool, cores: int) -> list[dict[int, Outcome]]:
+    if fork:
+        _import_for(jobs[0].cell.code)
+    # The ranks' searches for tensors, and their collectors, then pass over all of torch.
+    gc.freeze()
+    runs = [Run(job, fork) for job in jobs]
+    while True:
+        for run in runs:
+            while run.unstarted and sum(each.busy for each in runs) < cores:
+                run.start_next()
+        owners = {connection: run for run in runs for connection in run.running}
+        if not owners:
+            return [run.outcomes for run in runs]
+        ready: list[Any] = wait([notebook, *owners])
+        if notebook in ready:
+            raise EOFError
+        for connection in ready:
+            owners[connection].hear(connection)
+
+
+def _import_for(code: str) -> None:
+    """transformers takes longer to import than a model to plan. It reads its settings then."""
+    for node in ast.parse(code).body if "environ" not in code else ():
+        match node:
+            case ast.ImportFrom(str(module), names) if module.split(".")[0] == "transformers":
+                # The rank meets the same error, and reports it at its line.
+                with contextlib.suppress(Exception):
+                    for name in names:
+                        getattr(importlib.import_module(module), name.name)

@@ -1,0 +1,126 @@
+"""What the code gets when it reads a hollow tensor: a number that can be printed, and no more."""
+
+import ast
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from rankbook._core.text import tensor_label
+from rankbook._rank.compat.hollow import Hollow, is_known
+from rankbook._rank.compat.patches import patch
+from rankbook._rank.snapshots import dtype_name
+
+CONDITION, SIZE = "a condition", "a number that is used as a size or an index"
+CONVERT = "__plan_convert__"
+_MOST_LISTED = 1 << 20
+
+
+class UnknownValue(float):
+    """Arithmetic keeps it unknown. Native code sees NaN."""
+
+    stop: Callable[[str], NoReturn]
+
+    def __repr__(self) -> str:
+        return "?"
+
+    def __format__(self, spec: str) -> str:
+        return "?"
+
+    def __bool__(self) -> bool:
+        UnknownValue.stop(CONDITION)
+
+    def __index__(self) -> int:
+        UnknownValue.stop(SIZE)
+
+    __int__ = __index__
+    __hash__ = float.__hash__
+
+
+UNKNOWN = UnknownValue("nan")
+
+
+def _unknown(_: UnknownValue, other: object = 0) -> Any:
+    return UNKNOWN if isinstance(other, int | float | np.number) else NotImplemented
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(UnknownValue, f"__{_name}__", _unknown)
+    setattr(UnknownValue, f"__r{_name}__", _unknown)
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "round", "floor", "ceil"):
+    setattr(UnknownValue, f"__{_name}__", _unknown)
+
+
+def install(mode: Hollow) -> None:
+    UnknownValue.stop = stop = mode.stop
+    item, one_hot = torch.Tensor.item, torch.nn.functional.one_hot
+
+    def read(tensor: torch.Tensor) -> Any:
+        """A DTensor may make a call to get its number."""
+        mode.lenient = True
+        try:
+            value = item(tensor)
+        finally:
+            mode.lenient = False
+        return value if is_known(tensor) else UNKNOWN
+
+    def truth(_: torch.Tensor) -> bool:
+        # trunc_normal_ draws again for as long as any value is out of range.
+        return False if sys._getframe(2).f_globals is vars(torch.nn.init) else stop(CONDITION)
+
+    def listed(tensor: torch.Tensor) -> Any:
+        if tensor.numel() > _MOST_LISTED:
+            stop("tolist()")
+        return functools.reduce(lambda row, n: [row] * n, reversed(tensor.shape), UNKNOWN)  # type: ignore[arg-type,return-value]
+
+    def array(tensor: torch.Tensor) -> Any:
+        return np.array(listed(tensor), object) if tensor.numel() == 1 else stop("numpy()")
+
+    def encoded(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+        """torch's own checks the range of the values."""
+        if num_classes < 0 or is_known(tensor):
+            return one_hot(tensor, num_classes)
+        return tensor.unsqueeze(-1).expand(*tensor.shape, num_classes).contiguous()
+
+    patch("torch.Tensor", "item", read)
+    patch("torch.nn.functional", "one_hot", encoded)
+    _when_hollow("__bool__", truth)
+    _when_hollow("__int__", lambda _: stop(SIZE))
+    _when_hollow("tolist", listed)
+    _when_hollow("numpy", array)
+    _when_hollow("__repr__", lambda t: f"tensor(?, {tensor_label(dtype_name(t), t.shape)})")
+    for name in ("isnan", "isinf", "isfinite"):
+        patch("math", name, _keeping_unknown(getattr(math, name)))
+
+
+def _when_hollow(name: str, instead: Callable[[torch.Tensor], Any]) -> None:
+    plain = getattr(torch.Tensor, name)
+
+    def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return plain(tensor, *args, **kwargs) if is_known(tensor) else instead(tensor)
+
+    patch("torch.Tensor", name, method)
+
+
+def _keeping_unknown(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return functools.partial(convert, function)
+
+
+def convert(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and not is_known(value):
+        value = value.item()
+    return value if type(value) is UnknownValue else function(value)
+
+
+def keep_unknown(tree: ast.Module) -> ast.Module:
+    """Python lets `float(loss)` be nothing but a float, with which a condition would go on."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name("float" | "int"), [value], []) if type(value) is not ast.Starred:
+                node.args = [node.func, value]
+                node.func = ast.copy_location(ast.Name(CONVERT, ast.Load()), node.func)
+    return tree

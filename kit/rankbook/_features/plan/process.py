@@ -1,0 +1,87 @@
+"""The notebook's end of the process that makes plans, which stays for a few minutes after one."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from rankbook._cluster.forkserver import forks
+from rankbook._cluster.limits import cores
+from rankbook._features.plan.job import Job, Outcome
+
+# -P keeps a file such as the user's own random.py from shadowing what the server imports.
+_BOOT = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
+    "from rankbook._features.plan.on_rank.server import serve; serve({}, {}, {})"
+)
+_ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.origin = _origin()
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT.format(theirs.fileno(), forks(), cores())],
+                stdin=subprocess.DEVNULL,
+                stdout=self.log,
+                stderr=self.log,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ENV,
+                # Jupyter interrupts the kernel's whole process group.
+                start_new_session=True,
+            )
+
+    def stop(self) -> str:
+        """Returns its last words."""
+        self.connection.close()
+        if self.origin[0] == os.getpid():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        with self.log:
+            self.log.seek(0)
+            return self.log.read().decode(errors="replace")[-2000:]
+
+
+_server: _Server | None = None
+_lock = threading.RLock()
+
+
+def _origin() -> tuple[int, dict[str, str]]:
+    """Libraries read the environment as they are imported. pytest rewrites one name all along."""
+    return os.getpid(), {**os.environ, "PYTEST_CURRENT_TEST": ""}
+
+
+def stop() -> str:
+    global _server
+    server, _server = _server, None
+    return server.stop() if server else ""
+
+
+def run(jobs: list[Job]) -> list[dict[int, Outcome]]:
+    """For each job, the outcomes by rank."""
+    global _server  # noqa: PLW0603
+    with _lock:
+        # An idle server has nothing to say, unless it has ended.
+        if _server and (_server.origin != _origin() or _server.connection.poll()):
+            stop()
+        server = _server = _server or _Server()
+        try:
+            server.connection.send(jobs)
+            answer: str | list[dict[int, Outcome]] = server.connection.recv()
+        except (EOFError, OSError):
+            raise RuntimeError(f"The plan's process ended unexpectedly.\n{stop()}") from None
+        except BaseException:
+            stop()
+            raise
+    if isinstance(answer, str):
+        raise RuntimeError(answer)
+    return answer

@@ -1,0 +1,1 @@
+model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
