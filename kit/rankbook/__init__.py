@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from rankbook import _moved  # noqa: F401
 from rankbook._core.records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
 from rankbook._lab import Lab
+from rankbook._notebook.plan_magic import register as _register
 from rankbook._notebook.start import start
 
 if TYPE_CHECKING:
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from rankbook._features.memory.log import log_memory, read_memory_log
     from rankbook._features.recording.start import record
     from rankbook._features.recording.view import read_recording
+    from rankbook._features.plan.result import Plan, Plans
+    from rankbook._features.plan.run import plan
     from rankbook._features.sweep.result import Sweep
     from rankbook._notebook.explore import explore
 
@@ -22,11 +25,14 @@ __all__ = [
     "Finding",
     "Lab",
     "MemorySample",
+    "Plan",
+    "Plans",
     "Snapshot",
     "Sweep",
     "check_exercise",
     "explore",
     "log_memory",
+    "plan",
     "read_memory_log",
     "read_recording",
     "record",
@@ -35,14 +41,18 @@ __all__ = [
 
 # These bring in ipywidgets or plotly, which a start should not wait for.
 _LAZY = {
+    "Plan": "_features.plan.result",
+    "Plans": "_features.plan.result",
     "Sweep": "_features.sweep.result",
     "check_exercise": "_features.exercises.check",
     "explore": "_notebook.explore",
     "log_memory": "_features.memory.log",
+    "plan": "_features.plan.run",
     "read_memory_log": "_features.memory.log",
     "read_recording": "_features.recording.view",
     "record": "_features.recording.start",
 }
+_register()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """What is measured. A section is a generator of the readings of one round."""
 
 import contextlib
+import json
 import os
 import socket
 import statistics
@@ -27,6 +28,7 @@ class Reading(NamedTuple):
 
 # The machine's speed drifts within seconds, so close contenders take many short turns.
 TURNS = 10
+LLAMA_PARAMETERS = {"8": 8_030_261_248, "70": 70_553_706_496}
 RANK_COUNTS = 2, 4, 8, 16, 32
 ALL_REDUCE = "x = torch.ones(4); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
 DDP = """
@@ -321,7 +323,24 @@ def explain():
                 yield Reading(f"{kind}, ten times the {what}: {measure}", unit, values, 10)
 
 
+def plan():
+    """Llama 3's shapes under FSDP2, planned at 1,024 ranks by a new process."""
+    here = Path(__file__).parent
+    for size in ("8", "70"):
+        command = [sys.executable, str(here / "planning.py"), f"{here / 'llama.py'} {size}"]
+        seconds, mib, held = json.loads(subprocess.check_output(command))
+        yield Reading(f"{size}B: memory of all processes", "MiB", {"rankbook": mib}, 2048)
+        if size == "8":
+            yield Reading("8B: time", "s", {"rankbook": seconds}, 60)
+        # Ψ parameters with Adam in float32 take 4Ψ/N, 4Ψ/N and 8Ψ/N bytes in ZeRO's third stage.
+        # FSDP2 pads a tensor whose rows the ranks do not divide, as the vocabulary's.
+        for kind, factor in (("parameters", 4), ("gradients", 4), ("optimizer", 8)):
+            formula = factor * LLAMA_PARAMETERS[size] / 1024
+            values = {"plan": held[kind] / 2**20, "ZeRO's formula": formula / 2**20}
+            yield Reading(f"{size}B: {kind} of a rank", "MiB", values, 1.01, at_least=1)
+
+
 SECTIONS = {
     section.__name__: section
-    for section in (four, eight, ddp, lab, watcher, context, ranks, tenfold, sweep, record, explain)
+    for section in (*(four, eight, ddp, lab, watcher, context, ranks), *(tenfold, sweep, record, explain, plan))
 }

@@ -51,5 +51,8 @@ def check_ranks(ranks: Any, fork: bool, machines: int = 1, free: int | None = No
         raise ValueError(f"{count} ranks cannot be shared evenly among {machines} machines.")
     if count > most * machines:
         why = "that is the kit's limit" if most == MAX_RANKS else f"{bytes_label(free)} is free"
-        raise ValueError(f"{count} ranks are too many. This machine can run up to {most}: {why}.")
+        raise ValueError(
+            f"{count} ranks are too many. This machine can run up to {most}: {why}. To learn what "
+            f"a cell would send and hold on so many, use rankbook.plan(code, ranks={count})."
+        )
     return count

@@ -301,6 +301,8 @@ def _particular(device: str | None, machine: Machine) -> tuple[str | None, list[
 def _refusal(backend: str | None, device: str | None, table: list[Option]) -> str:
     if backend is not None and backend not in BACKENDS:
         problem = f"There is no backend {backend!r}."
+        if backend == "fake":
+            problem = "A lab's ranks are real. For a dry run on fake ones, use rankbook.plan."
     elif device is not None and device not in DEVICE_TYPES:
         problem = f"There is no device type {device!r} with collectives."
     else:

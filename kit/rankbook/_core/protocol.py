@@ -18,7 +18,7 @@ from rankbook._core.totals import Totals
 
 REQUEST = "rankbook_request"
 REPLY = "rankbook_reply"
-CELL_PREFIX = "<px cell"
+CELL_PREFIX, PLAN_PREFIX = "<px cell", "<plan cell"
 MAX_CHARACTERS = 1_000_000
 MAX_DISPLAYS = 100
 BOARD_BYTES = 8 << 20
@@ -112,7 +112,7 @@ class Frame(NamedTuple):
 def is_users(file: str) -> bool:
     """Whether a frame's file is a cell, a script or a local module."""
     if file.startswith("<"):
-        return file.startswith((CELL_PREFIX, "<ipython-input", "<stdin"))
+        return file.startswith((CELL_PREFIX, PLAN_PREFIX, "<ipython-input", "<stdin"))
     installed = file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED)
     return not (installed or GENERATED.search(file))
 

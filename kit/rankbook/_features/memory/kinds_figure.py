@@ -14,7 +14,7 @@ from rankbook._plot.captions import escape, muted, shorten
 from rankbook._plot.theme import INK, MUTED, Figure, figure
 
 # Paul Tol's bright set, which the ranks' colours are not taken from.
-_COLOURS = dict(
+COLOURS = dict(
     zip(
         MEMORY_KINDS,
         ("#4477aa", "#ee6677", "#aa3377", "#ccbb44", "#66ccee", "#bbbbbb"),
@@ -44,8 +44,8 @@ def figure_by_kind(result: CellResult, rank: int) -> Figure:
             "y": levels[:, number].astype(np.float32),
             "stackgroup": "memory",
             "mode": "lines",
-            "line": {"shape": "hv", "width": 0, "color": _COLOURS[kind]},
-            "fillcolor": _COLOURS[kind],
+            "line": {"shape": "hv", "width": 0, "color": COLOURS[kind]},
+            "fillcolor": COLOURS[kind],
             "hovertemplate": f"{kind}: %{{y:,.4~r}} {unit}<extra></extra>",
         }
         for number, kind in enumerate(MEMORY_KINDS)
@@ -115,7 +115,7 @@ def _peak_table(result: CellResult, rank: int) -> list[str]:
     labels = ["At the peak", *reversed(MEMORY_KINDS), "total"]
     columns = [(shorten(ranks_label(ranks), 12), *cells[ranks[0]]) for ranks in shown]
     lines = captions.table(list(zip(labels, *columns, strict=True)), right=range(1, 9))
-    keys = [captions.coloured("■", _COLOURS.get(label, "white")) for label in labels]
+    keys = [captions.coloured("■", COLOURS.get(label, "white")) for label in labels]
     lines = [f"{key} {line}" for key, line in zip(keys, lines, strict=True)]
     if rest := sum(map(len, groups[MOST_COLUMNS:])):
         lines.append(muted(f"The result's .peak has {plural(rest, 'more rank')}."))
@@ -136,13 +136,13 @@ def figure_by_module(result: CellResult, rank: int) -> Figure:
             "name": kind,
             "y": list(map(escape, rows)),
             "x": [own[kind] / size for own in rows.values()],
-            "marker": {"color": _COLOURS[kind], "line": {"width": 0}},
+            "marker": {"color": COLOURS[kind], "line": {"width": 0}},
             "hovertemplate": f"{kind}: %{{x:,.4~r}} {unit}<extra></extra>",
         }
         for kind in kinds
     ]
     left = 24 + 7 * max(map(len, labels), default=0)
-    keys = [f"{captions.coloured('■', _COLOURS[kind])} {kind}" for kind in kinds]
+    keys = [f"{captions.coloured('■', COLOURS[kind])} {kind}" for kind in kinds]
     notes = [
         _subtitle(result, breakdown.top, left),
         captions.caption("  ".join(keys), y=1, dy=_TOP - 58, dx=12 - left, font={"size": 11}),

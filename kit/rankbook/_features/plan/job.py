@@ -8,6 +8,8 @@ from rankbook._core.records import Breakdown, Call
 
 # A plan stops at this many calls of one rank, and at this many backward passes with no optimizer.
 MAX_CALLS, MAX_PASSES = 50_000, 16
+# The processes of one plan.
+MOST_RANKS = 128
 
 
 @dataclass(frozen=True)

@@ -31,15 +31,19 @@ class TrafficFigure(Figure):
 
 
 def traffic_figure(
-    result: CellResult, by: str | Iterable[str] | None = None, rank: int | None = None
+    result: CellResult,
+    by: str | Iterable[str] | None = None,
+    rank: int | None = None,
+    time: str | None = "time in calls",
 ) -> TrafficFigure:
+    """`time` says what the calls' times are. With None they have none."""
     keys, everyone = read_keys(by), totals.by_rank(result)
     rank = min(everyone, default=0) if rank is None else rank
     if everyone and (isinstance(rank, bool) or rank not in list(everyone)):
         raise ValueError(f"There are calls for {ranks_label(everyone)}, not for rank {rank!r}.")
     rows, title = add_up(everyone.get(rank, {}), keys), f"Traffic of rank {rank}"
     if rows:
-        drawn = _draw(title, rows, keys, result._file, matrix.busiest(everyone, rank))
+        drawn = _draw(title, rows, keys, result._file, matrix.busiest(everyone, rank), time)
     else:
         reason = ["The rank made no collective or point-to-point call."]
         drawn = captions.notice(title, reason if result._watched else captions.UNWATCHED)
@@ -72,7 +76,7 @@ def _sums(labels: Iterable[Any], values: Iterable[Any]) -> Counter[Any]:
 
 
 def _draw(
-    title: str, rows: list[Row], keys: list[str], cell: str, exchange: matrix.Exchange | None
+    title: str, rows: list[Row], keys: list[str], cell: str, exchange: matrix.Exchange | None, time: str | None,
 ) -> Figure:
     # A key that no call has, such as the mesh dimension under plain DDP, tells nothing.
     keys = [key for key in keys if any(getattr(r.site, key) is not None for r in rows)] or keys[:1]
@@ -81,10 +85,10 @@ def _draw(
     names, colours = _folded(rows, down, cell, BARS), _folded(rows, across, cell, COLOURS)
     sizes = [row.nbytes for row in rows]
     order = [name for name, _ in _sums(names, sizes).most_common()]
-    bars, axes = _bars(rows, names, colours, order)
+    bars, axes = _bars(rows, names, colours, order, time)
 
     left = 24 + 7 * max(12, *(len(shorten(name, 30)) for name in order))
-    below = _table(rows, keys, cell)
+    below = _table(rows, keys, cell, bool(time))
     height, lower = _BAR * len(order) + 8, 0
     notes = [captions.caption(_verdict(rows, names, colours), y=1, dy=_TOP - 36, dx=11 - left)]
     if exchange:
@@ -119,7 +123,7 @@ def _draw(
 
 
 def _bars(
-    rows: list[Row], names: list[str], colours: list[str], order: list[str]
+    rows: list[Row], names: list[str], colours: list[str], order: list[str], time: str | None
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     pairs = list(zip(colours, names, strict=True))
     sizes, times = _sums(pairs, [r.nbytes for r in rows]), _sums(pairs, [r.seconds for r in rows])
@@ -138,22 +142,24 @@ def _bars(
             "hoverinfo": "text",
             "hovertext": [
                 f"{escape(', '.join(dict.fromkeys(pair)))}<br>"
-                f"{bytes_label(sizes[pair])} in {duration_label(times[pair])}"
+                f"{bytes_label(sizes[pair])}" + f" in {duration_label(times[pair])}" * bool(time)
                 for pair in own
             ],
         }
         bars.append(bar | {"x": [sizes[pair] / 1024**power for pair in own]})
         seconds = [times[pair] * scale for pair in own]
-        bars.append(bar | {"x": seconds, "xaxis": "x2", "showlegend": False})
+        bars += [bar | {"x": seconds, "xaxis": "x2", "showlegend": False}] * bool(time)
 
     def axis(text: str, domain: list[float]) -> dict[str, Any]:
         title = {"text": text, "standoff": 4}
         return {"title": title, "domain": domain, "anchor": "y", "rangemode": "nonnegative"}
 
     size = ("B", "KiB", "MiB", "GiB")[power]
+    if not time:
+        return bars, {"xaxis": axis(f"size ({size})", [0, 1])}
     return bars, {
         "xaxis": axis(f"size ({size})", [0, 0.56]),
-        "xaxis2": axis(f"time in calls ({unit})", [0.62, 1]),
+        "xaxis2": axis(f"{time} ({unit})", [0.62, 1]),
     }
 
 
@@ -177,7 +183,7 @@ def _about(exchange: matrix.Exchange, cell: str) -> str:
     return f"{heading} {bold(exchange.verdict())}<br>{muted(place)}"
 
 
-def _table(rows: list[Row], keys: list[str], cell: str) -> list[str]:
+def _table(rows: list[Row], keys: list[str], cell: str, timed: bool) -> list[str]:
     body = [
         (
             *(shorten(_label(row.site, key, cell), 44) for key in keys),
@@ -188,7 +194,8 @@ def _table(rows: list[Row], keys: list[str], cell: str) -> list[str]:
         for row in rows[:LISTED]
     ]
     right = range(len(keys), len(keys) + 3)
-    lines = captions.table([(*keys, "calls", "size", "time"), *body], right=right)
+    table = [(*keys, "calls", "size", "time"), *body]
+    lines = captions.table([row if timed else row[:-1] for row in table], right=right)
     if rest := rows[LISTED:]:
         lines.append(muted(f"and {plural(len(rest), 'smaller row')}, which .rows has"))
     return lines

@@ -28,6 +28,7 @@ FLOATS, INTEGERS, SHUFFLE = 1 << 18, 1 << 24, 1 << 29
 # Linux's MAP_NORESERVE, without which it refuses more addresses than the machine has memory.
 _FLAGS = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 _aten, _Key, _META = torch.ops.aten, torch._C.DispatchKey, torch.device("meta")
+_CPU_KERNEL = torch._C.DispatchKeySet(_Key.CPU)
 _NO_DATA = {"_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "record_stream"}
 
 
@@ -198,9 +199,10 @@ class Hollow(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if traits.composite or "c10d_functional" in func.namespace:
                 # The operators inside come back here.
-                key = _Key.CompositeImplicitAutograd if traits.composite else _Key.CPU
                 with self:
-                    return func._op_dk(key, *args, **kwargs)
+                    if traits.composite:
+                        return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+                    return func.redispatch(_CPU_KERNEL, *args, **kwargs)
             if not traits.harmless:
                 return self._run(func, traits, args, kwargs)
             # NaN is what an unknown number becomes in torch.tensor([loss.item()]).

@@ -128,6 +128,11 @@ class _Run:
     def adopt(self, backend: Any = None, rank: int = -1, world_size: int = -1, **_: Any) -> None:
         running, size = str(dist.get_backend()), dist.get_world_size()
         asked = str(backend or running).lower()
+        if "fake" in re.split("[:,]", asked):
+            raise RuntimeError(
+                "The script asks for the fake backend, but a lab's ranks are real. For a dry run, "
+                f"use `rankbook plan -n 1024 {self.script.argv[0]}` or rankbook.plan."
+            )
         if running not in re.split("[:,]", asked):
             raise RuntimeError(
                 f"The script asks for {asked}, but this lab runs {running}. "

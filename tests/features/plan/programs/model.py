@@ -11,4 +11,5 @@ class Block(nn.Module):
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
 
 
+torch.manual_seed(0)
 model = nn.Sequential(*(Block(128) for _ in range(4))).to(device)

@@ -9,13 +9,15 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._features.plan.job import Letter
 from rankbook._rank import stacks
-from rankbook._rank.compat import dispatcher, hollow, tensors, world
+from rankbook._rank.compat import dispatcher, hollow, meshes, tensors, world
 from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch import context
 from rankbook._rank.watch.describe import describe
 
@@ -40,6 +42,13 @@ class Recorder:
     def install(self) -> None:
         dispatcher.install(self._on_call, lambda _, __, wait: wait(), lambda *_: None)
         context.install()
+        construct = DistributedDataParallel.__init__
+
+        def noting(model: Any, *args: Any, **kwargs: Any) -> None:
+            meshes.note_ddp(bool(kwargs.get("process_group") or kwargs.get("device_mesh")))
+            construct(model, *args, **kwargs)
+
+        patch("torch.nn.parallel.DistributedDataParallel", "__init__", noting)
 
     def _group(self, handle: dist.ProcessGroup) -> Group:
         if handle not in self.groups:

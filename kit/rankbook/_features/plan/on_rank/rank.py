@@ -84,8 +84,8 @@ class Rank:
         warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
         surroundings.stop, surroundings.note = self.needs_values, self.note
         names = surroundings.enter(self.job, self.rank)
-        self.recorder.install()
         accelerator.install(names["local_rank"], self.job.per_machine)
+        self.recorder.install()
         hollow.watch_sizes()
         optimizers.register_optimizer_step_pre_hook(self.before_step)
         optimizers.register_optimizer_step_post_hook(self.after_step)

@@ -14,11 +14,10 @@ import signal
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from rankbook._features.plan.job import Failure, Job, Letter, Outcome
+from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Letter, Outcome
 from rankbook._rank.compat.probes import supports
 
 IDLE_SECONDS = 300
-MOST_RANKS = 128
 _PRELOAD = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
     *("torch.distributed.pipelining", "torch.distributed.checkpoint"),

@@ -1,0 +1,193 @@
+"""`rankbook.plan`: reads its arguments, has the ranks planned, and assembles the results."""
+
+import ast
+import contextlib
+import itertools
+import linecache
+import math
+import operator
+import os
+import re
+import shlex
+import textwrap
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, overload
+
+from rankbook._cluster import arguments
+from rankbook._cluster.forkserver import place
+from rankbook._cluster.scripts import script_cell
+from rankbook._core.protocol import PLAN_PREFIX, Cell
+from rankbook._core.records import MEMORY_KINDS, CellError, CellResult, Finding, Kind
+from rankbook._core.text import line_label, plural, ranks_label
+from rankbook._features.plan import links, process
+from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Outcome
+from rankbook._features.plan.result import Plan, Plans
+
+MAX_WORLD, MAX_COUNTS, MAX_STEPS = 2**17, 32, 100
+_SCRIPT = re.compile(r"""("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s=(#]+\.py)([ :].*)?""")
+_numbers = itertools.count(1)
+
+
+@overload
+def plan(code: str | os.PathLike[str], ranks: int, **options: Any) -> Plan: ...
+@overload
+def plan(code: str | os.PathLike[str], ranks: Iterable[Any], **options: Any) -> Any: ...
+def plan(  # type: ignore[misc]
+    code: str | os.PathLike[str],
+    ranks: int | Iterable[Any],
+    *,
+    on: Any = None,
+    device_gib: float | None = None,
+    link: Any = None,
+    per_machine: int = 8,
+    steps: int = 3,
+    name: str | None = None,
+) -> Plan | Plans:
+    """Say what a cell or a script would send and hold on many ranks, without running them.
+
+    Args:
+        code: A cell's text, or a script as for `%pxrun`, such as "train.py --lr 0.1".
+        ranks: How many. A list, such as [8, 64, 1024], gives a plan for each.
+        on: The ranks to plan. The default is rank 0, and in a pipeline one for each stage.
+        device_gib: A device's memory, to learn whether the peak fits.
+        link: For the traffic's time: a `Sweep`, a latency and a bandwidth such as "5us, 50GB/s",
+            or `{"inside": ..., "between": ...}` for the links inside and between machines.
+        per_machine: The ranks of one machine.
+        steps: A loop is stopped after this many optimizer steps.
+        name: What to call the plan beside others.
+    """
+    plans = _plans(_cell(code), ranks, on, device_gib, link, per_machine, steps, name)
+    several = isinstance(ranks, Iterable) and not isinstance(ranks, str)
+    return plans if several or len(plans) > 1 else plans[0]
+
+
+def plan_script(line: str, ranks: str, **options: Any) -> Plans:
+    return _plans(script_cell(line), ranks, **options)
+
+
+def _plans(
+    cell: Cell,
+    ranks: Any,
+    on: Any,
+    device_gib: Any,
+    link: Any,
+    per_machine: Any,
+    steps: Any,
+    name: str | None,
+) -> Plans:
+    per_machine, steps = _whole("per_machine", per_machine, MAX_WORLD), _whole("steps", steps, MAX_STEPS)
+    capacity = None if device_gib is None else _capacity(device_gib)
+    network = None if link is None else links.network(link, per_machine)
+    on = list(on) if isinstance(on, Iterable) and not isinstance(on, str) else on
+    jobs = [Job(cell, n, _targets(on, n), per_machine, steps, *place()) for n in _counts(ranks)]
+    plans = []
+    for job, outcomes in zip(jobs, process.run(jobs), strict=True):
+        _raise_failure(job, outcomes)
+        # A rank that was only run to answer another is part of the plan, unless some were named.
+        kept = {rank: outcomes[rank] for rank in sorted(outcomes if on is None else job.on)}
+        result = _result(job, kept)
+        for call in result.calls:
+            call.end = network.seconds(call) if network else 0.0
+        notes = dict.fromkeys(note for outcome in kept.values() for note in outcome.notes)
+        done = {rank: outcome.steps for rank, outcome in kept.items()}
+        plans.append(Plan(str(name or ""), job.world_size, [*notes], result, done, capacity, network))
+    return Plans(plans)
+
+
+def _cell(code: Any) -> Cell:
+    if isinstance(code, os.PathLike):
+        return script_cell(shlex.quote(os.fspath(code)))
+    if not isinstance(code, str):
+        raise TypeError(f"A plan takes a cell's text or a script's path, not {type(code).__name__}.")
+    if "\n" not in code and code.endswith(".py") and os.path.isfile(code):  # noqa: PTH113
+        return script_cell(shlex.quote(code))
+    if _SCRIPT.fullmatch(code.strip()):
+        return script_cell(code.strip())
+    code = textwrap.dedent(code.removeprefix("\ufeff").replace("\r\n", "\n"))
+    # As under %%px, line 1 is the one after the magic.
+    code = re.sub(r"\A\s*%%(px|plan)\b.*\n", "", code)
+    if not code.strip():
+        raise ValueError("There is no code to plan.")
+    file = f"{PLAN_PREFIX} {next(_numbers)}>"
+    linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file
+    try:
+        compile(ast.parse(code, file), file, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        where = line_label(file, error.lineno or 0, file)
+        raise ValueError(f"Syntax error: {error.msg}\n  {where}") from None
+    return Cell(code, file)
+
+
+def _whole(what: str, given: Any, most: int) -> int:
+    with contextlib.suppress(TypeError, ValueError):
+        number = int(given) if isinstance(given, str) else operator.index(given)
+        if 1 <= number <= most and not isinstance(given, bool):
+            return number
+    raise ValueError(f"{what} must be a whole number from 1 to {most:,}, not {given!r}.")
+
+
+def _counts(ranks: Any) -> list[int]:
+    if isinstance(ranks, str):
+        # "1,024" is one number, since no count starts with a zero, and so is "16,384".
+        text = re.sub(r"(?<=\d),(?=0\d\d\b)", "", ranks.strip().strip("[]()"))
+        if re.fullmatch(r"\d+,\d{3}", text) and int(text.replace(",", "")).bit_count() == 1:
+            text = text.replace(",", "")
+        ranks = text.replace(",", " ").split()
+    given = list(itertools.islice(ranks, MAX_COUNTS + 1)) if isinstance(ranks, Iterable) else [ranks]
+    if not 0 < len(given) <= MAX_COUNTS:
+        raise ValueError(f"ranks takes a number, or a list of up to {MAX_COUNTS}.")
+    return list(dict.fromkeys(_whole("ranks", count, MAX_WORLD) for count in given))
+
+
+def _targets(on: Any, size: int) -> tuple[int, ...]:
+    try:
+        chosen = (0,) if on is None else arguments.targets(on, size)
+    except ValueError as error:
+        raise ValueError(str(error).replace("this lab", "this plan")) from None
+    if len(chosen) > MOST_RANKS:
+        raise ValueError(
+            f"on names {len(chosen):,} ranks, but a plan runs up to {MOST_RANKS}. "
+            "Ranks that run the same code have the same plan, so one of them is enough."
+        )
+    return chosen
+
+
+def _capacity(given: Any) -> int:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < (gib := float(re.sub(r"(?i)gi?b?\s*$", "", str(given)))) < math.inf:
+            return round(gib * 2**30)
+    raise ValueError(f"device_gib must be a positive number, such as 80, not {given!r}.")
+
+
+def _result(job: Job, outcomes: dict[int, Outcome]) -> CellResult:
+    result = CellResult(ok=True, _code=job.cell.code, _file=job.cell.file, _ranks=tuple(outcomes))
+    for rank, outcome in outcomes.items():
+        result.calls += outcome.calls
+        result.stdout[rank] = outcome.stdout
+        if breakdown := outcome.breakdown:
+            result._breakdowns[rank] = breakdown
+            result.peak[rank] = dict(zip(MEMORY_KINDS, breakdown.top.sizes, strict=True))
+    return result
+
+
+def _raise_failure(job: Job, outcomes: dict[int, Outcome]) -> None:
+    failed = [(o.failure.follows, rank, o.failure) for rank, o in outcomes.items() if o.failure]
+    if not failed:
+        return
+    _, rank, failure = min(failed)
+    finding = Finding(Kind.ERROR, (rank,), "", 0, _wording(job, rank, failure), _error=failure.kind)
+    if failure.frames:
+        finding.file, finding.line = failure.frames[-1][:2]
+    raise CellError(replace(_result(job, {rank: outcomes[rank]}), ok=False, findings=[finding]))
+
+
+def _wording(job: Job, rank: int, failure: Failure) -> str:
+    first, *rest = failure.text.splitlines()
+    verb = "failed" if failure.kind else "stopped"
+    lines = [f"The plan for {plural(job.world_size, 'rank')} {verb} on {ranks_label([rank])}: {first}"]
+    lines += [f"  {line}" for line in rest]
+    for frame in failure.frames:
+        inside = "" if frame.function == "<module>" else f"in {frame.function}, "
+        lines.append(f"  {inside}{line_label(frame.file, frame.line, job.cell.file)}")
+    return "\n".join(filter(None, [*lines, failure.advice]))
