@@ -11,7 +11,9 @@ from rankbook._features.plan.run import plan_script
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "It exits with 1 if a plan does not fit --device-gib, and 2 if none can be made."
+    parser.epilog = (
+        "It exits with 1 if a plan does not fit --device-gib, and 2 if none can be made."
+    )
     parser.add_argument("-n", "--ranks", required=True, help="how many: 1024, or 8,64,1024")
     flags.configure(parser)
     parser.add_argument("script", help="train.py, or script.py:worker as for %%pxrun")

@@ -44,7 +44,9 @@ def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
         x, y, top = f"x{suffix}", f"y{suffix}", 1 - number * (_HEAD + pitch + _AXIS) / height
         parts = [part for part in panel.colours if any(bar.get(part) for bar in panel.bars)]
         traces += [_trace(panel, part) | {"xaxis": x, "yaxis": y} for part in parts]
-        keys = [f"{captions.coloured('■', panel.colours[p])} {escape(shorten(p, 16))}" for p in parts]
+        keys = [
+            f"{captions.coloured('■', panel.colours[p])} {escape(shorten(p, 16))}" for p in parts
+        ]
         heading = f"{bold(panel.heading)} ({unit})<br>{'  '.join(keys)}"
         notes.append(captions.caption(heading, y=top, dx=12 - left))
         totals = [sum(bar.values()) for bar in panel.bars]
@@ -53,7 +55,9 @@ def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
             place = {"x": total / scale, "y": row, "xref": x, "yref": y, "xanchor": "left"}
             text = bold(f"{panel.label(total)} ✗") if over else panel.label(total)
             font = {"size": 11, "color": INK if over else MUTED}
-            notes.append(place | {"text": text, "showarrow": False, "font": font, "bgcolor": "white"})
+            notes.append(
+                place | {"text": text, "showarrow": False, "font": font, "bgcolor": "white"}
+            )
         widest = max(totals) or scale
         # A limit far beyond every bar would only shrink them.
         for limit in {p._capacity for p, *_ in rows if p._capacity and not number}:

@@ -71,7 +71,7 @@ class Network:
 
 
 def on_the_wire(call: Call) -> float:
-    """The bytes through the rank's link. n is the whole tensor, of which some ops record a share."""
+    """The bytes through the rank's link. n is the whole tensor, and some ops record a share."""
     p = len(call._parties)
     n = call.nbytes * (p if call.op in ("all_gather", "gather", "scatter") else 1)
     return n * _bus_factor(call.op, p) if p > 1 else 0
@@ -83,7 +83,9 @@ def _bus_factor(op: str, p: int) -> float:
 
 def network(given: Any, per_machine: int) -> Network:
     if isinstance(given, Sweep):
-        spans = {spread: [c for c in given.curves if (c._machines > 1) == spread] for spread in (0, 1)}
+        spans = {
+            spread: [c for c in given.curves if (c._machines > 1) == spread] for spread in (0, 1)
+        }
         inside, between = _measured(spans[0] or spans[1]), _measured(spans[1] or spans[0])
     elif isinstance(given, Mapping) and given and {*given} <= {"inside", "between"}:
         either = next(iter(given.values()))
@@ -105,7 +107,9 @@ def _links(given: Any) -> Links:
             if _AMOUNT.sub("", given).strip(" \t\r\n,;()[]"):
                 raise ValueError
         latency, bandwidth = parts
-        link = Link(_amount(latency, lambda unit: _SECONDS[unit.lower()]), _amount(bandwidth, _rate))
+        link = Link(
+            _amount(latency, lambda unit: _SECONDS[unit.lower()]), _amount(bandwidth, _rate)
+        )
         # A swapped pair, or microseconds and GB/s with no units, is not taken at its word.
         if 0 <= link.latency < 1 and 1e4 <= link.bandwidth < math.inf:
             return {"": link}

@@ -133,7 +133,7 @@ class Plans(tuple[Plan, ...]):
         return [{"name": p.name, "world_size": p.world_size} | row for p in self for row in p.rows]
 
     def figure(self) -> Figure:
-        """The peak by kind and one step's traffic by mesh dimension, of each plan's fullest rank."""
+        """The peak by kind and one step's traffic by mesh dimension, of each fullest rank."""
         from rankbook._features.plan.figure import comparison
 
         labelled = zip(self, summary.labels(self), strict=True)

@@ -20,6 +20,7 @@ from rankbook._cluster.scripts import script_cell
 from rankbook._core.protocol import PLAN_PREFIX, Cell
 from rankbook._core.records import MEMORY_KINDS, CellError, CellResult, Finding, Kind
 from rankbook._core.text import line_label, plural, ranks_label
+from rankbook._diagnose.scene import innermost
 from rankbook._features.plan import links, process
 from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Outcome
 from rankbook._features.plan.result import Plan, Plans
@@ -76,7 +77,10 @@ def _plans(
     steps: Any,
     name: str | None,
 ) -> Plans:
-    per_machine, steps = _whole("per_machine", per_machine, MAX_WORLD), _whole("steps", steps, MAX_STEPS)
+    per_machine, steps = (
+        _whole("per_machine", per_machine, MAX_WORLD),
+        _whole("steps", steps, MAX_STEPS),
+    )
     capacity = None if device_gib is None else _capacity(device_gib)
     network = None if link is None else links.network(link, per_machine)
     on = list(on) if isinstance(on, Iterable) and not isinstance(on, str) else on
@@ -91,7 +95,9 @@ def _plans(
             call.end = network.seconds(call) if network else 0.0
         notes = dict.fromkeys(note for outcome in kept.values() for note in outcome.notes)
         done = {rank: outcome.steps for rank, outcome in kept.items()}
-        plans.append(Plan(str(name or ""), job.world_size, [*notes], result, done, capacity, network))
+        plans.append(
+            Plan(str(name or ""), job.world_size, [*notes], result, done, capacity, network)
+        )
     return Plans(plans)
 
 
@@ -99,7 +105,9 @@ def _cell(code: Any) -> Cell:
     if isinstance(code, os.PathLike):
         return script_cell(shlex.quote(os.fspath(code)))
     if not isinstance(code, str):
-        raise TypeError(f"A plan takes a cell's text or a script's path, not {type(code).__name__}.")
+        raise TypeError(
+            f"A plan takes a cell's text or a script's path, not {type(code).__name__}."
+        )
     if "\n" not in code and code.endswith(".py") and os.path.isfile(code):  # noqa: PTH113
         return script_cell(shlex.quote(code))
     if _SCRIPT.fullmatch(code.strip()):
@@ -134,7 +142,9 @@ def _counts(ranks: Any) -> list[int]:
         if re.fullmatch(r"\d+,\d{3}", text) and int(text.replace(",", "")).bit_count() == 1:
             text = text.replace(",", "")
         ranks = text.replace(",", " ").split()
-    given = list(itertools.islice(ranks, MAX_COUNTS + 1)) if isinstance(ranks, Iterable) else [ranks]
+    given = (
+        list(itertools.islice(ranks, MAX_COUNTS + 1)) if isinstance(ranks, Iterable) else [ranks]
+    )
     if not 0 < len(given) <= MAX_COUNTS:
         raise ValueError(f"ranks takes a number, or a list of up to {MAX_COUNTS}.")
     return list(dict.fromkeys(_whole("ranks", count, MAX_WORLD) for count in given))
@@ -177,15 +187,17 @@ def _raise_failure(job: Job, outcomes: dict[int, Outcome]) -> None:
         return
     _, rank, failure = min(failed)
     finding = Finding(Kind.ERROR, (rank,), "", 0, _wording(job, rank, failure), _error=failure.kind)
-    if failure.frames:
-        finding.file, finding.line = failure.frames[-1][:2]
+    if frame := innermost(failure.frames):
+        finding.file, finding.line = frame[:2]
     raise CellError(replace(_result(job, {rank: outcomes[rank]}), ok=False, findings=[finding]))
 
 
 def _wording(job: Job, rank: int, failure: Failure) -> str:
     first, *rest = failure.text.splitlines()
     verb = "failed" if failure.kind else "stopped"
-    lines = [f"The plan for {plural(job.world_size, 'rank')} {verb} on {ranks_label([rank])}: {first}"]
+    lines = [
+        f"The plan for {plural(job.world_size, 'rank')} {verb} on {ranks_label([rank])}: {first}"
+    ]
     lines += [f"  {line}" for line in rest]
     for frame in failure.frames:
         inside = "" if frame.function == "<module>" else f"in {frame.function}, "

@@ -7,8 +7,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankbook._core.records import MEMORY_KINDS, Call, wrapped
-from rankbook._core.text import alike, bytes_label, columns, duration_label, line_label, plural
-from rankbook._core.text import ranks_label
+from rankbook._core.text import (
+    alike,
+    bytes_label,
+    columns,
+    duration_label,
+    line_label,
+    plural,
+    ranks_label,
+)
 from rankbook._features.plan.links import FORMULAS, on_the_wire
 
 if TYPE_CHECKING:
@@ -46,7 +53,10 @@ def traffic_rows(plan: Plan, rank: int) -> list[dict[str, Any]]:
         gathered[call.mesh_dim, call.op, len(call._parties), spans].append(call)
     rows = [
         {
-            **{"rank": rank, "mesh_dim": dimension, "op": op, "group_size": size},
+            "rank": rank,
+            "mesh_dim": dimension,
+            "op": op,
+            "group_size": size,
             "calls": len(calls),
             "nbytes": sum(call.nbytes for call in calls),
             "wire_bytes": round(sum(map(on_the_wire, calls))),
@@ -158,7 +168,10 @@ def of_several(plans: Sequence[Plan]) -> str:
     table = [["Plan", "peak", "fits", "on the wire", "time", "most of the peak"]]
     for plan, label in zip(plans, labels(plans), strict=True):
         rank = plan._fullest
-        ((kind, size),), total = Counter(plan.peak[rank]).most_common(1), sum(plan.peak[rank].values())
+        ((kind, size),), total = (
+            Counter(plan.peak[rank]).most_common(1),
+            sum(plan.peak[rank].values()),
+        )
         sent, time = (by_dimension(plan, rank, key).total() for key in ("wire_bytes", "seconds"))
         fits = {True: "yes", False: "no", None: ""}[plan.fits]
         estimate = duration_label(time) if plan._network else ""

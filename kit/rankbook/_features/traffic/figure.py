@@ -76,7 +76,12 @@ def _sums(labels: Iterable[Any], values: Iterable[Any]) -> Counter[Any]:
 
 
 def _draw(
-    title: str, rows: list[Row], keys: list[str], cell: str, exchange: matrix.Exchange | None, time: str | None,
+    title: str,
+    rows: list[Row],
+    keys: list[str],
+    cell: str,
+    exchange: matrix.Exchange | None,
+    time: str | None,
 ) -> Figure:
     # A key that no call has, such as the mesh dimension under plain DDP, tells nothing.
     keys = [key for key in keys if any(getattr(r.site, key) is not None for r in rows)] or keys[:1]

@@ -29,6 +29,8 @@ FLOATS, INTEGERS, SHUFFLE = 1 << 18, 1 << 24, 1 << 29
 _FLAGS = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 _aten, _Key, _META = torch.ops.aten, torch._C.DispatchKey, torch.device("meta")
 _CPU_KERNEL = torch._C.DispatchKeySet(_Key.CPU)
+# Their one number keeps the storage of the losses that it is the mean of.
+_REDUCED_IN_PLACE = {_aten.mse_loss.default, _aten.smooth_l1_loss.default}
 _NO_DATA = {"_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "record_stream"}
 
 
@@ -123,6 +125,12 @@ def _allocate(shape: Shape) -> torch.Tensor:
     return made
 
 
+def _has_kernel(func: Any, key: Any) -> bool:
+    return func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        func.name(), key
+    )
+
+
 @cache
 def _traits(func: Any) -> Traits:
     name, tags, schema = func.overloadpacket.__name__, func.tags, func._schema
@@ -134,7 +142,7 @@ def _traits(func: Any) -> Traits:
     )
     return Traits(
         func.is_view or reshapes or name in _NO_DATA or func.namespace in ("c10d", "profiler"),
-        func.namespace == "aten" and func.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd),
+        _has_kernel(func, _Key.CompositeImplicitAutograd) and not _has_kernel(func, _Key.CPU),
         writes,
         torch.Tag.nondeterministic_seeded in tags,
         name.endswith("_like") or name.startswith("new_"),
@@ -249,6 +257,8 @@ class Hollow(TorchDispatchMode):
             return func(*args, **kwargs)
         for tensor in written:
             forget(tensor)
+        if func in _REDUCED_IN_PLACE and shapes.size == ():
+            return _allocate(shapes._replace(size=(args[0].numel(),), stride=(1,))).resize_(())
         return _map(lambda shape: _result(shape, given), shapes)
 
     def _number(self, tensor: torch.Tensor) -> float:
@@ -319,5 +329,5 @@ def _result(shape: Any, given: list[torch.Tensor]) -> Any:
         return _allocate(shape) if type(shape) is Shape else shape
     tensor = given[shape.number]
     if tensor.shape != shape.shape.size:
-        tensor.set_(_allocate(shape.shape))
+        tensor.set_(_allocate(shape.shape).untyped_storage(), 0, *shape.shape[:2])
     return tensor

@@ -65,6 +65,7 @@ PATCHES = {
         "MP_STATUS_CHECK_INTERVAL",
         "During a stop: a DataLoader would wait 5 s for each busy worker.",
     ),
+    "torch.utils": ("swap_tensors", "During --memory: the tracker lets go of what is swapped."),
     "multiprocessing.process.BaseProcess": (
         "start",
         "During %pxrun: a script that starts ranks of its own is told what to do instead.",
@@ -103,7 +104,9 @@ PLAN_PATCHES = {
     "is_bf16_supported get_device_name get_device_capability get_device_properties",
     "torch.accelerator": f"{_CUDA} set_device_index current_device_index current_accelerator",
     **dict.fromkeys(("torch.autocast", "torch.amp.GradScaler"), "__init__"),
-    **dict.fromkeys(("torch.utils._device.DeviceContext", "torch.utils.data.DataLoader"), "__init__"),
+    **dict.fromkeys(
+        ("torch.utils._device.DeviceContext", "torch.utils.data.DataLoader"), "__init__"
+    ),
     f"{_DIST}.pipelining.PipelineStage": "__init__",
 }
 

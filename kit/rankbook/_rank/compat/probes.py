@@ -91,6 +91,7 @@ NEEDS = {
     "plan": Need(
         "",
         f"""{_C}._get_dispatch_mode {_C}._TorchDispatchModeKey.FAKE
+        {_C}._dispatch_has_kernel_for_dispatch_key
         torch.ops.aten._local_scalar_dense.default._op_dk""",
     ),
     "displays": Need(

@@ -65,7 +65,7 @@ class Tracker:
     def tracking(self) -> Iterator[None]:
         from rankbook._rank.compat.modes import ResultMode
 
-        resize = torch.UntypedStorage.resize_
+        resize, swap = torch.UntypedStorage.resize_, torch.utils.swap_tensors
 
         def resized(storage: torch.UntypedStorage, size: int) -> Any:
             """FSDP frees and refills its parameters this way, which no operator shows."""
@@ -73,6 +73,12 @@ class Tracker:
             if block := self.blocks.get(id(storage)):
                 self.ledger.resize(block, size, stacks.place(sys._getframe()))
             return result
+
+        def swapped(*pair: torch.Tensor) -> None:
+            """`to_empty` swaps a sharded parameter, which torch refuses under a weak reference."""
+            for tensor in pair:
+                self.parameters.pop(id(tensor), None)
+            swap(*pair)  # type: ignore[no-untyped-call]
 
         def stepped(optimizer: Optimizer, *_: Any) -> None:
             if not torch.compiler.is_compiling():
@@ -84,6 +90,7 @@ class Tracker:
         self.ledger.begin()
         with (
             patched("torch.UntypedStorage", "resize_", resized),
+            patched("torch.utils", "swap_tensors", swapped),
             register_optimizer_step_post_hook(stepped),
         ):
             modules.listeners.append(self.models.add)

@@ -80,7 +80,7 @@ class Recorder:
         channel = Channel(group.name)
         if call.op in ("send", "recv"):
             ends = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
-            channel = Channel(group.name, *ends, request.get("tag"))
+            channel = Channel(group.name, ends[0], ends[1], request.get("tag"))
         call._slot = Slot(channel, self.counts[channel])
         self.counts[channel] += 1
         self.calls.append(call)

@@ -2,22 +2,22 @@
 
 import ast
 import contextlib
+import faulthandler
 import gc
 import linecache
 import os
 import sys
-import tempfile
-import types
 import warnings
 from collections import Counter
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import optimizer as optimizers
 
-from rankbook._core.protocol import MAX_CHARACTERS
+from rankbook._core.protocol import Frame
 from rankbook._core.text import plural
 from rankbook._features.memory.on_rank.tracker import Tracker
 from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, Job, Outcome
@@ -28,7 +28,7 @@ from rankbook._rank.compat import autograd, hollow
 from rankbook._rank.compat.patches import patch
 
 _ADVICE = {
-    values.CONDITION: "For the plan, take the branch that a usual step takes, or test a step number.",
+    values.CONDITION: "For the plan, keep only the branch that a usual step takes.",
     surroundings.CHECKPOINT: (
         "For the plan, build the model from its config, and use random tensors of the right shape "
         "for data. Values change neither memory nor traffic."
@@ -48,7 +48,6 @@ class Rank:
     def __init__(self, job: Job, rank: int, server: Connection) -> None:
         self.job, self.rank, self.server = job, rank, server
         self.outcome = Outcome()
-        self.output = tempfile.TemporaryFile()  # noqa: SIM115
         self.recorder = Recorder(rank, server, self.before_call, self.unanswered)
         self.steps: Counter[int] = Counter()
         self.passes = 0
@@ -77,14 +76,12 @@ class Rank:
         self.finish()
 
     def prepare(self) -> dict[str, Any]:
-        for descriptor in (1, 2):
-            os.dup2(self.output.fileno(), descriptor)
         os.chdir(self.job.folder)
         sys.path[:] = self.job.path
         warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
-        surroundings.stop, surroundings.note = self.needs_values, self.note
+        surroundings.Hooks.stop, surroundings.Hooks.note = self.needs_values, self.note
         names = surroundings.enter(self.job, self.rank)
-        accelerator.install(names["local_rank"], self.job.per_machine)
+        accelerator.install(names["local_rank"], min(self.job.per_machine, self.job.world_size))
         self.recorder.install()
         hollow.watch_sizes()
         optimizers.register_optimizer_step_pre_hook(self.before_step)
@@ -149,22 +146,30 @@ class Rank:
             self.finish(Failure("", text, raised.frames, _FIXED_SIZES))
         advice = ""
         if raised.name:
-            advice = "A plan runs in a process of its own, so its code must define all that it uses."
+            advice = (
+                "A plan runs in a process of its own, so its code must define all that it uses."
+            )
         self.finish(Failure(raised.kind, raised.text, raised.frames, advice))
 
     def finish(self, failure: Failure | None = None) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        self.output.seek(0)
-        self.outcome.stdout = self.output.read(MAX_CHARACTERS).decode(errors="replace")
         self.outcome.failure = failure
         self.server.send(self.outcome)
         os._exit(0)
 
 
-def _here() -> list[Any]:
-    return [frame for frame in stacks.describe(sys._getframe()) if frame.user]
+def _here() -> list[Frame]:
+    """The user's frames, and then the library's function that wanted the value, if one did."""
+    frame: FrameType | None = sys._getframe()
+    frames = [each for each in stacks.describe(frame) if each.user]
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rankbook", "torch"):
+        frame = frame.f_back
+    if frame and stacks.owner(frame.f_code.co_filename) == "library":
+        code = frame.f_code
+        frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname, False))
+    return frames
 
 
 def _has_optimizer() -> bool:
@@ -174,7 +179,7 @@ def _has_optimizer() -> bool:
 def execute(job: Job, names: dict[str, Any]) -> None:
     cell, call = job.cell, job.cell.script.call if job.cell.script else ""
     # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
-    module = types.ModuleType("__mp_main__" if call else "__main__")
+    module = ModuleType("__mp_main__" if call else "__main__")
     sys.modules["__main__"] = sys.modules[module.__name__] = module
     vars(module).update(names | {values.CONVERT: values.convert})
     linecache.cache[cell.file] = len(cell.code), None, cell.code.splitlines(True), cell.file
@@ -189,7 +194,12 @@ def execute(job: Job, names: dict[str, Any]) -> None:
         eval(call, vars(module) | numbers)
 
 
-def main(job: Job, rank: int, server: Connection, forked: bool) -> None:
+def main(job: Job, rank: int, server: Connection, output: Connection, forked: bool) -> None:
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    # Lines then keep their order with those of stderr, and outlive a crash.
+    sys.stdout = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    faulthandler.enable(all_threads=False)
     if not forked:
         surroundings.install()
     Rank(job, rank, server).run()

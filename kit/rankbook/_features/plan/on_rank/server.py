@@ -10,10 +10,13 @@ import gc
 import importlib
 import multiprocessing
 import os
+import re
 import signal
+import tempfile
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from rankbook._core.protocol import MAX_CHARACTERS, Frame, is_users
 from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Letter, Outcome
 from rankbook._rank.compat.probes import supports
 
@@ -31,7 +34,7 @@ class Run:
         self.job, self.fork = job, fork
         self.outcomes: dict[int, Outcome] = {}
         self.unstarted = list(job.on)
-        self.running: dict[Connection, tuple[int, Any]] = {}
+        self.running: dict[Connection, tuple[int, Any, Any]] = {}
         self.waiting: dict[Connection, Letter] = {}
         self.letters: dict[object, list[bytes]] = {}
 
@@ -45,26 +48,30 @@ class Run:
         ours, theirs = multiprocessing.Pipe()
         context: Any = multiprocessing.get_context("fork" if self.fork else "spawn")
         number = self.unstarted.pop(0)
-        process = context.Process(target=rank.main, args=(self.job, number, theirs, self.fork))
-        process.start()
-        theirs.close()
-        self.running[ours] = number, process
+        output = tempfile.TemporaryFile()  # noqa: SIM115
+        # Only as a connection does a descriptor reach a spawned process.
+        with theirs, Connection(os.dup(output.fileno())) as handle:
+            given = self.job, number, theirs, handle, self.fork
+            process = context.Process(target=rank.main, args=given)
+            process.start()
+        self.running[ours] = number, process, output
 
     def hear(self, connection: Connection) -> None:
-        number, process = self.running[connection]
+        number, process, output = self.running[connection]
         try:
             message = connection.recv()
         except (EOFError, OSError):
             process.join()
-            text = f"its process ended with status {process.exitcode}."
-            advice = "Native code that works on a tensor's memory cannot run in a plan."
-            message = Outcome(failure=Failure("", text, [], advice))
+            message = Outcome(failure=_crash(process.exitcode, output))
         if isinstance(message, Outcome):
             self.outcomes[number] = message
             self.waiting.pop(connection, None)
             del self.running[connection]
             process.join()
             connection.close()
+            with output:
+                output.seek(0)
+                message.stdout = output.read(MAX_CHARACTERS).decode(errors="replace")
             if message.failure:
                 self.unstarted.clear()
         elif message.content is not None:
@@ -78,10 +85,19 @@ class Run:
             each.send(self.letters.get(self.waiting.pop(each).key))
 
     def _want(self, sender: int) -> None:
-        started = {*self.outcomes, *self.unstarted, *(n for n, _ in self.running.values())}
+        started = {*self.outcomes, *self.unstarted, *(n for n, *_ in self.running.values())}
         failed = any(outcome.failure for outcome in self.outcomes.values())
         if sender not in started and len(started) < MOST_RANKS and not failed:
             self.unstarted.insert(0, sender)
+
+
+def _crash(status: int, output: Any) -> Failure:
+    output.seek(max(output.seek(0, os.SEEK_END) - 30_000, 0))
+    stack = output.read().decode(errors="replace").partition("Fatal Python error")[2]
+    found = reversed(re.findall(r'File "(.*)", line (\d+) in (.*)', stack))
+    frames = [Frame(file, int(line), name, True) for file, line, name in found if is_users(file)]
+    advice = "Native code that works on a tensor's memory may not run in a plan." * (status < 0)
+    return Failure("", f"its process ended with status {status}.", frames, advice)
 
 
 def serve(descriptor: int, fork: bool, cores: int) -> None:

@@ -18,9 +18,13 @@ from rankbook._rank.compat.patches import patch
 
 CHECKPOINT = "a checkpoint"
 _init = dist.init_process_group
-# The server patches once, before libraries bind these names. Each rank then fills these in.
-stop: Callable[[str], NoReturn]
-note: Callable[[str], None]
+
+
+class Hooks:
+    """The server patches once, before libraries bind the names. Each rank then fills these in."""
+
+    stop: Callable[[str], NoReturn]
+    note: Callable[[str], None]
 
 
 def install() -> None:
@@ -68,11 +72,11 @@ def _spawn(fn: Callable[..., Any], args: tuple[Any, ...] = (), *_: Any, **__: An
 
 
 def _load(*_: Any, **__: Any) -> NoReturn:
-    stop(CHECKPOINT)
+    Hooks.stop(CHECKPOINT)
 
 
 def _save(*_: Any, **__: Any) -> None:
-    note("No checkpoint was written, since a plan has no values to save.")
+    Hooks.note("No checkpoint was written, since a plan has no values to save.")
 
 
 def _save_later(*_: Any, **__: Any) -> Future[None]:

@@ -31,10 +31,10 @@ class UnknownValue(float):
     def __format__(self, spec: str) -> str:
         return "?"
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> NoReturn:
         UnknownValue.stop(CONDITION)
 
-    def __index__(self) -> int:
+    def __index__(self) -> NoReturn:
         UnknownValue.stop(SIZE)
 
     __int__ = __index__
