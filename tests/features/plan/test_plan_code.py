@@ -176,6 +176,17 @@ def test_a_model_built_on_meta_holds_zeros_share():
         assert plan.notes == []
 
 
+def test_a_model_that_is_built_whole_is_told_of_meta():
+    code = """
+        from torch.distributed.fsdp import fully_shard
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(16)))
+        for part in [*model, model]:
+            fully_shard(part)
+        torch.compile(model)(torch.ones(512)).sum().backward()
+        """
+    assert 'torch.device("meta")' in rankbook.plan(code, 64).notes[0]
+
+
 def test_what_follows_the_last_step_runs_and_a_loop_with_no_optimizer_ends():
     code = MODEL + "optimizer = torch.optim.SGD(model.parameters())\n"
     code += "for _ in range(2): model(x).sum().backward(); optimizer.step()\ndist.barrier()"

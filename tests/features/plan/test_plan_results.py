@@ -34,7 +34,7 @@ def test_the_time_follows_the_formulas_and_the_machines(plans):
     assert (rows["tp"]["link"], rows["dp"]["link"]) == ("inside", "between")
     text = repr(plans[1])
     assert "2(p−1)α + 2(p−1)/p·n/β" in text
-    assert "By mesh dimension: dp 43.9 ms, tp 4.7 ms." in text
+    assert "Time by mesh dimension: dp 43.9 ms, tp 4.7 ms." in text
     assert "It fits: the peak is 1.0 GiB of 2.0 GiB." in text
     assert sum(row["seconds"] for row in plans[1].traffic().rows) == pytest.approx(0.0486, 0.01)
 
@@ -134,7 +134,7 @@ def test_the_magic_needs_no_lab_and_no_torch(tmp_path):
         assert "β = 1,000 GB/s" in text
         assert len(kernel.shown("application/vnd.plotly.v1+json")) == 2
         assert "<Figure: Plans>" in kernel.ok(f"%%plan [8, 64]{MESH}")
-        assert "line 1: if torch" in kernel.error("%%plan 8\nif torch.rand(1): pass")
+        assert "line 2: if torch" in kernel.error("%%plan 8\nif torch.rand(1): pass")
         kernel.ok("assert big.world_size == 1024 and 'torch' not in sys.modules")
     finally:
         kernel.close()

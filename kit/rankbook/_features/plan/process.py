@@ -19,7 +19,7 @@ _BOOT = (
     f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
     "from rankbook._features.plan.on_rank.server import serve; serve({}, {}, {})"
 )
-_ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+_ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
 class _Server:

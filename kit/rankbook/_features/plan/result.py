@@ -119,7 +119,7 @@ class Plan:
 
         print(self._report())
         if notebook():
-            display(self.memory(), *([self.traffic()] if self.calls else []))
+            display(self.memory(), *([self.traffic(rank=self._fullest)] if self.calls else []))
 
 
 class Plans(tuple[Plan, ...]):

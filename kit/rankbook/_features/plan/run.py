@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import itertools
-import linecache
 import math
 import operator
 import os
@@ -14,12 +13,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, overload
 
-from rankbook._cluster import arguments
+from rankbook._cluster import arguments, screen
 from rankbook._cluster.forkserver import place
 from rankbook._cluster.scripts import script_cell
 from rankbook._core.protocol import PLAN_PREFIX, Cell
 from rankbook._core.records import MEMORY_KINDS, CellError, CellResult, Finding, Kind
-from rankbook._core.text import line_label, plural, ranks_label
+from rankbook._core.text import line_label, plural, ranks_label, remember_cell
 from rankbook._diagnose.scene import innermost
 from rankbook._features.plan import links, process
 from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Outcome
@@ -27,6 +26,10 @@ from rankbook._features.plan.result import Plan, Plans
 
 MAX_WORLD, MAX_COUNTS, MAX_STEPS = 2**17, 32, 100
 _SCRIPT = re.compile(r"""("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s=(#]+\.py)([ :].*)?""")
+_BUILT_WHOLE = (
+    "A peak comes before training, while the model is still whole. To avoid that, build it under "
+    'torch.device("meta"), shard it, and call to_empty.'
+)
 _numbers = itertools.count(1)
 
 
@@ -94,11 +97,21 @@ def _plans(
         for call in result.calls:
             call.end = network.seconds(call) if network else 0.0
         notes = dict.fromkeys(note for outcome in kept.values() for note in outcome.notes)
+        notes |= dict.fromkeys([_BUILT_WHOLE] * any(map(_peaks_early, kept.values())))
         done = {rank: outcome.steps for rank, outcome in kept.items()}
         plans.append(
             Plan(str(name or ""), job.world_size, [*notes], result, done, capacity, network)
         )
     return Plans(plans)
+
+
+def _peaks_early(outcome: Outcome) -> bool:
+    """It trains, and then holds less than its parameters alone once took."""
+    if not (breakdown := outcome.breakdown):
+        return False
+    training = [moment for moment in breakdown.moments if moment.phase]
+    whole = breakdown.top.sizes[MEMORY_KINDS.index("parameters")]
+    return bool(training) and whole > max(moment.allocated for moment in training)
 
 
 def _cell(code: Any) -> Cell:
@@ -118,7 +131,7 @@ def _cell(code: Any) -> Cell:
     if not code.strip():
         raise ValueError("There is no code to plan.")
     file = f"{PLAN_PREFIX} {next(_numbers)}>"
-    linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file
+    remember_cell(file, code, screen.locate(code))
     try:
         compile(ast.parse(code, file), file, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -189,6 +202,8 @@ def _raise_failure(job: Job, outcomes: dict[int, Outcome]) -> None:
     finding = Finding(Kind.ERROR, (rank,), "", 0, _wording(job, rank, failure), _error=failure.kind)
     if frame := innermost(failure.frames):
         finding.file, finding.line = frame[:2]
+    if failure.kind == "SystemExit":
+        finding.message += f"\nIts last output:\n{outcomes[rank].stdout[-600:].rstrip()}"
     raise CellError(replace(_result(job, {rank: outcomes[rank]}), ok=False, findings=[finding]))
 
 

@@ -41,7 +41,11 @@ def step_calls(plan: Plan, rank: int) -> list[Call]:
     calls, steps = [call for call in plan.calls if call.rank == rank], plan._steps[rank]
     if steps == 0:
         return calls
-    return [call for call in calls if call._step == steps - 1 and (steps > 1 or call.phase)]
+    return [call for call in calls if call._step == steps - 1 and (steps > 1 or not _sets_up(call))]
+
+
+def _sets_up(call: Call) -> bool:
+    return bool(call._via) and not call.phase
 
 
 def traffic_rows(plan: Plan, rank: int) -> list[dict[str, Any]]:
@@ -124,9 +128,8 @@ def _verdict(plan: Plan) -> str:
     ]
     if place := line_label(top.file, top.line, plan._result._file):
         lines.append(f"  The peak is at {place}")
-    building = top.step == 0 and not top.phase and kinds[0] in ("parameters", "other")
-    on_meta = 'It comes before training. Build the model under torch.device("meta"), shard it, '
-    return "\n".join([*lines, f"{on_meta}and call to_empty." if building else _REMEDIES[kinds[0]]])
+    early = top.step == 0 and not top.phase
+    return "\n".join(lines + [_REMEDIES[kinds[0]]] * (not (early and kinds[0] == "parameters")))
 
 
 def _traffic(plan: Plan, rank: int) -> str:
@@ -144,7 +147,7 @@ def _traffic(plan: Plan, rank: int) -> str:
         times = by_dimension(plan, rank, "seconds").most_common()
         each = ", ".join(f"{name} {duration_label(seconds)}" for name, seconds in times)
         used = {(network.spans(call), network.link(call)) for call in step_calls(plan, rank)}
-        lines.append(wrapped(f"By mesh dimension: {each}. {_ESTIMATE}"))
+        lines += [wrapped(f"Time by mesh dimension: {each}."), _ESTIMATE]
         lines += [
             f"{'Between machines' if spans else 'Inside a machine'}: {link}."
             for spans, link in sorted(used)

@@ -214,7 +214,7 @@ class Hollow(TorchDispatchMode):
             if not traits.harmless:
                 return self._run(func, traits, args, kwargs)
             # NaN is what an unknown number becomes in torch.tensor([loss.item()]).
-            if func is _aten.lift_fresh.default and args[0].is_cpu and args[0].isnan().any():
+            if func is _aten.lift_fresh.default and _holds_nan(args[0]):
                 forget(args[0])
             return func(*args, **kwargs)
 
@@ -273,6 +273,10 @@ class Hollow(TorchDispatchMode):
         if (key := (func, arguments, torch.get_default_dtype())) not in self.shapes:
             self.shapes[key] = _on_meta(func, args, kwargs)
         return self.shapes[key]
+
+
+def _holds_nan(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.nbytes <= FLOATS and bool(tensor.isnan().any())
 
 
 def _positions(index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -91,6 +91,9 @@ def install(local_rank: int, per_machine: int) -> None:
         module = getattr(torch, owner)
         for name in answers.keys() & vars(module).keys():
             patch(f"torch.{owner}", name, _for_user(getattr(module, name), answers[name]))
+    for name in ("range_push", "range_pop", "mark"):
+        patch("torch.cuda.nvtx", name, lambda *_: None)
+    _rewrite("torch.distributed.fsdp.FullyShardedDataParallel", device_id=lambda _: _CPU)
     patch("torch.Tensor", "record_stream", lambda *_: None)
     _rewrite("torch.autocast", device_type=lambda kind: str(on_cpu(kind)))
     _rewrite("torch.amp.GradScaler", enabled=lambda _: False)

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import faulthandler
 import gc
-import linecache
 import os
 import sys
 import warnings
@@ -18,7 +17,7 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from rankbook._core.protocol import Frame
-from rankbook._core.text import plural
+from rankbook._core.text import plural, remember_cell
 from rankbook._features.memory.on_rank.tracker import Tracker
 from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, Job, Outcome
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
@@ -141,6 +140,8 @@ class Rank:
 
     def fail(self, error: BaseException) -> NoReturn:
         raised = errors.explain(error)
+        if cause := error.__cause__:
+            raised.text += f"\nafter {errors.explain(cause).text}"
         if values.UnknownValue.__name__ in raised.text:
             text = f"{values.SIZE} needs real values, and a plan has only shapes."
             self.finish(Failure("", text, raised.frames, _FIXED_SIZES))
@@ -182,7 +183,7 @@ def execute(job: Job, names: dict[str, Any]) -> None:
     module = ModuleType("__mp_main__" if call else "__main__")
     sys.modules["__main__"] = sys.modules[module.__name__] = module
     vars(module).update(names | {values.CONVERT: values.convert})
-    linecache.cache[cell.file] = len(cell.code), None, cell.code.splitlines(True), cell.file
+    remember_cell(cell.file, cell.code, None)
     patch("sys", "argv", list(cell.script.argv) if cell.script else [""])
     if cell.script:
         module.__file__ = cell.file

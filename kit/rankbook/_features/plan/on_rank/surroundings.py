@@ -29,10 +29,12 @@ class Hooks:
 
 def install() -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    importlib.import_module("torch.distributed.checkpoint")
     hollow.use_fake_backend()
     for owner in ("torch.distributed", "torch.distributed.distributed_c10d"):
         patch(owner, "init_process_group", _adopt)
         patch(owner, "destroy_process_group", lambda *_, **__: None)
+    patch("torch", "compile", lambda model=None, **_: (lambda f: f) if model is None else model)
     patch("torch.multiprocessing", "spawn", _spawn)
     for owner in ("torch", "torch.distributed.checkpoint"):
         patch(owner, "load", _load)

@@ -31,11 +31,11 @@ class UnknownValue(float):
     def __format__(self, spec: str) -> str:
         return "?"
 
-    def __bool__(self) -> NoReturn:
-        UnknownValue.stop(CONDITION)
+    def __bool__(self) -> bool:
+        return UnknownValue.stop(CONDITION)
 
-    def __index__(self) -> NoReturn:
-        UnknownValue.stop(SIZE)
+    def __index__(self) -> int:
+        return UnknownValue.stop(SIZE)
 
     __int__ = __index__
     __hash__ = float.__hash__
