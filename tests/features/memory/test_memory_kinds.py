@@ -245,3 +245,13 @@ print(*tracker.breakdown().top.sizes)
     )
     assert done.returncode == 0, done.stderr
     assert dict(zip(real, map(int, done.stdout.split()), strict=True)) == sizes(**real)
+
+
+def test_a_sharded_model_may_leave_the_meta_device_while_it_is_counted(labs):
+    code = """
+        from torch.distributed.fsdp import fully_shard
+        moved = fully_shard(torch.nn.Linear(64, 64, device="meta")).to_empty(device=device)
+        assert not moved.weight.is_meta
+        del moved
+        """
+    assert passes(labs(2), code, memory=True).peak[0]["parameters"] >= 32 * 65 * 4

@@ -227,6 +227,19 @@ def test_an_interrupt_leaves_no_process_and_the_next_plan_works():
 
 
 @pytest.mark.slow
+def test_a_traced_pipeline_where_processes_cannot_fork(monkeypatch):
+    monkeypatch.setenv("RANKBOOK_START_METHOD", "spawn")
+    code = """
+        from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
+        model, x = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Linear(6, 4)), torch.ones(8, 8)
+        pipe = pipeline(model, (x[:4],), split_spec={"1": SplitPoint.BEGINNING})
+        ScheduleGPipe(pipe.build_stage(rank, device), 2).step(*[x] * (rank == 0))
+        """
+    calls = [(c.op, c.nbytes) for c in rankbook.plan(code, 2, on="all").calls if c.phase]
+    assert calls == [("send", 96)] * 2 + [("recv", 96)] * 2
+
+
+@pytest.mark.slow
 def test_a_model_of_transformers():
     pytest.importorskip("transformers")
     code = """

@@ -45,5 +45,4 @@ def test_a_plan_agrees_with_the_real_cell(lab, layout):
     assert [*plan.peak] == ([*range(0, size, size // 4)] if layout == "pipeline" else [0, size - 1])
     for rank, peak in plan.peak.items():
         assert calls(plan, rank) == calls(real, rank) != []
-        print(rank, peak, real.peak[rank])
         assert sum(peak.values()) == pytest.approx(sum(real.peak[rank].values()), rel=0.1)

@@ -96,6 +96,7 @@ PLAN_PATCHES = {
     "math": "isnan isinf isfinite",
     "torch.UntypedStorage": "nbytes size",
     "torch": "load save compile",
+    "torch.export": "export",
     "torch.cuda.nvtx": "range_push range_pop mark",
     f"{_DIST}.fsdp.FullyShardedDataParallel": "__init__",
     f"{_DIST}.checkpoint": "load save async_save",

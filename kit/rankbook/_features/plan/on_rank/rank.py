@@ -142,7 +142,7 @@ class Rank:
         raised = errors.explain(error)
         if cause := error.__cause__:
             raised.text += f"\nafter {errors.explain(cause).text}"
-        if values.UnknownValue.__name__ in raised.text:
+        if values.was_refused(error):
             text = f"{values.SIZE} needs real values, and a plan has only shapes."
             self.finish(Failure("", text, raised.frames, _FIXED_SIZES))
         advice = ""

@@ -17,7 +17,7 @@ from rankbook._rank.compat import hollow
 from rankbook._rank.compat.patches import patch
 
 CHECKPOINT = "a checkpoint"
-_init = dist.init_process_group
+_init, _plain_export = dist.init_process_group, torch.export.export
 
 
 class Hooks:
@@ -35,6 +35,7 @@ def install() -> None:
         patch(owner, "init_process_group", _adopt)
         patch(owner, "destroy_process_group", lambda *_, **__: None)
     patch("torch", "compile", lambda model=None, **_: (lambda f: f) if model is None else model)
+    patch("torch.export", "export", _export)
     patch("torch.multiprocessing", "spawn", _spawn)
     for owner in ("torch", "torch.distributed.checkpoint"):
         patch(owner, "load", _load)
@@ -67,6 +68,12 @@ def _adopt(*args: Any, **kwargs: Any) -> None:
             f"The code asks for {asked} ranks, but this plan is for {size:,}. "
             'Take the number from os.environ["WORLD_SIZE"], or name the worker: script.py:worker.'
         )
+
+
+def _export(module: torch.nn.Module, args: tuple[Any, ...], *rest: Any, **options: Any) -> Any:
+    """In a plan, torch fails to trace from an example that is a view, as a microbatch often is."""
+    whole = tuple(each.clone() if torch.is_tensor(each) else each for each in args)
+    return _plain_export(module, whole, *rest, **options)
 
 
 def _spawn(fn: Callable[..., Any], args: tuple[Any, ...] = (), *_: Any, **__: Any) -> None:

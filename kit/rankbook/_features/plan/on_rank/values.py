@@ -3,6 +3,7 @@
 import ast
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -53,6 +54,11 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(UnknownValue, f"__r{_name}__", _unknown)
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "round", "floor", "ceil"):
     setattr(UnknownValue, f"__{_name}__", _unknown)
+
+
+def was_refused(error: BaseException) -> bool:
+    """Native code that wants an integer names the type that it got, or shows its arguments."""
+    return bool(re.search(rf"{UnknownValue.__name__}|Invoked with: .*[\[ ]\?[,\]]", str(error)))
 
 
 def install(mode: Hollow) -> None:
