@@ -32,7 +32,9 @@ def kernel(tmp_path_factory):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "sweep.md"))
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("sweep", "plan"))
+        )
         for page in PAGES
         if EXAMPLE.search(page.read_text())
     ],

@@ -124,6 +124,7 @@ def test_values_that_follow_from_constants_are_real():
         mask = torch.arange(4) < 3
         if mask.sum() == 3: print(tuple(model(x)[mask].shape))
         print(loss, model(x).tolist()[0][:2], loss.detach().numpy(), int("7"))
+        print(min(loss.item(), 20), max([1, loss.item()]), max(x.sum(), 0).shape, max(*[2, 3]))
         print(tuple(torch.nn.functional.one_hot(model(x).argmax(1), 8).shape))
         with torch.inference_mode(), torch.device("cuda"):
             print(tuple(model(torch.ones(2, 3, 8)).transpose(0, 1).reshape(-1).shape))
@@ -133,7 +134,14 @@ def test_values_that_follow_from_constants_are_real():
         print(config, everyone[-1])
         """
     assert rankbook.plan(MODEL + textwrap.dedent(code), 8, on=5).stdout[5].splitlines() == [
-        *("(3, 8)", "tensor(?, float32[]) [?, ?] ? 7", "(4, 8)", "(48,)", "[{'from': 2}] same"),
+        *(
+            "(3, 8)",
+            "tensor(?, float32[]) [?, ?] ? 7",
+            "? ? torch.Size([]) 3",
+            "(4, 8)",
+            "(48,)",
+            "[{'from': 2}] same",
+        ),
     ]
 
 
@@ -231,7 +239,8 @@ def test_a_traced_pipeline_where_processes_cannot_fork(monkeypatch):
     monkeypatch.setenv("RANKBOOK_START_METHOD", "spawn")
     code = """
         from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
-        model, x = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Linear(6, 4)), torch.ones(8, 8)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Linear(6, 4))
+        x = torch.ones(8, 8)
         pipe = pipeline(model, (x[:4],), split_spec={"1": SplitPoint.BEGINNING})
         ScheduleGPipe(pipe.build_stage(rank, device), 2).step(*[x] * (rank == 0))
         """

@@ -130,7 +130,10 @@ class Rank:
         text = f"{what} needs real values, and a plan has only shapes."
         if what == surroundings.CHECKPOINT:
             text = "it reads a checkpoint, and a plan holds no real values."
-        self.finish(Failure("", text, _here(), _ADVICE.get(what, _FIXED_SIZES)))
+        frames, advice = _here(), _ADVICE.get(what, _FIXED_SIZES)
+        if what == values.CONDITION and frames and not frames[-1].user:
+            advice = "For the plan, turn off that check of the library, or write a plain loop."
+        self.finish(Failure("", text, frames, advice))
 
     def unanswered(self, sender: int) -> NoReturn:
         if sender < 0:

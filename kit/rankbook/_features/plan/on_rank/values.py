@@ -116,17 +116,27 @@ def _keeping_unknown(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return functools.partial(convert, function)
 
 
-def convert(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and not is_known(value):
-        value = value.item()
-    return value if type(value) is UnknownValue else function(value)
+def convert(function: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
+    """Call `function`, unless a number that it is given is unknown."""
+    picks = function in (min, max)
+    values = given[0] if picks and len(given) == 1 and type(given[0]) in (list, tuple) else given
+    for value in values:
+        if type(value) is UnknownValue:
+            return value
+        if isinstance(value, torch.Tensor) and value.numel() == 1 and not is_known(value):
+            return value if picks else value.item()
+    return function(*given, **options)
 
 
 def keep_unknown(tree: ast.Module) -> ast.Module:
-    """Python lets `float(loss)` be nothing but a float, with which a condition would go on."""
+    """Python lets `float(loss)` be nothing but a float, with which a condition would go on.
+
+    `min` and `max` would stop at their comparison, although their result is often only printed.
+    """
+    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.alias)}
     for node in ast.walk(tree):
         match node:
-            case ast.Call(ast.Name("float" | "int"), [value], []) if type(value) is not ast.Starred:
-                node.args = [node.func, value]
+            case ast.Call(ast.Name("float" | "int" | "min" | "max" as name)) if name not in own:
+                node.args.insert(0, node.func)
                 node.func = ast.copy_location(ast.Name(CONVERT, ast.Load()), node.func)
     return tree
