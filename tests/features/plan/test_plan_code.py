@@ -91,6 +91,8 @@ def test_a_script_for_gpus_runs_unchanged_and_its_endless_loop_stops(tmp_path, m
         ("while loss > 3: pass", "a condition"),
         ("assert x.sum().item()", "a condition"),
         ("if __import__('math').isnan(loss.item()): pass", "a condition"),
+        ("import math; y = 1 if math.exp(loss) > 3 else 2", "a condition"),
+        ("import numpy as np; y = 1 if np.mean([loss.item()]) > 3 else 2", "a condition"),
         ("if torch.tensor(loss.item()) > 3: pass", "a condition"),
         ("y = torch.ones(1); dist.all_reduce(y); z = 1 if y else 2", "a condition"),
         ("x[model(x).argmax(1) == 1]", "indexing by a mask"),
@@ -202,6 +204,29 @@ def test_what_follows_the_last_step_runs_and_a_loop_with_no_optimizer_ends():
     assert rankbook.plan(code, 2, steps=1).calls == []
     plan = rankbook.plan(MODEL + "while True: model(x).sum().backward()", 2)
     assert plan.notes == ["The plan stopped the code after 48 backward passes with no optimizer."]
+
+
+def test_a_step_of_zero_includes_its_broadcasts_and_a_progress_bar_is_shown_once():
+    code = """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        loss.backward()
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam).step()
+        print("\\r0%\\r100%")
+        """
+    plan = rankbook.plan(MODEL + textwrap.dedent(code), 2)
+    assert [(row["op"], row["nbytes"]) for row in plan.rows] == [("broadcast", 4 * 72)]
+    assert plan._report().startswith("[rank 0]\n100%\n")
+
+
+def test_grouped_experts_in_float32():
+    code = """
+        weights, ends = torch.randn(2, 8, 16, requires_grad=True), model(x).argmax(1)[:2].int()
+        y = torch.nn.functional.grouped_mm(x, weights, offs=ends)
+        y.square().sum().backward()
+        print(y, weights.grad)
+        """
+    printed = rankbook.plan(MODEL + textwrap.dedent(code), 2).stdout[0]
+    assert printed == "tensor(?, float32[4, 16]) tensor(?, float32[2, 8, 16])\n"
 
 
 def test_errors_name_their_line_and_rank():

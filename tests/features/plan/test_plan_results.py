@@ -39,6 +39,19 @@ def test_the_time_follows_the_formulas_and_the_machines(plans):
     assert sum(row["seconds"] for row in plans[1].traffic().rows) == pytest.approx(0.0486, 0.01)
 
 
+def test_a_ring_by_hand_costs_what_its_collective_does():
+    ring = """
+        x, y = torch.empty(2, 1000)
+        for _ in range(world_size - 1):
+            dist.isend(x, rank + 1), dist.recv(y, world_size - 1)
+        """
+    whole = "dist.all_gather_into_tensor(torch.empty(8000), torch.empty(1000))"
+    both = sum(rankbook.plan(code, 8, link="5us, 1GB/s") for code in (ring, whole))
+    _, sent, time = (list(bar.x) for bar in both.figure().data[-3:])
+    assert sent == pytest.approx([28_000 / 1024] * 2)
+    assert time == pytest.approx([7 * (0.005 + 0.004)] * 2)
+
+
 def test_a_sweep_gives_back_the_link_that_it_measured():
     def curve(latency, bandwidth, machines):
         times = {n: 6 * latency + 1.5 * n / bandwidth for n in (2**10, 2**20, 2**26)}

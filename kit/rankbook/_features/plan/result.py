@@ -119,7 +119,11 @@ class Plan:
 
         print(self._report())
         if notebook():
-            display(self.memory(), *([self.traffic(rank=self._fullest)] if self.calls else []))
+            display(self.memory())
+            if any(call.op == "all_gather" for call in self.calls):
+                print("Below, the steps are added up, and an all_gather counts only one shard.")
+            if self.calls:
+                display(self.traffic(rank=self._fullest))
 
 
 class Plans(tuple[Plan, ...]):

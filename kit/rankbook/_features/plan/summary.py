@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ _REMEDIES = {
     "other": 'memory(by="kind") shows when those tensors are made.',
 }
 _ESTIMATE = "Times are estimates for the traffic alone, with no computing and no overlap."
+_BOTH_WAYS = "A link carries both ways at once, so the longer of send and recv counts."
 
 
 def step_calls(plan: Plan, rank: int) -> list[Call]:
@@ -74,16 +76,21 @@ def traffic_rows(plan: Plan, rank: int) -> list[dict[str, Any]]:
 
 
 def by_dimension(plan: Plan, rank: int, field: str) -> Counter[str]:
-    sums: Counter[str] = Counter()
+    """A link carries both ways at once, so a collective's formula counts one. So does this."""
+    outward: Counter[str] = Counter()
+    inward: Counter[str] = Counter()
     for row in traffic_rows(plan, rank):
-        sums[row["mesh_dim"] or NO_MESH] += row[field] or 0
-    return sums
+        name, amount = row["mesh_dim"] or NO_MESH, row[field] or 0
+        outward[name] += amount * (row["op"] != "recv")
+        inward[name] += amount * (row["op"] != "send")
+    return Counter({name: max(outward[name], inward[name]) for name in outward})
 
 
 def printed(plan: Plan) -> str:
     parts = []
     for text, ranks in alike(plan.stdout).items():
-        if lines := text.rstrip().splitlines():
+        # Of a progress bar, a terminal shows what was written last.
+        if lines := re.sub(r".*\r(?=.)", "", text).strip("\r\n").splitlines():
             rest = [f"… and {plural(len(lines) - _MOST_LINES, 'line')}, which .stdout has"]
             shown = lines[:_MOST_LINES] + rest * (len(lines) > _MOST_LINES)
             parts.append("\n".join([f"[{ranks_label(ranks)}]", *shown]))
@@ -148,6 +155,7 @@ def _traffic(plan: Plan, rank: int) -> str:
         each = ", ".join(f"{name} {duration_label(seconds)}" for name, seconds in times)
         used = {(network.spans(call), network.link(call)) for call in step_calls(plan, rank)}
         lines += [wrapped(f"Time by mesh dimension: {each}."), _ESTIMATE]
+        lines += [_BOTH_WAYS] * ({"send", "recv"} <= {row["op"] for row in rows})
         lines += [
             f"{'Between machines' if spans else 'Inside a machine'}: {link}."
             for spans, link in sorted(used)

@@ -50,6 +50,8 @@ class Rank:
         self.recorder = Recorder(rank, server, self.before_call, self.unanswered)
         self.steps: Counter[int] = Counter()
         self.passes = 0
+        # ZeRO's step has another optimizer's inside it, and goes on after that.
+        self.outermost: object = None
         # Why the code was cut short, if it was.
         self.cut = ""
 
@@ -93,11 +95,15 @@ class Rank:
         raise Enough
 
     def before_step(self, optimizer: object, *_: Any) -> None:
+        self.outermost = self.outermost or optimizer
         if self.steps[id(optimizer)] >= self.job.steps:
             self.enough(plural(self.job.steps, "optimizer step"))
 
     def after_step(self, optimizer: object, *_: Any) -> None:
         """What follows the last step still runs, unless it trains on."""
+        if optimizer is not self.outermost:
+            return
+        self.outermost = None
         self.steps[id(optimizer)] += 1
         if self.steps[id(optimizer)] > self.recorder.step:
             self.recorder.step += 1

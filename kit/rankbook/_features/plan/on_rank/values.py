@@ -5,6 +5,7 @@ import functools
 import math
 import re
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +20,11 @@ from rankbook._rank.snapshots import dtype_name
 CONDITION, SIZE = "a condition", "a number that is used as a size or an index"
 CONVERT = "__plan_convert__"
 _MOST_LISTED = 1 << 20
+# Functions from numbers to a number, which would turn an unknown one into a plain NaN.
+_NUMERIC = re.compile(
+    r"float|int|min|max|math\.\w+"
+    r"|(np|numpy|statistics)\.(f?mean|median|std|stdev|sum|exp|log|sqrt|isnan|isinf|isfinite)"
+)
 
 
 class UnknownValue(float):
@@ -119,7 +125,7 @@ def _keeping_unknown(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def convert(function: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
     """Call `function`, unless a number that it is given is unknown."""
     picks = function in (min, max)
-    values = given[0] if picks and len(given) == 1 and type(given[0]) in (list, tuple) else given
+    values = given[0] if len(given) == 1 and type(given[0]) in (list, tuple, deque) else given
     for value in values:
         if type(value) is UnknownValue:
             return value
@@ -136,7 +142,13 @@ def keep_unknown(tree: ast.Module) -> ast.Module:
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.alias)}
     for node in ast.walk(tree):
         match node:
-            case ast.Call(ast.Name("float" | "int" | "min" | "max" as name)) if name not in own:
+            case ast.Call(function) if (
+                _NUMERIC.fullmatch(name := _name(function)) and name not in own
+            ):
                 node.args.insert(0, node.func)
                 node.func = ast.copy_location(ast.Name(CONVERT, ast.Load()), node.func)
     return tree
+
+
+def _name(function: ast.expr) -> str:
+    return ast.unparse(function) if isinstance(function, ast.Name | ast.Attribute) else ""
