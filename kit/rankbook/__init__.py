@@ -11,10 +11,10 @@ from rankbook._notebook.start import start
 if TYPE_CHECKING:
     from rankbook._features.exercises.check import check_exercise
     from rankbook._features.memory.log import log_memory, read_memory_log
-    from rankbook._features.recording.start import record
-    from rankbook._features.recording.view import read_recording
     from rankbook._features.plan.result import Plan, Plans
     from rankbook._features.plan.run import plan
+    from rankbook._features.recording.start import record
+    from rankbook._features.recording.view import read_recording
     from rankbook._features.sweep.result import Sweep
     from rankbook._notebook.explore import explore
 

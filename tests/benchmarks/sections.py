@@ -342,5 +342,8 @@ def plan():
 
 SECTIONS = {
     section.__name__: section
-    for section in (*(four, eight, ddp, lab, watcher, context, ranks), *(tenfold, sweep, record, explain, plan))
+    for section in (
+        *(four, eight, ddp, lab, watcher, context, ranks),
+        *(tenfold, sweep, record, explain, plan),
+    )
 }

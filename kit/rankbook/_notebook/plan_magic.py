@@ -5,12 +5,10 @@ import sys
 from argparse import ArgumentParser
 from typing import Any, NoReturn
 
-from IPython.core.error import UsageError
-
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"%%plan: {message}. Write, say, `%%plan 1024 --device-gib 80`.")
+        raise ValueError(f"%%plan: {message}. Write, say, `%%plan 1024 --device-gib 80`.")
 
 
 def plan(line: str, cell: str) -> None:
@@ -25,6 +23,7 @@ def plan(line: str, cell: str) -> None:
     --per-machine N    the ranks of one machine (8)
     --steps N          stop a loop after this many optimizer steps (3)
     """
+    from IPython.core.error import UsageError
     from IPython.core.getipython import get_ipython
     from IPython.display import display
 
@@ -48,5 +47,6 @@ def plan(line: str, cell: str) -> None:
 
 
 def register() -> None:
-    if shell := sys.modules["IPython"].get_ipython():
+    """A recorded job imports the kit too, and must not pay for IPython."""
+    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
         shell.register_magic_function(plan, "cell")

@@ -141,14 +141,9 @@ def keep_unknown(tree: ast.Module) -> ast.Module:
     """
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.alias)}
     for node in ast.walk(tree):
-        match node:
-            case ast.Call(function) if (
-                _NUMERIC.fullmatch(name := _name(function)) and name not in own
-            ):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+            name = ast.unparse(node.func)
+            if _NUMERIC.fullmatch(name) and name not in own:
                 node.args.insert(0, node.func)
                 node.func = ast.copy_location(ast.Name(CONVERT, ast.Load()), node.func)
     return tree
-
-
-def _name(function: ast.expr) -> str:
-    return ast.unparse(function) if isinstance(function, ast.Name | ast.Attribute) else ""
