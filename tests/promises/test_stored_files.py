@@ -104,3 +104,22 @@ def test_a_pickled_sweep_gives_the_csv_that_it_gave(results):
 def test_a_pickled_verdict(results):
     assert results["verdict"]
     assert "[10 11 12 13]" in str(results["verdict"])
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected", "calls"),
+    [
+        ("hang", [("hang", (1,), 11), ("leak", (0, 1, 2), 7)], 29),
+        # Its first calls are on record only as totals.
+        ("crash", [("crash", (1,), 6)], 4102),
+        ("dumps.pickle", [("hang", (1,), 11)], 27),
+        ("dumps.json", [("hang", (1,), 0)], 27),
+    ],
+)
+def test_a_recording_of_format_1(folder, expected, calls):
+    """write_recordings.py wrote these. Unlike a dump, a recording counts the making of groups."""
+    recording = rankbook.read_recording(STORED / "recording-1" / folder)
+    assert [(f.kind, f.ranks, f.line) for f in recording.findings] == expected
+    assert sum(row["calls"] for row in recording.traffic("op", rank=0).rows) == calls
+    assert recording.timeline().data
+    assert bool(recording.memory().data) == ("dumps" not in folder)

@@ -17,7 +17,7 @@ from rankbook._core.text import (
 )
 from rankbook._plot.theme import MUTED, rank_colour
 
-MAX_COLUMNS, MAX_ROWS = 8, 16
+MAX_COLUMNS, MAX_ROWS, TEXT_WIDTH = 8, 16, 100
 
 _HTML = jinja2.Environment(autoescape=True).from_string(
     """<table style="border-collapse:separate;border-spacing:3px;font:12px monospace;margin:4px 0">
@@ -80,11 +80,15 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
         rest = sum(map(len, [*grouped.values()][MAX_ROWS - 1 :]))
         rows[MAX_ROWS - 1 :] = [(f"{rest:,} more", MUTED, (_Box(),) * len(slots), "")]
     earlier = len(order) > len(slots)
-    lines = [
-        [label, *"…" * earlier, *(f"[{b.text}]" if b.mark else b.text for b in own), ending]
-        for label, _, own, ending in rows
-    ]
-    text = columns(lines)
+    # As text it cannot scroll, so it loses its oldest calls until it fits a terminal.
+    for skip in range(max(len(slots) - len(marked), 0) + bool(marked)):
+        cut = "…" * (earlier or skip > 0)
+        lines = [
+            [label, *cut, *(f"[{b.text}]" if b.mark else b.text for b in own[skip:]), ending]
+            for label, _, own, ending in rows
+        ]
+        if max(map(len, (text := columns(lines)).splitlines())) <= TEXT_WIDTH:
+            break
     return {
         "text/html": _HTML.render(rows=rows, earlier=earlier, styles=_STYLES),
         "text/plain": text,

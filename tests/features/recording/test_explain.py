@@ -53,7 +53,7 @@ def test_a_large_job_fits_one_screen(tmp_path, fault, skew):
     assert summary(recording) == [("hang" if fault == "skipping" else "mismatch", (77,), 12)]
     lines = repr(recording).splitlines()
     assert len(lines) <= 24
-    assert max(map(len, lines)) <= 160
+    assert max(map(len, lines)) <= 120
     assert "train.py, line 12: dist.all_reduce(grads)" in repr(recording)
     ticks = [text.strip() for text in recording.timeline().layout.yaxis.ticktext]
     assert (len(ticks), "rank 77" in ticks) == (16, True)
@@ -278,6 +278,17 @@ def test_nccl_dumps(tmp_path, ranks, expected, as_json):
     assert summary(recording) == expected
     assert all("not proved" in f.message for f in recording.findings if f.kind == "hang")
     assert "Timeline" in recording.timeline().layout.title.text
+
+
+@pytest.mark.parametrize("skipping", [None, 1])
+def test_gloo_lists_no_members_of_a_subgroup(tmp_path, skipping):
+    for rank in range(4):
+        retired = skipping is None or rank > 1
+        group = str(1 + rank // 2), "undefined"
+        own = [entry(0, "gloo:all_reduce", 1, "scheduled", group, retired=retired)]
+        data = dump([] if rank == skipping else own, {"": []})
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(data))
+    assert summary(read_recording(tmp_path)) == [("hang", (1,), 12)] * bool(skipping)
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

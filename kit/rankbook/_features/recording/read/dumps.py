@@ -9,7 +9,6 @@ import json
 import math
 import pickle
 import re
-from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -210,12 +209,22 @@ def _number_messages(trace: Trace) -> None:
 def complete_groups(traces: dict[int, Trace]) -> None:
     """gloo does not list a group's members, so they are taken to be those that have used it."""
     size = max(trace.world_size for trace in traces.values())
-    users: dict[str, Counter[int]] = {}
-    for rank, trace in sorted(traces.items()):
+    users: dict[str, set[int]] = {}
+    # The groups in which some call has ended, or may have.
+    working = {"default"}
+    for rank, trace in traces.items():
         trace.world_size = size
         for form in trace.forms:
-            users.setdefault(form.group, Counter())[rank] += 1
-    members = {group: tuple(ranks) for group, ranks in users.items()}
+            if not form.members:
+                users.setdefault(form.group, set()).add(rank)
+        ended = np.unique(trace.rows.form[trace.rows.status != Status.OPEN])
+        working.update(trace.forms[index].group for index in ended)
+    members = {group: tuple(sorted(ranks)) for group, ranks in users.items()}
+    users.pop("default", None)
+    for group in users.keys() - working:
+        # All its users wait in its first call, so it may well have a member that never used it.
+        siblings = [ranks for ranks in users.values() if ranks.isdisjoint(users[group])]
+        members[group] = tuple(sorted({*traces}.difference(*siblings)))
     members["default"] = tuple(range(size))
     for trace in traces.values():
         for form in trace.forms:
