@@ -22,11 +22,12 @@ MAX_COLUMNS, MAX_ROWS, TEXT_WIDTH = 8, 16, 100
 _HTML = jinja2.Environment(autoescape=True).from_string(
     """<table style="border-collapse:separate;border-spacing:3px;font:12px monospace;margin:4px 0">
 {%- for label, colour, boxes, ending in rows %}<tr style="background:none">
-<th style="text-align:left;padding:3px 8px;border-left:4px solid {{ colour }}">{{ label }}</th>
+<th style="text-align:left;padding:3px 8px;white-space:nowrap;border-left:4px solid {{ colour }}">
+{{- label }}</th>
 {%- if earlier %}<td style="opacity:.6">…</td>{% endif %}
 {%- for box in boxes %}<td title="{{ box.hover }}" style="text-align:center;padding:3px 8px;
 border-radius:3px;{{ styles[box.mark] if box.text }}">{{ box.text }}</td>{% endfor -%}
-<td style="text-align:left;padding:3px 8px;opacity:.75">{{ ending }}</td></tr>
+<td style="text-align:left;padding:3px 8px;white-space:nowrap;opacity:.75">{{ ending }}</td></tr>
 {%- endfor %}</table>"""
 )
 _STYLES = {
