@@ -59,6 +59,8 @@ def test_a_hang_fails_and_is_reported(run, tmp_path):
         ("train.py nan", 0, "--ignore nonfinite"),
         ("--strict train.py nan", 1, "NaN"),
         ("--strict --ignore nonfinite,leak --env A=1 --seed 3 train.py nan", 0, "given"),
+        ("--no-stream -t 0 train.py", 1, "Hang at"),
+        ("--strict --audit=x train.py --audit=y", 1, "given ['--audit=y']"),
         ("--timeout 1 train.py sleep", 1, "timeout of 1 s"),
     ],
 )

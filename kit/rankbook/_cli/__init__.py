@@ -1,4 +1,7 @@
-"""The command line. A command is a module with `configure(parser)` and `run(args)`."""
+"""The command line. A command is a module with `configure(parser)` and `run(args)`.
+
+It may also have `parse(parser, words)`.
+"""
 
 import sys
 from argparse import ArgumentParser
@@ -28,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = ArgumentParser(f"rankbook {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     try:
-        return int(command.run(parser.parse_args(rest)))
+        parse = getattr(command, "parse", ArgumentParser.parse_args)
+        return int(command.run(parse(parser, rest)))
     except (CannotRunError, OSError) as error:
         say(str(error), sys.stderr)
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """`rankbook run`."""
 
+import re
 import shlex
 import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
@@ -50,6 +51,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--address", help="this machine's, on the network that the machines share")
 
     add = parser.add_argument_group("as for %pxrun, with figures only in a report").add_argument
+    add("-t", "--targets", metavar="RANKS", help="only on these ranks: 0, or 0,2, or 1:3")
+    add("--no-stream", dest="stream", action="store_false", help="print output only at the end")
     for option in fields(CellOptions):
         about, default = option.metadata, option.default
         how: dict[str, Any] = {"action": "store_true"}
@@ -60,6 +63,13 @@ def configure(parser: ArgumentParser) -> None:
             }
             how |= {"action": "append"} if isinstance(default, tuple) else {}
         add(f"--{option.name}", default=None, help=about["summary"], **how)
+
+
+def parse(parser: ArgumentParser, words: list[str]) -> Namespace:
+    """As after a magic, `--audit=loss` is short for `--compare loss`, but not for the script."""
+    args = parser.parse_args([re.sub("^--audit=", "--compare=", word) for word in words])
+    args.arguments = words[len(words) - len(args.arguments) :]
+    return args
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -85,8 +95,10 @@ def run(args: Namespace) -> int:
         sys.path.append(str(Path(cell.file).parent))
         with Lab(env=dict(args.env), **start) as lab:
             session = lab._session
-            task = session.send(cell, None, timeout=args.timeout)
-            result = session.collect(task, _Terminal(), check=False, timeout=args.timeout)
+            task = session.send(cell, args.targets, timeout=args.timeout)
+            result = session.collect(
+                task, _Terminal(args.stream), check=False, timeout=args.timeout
+            )
             _conclude(lab, result, args)
     except (ClusterError, TypeError, ValueError) as error:
         raise CannotRunError(_for_a_shell(str(error))) from None
@@ -117,9 +129,11 @@ def _warnings(task: Task) -> set[str]:
 
 
 def _for_a_shell(text: str) -> str:
+    """An indented line may quote the user's own text."""
+    lines = text.split("\n")
     for words, instead in _IN_A_SHELL.items():
-        text = text.replace(words, instead)
-    return text
+        lines = [line if line.startswith(" ") else line.replace(words, instead) for line in lines]
+    return "\n".join(lines)
 
 
 def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:

@@ -99,10 +99,17 @@ class Journal:
 
     def remark(self, line: Json) -> None:
         """From outside the usual round, if that can be done. Any line before may be torn."""
+        data = f"\n{_encode(line)}\n".encode()
         with contextlib.suppress(OSError):
             if self.path:
-                with self.path.open("ab", buffering=0) as file:
-                    file.write(f"\n{_encode(line)}\n".encode())
+                with self.path.open("r+b", buffering=0) as file:
+                    file.seek(0, os.SEEK_END)
+                    with contextlib.suppress(OSError):
+                        if file.write(data) == len(data):
+                            return
+                    # On a full disk, it takes the place of the file's last bytes.
+                    file.seek(-len(data), os.SEEK_END)
+                    file.write(data)
 
     def _drop(self, keep: int) -> None:
         sums: dict[Form, list[Any]] = {}
