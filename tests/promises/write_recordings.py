@@ -1,6 +1,7 @@
 """Records real jobs into the folder given, as those in stored/recording-1 were.
 
-Those stand for what users hold, so they are never written again. A new format gets a new folder.
+Run it with tests/ and tests/features/recording/ on PYTHONPATH.
+Those files stand for what users hold, so they are never written again: a new format gets a folder.
 """
 
 import json
@@ -10,7 +11,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1] / part) for part in ("", "features/recording")]
 from jobs import Job, script
 
 import rankbook
