@@ -340,10 +340,44 @@ def plan():
             yield Reading(f"{size}B: {kind} of a rank", "MiB", values, 1.01, at_least=1)
 
 
+GPT2 = """
+from torch.distributed.fsdp import fully_shard
+from transformers import GPT2Config, GPT2LMHeadModel
+torch.manual_seed(0)
+rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+model = GPT2LMHeadModel(GPT2Config(2000, 128, 128, 4, 4, bos_token_id=0, eos_token_id=0, **rates))
+{}
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+for tokens in torch.randint(2000, (5, 8, 128)).chunk(world_size, 1)[rank]:
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def audit():
+    """An audit of 5 steps of GPT-2 with 1.1 million parameters, at 2 ranks."""
+    wraps = {
+        "DDP": "model = torch.nn.parallel.DistributedDataParallel(model)",
+        "FSDP2": "for part in [*model.transformer.h, model]: fully_shard(part)",
+    }
+    preload = ["torch._dynamo", "transformers.models.gpt2.modeling_gpt2"]
+    for name, wrap in wraps.items():
+        with Rankbook(2, preload=preload) as kernel:
+            kernel.run(f"code = {GPT2.format(wrap)!r}")
+            start = kernel.run(f"twin = rankbook.Lab(1, device='cpu', preload={preload})")
+            kernel.run("twin.stop()")
+            plain = kernel.run("lab.run(code)")
+            kernel.run("lab.restart()")
+            audited = kernel.run("assert 'agree' in lab.run(code, audit=True).audit")
+        values = {"audit, less the twin's start": audited - start, "plain": plain}
+        yield Reading(f"5 steps under {name}", "s", values, 4)
+
+
 SECTIONS = {
     section.__name__: section
     for section in (
         *(four, eight, ddp, lab, watcher, context, ranks),
-        *(tenfold, sweep, record, explain, plan),
+        *(tenfold, sweep, record, explain, plan, audit),
     )
 }

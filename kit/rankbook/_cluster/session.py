@@ -67,6 +67,8 @@ class Session:
         self._client: ipyparallel.Client | None = None
         self.last: Task | None = None
         self.last_shown: Task | None = None
+        # A smaller lab that a feature keeps ready beside this one, and which stops with it.
+        self.companion: Session | None = None
         self._idle: threading.Timer | None = None
         self._start()
 
@@ -297,6 +299,8 @@ class Session:
         self._postpone_idle_stop()
         self._close_client()
         self.cluster.stop()
+        if self.companion:
+            self.companion.stop()
 
     def _close_client(self) -> None:
         if self._client is not None:

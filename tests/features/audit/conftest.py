@@ -1,12 +1,8 @@
-import contextlib
-import dataclasses
 import textwrap
 
 import pytest
 
 import rankbook
-from rankbook._cluster.session import Session
-from rankbook._features.audit import twin
 
 PRELOAD = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
 IMPORTS = """
@@ -25,17 +21,8 @@ def mine(tensor, dim=0):
 
 @pytest.fixture(scope="module")
 def fresh():
-    """`fresh(2)` is a restarted lab. Its twins are restarted too, which spares their imports."""
-    labs, twins = {}, {}
-
-    @contextlib.contextmanager
-    def small_lab(settings):
-        if settings.ranks in twins:
-            twins[settings.ranks].restart()
-        else:
-            quick = dataclasses.replace(settings, preload=PRELOAD)
-            twins[settings.ranks] = Session(quick, quiet=True)
-        yield twins[settings.ranks]
+    """`fresh(2)` is a restarted lab, so that its twin has no earlier cells to run."""
+    labs = {}
 
     def get(ranks=2):
         if ranks in labs:
@@ -45,10 +32,8 @@ def fresh():
         labs[ranks].run(IMPORTS)
         return labs[ranks]
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(twin, "small_lab", small_lab)
-        yield get
-    for each in [*labs.values(), *twins.values()]:
+    yield get
+    for each in labs.values():
         each.stop()
 
 

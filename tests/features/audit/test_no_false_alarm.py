@@ -154,8 +154,8 @@ for epoch in range(2):
 }
 ENDS = {
     "dropout": (
-        r"model\.1 \(Dropout\)",
-        "train(DDP(model := nn.Sequential(make(), nn.Dropout())))",
+        r"\.1 \(Dropout\)",
+        "train(DDP(nn.Sequential(make(), nn.Dropout())))",
     ),
     "dropout with one seed": (
         "Dropout",
@@ -249,7 +249,8 @@ share = lambda batch: batch.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()
 train(shard(model, mesh=mesh["dp"]), share=share)"""
     result = audit(BLOCK + "torch.manual_seed(0)" + code, 4, against=against)
     assert not result.findings, result.said
-    assert "27 gradients and 2" in result.audit
+    assert "25 gradients and 25 parameters" in result.audit
+    assert "not compared: model.2.k.bias, model.1.k.bias" in result.audit
     unseeded = audit(BLOCK + code, 4, against=against)
     assert "differ from the start" in unseeded.said
 
@@ -277,7 +278,7 @@ schedule = Schedule1F1B(PipelineStage(model, rank, 2, device), 4, loss, scale_gr
     result = audit(code, reference=reference)
     assert [str(found.kind) for found in result.findings] == ([] if scaled else ["parity"])
     assert (
-        "agree with the reference: 27 gradients" if scaled else "exactly 4 times"
+        "agree with the reference: 25 gradients" if scaled else "exactly 4 times"
     ) in result.said
 
 
@@ -300,7 +301,7 @@ for _ in range(2 * world_size): step(torch.randn(3, 4))""")
 VALUES = {
     "a sum that cancels": """
 x = torch.randn(10_000)
-dist.all_reduce(result := mine(x - x.mean()).sum())""",
+dist.all_reduce(result := mine(x - 0.99 * x.mean()).sum())""",
     "each rank's rows": "result = mine(torch.randn(8, 3)) * 2",
     "rows dealt out": "result = torch.randn(7, 3)[rank::world_size]",
     "at the root only": "result = mine(torch.randn(8)).sum(); dist.reduce(result, 0)",

@@ -75,7 +75,7 @@ def _compare(twin: Twin, verdict: Verdict) -> None:
     twins = twin.run(orders, "running the twin")
     noise = noise_size(max(log.eps for log in [*logs, *twins]) or _stored_eps(logs))
     evidence = Evidence(logs, twins, lineup, load, noise)
-    trains = any(step.gradients for step in logs[0].steps)
+    trains = any("backward" in step.places for step in logs[0].steps)
     for sign, seed in TRIALS:
         noisy = [
             dataclasses.replace(each, noise=sign * noise, seed=seed, in_sums=not trains)

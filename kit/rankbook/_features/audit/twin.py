@@ -33,6 +33,8 @@ else:
 
 # The twin gets this many seconds for a cell, and this many times the ranks' seconds together.
 PATIENCE, SLOWER = 30.0, 4
+IDLE_MINUTES = 5
+_FEATURES = (Audit(),)
 
 
 class TwinError(Exception):
@@ -40,12 +42,21 @@ class TwinError(Exception):
 
 
 @contextlib.contextmanager
-def small_lab(settings: Settings) -> Iterator[Session]:
-    session = Session(settings, quiet=True)
+def _small_lab(lab: Session, settings: Settings) -> Iterator[Session]:
+    """A fix is usually audited again, so a twin that holds no device is kept, emptied."""
+    session, lab.companion = lab.companion, None
+    if session and (session.cluster.lost or session.stopped or session.settings != settings):
+        session.stop()
+        session = None
+    session = session or Session(settings, quiet=True)
     try:
         yield session
+        if session.device == "cpu":
+            session.restart()
+            lab.companion = session
     finally:
-        session.stop()
+        if lab.companion is not session:
+            session.stop()
 
 
 @contextlib.contextmanager
@@ -60,11 +71,13 @@ def open_twin(lab: Session, task: Task, say: Callable[[str], None]) -> Iterator[
         machines=1,
         address=Settings.address,
         launcher=None,
-        idle_minutes=0,
-        features=(Audit(),),
+        idle_minutes=IDLE_MINUTES,
+        preload=tuple(dict.fromkeys([*lab.settings.preload, "torch._dynamo"])),
+        features=_FEATURES,
     )
     say("starting the twin")
-    with tempfile.TemporaryDirectory(prefix="rankbook-") as name, small_lab(settings) as session:
+    folder = tempfile.TemporaryDirectory(prefix="rankbook-")
+    with folder as name, _small_lab(lab, settings) as session:
         yield Twin(lab, task, session, Path(name).resolve(), say)
 
 
@@ -134,7 +147,7 @@ class Twin:
             code = "" if entry.script else source.head(code, entry.marked)
         # The history keeps no large value that was pushed, but the ranks may still have it.
         if entry.missing and (data := self.lab.call(values.pull, entry.name, on=0)[0]):
-            self.session.call(values.push, entry.name, data)
+            self.session.call(values.push, entry.name, (data[0], [*map(bytearray, data[1])]))
             return
         if not (ranks and code.strip()):
             return

@@ -88,8 +88,12 @@ class Verdict:
                 if row.off and row.kind == VALUE
             ]
             sharp = [row for row in sharp if not row.off]
-            if sharp:
-                self.notes.insert(0, self._agreement(evidence, sharp))
+            told = {row.label for row in rows if row.tolerance <= BLIND or row.off}
+            lost = list(dict.fromkeys(row.label for row in rows if row.label not in told))
+            said = [self._agreement(evidence, sharp)] if sharp else []
+            said += [f"Lost in rounding, and so not compared: {listed(lost, 4)}."] if lost else []
+            if said:
+                self.notes.insert(0, " ".join(said))
             elif not (ending or self.notes):
                 self.notes.append(self._untrained(evidence))
         self.result._errors = [

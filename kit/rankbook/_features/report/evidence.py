@@ -49,6 +49,17 @@ for _model in gc.get_objects():
             _seen = [sums.get(_name) for sums in _all]
             assert len(set(_seen)) == 1, f"the replicas differ: {_name} sums to {_seen}"\
 """
+_WEIGHTS = """\
+# Run this with --nproc-per-node 1 too, and compare what it prints.
+for _optimizer in _stepped:
+    _parts = [p.detach() for _group in _optimizer.param_groups for p in _group["params"]]
+    _parts = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in _parts]
+    _size = sum(p.double().square().sum().item() for p in _parts)
+    print(f"rank {RANK}: the squares of the weights sum to {_size:.7g}\\n", end="")"""
+_KEEP_OPTIMIZERS = """\
+from torch.optim.optimizer import register_optimizer_step_post_hook as _after_step
+_stepped = {}
+_after_step(lambda optimizer, *_: _stepped.setdefault(optimizer))"""
 _BEFORE = "_memory = lambda: {}\n_before = _memory()"
 _GROWTH = 'print(f"rank {RANK}: memory grew by {(_memory() - _before) / 2**20:.1f} MiB\\n", end="")'
 _PEAK = (
@@ -75,6 +86,10 @@ def around(symptom: Symptom, report: Report) -> tuple[str, str]:
         case Kind.DIVERGENCE:
             # A model in a function's locals would be gone by the end of the cell.
             return _KEEP_MODELS, _COMPARE
+        case Kind.PARITY | Kind.SUSPECT:
+            values = report.cells[report.subject].options.compare
+            shown = [f"print('rank', RANK, {f'{name} ='!r}, {name})" for name in values]
+            return _KEEP_OPTIMIZERS, "\n".join([_WEIGHTS, *shown])
         case Kind.LEAK:
             if report.start["device"] == "cpu":
                 return f"import resource\n{_BEFORE.format(_PEAK)}", _GROWTH

@@ -29,6 +29,7 @@ _RANDOM = {
 }
 _MAY_DRAW = ("dropout", "gumbel", "rrelu", "attention")
 _SLICES = {"__getitem__", "chunk", "split", "narrow", "tensor_split", "unbind", "index_select"}
+_SAME_VALUES = {"view", "reshape", "flatten", "transpose", "permute", "contiguous", "to", "cuda"}
 _MASKS = {"__getitem__", "lt", "le", "gt", "ge", "where", "masked_fill", "masked_select", "narrow"}
 _SUMS = {"sum", "mean", "matmul", "mm", "bmm", "mv", "dot", "einsum", "linear", "var", "std"}
 _SUMS |= {"norm", "linalg_vector_norm", "cumsum"}
@@ -132,14 +133,18 @@ class Forward(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("backward", "grad"):
             recorder.backward(tensors_in(args[:1]))
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self.weights.note_gradients()
+            return result
         if name in _SUMS and recorder.noise:
             args = tuple(map(recorder.noise.shaken, args))
         result = func(*args, **kwargs)
         if recorder.gathers.cuts:
             recorder.gathers.passed(name, tensors_in((args, kwargs)), result)
-        if name in _SLICES and isinstance(args[0], torch.Tensor):
+        if name in _SLICES and args and isinstance(args[0], torch.Tensor):
             self.sights.sliced(args[0])
+        if name in _SAME_VALUES and args and isinstance(result, torch.Tensor):
+            self.sights.reshaped(args[0], result)
         if name in _RANDOM and recorder.recording:
             with recorder.aside():
                 self.sights.drawn(name, result)

@@ -89,6 +89,10 @@ class Sights:
         if seen := self.draws.get(tensor):
             seen.sliced = True
 
+    def reshaped(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        if seen := self.draws.get(tensor):
+            self.draws[result] = seen
+
     def has_drawn(self) -> bool:
         """Since this was last asked."""
         before, self.generators = self.generators, self._generators()

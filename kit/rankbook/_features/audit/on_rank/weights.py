@@ -176,11 +176,16 @@ class Weights:
     def _parameters(self) -> list[Tracked]:
         return [each for each in self.tracked.values() if each.piece.kind == PARAMETER]
 
+    def note_gradients(self) -> None:
+        """After a backward pass, since a program that updates by hand may soon clear them."""
+        with tensors.no_functions():
+            for each in self._parameters():
+                each.had_gradient |= each.tensor.grad is not None
+
     def have_moved(self) -> bool:
         """Whether the program has updated them by hand since this was last asked."""
         moved = False
         for each in self._parameters():
-            each.had_gradient |= each.tensor.grad is not None
             if (values := reading.readable(each.tensor)) is not None:
                 before, each.mark = each.mark, reading.sketch(values).tobytes()
                 moved |= bool(before) and before != each.mark
@@ -198,9 +203,8 @@ class Weights:
     def finish(self) -> None:
         """Leave in the log only what is a weight."""
         self.take_first_values()
+        self.note_gradients()
         found = self._parameters()
-        for each in found:
-            each.had_gradient |= each.tensor.grad is not None
         declared = self.has_optimizer or any(
             isinstance(each.tensor, torch.nn.Parameter) and each.had_gradient for each in found
         )

@@ -1,0 +1,171 @@
+"""What surrounds the comparison: options, the twin's folder and failures, scripts and reports."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from rankbook._cli import main
+from rankbook._core.flags import parse
+from rankbook._core.options import CellOptions
+from rankbook._features.audit import run
+
+slow = pytest.mark.slow
+SUMMED = """\
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.randn(3, 16, 8):
+    model(batch.chunk(world_size)[rank]).square().mean().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+AVERAGED = SUMMED.replace("parameter.grad)", "parameter.grad.div_(world_size))")
+PLAIN = "import torch\nrank, world_size = 0, 1\n" + SUMMED.replace("dist.all_reduce", "id")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("typed", "given"),
+    [
+        ("--audit", {"audit": True}),
+        ("--audit=loss", {"audit": " loss "}),
+        ("--compare loss --compare acc", {"audit": ["loss", "acc"]}),
+        ("--compare 'loss, x[ 0 ]'", {"compare": "loss,x[0]"}),
+        ("--against 2 --steps=5", {"against": 2, "steps": 5}),
+        ("--reference plain.py", {"reference": Path("plain.py")}),
+    ],
+)
+def test_flags_and_arguments_are_alike(typed, given):
+    options = CellOptions.of(**given)
+    assert options.audit
+    assert parse(typed)[0].options == options == parse(" ".join(options.flags()))[0].options
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"audit": "loss +"}, "no name or expression"),
+        ({"audit": [1.5]}, "with a string"),
+        ({"steps": 1001}, "from 1 to 1,000"),
+        ({"against": 2}, "less than the lab's 2 ranks"),
+        ({"audit": True, "on": 0}, "all ranks"),
+        ({"reference": "absent.py"}, "absent.py"),
+    ],
+)
+def test_bad_options_are_refused_before_the_cell_runs(labs, options, says):
+    lab = labs(2)
+    with pytest.raises((TypeError, ValueError), match=says):
+        lab.run("audited = True", **options)
+    assert lab["'audited' in globals()"] == [False, False]
+
+
+def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_twin(labs, monkeypatch):
+    monkeypatch.setattr(run, "open_twin", None)
+    lab, patched = labs(2), "id(torch.nn.Module.__call__), id(torch.utils.data.DataLoader.__iter__)"
+    before = lab[patched]
+    assert "--compare loss" in lab.run("x = 1", audit=True).audit
+    assert "NameError" in lab.run("x = 1", audit="absent").audit
+    assert "the cell failed" in lab.run("1 / 0", audit=True, check=False).audit
+    assert lab[patched] == before
+
+
+@slow
+def test_the_ranks_end_with_the_numbers_of_a_plain_run(fresh):
+    lab = fresh()
+    lab.run(AVERAGED)
+    plain = lab["model.weight.tolist(), torch.rand(1).item()"]
+    assert "agree" in lab.run(AVERAGED, audit=True).audit
+    assert lab["model.weight.tolist(), torch.rand(1).item()"] == plain
+
+
+@slow
+def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
+    (tmp_path / "scale.txt").write_text("3")
+    (tmp_path / "out").mkdir()
+    code = f"""
+        result = int(open("scale.txt").read())
+        if rank == 0:
+            open("out/log.txt", "a").write(str(world_size))
+            torch.save(world_size, "model.pt")
+            torch.save(world_size, {str(tmp_path / "absolute.pt")!r})"""
+    import torch
+
+    assert "agree" in audit(code, audit="result").audit
+    assert (tmp_path / "out/log.txt").read_text() == "2"
+    assert [torch.load(name) for name in ("model.pt", "absolute.pt")] == [2, 2]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("alone", "says"),
+    [
+        ("assert world_size > 1, 'needs company'", "needs company"),
+        ("import os; world_size > 1 or os._exit(3)", "exit code 3"),
+        ("while world_size == 1: pass", "did not end in 2 s"),
+    ],
+)
+def test_a_twin_that_fails_is_explained_and_costs_nothing(fresh, alone, says):
+    lab = fresh()
+    result = lab.run(f"{alone}\nresult = rank", audit="result", timeout=2)
+    assert (result.ok, result.findings) == (True, [])
+    assert says in result.audit
+    assert "reference=" in result.audit
+    lab.run("x = torch.tensor(result); dist.all_reduce(x)")
+    assert lab["x.item()"] == [1, 1]
+
+
+@slow
+def test_an_interrupt_ends_the_twin_and_not_the_lab(fresh):
+    lab, stop = fresh(), f"os.kill({os.getpid()}, {int(signal.SIGINT)})"
+    with pytest.raises(KeyboardInterrupt):
+        lab.run(f"import os, time\nx = 5\nif world_size == 1: {stop}; time.sleep(60)", audit="x")
+    assert lab["x"] == [5, 5]
+
+
+@slow
+def test_only_the_first_steps_are_kept(audit):
+    result = audit(AVERAGED.replace("randn(3,", "randn(300,"), steps=4)
+    assert "over the first 4 steps" in result.audit
+    assert {each.step for each in result._errors} == {1, 2, 3, 4}
+
+
+@slow
+def test_a_report_carries_the_audit_and_its_reference(fresh, tmp_path, capsys):
+    (tmp_path / "plain.py").write_text(PLAIN)
+    lab = fresh()
+    [finding] = lab.run(SUMMED, reference="plain.py", audit="model.bias").findings
+    assert "exactly 2 times too large" in finding.message
+    lab.report("sent/")
+    (tmp_path / "plain.py").unlink()
+    assert nbformat.read("sent/bug.ipynb", 4).metadata.rankbook.format == 2
+    assert main(["replay", "sent/bug.ipynb", "--yes"]) == 0
+    assert "the same parity" in capsys.readouterr().out
+
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0"}
+    env = os.environ | alone | {"MASTER_ADDR": "127.0.0.1"}
+    printed = subprocess.check_output([sys.executable, "sent/bug.py"], env=env, text=True)
+    assert "the squares of the weights sum to" in printed
+    assert "model.bias =" in printed
+
+
+@slow
+def test_a_script_from_a_shell(tmp_path, capsys):
+    start = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+    start += "rank, world_size = dist.get_rank(), dist.get_world_size()\n"
+    (tmp_path / "train.py").write_text(start + SUMMED)
+    assert main(["run", "-n", "2", "--audit", "--strict", "train.py"]) == 1
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert "exactly 2 times too large" in said
+    assert "train.py" in said
+    assert "--ignore parity" in said
