@@ -116,9 +116,7 @@ class _Terminal(CellView):
         if not result.ok and (grid := call_grid(result)):
             say(f"\n{grid['text/plain']}", sys.stderr)
         for finding in result.findings:
-            text = finding.message
-            for closing in filter(None, [finding._hint, *finding._closing]):
-                text = text.replace(closing, "")
+            text = finding._bare()
             if finding.kind not in FAILURES and finding.kind in _warnings(task):
                 text += f"\nTo turn this warning off: --ignore {finding.kind}"
             say(f"\n{wrapped(_for_a_shell(text))}", sys.stderr)

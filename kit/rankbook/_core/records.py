@@ -291,6 +291,13 @@ class Finding:
     # Its lines on the state of the lab, which mean nothing once that is stopped.
     _closing: tuple[str, ...] = field(default=(), repr=False)
 
+    def _bare(self) -> str:
+        """Its message without what only a notebook's own lab needs to hear."""
+        text = self.message
+        for closing in filter(None, [self._hint, *self._closing]):
+            text = text.replace(closing, "")
+        return text
+
     def _close_with(self, lines: str) -> None:
         self.message += f"\n{lines}"
         self._closing += (f"\n{lines}",)

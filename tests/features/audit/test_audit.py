@@ -111,7 +111,7 @@ def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
     ("alone", "says"),
     [
         ("assert world_size > 1, 'needs company'", "needs company"),
-        ("import os; world_size > 1 or os._exit(3)", "exit code 3"),
+        ("import os; world_size > 1 or os._exit(3)", "exited with code 3"),
         ("while world_size == 1: pass", "did not end in 2 s"),
     ],
 )
@@ -121,6 +121,7 @@ def test_a_twin_that_fails_is_explained_and_costs_nothing(fresh, alone, says):
     assert (result.ok, result.findings) == (True, [])
     assert says in result.audit
     assert "reference=" in result.audit
+    assert "variables" not in result.audit
     lab.run("x = torch.tensor(result); dist.all_reduce(x)")
     assert lab["x.item()"] == [1, 1]
 

@@ -252,7 +252,7 @@ train(shard(model, mesh=mesh["dp"]), share=share)"""
     assert "25 gradients and 25 parameters" in result.audit
     assert "not compared: model.2.k.bias, model.1.k.bias" in result.audit
     unseeded = audit(BLOCK + code, 4, against=against)
-    assert "differ from the start" in unseeded.said
+    assert "with one seed on every rank" in unseeded.said
 
 
 @pytest.mark.parametrize("seed", ["torch.manual_seed(0)", ""])

@@ -58,8 +58,9 @@ def unequal_replicas(logs: list[Log]) -> Parting | None:
                         seen.members,
                         seen.place,
                         f"DTensor takes it as replicated over {ranks_label(seen.members)}, and "
-                        "mixes what each has. Give those ranks the same batch and the same seed: "
-                        "choose both by the data-parallel rank, and not by the global one.",
+                        "mixes what each has. Make the model with one seed on every rank. Then "
+                        "give those ranks the same batch and the same seed: choose both by the "
+                        "data-parallel rank, and not by the global one.",
                     )
     return None
 

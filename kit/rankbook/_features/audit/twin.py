@@ -192,8 +192,8 @@ class Twin:
         return task
 
     def _account(self, finding: Finding) -> str:
-        message = finding.message.removesuffix(finding._hint).replace(f"{self.folder}/", "")
-        lines = [f"  {line}" for line in message.splitlines() if "lab.release()" not in line]
+        message = finding._bare().replace(f"{self.folder}/", "")
+        lines = [f"  {line}" for line in message.splitlines()]
         what = f"did not end in {self.limit:.0f} s" if self.timed_out else "failed"
         size = self.session.world_size
         lines.insert(0, f"the twin, with a world_size of {size}, {what}.")
