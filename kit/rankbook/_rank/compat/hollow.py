@@ -305,7 +305,7 @@ def _called_by_user() -> bool:
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func is _aten._grouped_mm.default and (dtype := args[0].dtype) != torch.bfloat16:
+    if func.name() == "aten::_grouped_mm" and (dtype := args[0].dtype) != torch.bfloat16:
         # The experts of a mixture. The CPU's kernel takes any float, and the meta one only this.
         halves = [tensor.to(_META, torch.bfloat16) for tensor in args[:2]]
         return _on_meta(func, (*halves, *args[2:]), kwargs)._replace(dtype=dtype)
