@@ -39,10 +39,6 @@ def figures(cell):
     return [out.data for out in cell.outputs if PLOTLY_MIME in out.get("data", {})]
 
 
-def widgets(cell):
-    return [out for out in cell.outputs if any("widget" in mime for mime in out.get("data", {}))]
-
-
 def findings(cell):
     """The kinds that a cell's errors and warnings name."""
     texts = [out.get("evalue", "") for out in cell.outputs]
@@ -57,7 +53,8 @@ def raised(cell):
 def texts(value):
     """Every string in some outputs, those of figures included."""
     if isinstance(value, dict):
-        value = [item for key, item in value.items() if key not in ("image/png", "bdata")]
+        skipped = ("image/png", "bdata", "text/html" if PLOTLY_MIME in value else "")
+        value = [item for key, item in value.items() if key not in skipped]
     if isinstance(value, list):
         return [text for item in value for text in texts(item)]
     return [value] if isinstance(value, str) else []
@@ -100,8 +97,7 @@ def run_like_saved(tmp_path, monkeypatch):
         for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
             assert raised(new) == ("raises-exception" in new.metadata.get("tags", [])), new.source
             assert findings(new) == findings(old), new.source
-            # A figure is saved in place of a widget.
-            assert len(figures(new)) + len(widgets(new)) >= len(figures(old)), new.source
+            assert len(figures(new)) >= len(figures(old)), new.source
         assert ranks or mode or false_quotes(fresh) == []
 
     return run

@@ -20,7 +20,7 @@ from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
 from rankbook._core.refusals import plain_methods
 from rankbook._core.remote import RemoteModule
-from rankbook._core.text import plural, ranks_label
+from rankbook._core.text import file_label, plural, ranks_label
 from rankbook._features import FEATURES
 from rankbook._features.report.history import History
 
@@ -183,7 +183,7 @@ class Lab:
         if name is None:
             missing = 'No cell has run with --show yet. For a tensor, use lab.show("x").'
             result = self._session.result(self._session.last_shown, missing)
-            return collective_figure(result.calls, watched=result._watched)
+            return self._dated(collective_figure(result.calls, watched=result._watched), result)
         views = dict(enumerate(self._session.call(variables.view, _expression(name))))
         if all(view is None for view in views.values()):
             raise KeyError(_Text(f"`{name}` is not defined on any rank."))
@@ -193,9 +193,17 @@ class Lab:
         """The sends and receives of the last `--show` cell, step by step, on the buffer `name`."""
         from rankbook._features.show.steps import steps_figure
 
-        return steps_figure(
-            self._session.result(self._session.last_shown, "No cell has run with --show yet."), name
-        )
+        result = self._session.result(self._session.last_shown, "No cell has run with --show yet.")
+        return self._dated(steps_figure(result, name), result)
+
+    def _dated(self, figure: Figure, result: CellResult) -> Figure:
+        from rankbook._plot.captions import announce
+        from rankbook._plot.markup import BAD
+
+        if self._session.last is self._session.last_shown:
+            return figure
+        text = f"This is {file_label(result._file)}, an earlier one: the latest ran without --show."
+        return announce(figure, text, BAD)
 
     def diff(self, name: str, *, rtol: float = 0.0, atol: float = 0.0) -> Figure:
         """Where a tensor, module, state dict or plain value differs between the ranks.

@@ -1,6 +1,12 @@
+import nbformat
+from nbclient import NotebookClient
+from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 expect.set_options(timeout=60_000)
+
+PICTURES = """() => [...jupyterapp.shell.currentWidget.content.model.cells][0].outputs.toJSON()
+    .filter(output => output.data?.["image/png"]).length === 2"""
 
 
 def counting(start, stop, step=1):
@@ -11,7 +17,7 @@ def test_changing_op_and_shape_redraws_the_numbers(open_notebook):
     notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
     notebook.run_all()
     explorer = notebook.output(0)
-    drawn, status = explorer.locator(".bartext"), explorer.locator(".widget-html b")
+    drawn, status = explorer.locator(".bartext"), explorer.locator(".rankbook-status b")
 
     def set_shape(text):
         explorer.get_by_label("shape").fill(text)
@@ -26,7 +32,9 @@ def test_changing_op_and_shape_redraws_the_numbers(open_notebook):
     joined = counting(0, 12)
     expect(drawn).to_have_text(counting(0, 6) + joined + counting(6, 12) + joined)
     expect(status).to_contain_text("Equals the expected result")
-    expect(explorer.locator("pre").last).to_contain_text("dist.all_gather(parts, x)")
+    expect(explorer.locator(".jp-RenderedHTML pre").last).to_contain_text(
+        "dist.all_gather(parts, x)"
+    )
     expect(explorer.get_by_label("dim")).to_be_visible()
     expect(explorer.locator(".js-plotly-plot")).to_have_count(2)
 
@@ -54,3 +62,35 @@ def test_the_selector_and_the_hover_of_a_shown_cell(open_notebook):
     expect(drawn).to_have_text(["20", "20", "41", "41", "21", "21", "41", "41"])
     drawn.last.hover(force=True)
     expect(plot.locator(".hovertext")).to_contain_text("20 + 21")
+
+
+def test_what_was_on_screen_at_the_save_is_there_on_reopening(open_notebook):
+    notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
+    notebook.page.set_viewport_size({"width": 640, "height": 1600})
+    notebook.run_all()
+    notebook.output(0).get_by_label("op", exact=True).select_option("all_gather")
+    expect(notebook.output(0).locator(".gtitle").first).to_contain_text("all_gather")
+    notebook.page.wait_for_function(PICTURES)
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    reopened = open_notebook(notebook.path, keep_outputs=True).output(0)
+    expect(reopened).to_contain_text("dist.all_gather(parts, x)")
+    assert reopened.locator("img.plot-img").first.evaluate("image => image.naturalWidth") == 840
+    assert "widget" not in reopened.inner_text()
+    page, _ = HTMLExporter().from_filename(notebook.path)
+    assert page.count("data:image/png") == 2
+
+
+def test_an_export_that_no_front_end_saw_draws_its_figures(browser, tmp_path):
+    code = "import rankbook\nrankbook.explore(ranks=2, device='cpu', shape=2)"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    NotebookClient(notebook).execute(cwd=tmp_path)
+    file = tmp_path / "export.html"
+    file.write_text(HTMLExporter().from_notebook_node(notebook)[0], encoding="utf-8")
+    with browser.new_context() as context:
+        # nbconvert's own page asks other hosts for scripts.
+        context.route(lambda url: url.startswith("http"), lambda route: route.abort())
+        page = context.new_page()
+        page.goto(file.as_uri())
+        expect(page.locator(".bartext")).to_have_text(["0", "1", "2", "4", "2", "3", "2", "4"])
+        expect(page.locator(".js-plotly-plot")).to_have_count(2)

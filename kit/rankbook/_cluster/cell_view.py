@@ -72,7 +72,7 @@ class CellView:
             print(wrapped(result.audit), flush=True)
         for feature in task.features if notebook() else ():
             if (figure := feature.figure(result, task.cell.options)) is not None:
-                publish(figure._repr_mimebundle_())
+                publish(figure._output())
         _say_findings(result, raising)
 
 

@@ -20,7 +20,7 @@ from rankbook._core.protocol import CELL_PREFIX, Cell, Settings
 from rankbook._core.records import CellError, CellResult, Channel
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural, remember_cell
-from rankbook._plot.display import Progress, notebook
+from rankbook._plot.display import Progress, notebook, with_page_style
 
 if TYPE_CHECKING:
     import ipyparallel
@@ -85,7 +85,7 @@ class Session:
         ]
         notes += self.cluster.notes
         ready = f"{plural(self.world_size, 'rank')} ready on {self.device}, with {self.backend}."
-        progress.show({"text/plain": " ".join(filter(None, [ready, *notes]))})
+        progress.show(with_page_style(" ".join(filter(None, [ready, *notes]))))
         if any(notes) and not notebook():
             print(*filter(None, notes), file=sys.stderr)
 
@@ -135,6 +135,7 @@ class Session:
             remember_cell(cell.file, cell.code, cell.screen)
         task = self._submit(cells.run, (cell,), on, block)
         task.result._watched = self.cluster.watching
+        task.result._shared = self.cluster.plan.shared
         if not cell.scratch:
             for feature in self.settings.features:
                 feature.sent(self, cell, task.result, timeout)

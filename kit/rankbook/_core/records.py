@@ -91,6 +91,8 @@ class Snapshot:
     shape: tuple[int, ...]
     dtype: str
     truncated: bool
+    # For the last that was kept of a long list, how many tensors came after it.
+    _more: int = field(default=0, repr=False)
 
 
 class Buffer(NamedTuple):
@@ -142,7 +144,8 @@ class Call:
     _blocks_from: float | None = field(default=None, repr=False)
     # The outputs as they stood when a call that the user made with async_op=True returned.
     _in_flight: list[Snapshot] = field(default_factory=list, repr=False)
-    # For a send or recv, the buffers by name: as it began, and at the next call or the cell's end.
+    # For a send or recv, the buffers by name: as it began, and at the next call, wait for an irecv
+    # or the cell's end. For an irecv, those are the next after its own wait.
     _buffers: dict[str, Buffer] | None = field(default=None, repr=False)
     _buffers_later: dict[str, Buffer] | None = field(default=None, repr=False)
     _slot: Slot = field(default=Slot(Channel(""), 0), repr=False)
@@ -324,6 +327,8 @@ class CellResult:
     _device: str = "cpu"
     # False if the watcher was off, so that `calls` says nothing.
     _watched: bool = True
+    # Ranks share an accelerator, so that the times of calls mean nothing.
+    _shared: bool = False
     # It stands for a recorded job, which has no lab.
     _recorded: bool = False
     # Everything each rank wrote, in order, as `Transcript` keeps it.

@@ -33,7 +33,13 @@ class Message(NamedTuple):
 
     @property
     def arrived(self) -> bool:
-        return len(self.calls) == 2 and any(call.end is not None for call in self.calls)
+        """A send alone may end, where it is buffered."""
+        ended = {call.op for call in self.calls if call.end is not None}
+        return "recv" in ended or (len(self.calls) == 2 and bool(ended))
+
+    @property
+    def sent(self) -> bool:
+        return self.arrived or any(call.op == "send" for call in self.calls)
 
 
 def is_message(call: Call) -> bool:

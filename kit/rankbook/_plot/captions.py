@@ -65,6 +65,16 @@ def caption(text: str, *, y: float, dy: int = 0, dx: int = 0, **style: Any) -> d
     return {"text": text, "showarrow": False, "align": "left", **place, **style}
 
 
+def announce(drawn: Figure, text: str, colour: str = MUTED) -> Figure:
+    """Put a line of plain text under a finished figure's title."""
+    layout = drawn.layout
+    top = layout.margin.t
+    layout.update(height=layout.height + 22, margin={"t": top + 22})
+    words = coloured(escape(shorten(text, TEXT_COLUMNS)), colour)
+    drawn.add_annotation(caption(words, y=1, dy=top - 14, dx=14 - layout.margin.l))
+    return drawn
+
+
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
     """Rows of plain text as aligned lines for `footer`. The first row is the header."""
     header, *body = map(escape, columns(rows, right).split("\n"))

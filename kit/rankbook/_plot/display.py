@@ -1,15 +1,37 @@
 """Puts things below a cell, or on the terminal where there is no notebook."""
 
+import html
 import sys
 from typing import Any, Self
 
 Bundle = dict[str, Any]
+
+# Of a figure of cells, whose text does not shrink with it.
+SHEET_WIDTH = 840
+# plotly's extension saves a picture at the width of the output, whatever the figure's own is.
+_HAS_SHEET = f':has(.svg-container[style*="width: {SHEET_WIDTH}px"])'
+_PAGE_STYLE = (
+    f".jp-RenderedPlotly{_HAS_SHEET} {{min-width: {SHEET_WIDTH}px; max-width: {SHEET_WIDTH}px}}"
+    f".jp-OutputArea-child{_HAS_SHEET} {{display: flex; overflow-x: auto}}"
+)
+
+
+def with_page_style(text: str) -> Bundle:
+    """A line of output that also carries what the figures need of JupyterLab's page."""
+    line = f"<pre style='margin:0; white-space:pre-wrap; font-size:13px'>{html.escape(text)}</pre>"
+    return {"text/plain": text, "text/html": f"<style>{_PAGE_STYLE}</style>{line}"}
 
 
 def notebook() -> Any:
     """The IPython shell, if this process is a Jupyter kernel."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return shell if hasattr(shell, "kernel") else None
+
+
+def unattended() -> bool:
+    """Whether a program such as nbconvert runs the notebook: those take no input."""
+    shell = notebook()
+    return bool(shell) and shell.get_parent().get("content", {}).get("allow_stdin") is False
 
 
 def running_cell() -> tuple[int, str]:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rankbook._core.records import Snapshot
+from rankbook._plot.display import SHEET_WIDTH
 from rankbook._plot.numbers import short_number
 
 Index = tuple[int, ...]
 
-WIDTH = 840
+WIDTH = SHEET_WIDTH
 MARGIN = 16
 LABEL_WIDTH = 104
 COLUMN_GAP = 24
@@ -87,6 +88,11 @@ class Layout(NamedTuple):
     heights: dict[int, int]
 
 
+def length(tensors: list[Snapshot]) -> int:
+    """Of the list that they were taken from."""
+    return len(tensors) + sum(tensor._more for tensor in tensors)
+
+
 def corner(snapshot: Snapshot, cap: int) -> Index:
     """The shape of the leading corner that is drawn."""
     shape = list(snapshot.values.shape)
@@ -99,11 +105,13 @@ def corner(snapshot: Snapshot, cap: int) -> Index:
 def fit(columns: Sequence[Column], budget: int) -> Layout:
     """The most informative layout with at most `budget` cells that is not too tall or wide."""
     ranks = sorted({rank for column in columns for rank in column.entries})
+    # At 8 ranks, the 64 numbers that each has gathered still fit.
+    tallest = max(720, min(200 * len(ranks), 1600), 48 * len(ranks))
     for style in _styles(columns, budget):
         layout = _arrange(columns, ranks, style)
         width = sum(layout.widths) + COLUMN_GAP * (len(columns) - 1)
         height = sum(layout.heights.values())
-        if width <= WIDTH - LABEL_WIDTH - 2 * MARGIN and height <= max(720, 48 * len(ranks)):
+        if width <= WIDTH - LABEL_WIDTH - 2 * MARGIN and height <= tallest:
             break
     return layout
 
@@ -176,7 +184,7 @@ def _flow(entry: Entry, style: Style, limit: int) -> Box:
 
     for k, tensor in enumerate(entry.tensors[: style.tensors]):
         if 0 in tensor.shape:
-            mark("empty")
+            mark("None" if tensor.dtype == "None" else "empty")
             continue
         shape = corner(tensor, style.cap)
         tail = _ELLIPSIS if shape != tensor.shape else 0
@@ -189,8 +197,8 @@ def _flow(entry: Entry, style: Style, limit: int) -> Box:
             box.blocks.append(Block(k, lead, shape[-2:], across, left, top))
         if tail:
             box.marks.append((left + across * style.width + 2, top + (lines - 1) * LINE, "…"))
-    if len(entry.tensors) > style.tensors:
-        mark(f"and {len(entry.tensors) - style.tensors} more")
+    if (more := length(entry.tensors) - min(len(entry.tensors), style.tensors)) > 0:
+        mark(f"and {more:,} more")
     if entry.note:
         mark(entry.note)
     return box

@@ -23,6 +23,7 @@ from rankbook._plot.layout import (
     Style,
     corner,
     fit,
+    length,
 )
 from rankbook._plot.numbers import short_number
 from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN, Cell, Sheet
@@ -140,8 +141,10 @@ def _with_shapes(column: Column) -> tuple[Column, str]:
 
 def _shapes(tensors: list[Snapshot]) -> str:
     labels = {tensor_label(tensor.dtype, tensor.shape) for tensor in tensors}
-    if len(labels) > 1:
-        return f"{len(tensors)} tensors"
+    if any(tensor.dtype == "None" for tensor in tensors):
+        return f"a list of {length(tensors):,}"
+    if len(labels) > 1 or length(tensors) > len(tensors):
+        return f"{length(tensors):,} tensors"
     return labels.pop() if len(tensors) == 1 else f"{len(tensors)} × {labels.pop()}"
 
 

@@ -26,6 +26,9 @@ def add_pictures(notebook: dict[str, Any]) -> str | None:
         for output in cell.get("outputs", [])
         if PLOTLY_MIME in output.get("data", {}) and "image/png" not in output["data"]
     ]
+    for bundle in bundles:
+        # Viewers would prefer it to the picture.
+        bundle.pop("text/html", None)
     if not bundles:
         return None
     # A kernel's own thread already runs an event loop.

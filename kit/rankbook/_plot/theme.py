@@ -9,6 +9,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from rankbook._plot.display import unattended
+
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
 CONFIG = {"displaylogo": False, "showSendToCloud": False}
 INK = "#24292f"
@@ -37,6 +39,8 @@ def tint(colour: str, strength: float) -> str:
 class Figure(go.Figure):  # type: ignore[misc]
     """A plotly figure that displays as its data alone, with no upload button."""
 
+    _script_sent = False
+
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bundle = {
             PLOTLY_MIME: {**json.loads(self.to_json()), "config": CONFIG},
@@ -49,10 +53,20 @@ class Figure(go.Figure):  # type: ignore[misc]
             bundle["text/html"] = f'<iframe style="{style}" srcdoc="{page}"></iframe>'
         return bundle
 
+    def _output(self) -> dict[str, Any]:
+        """The bundle for a cell. With no front end to take a picture, an export needs HTML."""
+        bundle = self._repr_mimebundle_()
+        if unattended() and PLOTLY_MIME in bundle and "text/html" not in bundle:
+            first, Figure._script_sent = not Figure._script_sent, True
+            bundle["text/html"] = self.to_html(
+                config=CONFIG, include_plotlyjs=first, full_html=False
+            )
+        return bundle
+
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        display(self._repr_mimebundle_(), raw=True)
+        display(self._output(), raw=True)
 
 
 def figure(data: list[dict[str, Any]], **layout: Any) -> Figure:

@@ -33,9 +33,14 @@ def copies(tensors: list[torch.Tensor], wait: bool = False) -> Callable[[], list
     with unobserved():
         parts = [_copy(as_given(tensor), wait) for tensor in tensors[:MAX_TENSORS]]
 
+    more = len(tensors) - len(parts)
+
     def read() -> list[Snapshot]:
         with unobserved():
-            return [Snapshot(part.numpy().copy(), *about) for part, about in parts]
+            kept = [Snapshot(part.numpy().copy(), *about) for part, about in parts]
+        if more:
+            kept[-1]._more = more
+        return kept
 
     return read
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ import rankbook
 from rankbook._cluster.session import current
 from rankbook._core.devices import Option
 from rankbook._core.ops import OPS
-from rankbook._features.explorer import sessions
+from rankbook._features.explorer import listing, sessions
 from rankbook._features.explorer.check import compare
 from rankbook._features.explorer.choice import (
     ALGORITHMS,
@@ -48,6 +50,10 @@ def numbers(explorer):
     return " ".join(explorer._outcome.figure.data[0].text)
 
 
+def pasted(explorer):
+    return explorer._cells[-1].removeprefix("%%px --show\n")
+
+
 def visible(explorer):
     return {name for name, control in explorer._controls.items() if control.layout.display is None}
 
@@ -81,13 +87,13 @@ def test_every_op_is_as_expected_and_its_code_runs_in_a_cell(explore, own_lab, o
     dim = 0 if op == "all_to_all" and torch.__version__ < "2.13" else -1
     explorer = explore(op=op, shape=(2, 4), dim=dim, root=1, async_op=True, iterations=2)
     assert explorer._message.startswith("✓")
-    assert "rankbook" not in explorer._code
-    assert own_lab.run(explorer._code).ok
+    assert "rankbook" not in pasted(explorer)
+    assert own_lab.run(pasted(explorer))._outputs == {0: [], 1: []}
 
 
 def test_all_to_all_along_dim_0_needs_no_lists(explore):
     explorer = explore(op="all_to_all", shape=4)
-    assert "dist.all_to_all_single(y, x)" in explorer._code
+    assert "dist.all_to_all_single(y, x)" in pasted(explorer)
     assert numbers(explorer) == "0 1 2 3 0 1 4 5 4 5 6 7 2 3 6 7"
 
 
@@ -95,7 +101,8 @@ def test_all_to_all_along_dim_0_needs_no_lists(explore):
 def test_every_dtype_and_fill(explore, dtype):
     for fill in FILLS:
         explorer = explore(dtype=dtype, fill=fill, shape=(3, 100))
-        assert explorer._message.startswith("✓")
+        wraps = dtype.endswith("int8") and fill == "count"
+        assert explorer._message.startswith(f"✗ {dtype} overflowed" if wraps else "✓")
         assert f"({dtype}[3, 100]" in explorer._outcome.figure.layout.title.text
 
 
@@ -132,7 +139,7 @@ def test_every_algorithm_is_as_expected_and_drawn_in_steps(explore, own_lab, op,
     assert explorer._message.startswith("✓")
     steps = 2 if op == "all_reduce" and algorithm != "recursive_doubling" else 1
     assert explorer._outcome.figure.layout.title.text.startswith(f"{steps} step")
-    assert own_lab.run(explorer._code).ok
+    assert own_lab.run(pasted(explorer)).ok
 
 
 def test_the_algorithm_menu_follows_the_op(explore):
@@ -227,6 +234,45 @@ def test_an_overflow_is_told_from_a_wrong_result(explore):
     assert "float16 overflowed" in explore(dtype="float16", reduce_op="product", shape=300)._message
     nans = torch.full((8,), torch.nan)
     assert compare(Choice(), 0, "cpu", nans) == (8, 8, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["built-in", "ring"])
+def test_an_integer_overflow_is_said_in_the_figure(own_lab, algorithm):
+    def remarks(shape):
+        figure = rankbook.explore(dtype="int8", shape=shape, algorithm=algorithm, controls=False)
+        return "".join(note.text for note in figure.layout.annotations)
+
+    assert remarks(43) == ""  # The last sum is 42 + 85 = 127.
+    assert "int8 overflowed in 4 elements on ranks 0, 1" in remarks(44)
+
+
+def test_the_menus_leave_out_what_the_backend_lacks(explore):
+    controls = explore(backend="hccl")._controls
+    assert {"BAND", "float64"}.isdisjoint(controls["reduce_op"].options + controls["dtype"].options)
+    controls["backend"].index = 0
+    assert {"BAND", "float64"} < {*controls["reduce_op"].options, *controls["dtype"].options}
+
+
+def test_the_code_starts_the_lab_that_it_needs(explore, own_lab, monkeypatch):
+    start = 'import rankbook\n\n{} = rankbook.start({}, device="cpu", backend="gloo")'
+    assert explore()._cells[:-1] == []
+    assert explore(algorithm="ring")._cells[:-1] == [start.format("lab", 2)]
+    monkeypatch.setattr(sys.modules["__main__"], "mine", own_lab, raising=False)
+    [cell] = explore(algorithm="ring")._cells
+    assert "mine.steps()" in cell
+    first, cell = listing.cells(Choice(ranks=3), Option("cpu", "gloo", None))
+    assert first == start.format("mine", 3)
+    with pytest.raises(rankbook.CellError, match="This needs a lab of 3 ranks"):
+        own_lab.run(cell.removeprefix("%%px --show"))
+
+
+def test_a_pending_irecv_of_the_user_s_is_not_answered(explore, own_lab):
+    own_lab.run("box = torch.zeros(8)\nif rank == 1: work = dist.irecv(box, 0)")
+    assert explore(op="send")._outcome.ok
+    with pytest.raises(RuntimeError, match="still unanswered"):
+        own_lab.sweep("send", 32)
+    own_lab.run("work.wait() if rank else dist.send(torch.ones(8), 1)")
+    assert own_lab.pull("box.tolist()", 1) == [1] * 8
 
 
 def test_the_memory_curve_holds_the_code_shown_and_not_the_check(explore):

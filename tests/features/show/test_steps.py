@@ -129,6 +129,58 @@ def test_a_hang_is_drawn_as_far_as_it_got(labs):
     assert steps_figure(result).data[1].text.count("its message never arrived") == 2
 
 
+def test_a_message_that_nobody_sent_is_neither_drawn_nor_counted(labs):
+    figure = steps_figure(run(labs(2), f"{DIGITS}if rank: dist.recv(x, 0)", show=True))
+    assert figure.layout.title.text == "0 steps, 0 messages, and 1 call unanswered"
+    assert "rank 0 sent nothing" in figure.data[1].text
+    assert not figure.data[2].x
+    assert "Counted in this run</b> | <b>0</b> | <b>0</b>" in footer(figure)
+
+
+def test_data_for_an_irecv_that_was_posted_ahead_arrives_in_its_own_step(labs):
+    code = f"""{DIGITS}
+import time
+boxes = [torch.zeros(2, device=device) for _ in range(2)]
+if rank:
+    dist.send(x[:2], 0)
+else:
+    works = [dist.irecv(box, other) for other, box in enumerate(boxes, 1)]
+    time.sleep(0.3)
+    for work, box in zip(works, boxes):
+        work.wait()
+        x[:2] += box"""
+    result = passes(labs(3), code, show=True)
+    for name, states in [
+        ("x", ["11 11 1 1", "111 111 1 1"]),
+        ("boxes", ["10 10 0 0", "10 10 100 100"]),
+    ]:
+        assert [after(steps_figure(result, name), n)[0] for n in (1, 2)] == states
+
+
+@pytest.mark.parametrize(
+    ("sent", "title"), [("x", "x, before"), ("x.clone()", "x, before"), ("-x", "sent")]
+)
+def test_before_is_what_was_sent_and_not_another_variable(labs, sent, title):
+    code = f"""{DIGITS}{NEIGHBOURS}
+got, tally = torch.full_like(x, 7), torch.full((8,), 5, device=device)
+work = dist.isend({sent}, right)
+dist.recv(got, left)
+work.wait()
+tally += 1"""
+    figure = steps_figure(passes(labs(2), code, show=True))
+    assert {f"<b>{title}</b>", "<b>got, after</b>"} < {*figure.data[1].text}
+    assert [text.lstrip("-") for text in page(figure, 1)[0][:8]] == ["1"] * 4 + ["10"] * 4
+
+
+def test_an_older_cell_is_called_one(labs):
+    lab = labs(2)
+    passes(lab, f"{DIGITS}ring_all_reduce(x)", show=True)
+    assert not lab.steps().layout.annotations
+    passes(lab, "tree_all_reduce(x)")
+    for figure in lab.steps(), lab.show():
+        assert "an earlier one" in figure.layout.annotations[0].text
+
+
 def test_what_is_left_out_is_said(labs):
     code = "x = torch.ones(1000, device=device)\nfor _ in range(40): ring_all_reduce(x)"
     text = footer(steps_figure(passes(labs(2), f"{DIGITS}{code}\ndist.barrier()", show=True)))

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pytest
 
 from rankbook._core.records import Snapshot
 from rankbook._features.show.tensor import curves_figure, tensor_figure
@@ -59,3 +60,18 @@ def test_curves_count_the_values_that_cannot_be_drawn():
         ("rank 0", (0, 5), (3.0, 1.0)),
         ("rank 1 (1 NaN or infinite)", (0, 1), (2.0, None)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("[torch.ones(1)] * 100", ["100 tensors", "and 36 more"]),
+        ("torch.ones(2) if rank else None", ["None"]),
+        ("[torch.ones(2), None]", ["None", "a list of 2"]),
+        ("[1.0, 2.0] if rank else None", ["None on rank 0"]),
+        ("[torch.ones(2)] * rank", ["empty"]),
+    ],
+)
+def test_long_lists_and_values_that_hold_nothing(labs, value, words):
+    drawn = labs(2).show(value).to_json().replace(value, "")
+    assert all(word in drawn for word in words)

@@ -209,3 +209,10 @@ def test_a_call_has_ended_although_its_callback_is_late(labs):
     result = passes(labs(2), code)
     passes(labs(2), "for args in held: on_done(*args)")
     assert [call for call in result.calls if call.end is None] == []
+
+
+def test_ranks_that_share_a_device_have_no_straggler():
+    result = steps(5, lambda step: (0, 0.5))
+    result._shared = True
+    assert "timings mean nothing" in words(timeline_figure(result))
+    assert "straggler" not in words(timeline_figure(result))

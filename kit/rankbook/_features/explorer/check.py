@@ -81,4 +81,10 @@ def compare(choice: Choice, rank: int, device: Any, result: Any) -> tuple[int, i
             slack = bound * limits.eps * choice.ranks
             overflowed = ~np.isfinite(actual) & (bound + slack >= limits.max)
             wrong = ~(abs(actual - expected) <= slack) & ~overflowed
+        elif op.reduces and "int" in choice.dtype and choice.reduce_op in ("SUM", "PRODUCT"):
+            # NumPy wraps round just as torch does.
+            exact = op.expected(given._replace(xs=[x.astype(float) for x in xs]), rank)
+            assert exact is not None
+            ends = np.iinfo(expected.dtype)
+            overflowed = ((exact < ends.min) | (exact >= ends.max + 1)) & ~wrong
     return expected.size, int(wrong.sum()), int(overflowed.sum())

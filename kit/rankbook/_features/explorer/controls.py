@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from rankbook._core.devices import Option
+from rankbook._core.devices import BACKENDS, Option
 from rankbook._core.ops import OPS, REDUCTIONS
 from rankbook._features.explorer.choice import BUILT_IN, DTYPES, FILLS, algorithms, applying
 
@@ -64,14 +64,24 @@ class Controls(dict[str, Any]):
         self._changed()
 
     def _follow_op(self) -> None:
-        op, menu = self["op"].value, self["algorithm"]
-        if tuple(menu.options) != algorithms(op):
-            kept = menu.value if menu.value in algorithms(op) else BUILT_IN
-            # New options reset the value, which is no change of the user's.
-            menu.unobserve(self._on_change, "value")
-            menu.options = algorithms(op)
-            menu.value = kept
-            menu.observe(self._on_change, "value")
-        shown = applying(op, menu.value)
+        op, algorithm = self["op"].value, self["algorithm"].value
+        algorithm = algorithm if algorithm in algorithms(op) else BUILT_IN
+        self._offer("algorithm", algorithms(op), algorithm)
+        lacks = BACKENDS[self["backend"].value.backend].lacks.get(op, ())
+        for name, options in ("reduce_op", REDUCTIONS), ("dtype", DTYPES):
+            # What is chosen stays, so that a sentence can say why it does not run.
+            chosen = self[name].value
+            usable = (o for o in options if o == chosen or algorithm != BUILT_IN or o not in lacks)
+            self._offer(name, tuple(usable), chosen)
+        shown = applying(op, algorithm)
         for name, control in self.items():
             control.layout.display = None if name in shown else "none"
+
+    def _offer(self, name: str, options: tuple[str, ...], value: str) -> None:
+        menu = self[name]
+        if tuple(menu.options) != options:
+            # New options reset the value, which is no change of the user's.
+            menu.unobserve(self._on_change, "value")
+            menu.options = options
+            menu.value = value
+            menu.observe(self._on_change, "value")

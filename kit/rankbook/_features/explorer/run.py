@@ -14,6 +14,8 @@ from rankbook._features.explorer.choice import BUILT_IN, Choice, ChoiceError
 from rankbook._features.memory.figure import memory_figure
 from rankbook._features.show.collective import collective_figure
 from rankbook._features.show.steps import steps_figure
+from rankbook._plot.captions import announce
+from rankbook._plot.markup import BAD
 from rankbook._plot.theme import Figure
 
 
@@ -29,10 +31,11 @@ def run(session: Session, choice: Choice) -> Drawing:
     checks = {rank: read_check(text) for rank, text in result.stdout.items()}
     memory = {rank: _until(checks[rank], samples) for rank, samples in result.memory.items()}
     ok, verdict = _verdict(choice, result, checks)
+    figure = _figure(session, choice, result)
     return Drawing(
         ok,
         f"{verdict} {SHARED_NOTE}" if session.cluster.plan.shared else verdict,
-        _figure(session, choice, result),
+        figure if ok else announce(figure, f"✗ {verdict}", BAD),
         memory_figure(replace(result, memory=memory, _largest={})),
     )
 
@@ -81,5 +84,7 @@ def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tu
     where = ranks_label(rank for rank, check in checks.items() if check.compared)
     if overflowed := sum(check.overflowed for check in checks.values()):
         count = plural(overflowed, "element")
-        return False, f"{choice.dtype} overflowed in {count} on {where}: try a wider dtype."
+        where = ranks_label(rank for rank, check in checks.items() if check.overflowed)
+        cure = "smaller numbers" if choice.dtype.endswith("64") else "a wider dtype"
+        return False, f"{choice.dtype} overflowed in {count} on {where}: try {cure}."
     return True, f"Equals the expected result on {where}."

@@ -18,7 +18,9 @@ def find(ranks: int, option: Option) -> Session | None:
     wanted = ranks, option.device, option.backend
     for session in filter(None, (current(), _private)):
         records = session.settings.watch and not session.cluster.lost
-        if records and (session.world_size, session.device, session.backend) == wanted:
+        fits = records and (session.world_size, session.device, session.backend) == wanted
+        # A call that the user has left open would pair with one of the explorer's.
+        if fits and (session is _private or not session.unanswered()):
             return session
     return None
 

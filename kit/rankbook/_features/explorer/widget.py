@@ -8,30 +8,44 @@ import ipywidgets as widgets
 
 from rankbook._core.devices import Option
 from rankbook._core.ops import OPS
-from rankbook._features.explorer import sessions
-from rankbook._features.explorer.choice import BUILT_IN, ChoiceError, choose
+from rankbook._features.explorer import listing, sessions
+from rankbook._features.explorer.choice import ChoiceError, choose
 from rankbook._features.explorer.controls import Controls
 from rankbook._features.explorer.run import Drawing, run
-from rankbook._plot.display import publish
+from rankbook._plot.display import Bundle, notebook, publish
 from rankbook._plot.layout import WIDTH
-from rankbook._plot.markup import BAD, GOOD, code_block, headline
+from rankbook._plot.markup import BAD, GOOD, headline
 from rankbook._plot.theme import Figure
 
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+_NO_CONTROLS = "Run this cell to get the explorer's controls."
+# Without its kernel, JupyterLab puts a bare error in the place of a widget.
+_DEAD = ".jp-OutputArea:has(.rankbook-status) .jp-OutputArea-output.lm-Panel:not(:has(*))"
+_STYLE = (
+    f"<style>{_DEAD} {{visibility: hidden; white-space: nowrap}} {_DEAD}::before "
+    f'{{visibility: visible; font-style: italic; content: "{_NO_CONTROLS}"}}</style>'
+)
+_PARTS = ("status", "figure", "code", "memory")
 
 
 class Explorer(widgets.VBox):  # type: ignore[misc]
-    """The controls, and what they last ran."""
+    """The controls, and what they last ran.
+
+    A notebook does not save widgets, so below a cell the results are ordinary outputs, which are
+    rewritten in place. Only inside another widget are they widgets themselves.
+    """
 
     def __init__(self, values: dict[str, Any], options: Sequence[Option]) -> None:
         self._controls = Controls(values, options, self._refresh)
         self._outcome: Drawing | None = None
-        self._code = self._message = ""
-        self._summary, self._status, self._listing = (widgets.HTML() for _ in range(3))
+        self._cells: list[str] = []
+        self._message = ""
+        self._results: dict[str, Bundle | Figure] = {}
         # Plain figures in an Output: a FigureWidget would put megabytes of script in the notebook.
-        self._figure, self._memory = widgets.Output(), widgets.Output()
-        results = [self._summary, self._status, self._figure, self._listing, self._memory]
-        super().__init__([*self._controls.rows(), *results], layout={"max_width": f"{WIDTH + 4}px"})
+        self._inner = {part: widgets.Output() for part in _PARTS}
+        self._rows = self._controls.rows()
+        children = [*self._rows, *self._inner.values()]
+        super().__init__(children, layout={"max_width": f"{WIDTH + 4}px"})
         self._refresh()
 
     def __repr__(self) -> str:
@@ -44,8 +58,29 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         return figure | {"text/plain": repr(self), _WIDGET_MIME: view}
 
     def _ipython_display_(self, **_: Any) -> None:
-        # ipywidgets 7 has one of these, which would pass over the bundle.
-        publish(self._repr_mimebundle_())
+        if not (shell := notebook()):
+            print(repr(self))
+            return
+        self.children = self._rows
+        for output in self._inner.values():
+            output.close()
+        self._inner = {}
+        view = self._repr_mimebundle_()[_WIDGET_MIME]
+        publish({"text/plain": _NO_CONTROLS, _WIDGET_MIME: view})
+        for part in _PARTS:
+            result = self._results[part]
+            bundle = result._output() if isinstance(result, Figure) else result
+            shell.display_pub.publish(bundle, transient={"display_id": self.model_id + part})
+
+    def _show(self, part: str, result: Bundle | Figure | None) -> None:
+        result = self._results[part] = {} if result is None else result
+        bundle = result._repr_mimebundle_() if isinstance(result, Figure) else result
+        if self._inner:
+            output = {"output_type": "display_data", "data": bundle, "metadata": {}}
+            self._inner[part].outputs = (output,) if bundle else ()
+        else:
+            transient = {"display_id": self.model_id + part}
+            notebook().display_pub.publish(bundle, transient=transient, update=True)
 
     def close(self) -> None:
         """Removes the widgets, and stops the private lab if there is one."""
@@ -56,8 +91,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
 
     def _refresh(self) -> None:
         values = self._controls.chosen()
-        self._summary.value = html.escape(OPS[values["op"]].summary)
-        self._outcome, self._code = None, ""
+        self._outcome, self._cells = None, []
         try:
             self._outcome = self._run(values)
         except ChoiceError as error:
@@ -72,25 +106,19 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         else:
             mark, colour = ("✓", GOOD) if self._outcome.ok else ("✗", BAD)
             self._say(f"{mark} {self._outcome.verdict}", colour)
-        self._figure.outputs = _outputs(self._outcome and self._outcome.figure)
-        self._memory.outputs = _outputs(self._outcome and self._outcome.memory)
-        self._listing.value = code_block(f"%%px --show\n{self._code}") if self._code else ""
+        self._show("figure", self._outcome.figure if self._outcome else None)
+        self._show("code", listing.bundle(self._cells))
+        self._show("memory", self._outcome.memory if self._outcome else None)
 
     def _run(self, values: dict[str, Any]) -> Drawing:
         choice, option = choose(values), values["backend"]
         ready = sessions.find(choice.ranks, option)
-        self._code = choice.code()
-        if choice.algorithm != BUILT_IN:
-            self._code += "  # then lab.steps() draws the slider"
+        self._cells = listing.cells(choice, option)
         self._say("Running…" if ready else f"Starting {option.backend} on {choice.ranks} ranks…")
         return run(sessions.get(choice.ranks, option), choice)
 
     def _say(self, message: str, colour: str = "inherit") -> None:
-        self._message = message
-        self._status.value = headline(message, colour)
-
-
-def _outputs(figure: Figure | None) -> tuple[dict[str, Any], ...]:
-    if figure is None:
-        return ()
-    return ({"output_type": "display_data", "data": figure._repr_mimebundle_(), "metadata": {}},)
+        self._message, summary = message, OPS[self._controls["op"].value].summary
+        lines = f"{html.escape(summary)}<br>{headline(message, colour)}"
+        page = f"{_STYLE}<div class='rankbook-status' style='line-height:1.7'>{lines}</div>"
+        self._show("status", {"text/plain": f"{summary}\n{message}", "text/html": page})

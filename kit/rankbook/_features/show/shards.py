@@ -56,11 +56,11 @@ def value_figure(name: str, views: dict[int, Any]) -> Figure:
     """Draws what `values.view` returned on each rank; None where the name is not defined."""
     if any(isinstance(view, dict) for view in views.values()):
         return _spread_figure(name, views)
-    if any(isinstance(view, list) for view in views.values()):
-        return tensor_figure(
-            name, {r: v if isinstance(v, list) else None for r, v in views.items()}
-        )
-    return curves_figure(name, {rank: view for rank, view in views.items() if view})
+    curves = {rank: view for rank, view in views.items() if isinstance(view, tuple)}
+    if curves and not any(isinstance(view, list) for view in views.values()):
+        absent = {rank: view or "not defined" for rank, view in views.items() if rank not in curves}
+        return curves_figure(name, curves, absent)
+    return tensor_figure(name, views | dict.fromkeys(curves, "a list of numbers"))
 
 
 def _spread_figure(name: str, views: dict[int, Any]) -> Figure:
@@ -80,7 +80,7 @@ def _spread_figure(name: str, views: dict[int, Any]) -> Figure:
             _add_mesh(sheet, first)
     if missing := [rank for rank, view in views.items() if view is None]:
         sheet.write(f"Not defined on {ranks_label(missing)}.")
-    if other := [rank for rank, view in views.items() if isinstance(view, list | tuple)]:
+    if other := [rank for rank, view in views.items() if isinstance(view, list | tuple | str)]:
         sheet.write(f"On {ranks_label(other)} it is neither a DTensor nor a mesh.")
     return sheet_figure(name, {"": sheet})
 

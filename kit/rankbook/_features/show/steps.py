@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rankbook._core.records import Buffer, Call, CellResult
 from rankbook._core.text import bytes_label, plural
 from rankbook._diagnose.schedule import Message, is_message, schedule
+from rankbook._features.show.steps_buffers import MESSAGE, Names, Row, likeliest, pages, sizes
 from rankbook._features.show.steps_costs import add_costs
 from rankbook._plot.captions import UNWATCHED, bold, escape, muted, notice, rank_key, shorten, wrap
 from rankbook._plot.layout import CHARACTER, LINE, MARGIN, ROW_GAP, WIDTH
@@ -24,18 +25,10 @@ _TOP = 30
 _SLIDER = 82
 
 
-class _Row(NamedTuple):
-    """One rank in one step."""
-
-    before: Buffer | None
-    after: Buffer | None
-    calls: list[Call]
-
-
 class _Grid(NamedTuple):
     """The same for every step, so that nothing moves with the slider."""
 
-    name: str
+    names: Names
     ranks: list[int]
     cell: int
     across: int
@@ -62,33 +55,37 @@ def steps_figure(result: CellResult, name: str | None = None) -> Figure:
             "seen: try one from rankbook.algorithms."
         )
         return notice("No steps to draw", wrap(reason) if result._watched else UNWATCHED)
-    names = _buffer_names(result.calls)
-    if name is not None and (name := str(name).strip()) not in names:
-        known = f"Choose from {', '.join(names)}." if names else "Use --show without --memory."
-        raise ValueError(f"No tensor called {name!r} was seen around a send or recv. {known}")
-    name = name or next(iter(names), "")
+    known = sizes(result.calls)
+    if name is not None and (name := str(name).strip()) not in known:
+        hint = f"Choose from {', '.join(known)}." if known else "Use --show without --memory."
+        raise ValueError(f"No tensor called {name!r} was seen around a send or recv. {hint}")
+    names = likeliest(result.calls) if name is None else Names(name, name)
     ends = {end for step in steps for m in step for end in (m.src, m.dst) if end is not None}
     ranks = sorted(ends | {call.rank for step in steps for m in step for call in m.calls})
-    pages = _rows(steps[:_MAX_STEPS], ranks, name)
-    buffers = [b for page in pages for row in page.values() for b in row[:2] if b]
-    grid = _grid(name, ranks, buffers)
-    sheets = [_sheet(grid, page, step) for page, step in zip(pages, steps, strict=False)]
+    rows = pages(steps[:_MAX_STEPS], ranks, names)
+    buffers = [b for page in rows for row in page.values() for b in row[:2] if b]
+    grid = _grid(names, ranks, buffers)
+    sheets = [_sheet(grid, page, step) for page, step in zip(rows, steps, strict=False)]
     sheets = sheets[: _MAX_CELLS // max(1, *(len(sheet.cells) for sheet in sheets)) or 1]
 
     largest = max(buffers, key=lambda buffer: buffer.nbytes, default=None)
     footer = Sheet()
     footer.height = grid.top(ranks[-1]) + grid.row + 12
-    for note in _notes(result, largest, len(sheets), len(steps)):
+    for note in _notes(result, names, largest, len(sheets), len(steps)):
         footer.write(note)
-    add_costs(footer, steps, len(ranks), largest)
-    title = f"{plural(len(steps), 'step')}, {plural(sum(map(len, steps)), 'message')}"
+    made = [arrived for step in steps if (arrived := [m for m in step if m.arrived])]
+    in_place = names.before == names.after != MESSAGE
+    add_costs(footer, made, len(ranks), largest if in_place and result.ok else None)
+    title = f"{plural(len(made), 'step')}, {plural(sum(map(len, made)), 'message')}"
+    if lost := sum(len(m.calls) for step in steps for m in step if not m.arrived):
+        title += f", and {plural(lost, 'call')} unanswered"
+    if in_place and largest:
+        title += f": {names.before}, {largest.label}"
     traces = [
         [*sheet.traces(), _arrows(grid, step)] for sheet, step in zip(sheets, steps, strict=False)
     ]
     sheets[0].height = footer.height
-    figure = sheet_figure(
-        title + (f": {name}, {largest.label}" if largest else ""), {"": sheets[0]}
-    )
+    figure = sheet_figure(title, {"": sheets[0]})
     figure.add_scatter(mode="lines+markers", hoverinfo="text", line={"color": MUTED, "width": 1.2})
     figure.data[2].update(traces[0][2], marker={"symbol": "arrow", "angleref": "previous"})
     figure.add_scatter(mode="text", hoverinfo="skip", textposition="middle right")
@@ -100,78 +97,60 @@ def steps_figure(result: CellResult, name: str | None = None) -> Figure:
     return figure
 
 
-def _buffer_names(calls: list[Call]) -> list[str]:
-    """The likeliest first: one that changes, then the largest, then the first to be named."""
-    sizes: dict[str, int] = {}
-    first: dict[tuple[int, str], str] = {}
-    changed, carried = set(), set()
-    for call in calls:
-        for name, buffer in [*(call._buffers or {}).items(), *(call._buffers_later or {}).items()]:
-            sizes[name] = max(sizes.get(name, 0), buffer.size)
-            # As text, so that a NaN equals itself.
-            if first.setdefault((call.rank, name), str(buffer.values)) != str(buffer.values):
-                changed.add(name)
-            if any(buffer.in_message):
-                carried.add(name)
-    return sorted(sizes, key=lambda n: (n not in changed, n not in changed | carried, -sizes[n]))
-
-
-def _rows(steps: list[list[Message]], ranks: list[int], name: str) -> list[dict[int, _Row]]:
-    """For as many steps as buffers were kept, or for all if none were."""
-    calls = [[call for message in step for call in message.calls] for step in steps]
-    seen: dict[int, Buffer | None] = {}
-    for call in (call for step in calls for call in step):
-        seen.setdefault(call.rank, (call._buffers or {}).get(name))
-    pages: list[dict[int, _Row]] = []
-    for step in calls:
-        if name and pages and any(call._buffers is None for call in step):
-            break
-        page = {}
-        for rank in ranks:
-            own = sorted((call for call in step if call.rank == rank), key=lambda call: call.seq)
-            before = (own[0]._buffers or {}).get(name) if own else seen.get(rank)
-            seen[rank] = (own[-1]._buffers_later or {}).get(name) if own else before
-            page[rank] = _Row(before, seen[rank], own)
-        pages.append(page)
-    return pages
-
-
-def _grid(name: str, ranks: list[int], buffers: list[Buffer]) -> _Grid:
+def _grid(names: Names, ranks: list[int], buffers: list[Buffer]) -> _Grid:
     count = max([1, *(len(buffer.values) for buffer in buffers)])
     longest = max([2, *(len(short_number(value)) for b in buffers for value in b.values)])
     cell = longest * CHARACTER + 9
     across = count if count * cell <= _ROOM else 1 << (_ROOM // cell).bit_length() - 1
-    return _Grid(name, ranks, cell, across, math.ceil(count / across) * LINE)
+    return _Grid(names, ranks, cell, across, math.ceil(count / across) * LINE)
 
 
-def _sheet(grid: _Grid, rows: dict[int, _Row], step: list[Message]) -> Sheet:
-    sheet = Sheet()
-    size = bytes_label(max(message.nbytes for message in step))
-    sizes = f"{'up to ' * (len({message.nbytes for message in step}) > 1)}{size}"
+def _sheet(grid: _Grid, rows: dict[int, Row], step: list[Message]) -> Sheet:
+    sheet, names = Sheet(), grid.names
+    lengths = [message.nbytes for message in step if message.sent]
+    size = f"{'up to ' * (len({*lengths}) > 1)}{bytes_label(max(lengths, default=0))}"
+    titles = ["before the step", "after it"]
+    if names.before != names.after or names.before == MESSAGE:
+        before, after = (escape(shorten(name, 10)) for name in names)
+        titles = [
+            f"{before}, before" if before else "sent",
+            f"{after}, after" if after else "received",
+        ]
     sheet.height = 4
     sheet.line(
-        (_LEFT, bold("before the step")),
-        (grid.right - _ARROWS + 12, muted(f"{len(step)} × {sizes}")),
-        (grid.right, bold("after it")),
+        (_LEFT, bold(titles[0])),
+        (grid.right - _ARROWS + 12, muted(f"{len(lengths)} × {size}" if lengths else "")),
+        (grid.right, bold(titles[1])),
     )
-    lost = {call.rank for message in step if not message.arrived for call in message.calls}
-    for rank, (before, after, calls) in rows.items():
+    lost = {c.rank: _fate(m) for m in step if not m.arrived for c in m.calls}
+    for rank, row in rows.items():
         sheet.label(MARGIN, grid.text(rank), rank_key(rank))
-        sent, written = (_carried(grid.name, calls, op) for op in ("send", "recv"))
-        if before and after and before.positions == after.positions:
-            changes = zip(after.positions, before.values, after.values, strict=True)
-            written |= {position for position, old, new in changes if str(old) != str(new)}
-        sender = next((c.peer for c in calls if c.op == "recv" and c.peer is not None), rank)
-        _draw(sheet, grid, rank, _LEFT, before, dict.fromkeys(sent, rank))
+        sent = _carried(names.before, row.before, row.calls, "send")
+        written = _carried(names.after, row.after, row.calls, "recv")
+        old, new = row.before, row.after
+        if names.before == names.after and old and new and old.positions == new.positions:
+            changes = zip(new.positions, old.values, new.values, strict=True)
+            written |= {position for position, was, now in changes if str(was) != str(now)}
+        sender = next((c.peer for c in row.calls if c.op == "recv" and c.peer is not None), rank)
+        _draw(sheet, grid, rank, _LEFT, old, dict.fromkeys(sent, rank))
         if rank in lost:
-            sheet.label(grid.right, grid.text(rank), "its message never arrived")
+            sheet.label(grid.right, grid.text(rank), lost[rank])
         else:
-            _draw(sheet, grid, rank, grid.right, after, dict.fromkeys(written, sender))
+            _draw(sheet, grid, rank, grid.right, new, dict.fromkeys(written, sender))
     return sheet
 
 
-def _carried(name: str, calls: list[Call], op: str) -> set[int]:
-    buffers = [(call._buffers or {}).get(name) for call in calls if call.op == op]
+def _fate(message: Message) -> str:
+    if message.sent:
+        return "its message never arrived"
+    return (
+        "no rank sent it a message" if message.src is None else f"rank {message.src} sent nothing"
+    )
+
+
+def _carried(name: str, drawn: Buffer | None, calls: list[Call], op: str) -> set[int]:
+    own = [call for call in calls if call.op == op]
+    buffers = [drawn if name == MESSAGE else (call._buffers or {}).get(name) for call in own]
     return {b.positions[n] for b in buffers if b for n, is_in in enumerate(b.in_message) if is_in}
 
 
@@ -179,9 +158,9 @@ def _draw(
     sheet: Sheet, grid: _Grid, rank: int, left: int, buffer: Buffer | None, marks: dict[int, int]
 ) -> None:
     if buffer is None or not buffer.size:
-        absent = f"no {shorten(grid.name, 16)} here" if grid.name else "not recorded"
-        text = "empty" if buffer else escape(absent)
-        sheet.label(left, grid.text(rank), muted(text))
+        name = grid.names.before if left == _LEFT else grid.names.after
+        absent = f"no {shorten(name, 16)} here" if name else "–"
+        sheet.label(left, grid.text(rank), muted("empty" if buffer else escape(absent)))
         return
     for n, (position, value) in enumerate(zip(buffer.positions, buffer.values, strict=True)):
         x = left + n % grid.across * grid.cell
@@ -194,7 +173,7 @@ def _draw(
 def _arrows(grid: _Grid, step: list[Message]) -> Trace:
     points: list[tuple[Any, ...]] = []
     for message in step:
-        if message.src is None or message.dst is None:
+        if message.src is None or message.dst is None or not message.sent:
             continue
         hover = f"rank {message.src} → rank {message.dst}: {bytes_label(message.nbytes)}"
         for call in message.calls:
@@ -212,12 +191,19 @@ def _arrows(grid: _Grid, step: list[Message]) -> Trace:
     return {"x": x, "y": y, "hovertext": hovers, "marker": {"size": size, "color": colours}}
 
 
-def _notes(result: CellResult, largest: Buffer | None, drawn: int, made: int) -> list[str]:
+def _notes(
+    result: CellResult, names: Names, largest: Buffer | None, drawn: int, made: int
+) -> list[str]:
     notes = ["Coloured: on the left what a rank sends, on the right what the message changed."]
-    if largest is None:
+    if all(call._buffers is None for call in result.calls):
         notes = ["No buffers were recorded: that takes --show without --memory, in a short cell."]
-    elif len(largest.values) < largest.size:
-        notes.append(f"Showing {len(largest.values)} evenly spaced elements of {largest.size:,}.")
+    elif names.before != names.after or names.before == MESSAGE:
+        notes += [
+            f'To follow one variable, name it: lab.steps("{name}").' for name in sizes(result.calls)
+        ][:1]
+    if largest and len(largest.values) < largest.size:
+        which = "leading" if names == (MESSAGE, MESSAGE) else "evenly spaced"
+        notes.append(f"Showing {len(largest.values)} {which} elements of {largest.size:,}.")
     if drawn < made:
         notes.append(f"Showing the first {drawn:,} of {made:,} steps; all are counted.")
     if others := sum(not is_message(call) and call.op != "new_group" for call in result.calls):

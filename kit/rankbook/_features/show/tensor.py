@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from rankbook._core.records import Snapshot
+from rankbook._core.text import alike, ranks_label
 from rankbook._features.show.collective_origin import Buffers
-from rankbook._plot.captions import escape, shorten, title
+from rankbook._plot.captions import escape, muted, shorten, title
 from rankbook._plot.layout import Column, Entry, Index
 from rankbook._plot.numbers import full_number
 from rankbook._plot.panel import Panel, add_panel
@@ -14,11 +15,13 @@ from rankbook._plot.sheet import Sheet, sheet_figure
 from rankbook._plot.theme import Figure, figure, rank_colour
 
 
-def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | None]) -> Figure:
-    """Draws each rank's tensor, or list of tensors; None where the rank has no such variable."""
+def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | str | None]) -> Figure:
+    """Draws each rank's tensor, or list of tensors, or words for it. None is no such variable."""
     label = escape(shorten(name, 40))
 
-    def entry(rank: int, tensors: list[Snapshot] | None) -> Entry:
+    def entry(rank: int, tensors: list[Snapshot] | str | None) -> Entry:
+        if isinstance(tensors, str):
+            return Entry(note=tensors)
         if not tensors:
             return Entry(note="not defined" if tensors is None else "no tensors")
         buffers = Buffers(tensors)
@@ -34,7 +37,11 @@ def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | None]) -> Fig
     return sheet_figure(name, {"": sheet})
 
 
-def curves_figure(name: str, series: dict[int, tuple[list[int], list[float]]]) -> Figure:
+def curves_figure(
+    name: str,
+    series: dict[int, tuple[list[int], list[float]]],
+    absent: dict[int, str] | None = None,
+) -> Figure:
     """Draws a line for each rank, from its indices and values."""
     data = []
     for rank, (indices, values) in sorted(series.items()):
@@ -52,9 +59,10 @@ def curves_figure(name: str, series: dict[int, tuple[list[int], list[float]]]) -
             }
         )
     label = escape(shorten(name, 40))
+    remarks = [f"{words} on {ranks_label(ranks)}" for words, ranks in alike(absent or {}).items()]
     return figure(
         data,
-        title=title(label),
+        title=title(label + muted("".join(f"; {remark}" for remark in remarks))),
         height=max(340, 110 + 20 * min(len(data), 16)),
         margin={"l": 64, "r": 16, "t": 48, "b": 48},
         xaxis={"title": {"text": "index", "standoff": 6}, "zeroline": False},

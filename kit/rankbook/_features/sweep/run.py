@@ -63,6 +63,11 @@ def sweep(
     if ranks < 2:
         raise ValueError("A sweep needs at least 2 ranks, and this lab has 1. Try start(2).")
     _check_room(session, devices, wanted[-1])
+    if session.unanswered():
+        raise RuntimeError(
+            "An async call of an earlier cell is still unanswered, and would pair with the "
+            "sweep's. Make its matching call first, or use lab.restart()."
+        )
 
     curves, points = [], []
     for each, kind, function in itertools.product(ops, dtypes, functions):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankbook._core.devices import SHARED_NOTE
 from rankbook._core.records import Call, CellResult
 from rankbook._core.text import (
     bytes_label,
@@ -64,6 +65,7 @@ def timeline_figure(result: CellResult) -> Figure:
     lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
     height = len(ranks) * (max(lane_height, row_height * _rows(drawn)) + 18 * bool(shown))
     idle = _idle_shares(result)
+    verdict = captions.bold(SHARED_NOTE) if result._shared else _verdict(result.calls)
     return figure(
         bars,
         title=captions.title("Timeline"),
@@ -88,7 +90,7 @@ def timeline_figure(result: CellResult) -> Figure:
             "zeroline": False,
         },
         annotations=[
-            captions.caption(_verdict(result.calls), y=1, dy=_TOP - 36, dx=11 - _LEFT),
+            captions.caption(verdict, y=1, dy=_TOP - 36, dx=11 - _LEFT),
             captions.footer(below, dy=-_AXIS, dx=12 - _LEFT),
         ],
     )

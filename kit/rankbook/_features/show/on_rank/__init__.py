@@ -49,7 +49,9 @@ class Snapshotter(Observer):
                 self._keep(self.last[0], "_buffers_later", view)
                 self.last = None
         self.leaving({}, None)
-        if followed:
+        if followed and call.op == "recv" and not (pending.awaited or pending.blocking):
+            pending.notes["posted"] = True
+        elif followed:
             self.last = call, frames
         if self.left:
             self.left -= 1
@@ -63,6 +65,12 @@ class Snapshotter(Observer):
     def ended(self, pending: PendingCall) -> None:
         if "shown" in pending.notes:
             self._keep(pending.call, "after", copies(pending.outputs))
+
+    def released(self, pending: PendingCall) -> None:
+        """The program can use what an irecv brought only from here on."""
+        if pending.notes.pop("posted", False) and (frames := _program(sys._getframe())):
+            self.leaving({}, None)
+            self.last = pending.call, frames
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         """Look at what the program has made of its last message."""

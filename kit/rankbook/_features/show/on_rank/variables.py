@@ -154,11 +154,16 @@ def _positions(runs: list[range], drawn: tuple[int, ...]) -> list[int]:
 
 def view(
     namespace: dict[str, Any], expression: str
-) -> list[Snapshot] | tuple[list[int], list[float]] | MeshView | ShardView | None:
-    """Snapshots of tensors, the points of a list of numbers, a mesh, or a DTensor's shard."""
+) -> list[Snapshot] | tuple[list[int], list[float]] | MeshView | ShardView | str | None:
+    """Snapshots of tensors, the points of a list of numbers, a mesh, or a DTensor's shard.
+
+    Words for a value that holds nothing, and None where the name is not defined.
+    """
     value = evaluate(namespace, expression)
     if value is Missing:
         return None
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return "None" if value is None else "empty"
     if isinstance(value, DeviceMesh):
         return mesh_view(value)
     # Asked of the object, because importing DTensor takes a second.
@@ -168,7 +173,7 @@ def view(
     if isinstance(value, list | tuple) and all(map(_is_number, items)):
         return _points([float(item.detach() if torch.is_tensor(item) else item) for item in items])
     tensors = []
-    for item in items:
+    for item in (torch.empty(0) if item is None else item for item in items):
         if not isinstance(item, torch.Tensor | np.ndarray | numbers.Number | list | tuple):
             raise TypeError(
                 f"`{expression}` holds a {type(item).__name__}. "
@@ -178,7 +183,10 @@ def view(
         for unwrap in ("to_local", "trigger_wait"):
             tensor = getattr(tensor, unwrap)() if hasattr(tensor, unwrap) else tensor
         tensors.append(tensor)
-    return snapshots(tensors)
+    kept = snapshots(tensors)
+    for snapshot, item in zip(kept, items, strict=False):
+        snapshot.dtype = "None" if item is None else snapshot.dtype
+    return kept
 
 
 def _is_number(item: Any) -> bool:
