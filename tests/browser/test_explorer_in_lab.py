@@ -78,7 +78,7 @@ def test_what_was_on_screen_at_the_save_is_there_on_reopening(open_notebook):
     assert reopened.locator("img.plot-img").first.evaluate("image => image.naturalWidth") == 840
     assert "widget" not in reopened.inner_text()
     page, _ = HTMLExporter().from_filename(notebook.path)
-    assert page.count("data:image/png") == 2
+    assert page.count('src="data:image/png') == 2
 
 
 def test_an_export_that_no_front_end_saw_draws_its_figures(browser, tmp_path):
