@@ -19,3 +19,14 @@ def test_only_a_living_rank_is_said_to_have_made_no_call(ending, box):
 
 def test_a_cell_without_calls_has_no_grid():
     assert call_grid(CellResult()) is None
+
+
+def test_a_long_label_leaves_two_earlier_calls_and_the_last_column():
+    def call(number, **more):
+        slot = Slot(Channel("default"), number)
+        return Call(0, number, "all_reduce", "default", (0, 1), start=number, _slot=slot, **more)
+
+    calls = [*map(call, range(9)), call(9, module="layers.0.attention." * 4)]
+    result = CellResult(calls=calls, _marked=calls[-1:], _endings={0: "stopped", 1: "finished"})
+    page = call_grid(result)["text/html"]
+    assert (page.count(">all_reduce<"), page.count("…"), page.count("no call")) == (2, 2, 1)

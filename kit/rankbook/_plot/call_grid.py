@@ -20,7 +20,8 @@ from rankbook._plot.theme import MUTED, rank_colour
 MAX_COLUMNS, MAX_ROWS, TEXT_WIDTH = 8, 16, 100
 
 _HTML = jinja2.Environment(autoescape=True).from_string(
-    """<table style="border-collapse:separate;border-spacing:3px;font:12px monospace;margin:4px 0">
+    """<table style="border-collapse:separate;border-spacing:3px;table-layout:auto;
+font:12px monospace;margin:4px 0">
 {%- for label, colour, boxes, ending in rows %}<tr style="background:none">
 <th style="text-align:left;padding:3px 8px;white-space:nowrap;border-left:4px solid {{ colour }}">
 {{- label }}</th>
@@ -81,7 +82,8 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
         rest = sum(map(len, [*grouped.values()][MAX_ROWS - 1 :]))
         rows[MAX_ROWS - 1 :] = [(f"{rest:,} more", MUTED, (_Box(),) * len(slots), "")]
     earlier = len(order) > len(slots)
-    # As text it cannot scroll, so it loses its oldest calls until it fits a terminal.
+    # It loses its oldest calls until it fits a terminal, since the last ones matter most.
+    skip = 0
     for skip in range(max(len(slots) - len(marked), 0) + bool(marked)):
         cut = "…" * (earlier or skip > 0)
         lines = [
@@ -90,7 +92,10 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
         ]
         if max(map(len, (text := columns(lines)).splitlines())) <= TEXT_WIDTH:
             break
+    # In HTML a long label wraps, which leaves room for two calls before it.
+    skip = max(min(skip, len(slots) - len(marked) - 2), 0)
+    rows = [(label, colour, own[skip:], ending) for label, colour, own, ending in rows]
     return {
-        "text/html": _HTML.render(rows=rows, earlier=earlier, styles=_STYLES),
+        "text/html": _HTML.render(rows=rows, earlier=earlier or skip, styles=_STYLES),
         "text/plain": text,
     }

@@ -14,6 +14,6 @@ def code_block(code: str) -> str:
     """One click selects it all."""
     style = (
         "margin:8px 0; padding:8px 12px; line-height:1.45; white-space:pre-wrap; user-select:all;"
-        "border:1px solid #8884; background:#8881"
+        "word-break:normal; border:1px solid #8884; background:#8881"
     )
     return f"<pre style='{style}'>{html.escape(code)}</pre>"

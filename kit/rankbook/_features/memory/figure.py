@@ -100,7 +100,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
         curves + _legend(memory, marked=dotted),
         title=captions.title("Memory by iteration" if by_iteration else "Memory"),
         height=_TOP + height + bottom,
-        margin={"l": _LEFT, "r": 110, "t": _TOP, "b": bottom, "autoexpand": False},
+        margin={"l": _LEFT, "r": 118, "t": _TOP, "b": bottom, "autoexpand": False},
         xaxis={
             "anchor": f"y{axis}",
             "title": {"text": "iteration" if by_iteration else "time (s)", "standoff": 6},

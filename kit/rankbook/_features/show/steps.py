@@ -197,10 +197,10 @@ def _notes(
     notes = ["Coloured: on the left what a rank sends, on the right what the message changed."]
     if all(call._buffers is None for call in result.calls):
         notes = ["No buffers were recorded: that takes --show without --memory, in a short cell."]
-    elif names.before != names.after or names.before == MESSAGE:
-        notes += [
-            f'To follow one variable, name it: lab.steps("{name}").' for name in sizes(result.calls)
-        ][:1]
+    elif names.before != names.after:
+        notes.append(
+            f'To follow one variable, name it: lab.steps("{names.after or names.before}").'
+        )
     if largest and len(largest.values) < largest.size:
         which = "leading" if names == (MESSAGE, MESSAGE) else "evenly spaced"
         notes.append(f"Showing {len(largest.values)} {which} elements of {largest.size:,}.")

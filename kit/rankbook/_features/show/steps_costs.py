@@ -9,7 +9,7 @@ from rankbook._plot.sheet import Sheet
 
 def add_costs(sheet: Sheet, steps: list[list[Message]], p: int, buffer: Buffer | None) -> None:
     def row(*texts: str) -> None:
-        sheet.line(*zip((MARGIN, 390, 520), texts, strict=False))
+        sheet.line(*zip((MARGIN, 200, 320), texts, strict=False))
 
     path = sum(max(message.nbytes for message in step) for step in steps)
     sheet.height += 10

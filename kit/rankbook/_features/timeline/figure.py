@@ -56,9 +56,11 @@ def timeline_figure(result: CellResult) -> Figure:
         if own := [span for span in drawn if span.call.rank == rank]:
             bars += _lane(own, lane, clock, result._file, passes.SHARE * bool(shown))
     bars += passes.bars({ranks.index(r): own for r, own in shown.items()}, origin, scale)
-    key = {"type": "bar", "orientation": "h", "x": [None], "y": [None]}
-    bars.append(key | {"name": "waiting", "marker": _WAITING})
-    bars.append(key | {"name": "transfer (rank's colour)", "marker": {"color": MUTED}})
+    # plotly's own legend would wrap over the verdict in a narrow window.
+    phases = {one.phase for own in shown.values() for one in own}
+    key = {phase: colour for phase, colour in passes.COLOURS.items() if phase in phases}
+    key |= {"waiting": str(_WAITING["color"]), "transfer (rank's colour)": MUTED}
+    legend = "   ".join(f"{captions.coloured('■', colour)} {name}" for name, colour in key.items())
 
     below = _summary(timed, result._file) + [muted(note) for note in _left_out(result, drawn)]
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + 10
@@ -75,7 +77,7 @@ def timeline_figure(result: CellResult) -> Figure:
         uniformtext={"minsize": 8, "mode": "hide"},
         hovermode="closest",
         hoverlabel={"align": "left", "bgcolor": "white"},
-        legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemclick": False},
+        showlegend=False,
         xaxis={
             "title": {"text": f"time since the start ({unit})", "standoff": 6},
             "zeroline": False,
@@ -91,6 +93,7 @@ def timeline_figure(result: CellResult) -> Figure:
         },
         annotations=[
             captions.caption(verdict, y=1, dy=_TOP - 36, dx=11 - _LEFT),
+            captions.caption(legend, y=1, dy=26, dx=11 - _LEFT),
             captions.footer(below, dy=-_AXIS, dx=12 - _LEFT),
         ],
     )
@@ -121,7 +124,7 @@ def _lane(
     hover = np.array([_hover(span, clock.origin, cell) for span in own], object)
     # The pointer cannot land on a bar narrower than a pixel, but finds a point from nearby.
     narrow = end - start <= clock.width / 100
-    bar = {"type": "bar", "orientation": "h", "y": y, "width": 0.9 * depth, "showlegend": False}
+    bar = {"type": "bar", "orientation": "h", "y": y, "width": 0.9 * depth}
     # The grey bar is the whole call, and so takes the hover; the transfer covers its end.
     waiting = {
         "name": f"rank {rank} waiting",
@@ -152,7 +155,6 @@ def _lane(
         "marker": {"opacity": 0},
         "hovertext": hover[narrow].tolist(),
         "hoverinfo": "text",
-        "showlegend": False,
     }
     return [bar | waiting, bar | transfer, points]
 
@@ -199,7 +201,7 @@ def _summary(timed: list[Span], cell: str) -> list[str]:
             bytes_label(site.nbytes / site.ranks),
             duration_label(site.waiting / site.ranks),
             duration_label(site.transfer / site.ranks),
-            shorten(line_label(site.file, site.line, cell), 72),
+            shorten(line_label(site.file, site.line, cell), 56),
         )
         for site in sites[:SITES_LISTED]
     ]

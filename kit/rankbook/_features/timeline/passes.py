@@ -10,7 +10,7 @@ from rankbook._plot.theme import INK
 
 # Of a lane's height.
 SHARE = 0.4
-_COLOURS = {"forward": "#bcd9f2", "backward": "#f8d9a8", "optimizer": "#c4e6cd"}
+COLOURS = {"forward": "#bcd9f2", "backward": "#f8d9a8", "optimizer": "#c4e6cd"}
 
 
 def pass_label(one: Pass) -> str:
@@ -42,7 +42,7 @@ def to_draw(result: CellResult, since: float, most: int) -> dict[int, list[Pass]
 
 def bars(lanes: Mapping[int, list[Pass]], origin: float, scale: int) -> list[dict[str, Any]]:
     traces = []
-    for phase, colour in _COLOURS.items():
+    for phase, colour in COLOURS.items():
         own = [(lane, one) for lane, each in lanes.items() for one in each if one.phase == phase]
         trace = {
             "type": "bar",

@@ -53,13 +53,15 @@ class Snapshotter(Observer):
             pending.notes["posted"] = True
         elif followed:
             self.last = call, frames
+        # The kit's algorithms wait at once, so nobody could look at their buffers in flight.
+        pending.notes["textbook"] = followed and bool(frames) and _is_textbook(frames[-1])
         if self.left:
             self.left -= 1
             pending.notes["shown"] = True
             self._keep(call, "before", copies(pending.inputs))
 
     def issued(self, pending: PendingCall) -> None:
-        if "shown" in pending.notes and pending.left_open:
+        if "shown" in pending.notes and pending.left_open and not pending.notes["textbook"]:
             self._keep(pending.call, "_in_flight", copies(pending.outputs))
 
     def ended(self, pending: PendingCall) -> None:
@@ -85,12 +87,15 @@ class Snapshotter(Observer):
             setattr(call, field, read())
 
 
+def _is_textbook(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("rankbook.algorithms")
+
+
 def _program(frame: FrameType | None) -> list[FrameType]:
     """The frames of the user's code and of the kit's algorithms, outermost first."""
     frames = []
     while frame is not None:
-        textbook = str(frame.f_globals.get("__name__")).startswith("rankbook.algorithms")
-        if textbook or stacks.owner(frame.f_code.co_filename) == "user":
+        if _is_textbook(frame) or stacks.owner(frame.f_code.co_filename) == "user":
             frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
