@@ -88,3 +88,4 @@ def test_an_audit_agrees_with_a_librarys_training(name, tmp_path):
         result = lab.run_script(script, tmp_path / "out", audit=True)
     assert [finding.message for finding in result.findings] == []
     assert "The ranks agree with one process, given the ranks' batches joined" in result.audit
+    assert "comparison ends" not in result.audit

@@ -108,6 +108,17 @@ def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
 
 @slow
 @pytest.mark.parametrize(
+    "save", ["open({!r}, 'w').write(mark)", "open('new', 'w').write(mark); os.replace('new', {!r})"]
+)
+def test_the_twin_stops_short_of_a_checkpoint_by_an_absolute_path(audit, tmp_path, save):
+    path = tmp_path / "checkpoint"
+    code = f"import os\n{AVERAGED}mark = str(world_size)\nif rank == 0: {save.format(str(path))}"
+    assert "over 3 steps" in audit(code).audit
+    assert path.read_text() == "2"
+
+
+@slow
+@pytest.mark.parametrize(
     ("alone", "says"),
     [
         ("assert world_size > 1, 'needs company'", "needs company"),

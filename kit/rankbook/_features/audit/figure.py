@@ -54,7 +54,7 @@ def audit_figure(errors: list[Deviation]) -> Figure:
         [heatmap],
         title=captions.title("Relative error against the twin"),
         height=_TOP + _BOTTOM + _ROW * max(3, len(shown)),
-        margin={"l": left, "r": 100, "t": _TOP, "b": _BOTTOM, "autoexpand": False},
+        margin={"l": left, "r": 125, "t": _TOP, "b": _BOTTOM, "autoexpand": False},
         xaxis={
             "title": {"text": "step", "standoff": 4},
             "tickvals": [step for step in steps if step == 1 or not step % (1 + len(steps) // 25)],

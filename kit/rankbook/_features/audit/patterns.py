@@ -148,6 +148,12 @@ def _loss(evidence: Evidence, row: Row) -> Cause | None:
         return None
     mean, slack = sum(ours) / len(ours), 4 * evidence.noise * abs(theirs) * (1 + row.step)
     if any(abs(mean * count - theirs) <= slack for count in range(1, len(ours) + 1)):
+        if "clip" in evidence.logs[row.ranks[0]].steps[row.step].places:
+            return (
+                "The loss agrees, so look at the backward pass, and at the clipping: it must come "
+                "after the reduction, and use the norm of the whole gradient.",
+                "clip",
+            )
         return (
             "The loss agrees, so look at the backward pass: at a collective whose gradient is not "
             "reduced, or is reduced twice, and at gradients that are left from another step.",

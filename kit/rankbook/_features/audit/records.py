@@ -160,6 +160,8 @@ class Log:
     resettled: bool = False
     # The step, from 1, at which it ran out of joined batches.
     starved: int = 0
+    # Why it was stopped after some training and before its end.
+    stopped: str = ""
     # Why its results cannot be held against the ranks'.
     doubt: str = ""
 

@@ -140,5 +140,7 @@ def _joints(logs: list[Log], process: int, size: int) -> dict[int, Joint]:
                 [each.batches[index] for each in own if index < len(each.batches)]
                 for index in range(max(len(each.batches) for each in own))
             ]
-            joints[number] = Joint(batches, own[0].length, all(each.ended for each in own))
+            # A trainer may count the batches, and never ask for one too many.
+            ended = all(each.ended or len(each.batches) == each.length for each in own)
+            joints[number] = Joint(batches, own[0].length, ended)
     return joints

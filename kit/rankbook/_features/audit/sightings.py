@@ -152,7 +152,7 @@ def _batch_ending(step: int, pool: Pool, theirs: Pool | None) -> Ending:
     seen, reason = pool.first, "the global batches differ"
     if theirs and theirs.count < pool.count and not pool.are_copies():
         sizes = f"each rank has an input of shape {list(seen.shape)}"
-        reason += f": {sizes}, and the twin only one of {list(theirs.first.shape)}"
+        reason += f": {sizes}, and the twin only one, of {list(theirs.first.shape)}"
     advice = (
         "Make the same global batch on every rank, after torch.manual_seed(0), and let each take "
         "its share, as in batch.chunk(world_size)[rank]. Or take batches of one shape from a "

@@ -100,6 +100,8 @@ class Twin:
         history.settle(but=task.result)
         self.entry = history.known[task.result]
         self.earlier = history.entries[: history.entries.index(self.entry)]
+        # A file's time comes from a coarser clock, which lags.
+        self.span = history.entries[0].began - 0.05, self.entry.began + task.result._seconds + 0.05
         self.home = Path(working_directory())
         self.runs, self.limit, self.timed_out = 0, 0.0, False
         # The earlier cells that the ranks got through and the twin did not.
@@ -118,7 +120,7 @@ class Twin:
     def _run(self, orders: list[Orders], purpose: str) -> list[Log]:
         self.runs, self.timed_out = self.runs + 1, False
         self._prepare_folder()
-        self.session.on_agent(jobs.reset, str(self.folder), str(self.home))
+        self.session.on_agent(jobs.reset, str(self.folder), str(self.home), self.span)
         self.stumbles = []
         for number, entry in enumerate(self.earlier, 1):
             self._replay(entry, f"{purpose}: earlier cell {number} of {len(self.earlier)}")
@@ -126,8 +128,8 @@ class Twin:
         task = self._wait(self._cell(), None, self.entry, purpose)
         outcomes = [task.outcomes.get(rank) for rank in task.ranks]
         logs: list[Log] = [o.records["Audit"] for o in outcomes if o and "Audit" in o.records]
-        enough = len(logs) == len(outcomes) and all(log.went_on for log in logs)
-        if not task.result.ok and not (enough and not orders[0].finish):
+        enough = [log.stopped or (log.went_on and not orders[0].finish) for log in logs]
+        if not task.result.ok and not (len(logs) == len(outcomes) and all(enough)):
             raise TwinError(self._account(task.result.findings[0]))
         fetch(self.session, self.store)
         return logs

@@ -113,6 +113,9 @@ class Verdict:
             self.notes.append(
                 f"The ranks took {plural(ours, 'step')}, and the twin {max(counts - {ours})}."
             )
+            self.notes += [
+                f"It stopped, as {log.stopped}." for log in evidence.twins if log.stopped
+            ]
         self.notes += self._missing(evidence.twins)
         lineup = evidence.lineup
         for pieces, whose in (([p for _, p in lineup.strays], "ranks'"), (lineup.extras, "twin's")):
@@ -133,7 +136,8 @@ class Verdict:
             what.append(listed(list(names[VALUE]), 3))
         worst = max([row for row in rows if row.kind != PARAMETER] or rows, key=lambda r: r.error)
         close = (
-            f"to within {amount(worst.error)}, where rounding explains {amount(worst.tolerance)}"
+            f"{'the gradients ' * (worst.kind == GRADIENT)}to within {amount(worst.error)}, "
+            f"where rounding explains {amount(worst.tolerance)}"
         )
         twin = evidence.twins[0]
         given = ", given the ranks' batches joined" + " and their learning rates" * twin.resettled

@@ -3,20 +3,18 @@
 import os
 import random
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from rankbook._core.protocol import Outcome
-from rankbook._features.audit.on_rank import reading, twin
+from rankbook._features.audit.on_rank import files, reading, twin
 from rankbook._features.audit.records import Orders
 from rankbook._rank.agent import Agent
-from rankbook._rank.compat.patches import patch
 
 MAX_MESSAGE = 1 << 26
-_save, _first_names = torch.save, dict[str, Any]()
+_first_names: dict[str, Any] = {}
 
 
 def take(_: dict[str, Any], known: set[str]) -> dict[str, bytes]:
@@ -29,7 +27,7 @@ def take(_: dict[str, Any], known: set[str]) -> dict[str, bytes]:
     return found
 
 
-def reset(agent: Agent, _: Outcome, folder: str, home: str) -> None:
+def reset(agent: Agent, _: Outcome, folder: str, home: str, span: tuple[float, float]) -> None:
     """On the twin. For most programs it is as good as a restart, and it saves their imports."""
     if not _first_names:
         _first_names.update(agent.namespace)
@@ -45,16 +43,7 @@ def reset(agent: Agent, _: Outcome, folder: str, home: str) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
-
-    def save(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(f, str | os.PathLike):
-            if not Path(f).parent.resolve().is_relative_to(folder):
-                f = Path(folder, Path(f).name)
-            if Path(f).is_symlink():
-                Path(f).unlink()
-        _save(value, f, *args, **kwargs)
-
-    patch("torch", "save", save)
+    files.confine(folder, span)
 
 
 def instruct(agent: Agent, _: Outcome, everyones: list[Orders]) -> None:

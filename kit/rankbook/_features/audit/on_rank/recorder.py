@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 from rankbook._core.feature import Observer
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Raised
-from rankbook._features.audit.on_rank import reading, twin
+from rankbook._features.audit.on_rank import files, reading, twin
 from rankbook._features.audit.on_rank.forward import Forward
 from rankbook._features.audit.on_rank.gathers import Gathers
 from rankbook._features.audit.on_rank.loaders import Loaders
@@ -38,6 +38,7 @@ class Enough(BaseException):
 class Recorder(Observer):
     def __init__(self, agent: Agent, options: CellOptions) -> None:
         reading.stash.clear()
+        files.refused.clear()
         self.watcher, self.names = agent.watcher, options.compare
         self.orders, twin.orders = twin.orders, None
         orders, log = self.orders, Log(steps=[Step()])
@@ -63,6 +64,16 @@ class Recorder(Observer):
             Forward(self).watching(),
         ):
             yield
+
+    def _stop(self, reason: str) -> None:
+        """Keep the steps that are whole."""
+        if self.recording and self.updated:
+            self._end_step()
+        elif self.recording and len(self.log.steps) > 1:
+            self.log.steps.pop()
+        elif self.recording:
+            return
+        self.log.stopped, self.log.missing = reason, dict.fromkeys(self.names, reason)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -184,6 +195,8 @@ class Recorder(Observer):
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         with self.aside():
+            if raised and files.refused:
+                self._stop(files.refused[-1])
             if self.recording and not raised:
                 self.weights.take_first_values()
                 if self.went_back and not self.weights.has_optimizer:
