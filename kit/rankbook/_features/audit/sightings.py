@@ -225,7 +225,9 @@ def _adds_up(pool: Pool, theirs: Pool, slack: float) -> bool:
     if {seen.shape for seen in pool.by_rank.values()} == {theirs.first.shape}:
         total = np.sum([seen.sketch for seen in pool.by_rank.values()], axis=0)
         times = factor(total, theirs.first.sketch, slack)
-        return times is not None and times > 0.5 and abs(times - round(times)) <= slack * times
+        if times is None or not 0 < round(times) <= len(pool.by_rank):
+            return False
+        return abs(times - round(times)) <= slack * times
     return bool(abs(pool.sums[0] - theirs.sums[0]) <= slack * math.sqrt(theirs.sums[2]))
 
 
