@@ -39,6 +39,8 @@ _TORCH_PARTS = {
     "autograd/function.py": "distributed",
     "autograd/": "autograd",
 }
+# Where `@deprecated` lives, which wraps such calls as `all_gather_into_tensor`.
+_DEPRECATORS = ("typing_extensions.py", "warnings.py", "_py_warnings.py")
 _MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gradient", "join()"}
 _MAKERS |= {"ZeroRedundancyOptimizer"}
 _DDP_STAGES = {"__init__": "wrapping", "forward": "forward"}
@@ -68,7 +70,9 @@ def owner(file: str) -> str:
     if file.startswith(_TORCH):
         inside = file.removeprefix(_TORCH)
         return next((v for k, v in _TORCH_PARTS.items() if inside.startswith(k)), "library")
-    return "user" if is_users(file) else "library"
+    if is_users(file):
+        return "user"
+    return "plumbing" if Path(file).name in _DEPRECATORS else "library"
 
 
 def origin(frame: FrameType | None) -> Origin:

@@ -160,9 +160,7 @@ class Forward(TorchFunctionMode):
         if not recorder.recording:
             return False
         self._follow_dtensor()
-        sights = self.sights
-        if sights.foreign and any(map(sights.is_foreign, tensors_in(args))) and "_like" not in name:
-            sights.receive(tensors_in(result))
+        self.sights.follow(name, tensors_in(args), tensors_in(result))
         if "norm" in name and not torch.is_grad_enabled():
             recorder.mark("clip")
         if not (isinstance(result, torch.Tensor) and result.grad_fn) or _infers_shapes():

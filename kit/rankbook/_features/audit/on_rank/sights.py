@@ -26,23 +26,38 @@ def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
     return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
 
 
+def _mark(storages: Any, found: list[torch.Tensor]) -> None:
+    for tensor in filter(tensors.has_storage, found):
+        storages[tensor.untyped_storage()] = True
+
+
+def _has(storages: Any, tensor: torch.Tensor) -> bool:
+    return tensors.has_storage(tensor) and tensor.untyped_storage() in storages
+
+
 class Sights:
     def __init__(self, log: Log, device: torch.device, whole: bool) -> None:
         self.log, self.device, self.whole = log, device, whole
         self.begun = False
         self.draws: Any = WeakIdKeyDictionary()
         self.generators = self._generators()
-        # The storages of what other ranks sent, and of what was made from that.
-        self.foreign: Any = WeakIdKeyDictionary()
+        # The storages of what is no data: other ranks sent it, or the model computed it.
+        self.received: Any = WeakIdKeyDictionary()
+        self.computed: Any = WeakIdKeyDictionary()
         # An input has come in this step.
         self.entered = False
 
     def receive(self, found: list[torch.Tensor]) -> None:
-        for tensor in filter(tensors.has_storage, found):
-            self.foreign[tensor.untyped_storage()] = True
+        _mark(self.received, found)
 
-    def is_foreign(self, tensor: torch.Tensor) -> bool:
-        return tensors.has_storage(tensor) and tensor.untyped_storage() in self.foreign
+    def follow(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        """An operator has run outside the model."""
+        if not (given and made) or name.endswith(("_like", "_as")) or name.startswith("new_"):
+            return
+        if self.received and any(_has(self.received, each) for each in given):
+            _mark(self.received, made)
+        elif all(each.grad_fn or _has(self.computed, each) for each in given):
+            _mark(self.computed, [each for each in made if not each.requires_grad])
 
     def note(self, kind: str, key: tuple[Any, ...], label: str, tensor: Any, **more: Any) -> Any:
         """Returns its record, if the tensor can be read."""
@@ -72,7 +87,8 @@ class Sights:
         place, training = stacks.place(sys._getframe()), torch.is_grad_enabled()
         first = training and not self.entered
         for number, tensor in enumerate(given):
-            if tensor.dim() and tensor.numel() > (not first) and not self.is_foreign(tensor):
+            is_data = not (_has(self.received, tensor) or _has(self.computed, tensor))
+            if tensor.dim() and tensor.numel() > (not first) and is_data:
                 self.note(INPUT, (place, name, number), name, tensor, first=first, target=target)
                 self.entered |= training
 

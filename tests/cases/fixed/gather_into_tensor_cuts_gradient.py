@@ -1,0 +1,18 @@
+# world_size: 2
+# run: audit
+# expect: ok
+
+import torch.distributed.nn.functional as differentiable
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 4).to(device))
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.randn(2, 16, 8, device=device):
+    x = batch.chunk(world_size)[rank]
+    queries, keys = model(torch.cat([x, x + 0.1])).chunk(2)
+    everyones = torch.cat(differentiable.all_gather(keys))
+    labels = torch.arange(len(x), device=device) + rank * len(x)
+    nn.functional.cross_entropy(queries @ everyones.T, labels).backward()
+    opt.step()
+    opt.zero_grad()
