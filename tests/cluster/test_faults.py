@@ -190,6 +190,19 @@ def test_a_call_that_nobody_waited_for_keeps_no_group_alive(lab):
     eventually(lambda: rank.num_threads() <= before)
 
 
+def test_a_group_whose_threads_are_stuck_can_be_destroyed(labs):
+    lab = labs(3, "uncuttable")
+    code = """
+        stuck = dist.new_group([0, 1, 2])
+        parts = list(torch.ones(3, 1))
+        if rank: work = dist.reduce_scatter(torch.ones(1), parts, group=stuck, async_op=True)
+        if rank: dist.barrier()
+    """
+    fails(lab, code, "hang")
+    passes(lab, "dist.destroy_process_group(stuck); work = stuck = None", timeout=30)
+    passes(lab, "dist.barrier()", timeout=30)
+
+
 def test_cells_from_several_threads_take_turns(lab):
     faulty = "if rank: dist.all_reduce(torch.ones(1))"
     correct = "x = torch.ones(1); dist.all_reduce(x); print(x.item())"

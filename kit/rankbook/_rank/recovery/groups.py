@@ -9,6 +9,7 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ from rankbook._rank.recovery.waits import Waits
 
 # Seconds that the aborts of a rank's groups may take.
 ABORT_TIMEOUT = 60.0
+# Seconds to wait for a cut group to give back its descriptors.
+FREEING_TIMEOUT = 0.5
 # A rank's further gloo groups share an event loop. Each loop wakes 100 times a second when idle.
 OWN_LOOPS = 16
 
@@ -51,6 +54,8 @@ class Known:
     aborting: threading.Thread | None = None
     # Messages outside a batch go through a communicator of their pair's.
     pairs_apart: bool = False
+    # Once it is abandoned. The user may hold it as a handle, and `backends` has to outlast that.
+    remains: "weakref.ref[dist.ProcessGroup] | None" = None
 
     def backend(self, device: str) -> Backend | None:
         return _backend(self.group.backend, device)
@@ -177,18 +182,17 @@ class Groups:
         for handle, known in list(self.known.items()):
             if handle not in alive and (alive or known.group.name != world.DEFAULT):
                 self.abandoned.append(self.known.pop(handle))
-        handles = {*self._handles.values()}
         for known in list(self.abandoned):
             busy = [w for w in list(known.busy) if w and not dispatcher.plain_completed(w)]
-            if not any(map(dispatcher.future_of, busy)) and known.actual not in handles:
+            if known.actual and not any(map(dispatcher.future_of, busy)):
+                known.remains, known.actual = weakref.ref(known.actual), None
+            if known.remains and known.remains() is None:
                 self.abandoned.remove(known)
-                # The group goes first, so that `backends` holds the last references.
-                known.actual = None
-                if busy:
-                    # A reduce_scatter shows its end only to a wait, so it may still be under way.
-                    threading.Thread(target=known.backends.clear, daemon=True).start()
-                else:
-                    known.backends.clear()
+                # A backend's end waits for its threads. One may still be stuck in a reduce_scatter,
+                # which is several calls, of which a wait shows only the first to fail.
+                freeing = threading.Thread(target=known.backends.clear, daemon=True)
+                freeing.start()
+                freeing.join(0 if busy else FREEING_TIMEOUT)
 
     def cut(self) -> None:
         """End the calls that are under way, as far as each backend allows."""
