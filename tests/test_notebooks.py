@@ -131,6 +131,22 @@ def test_runs_on_another_number_of_ranks(run_like_saved, path, ranks):
     run_like_saved(path, ranks)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [LESSONS[n - 1] for n in (5, 6, 9)], ids=lambda path: path.stem)
+def test_runs_on_an_odd_number_of_ranks(run_like_saved, path):
+    run_like_saved(path, 3)
+
+
+@pytest.mark.slow
+def test_each_cell_of_the_sharding_lesson_can_be_run_twice(tmp_path):
+    notebook = nbformat.read(LESSONS[8], as_version=4)
+    start, *rest = code_cells(notebook)
+    twice = [nbformat.v4.new_code_cell(cell.source) for cell in rest for _ in range(2)]
+    notebook.cells = [start, *twice]
+    NotebookClient(notebook).execute(cwd=tmp_path)
+    assert [found for cell in twice for found in findings(cell)] == []
+
+
 @each_lesson
 def test_reads_well_without_a_kernel(path):
     assert path.stat().st_size < 400_000
@@ -141,6 +157,8 @@ def test_reads_well_without_a_kernel(path):
     assert all("image/png" in data for cell in cells for data in figures(cell))
     assert "jupyter.widget" not in path.read_text(encoding="utf-8")
     assert false_quotes(notebook) == []
+    # What a cell shows that ends in `work.wait()`.
+    assert "True" not in texts([cell.outputs for cell in cells if "wait()" in cell.source])
 
 
 def test_a_quote_must_be_in_the_output_above_it():

@@ -92,7 +92,7 @@ def _panel(step: Step, dim: int | None) -> Panel:
     lines = sorted({(call.file, call.line) for call in step if call.line})
     places = [line_label(file, line, file if file.startswith("<") else "") for file, line in lines]
     # An all_to_all's splits differ from rank to rank, and the colours show them.
-    panel = Panel([], call_label(replace(first, _splits=None)), "   ·   ".join(places))
+    panel = Panel([], call_label(replace(first, splits=None, _splits=None)), "   ·   ".join(places))
     if is_message(first):
         routes = sorted({_route(call) for call in step}, key=lambda route: (len(route), route))
         panel.heading = f"send and recv: {', '.join(routes)}"

@@ -166,7 +166,9 @@ def _draw(
         x = left + n % grid.across * grid.cell
         y = grid.top(rank) + n // grid.across * LINE
         colour = tint(rank_colour(marks[position]), 0.5) if position in marks else UNKNOWN
-        cell = Cell(colour, short_number(value), f"[{position}] = {value:.7g}")
+        # A hover that is the same in every step is saved once.
+        text, exact = short_number(value), f"{value:.7g}"
+        cell = Cell(colour, text, f"element {position}" + f": {exact}" * (exact != text))
         sheet.cell(x, y, grid.cell, LINE, cell)
 
 
@@ -188,7 +190,8 @@ def _arrows(grid: _Grid, step: list[Message]) -> Trace:
             (None, None, 0, colour, ""),
         ]
     x, y, size, colours, hovers = transposed(points, 5)
-    return {"x": x, "y": y, "hovertext": hovers, "marker": {"size": size, "color": colours}}
+    # Under "hovertext", they would have every step repeat that of the cells too.
+    return {"x": x, "y": y, "text": hovers, "marker": {"size": size, "color": colours}}
 
 
 def _notes(
