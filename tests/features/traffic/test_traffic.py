@@ -78,3 +78,8 @@ def test_the_matrix_shows_an_overloaded_expert(labs):
     figure = lab.traffic()
     assert [list(row) for row in figure.data[-1].z] == [[1, 1, 7]] * 3
     assert "Rank 2 receives 2.3 times the mean" in words(figure)
+    swap = "for call in calls: dist.all_to_all_single(*call)"
+    there, back = "(inbox, tokens, got, sent)", "(tokens, inbox, sent, got)"
+    for calls in ([there, back] * 2, [there] * 2):
+        passes(lab, f"calls = {', '.join(calls)}\n{swap}")
+        assert [list(row) for row in lab.traffic().data[-1].z] == [[2, 2, 14]] * 3

@@ -43,7 +43,8 @@ def traffic_figure(
         raise ValueError(f"There are calls for {ranks_label(everyone)}, not for rank {rank!r}.")
     rows, title = add_up(everyone.get(rank, {}), keys), f"Traffic of rank {rank}"
     if rows:
-        drawn = _draw(title, rows, keys, result._file, matrix.busiest(everyone, rank), time)
+        exchange = matrix.busiest(everyone, result.calls, rank)
+        drawn = _draw(title, rows, keys, result._file, exchange, time)
     else:
         reason = ["The rank made no collective or point-to-point call."]
         drawn = captions.notice(title, reason if result._watched else captions.UNWATCHED)

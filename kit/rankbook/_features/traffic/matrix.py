@@ -1,10 +1,11 @@
 """The rows that each rank sends to each in an all_to_all."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from rankbook._core.totals import Site, Totals
+from rankbook._core.records import Call
+from rankbook._core.totals import Site, Totals, add, site_of
 from rankbook._plot.theme import rank_colour
 
 # A rank that receives this many times the mean is named.
@@ -30,7 +31,7 @@ class Exchange(NamedTuple):
         return f"Rank {rank} receives {times:.1f} times the mean."
 
 
-def busiest(totals: Mapping[int, Totals], rank: int) -> Exchange | None:
+def busiest(totals: Mapping[int, Totals], calls: Iterable[Call], rank: int) -> Exchange | None:
     """Of a rank's all_to_all calls, those that bring the most bytes to one member.
 
     A sum over all of them would hide the load, as tokens return the way that they came.
@@ -42,8 +43,31 @@ def busiest(totals: Mapping[int, Totals], rank: int) -> Exchange | None:
             if rank in site.members and total.rows.total():
                 rows[site][sender] = total.rows
                 sizes[site] = total.nbytes / total.rows.total()
+    made: dict[tuple[Site, int], list[Call]] = defaultdict(list)
+    for call in calls:
+        if call.splits:
+            made[site_of(call), call.rank].append(call)
+    for site, senders in rows.items():
+        each = {sender: made[site, sender] for sender in senders}
+        on_record = all(len(own) == totals[sender][site].calls for sender, own in each.items())
+        if on_record and _there_and_back(list(each.values())):
+            senders.update({sender: _rows(own[::2]) for sender, own in each.items()})
     found = [Exchange(*item) for item in rows.items()]
     return max(found, key=lambda e: sizes[e.site] * max(e.received.values()), default=None)
+
+
+def _there_and_back(ranks: list[list[Call]]) -> bool:
+    """Every second call undoes the one before, as when one function serves both ways."""
+    splits = [[call.splits or () for call in calls] for calls in ranks]
+    mirrored = all(own[::2] == [pair[::-1] for pair in own[1::2]] for own in splits)
+    return mirrored and any(own[::2] != own[1::2] for own in splits)
+
+
+def _rows(calls: list[Call]) -> Counter[int]:
+    sums: Totals = {}
+    for call in calls:
+        add(sums, call)
+    return sums[site_of(calls[0])].rows
 
 
 def heatmap(exchange: Exchange, top: float) -> tuple[dict[str, Any], dict[str, Any]]:
