@@ -127,3 +127,81 @@ def slowest_rank(seconds: torch.Tensor) -> int:
     parts = [torch.empty_like(seconds) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, seconds)
     return int(torch.cat(parts).argmax())
+
+
+def sequence_parallel_mlp(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    blocks = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(blocks, x)
+    # This rank's hidden units give one term of the result, for the tokens of all ranks.
+    term = torch.relu(torch.cat(blocks) @ up.T) @ down.T
+    mine = torch.empty_like(x)
+    dist.reduce_scatter(mine, list(term.chunk(len(blocks))))
+    return mine
+
+
+def stage_gradient(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    if rank > 0:
+        dist.recv(x, src=rank - 1)
+    y = torch.tanh(x.requires_grad_() @ weight.requires_grad_())
+    # The gradient of a sum is all ones. Any earlier stage is told its own by the next.
+    y_grad = torch.ones_like(y)
+    if rank < last:
+        dist.send(y.detach(), dst=rank + 1)
+        dist.recv(y_grad, src=rank + 1)
+    x_grad, weight_grad = torch.autograd.grad(y, (x, weight), y_grad)
+    if rank > 0:
+        dist.send(x_grad, dst=rank - 1)
+    return weight_grad
+
+
+def ask_experts(tokens: torch.Tensor, choice: torch.Tensor, expert: torch.Tensor) -> torch.Tensor:
+    order, asked = choice.argsort(), choice.bincount(minlength=dist.get_world_size())
+    given = torch.empty_like(asked)
+    dist.all_to_all_single(given, asked)
+    coming, going = given.tolist(), asked.tolist()
+    arrived, answers = tokens.new_empty(sum(coming), len(expert)), torch.empty_like(tokens)
+    dist.all_to_all_single(arrived, tokens[order], coming, going)
+    dist.all_to_all_single(answers, arrived @ expert, going, coming)
+    # The answers come back sorted by expert.
+    return answers[order.argsort()]
+
+
+def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    rank, p = dist.get_rank(), dist.get_world_size()
+    block, outputs, weights = torch.stack([k, v]), [], []
+    for step in range(p):
+        if step > 0:
+            outgoing, block = block, torch.empty_like(block)
+            send = dist.P2POp(dist.isend, outgoing, (rank + 1) % p)
+            recv = dist.P2POp(dist.irecv, block, (rank - 1) % p)
+            for work in dist.batch_isend_irecv([send, recv]):
+                work.wait()
+        scores = q @ block[0].T
+        outputs.append(scores.softmax(1) @ block[1])
+        weights.append(scores.logsumexp(1, keepdim=True))
+    # A block counts by its share of the sum of all exponentials.
+    return (torch.stack(weights).softmax(0) * torch.stack(outputs)).sum(0)
+
+
+def hybrid_gradient(grad: torch.Tensor, per_machine: int) -> torch.Tensor:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    grid = torch.arange(world_size).view(-1, per_machine)
+    machines = [dist.new_group(row.tolist()) for row in grid]
+    counterparts = [dist.new_group(column.tolist()) for column in grid.T]
+    chunks = list(grad.chunk(per_machine))
+    mine = torch.empty_like(chunks[0])
+    dist.reduce_scatter(mine, chunks, group=machines[rank // per_machine])
+    # Only this chunk crosses the slow links.
+    dist.all_reduce(mine, group=counterparts[rank % per_machine])
+    return mine / world_size
+
+
+def skip_together(grad: torch.Tensor, loss: float) -> torch.Tensor:
+    # Every comparison with NaN is false, so ask whether the loss is sound.
+    sound = grad.new_tensor(loss <= 100)
+    dist.all_reduce(sound, op=dist.ReduceOp.MIN)
+    if not sound:
+        return torch.zeros_like(grad)
+    dist.all_reduce(grad)
+    return grad / dist.get_world_size()

@@ -3,6 +3,13 @@
 Each has a function of its name in `rankbook.algorithms.solutions`, and its task states its rules.
 """
 
-from rankbook._features.exercises.on_rank.course import collectives, debugging, training
+from rankbook._features.exercises.on_rank.course import (
+    collectives,
+    debugging,
+    large_models,
+    training,
+)
 
-EXERCISES = collectives.EXERCISES | training.EXERCISES | debugging.EXERCISES
+EXERCISES = (
+    collectives.EXERCISES | training.EXERCISES | large_models.EXERCISES | debugging.EXERCISES
+)
