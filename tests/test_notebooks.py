@@ -20,14 +20,16 @@ PRIVATE = re.compile(
 )
 START = re.compile(r"(?<=rankbook\.start\()\d+")
 FINDING = re.compile(
-    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak)\b", re.MULTILINE
+    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak|The ranks part)\b", re.MULTILINE
 )
 # A number in the prose that the code cells just above must show: <data>24 B</data>, or, where their
 # output has other words for it, <data value="6 steps">six</data>.
 QUOTE = re.compile(r'<data(?: value="([^"]*)")?>(.*?)</data>', re.DOTALL)
 
+# The lessons on large models run an audit's twin, a plan or torchrun beside their ranks.
+LARGE = LESSONS[14:]
 # These start several sets of processes, or measure.
-LONG = ("07", "12", "13")
+LONG = ("07", "12", "13", *(path.name[:2] for path in LARGE))
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 
@@ -126,13 +128,15 @@ def test_runs_on_a_stand_in(run_like_saved, path, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 8])
-@each_lesson
+@pytest.mark.parametrize("path", LESSONS[: -len(LARGE)], ids=lambda path: path.stem)
 def test_runs_on_another_number_of_ranks(run_like_saved, path, ranks):
     run_like_saved(path, ranks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [LESSONS[n - 1] for n in (5, 6, 9)], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [LESSONS[n - 1] for n in (5, 6, 9, 15, 16, 17, 18)], ids=lambda path: path.stem
+)
 def test_runs_on_an_odd_number_of_ranks(run_like_saved, path):
     run_like_saved(path, 3)
 
@@ -180,6 +184,13 @@ def test_links_lead_somewhere(path):
     notebook = json.loads(path.read_text(encoding="utf-8"))
     prose = "".join(line for cell in notebook["cells"] for line in cell["source"])
     assert all((path.parent / name).exists() for name in re.findall(r"\]\((\S+\.ipynb)\)", prose))
+
+
+def test_the_index_lists_each_lesson_once_by_its_title():
+    index = LESSONS[0].with_name("README.md").read_text(encoding="utf-8")
+    links = sorted(re.findall(r"\[(\d+\. [^]]+)\]\((\S+)\)", index), key=lambda link: link[1])
+    titles = [nbformat.read(path, 4).cells[0].source.splitlines()[0][2:] for path in LESSONS]
+    assert links == list(zip(titles, (path.name for path in LESSONS), strict=True))
 
 
 def test_a_figure_is_html_too_on_hosted_notebooks(monkeypatch):

@@ -17,6 +17,8 @@ LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 def test_copies_what_is_missing_and_keeps_edits(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["lab", "--copy-only"]) == 0
+    copied = {file.name for file in (tmp_path / "rankbook-lessons").iterdir()}
+    assert copied >= {"README.md", *(lesson.name for lesson in LESSONS)}
     edited, deleted, *_ = (tmp_path / "rankbook-lessons" / lesson.name for lesson in LESSONS)
     edited.write_text("my notes")
     deleted.unlink()
