@@ -33,3 +33,4 @@ def test_a_saved_figure_turns_interactive_under_the_mouse(open_notebook):
     notebook.output(cell).locator("img").hover(force=True)
     expect(notebook.plot(cell)).to_contain_text("60")
     expect(notebook.output(cell).locator("img")).to_be_hidden()
+    expect(notebook.page.locator(".jp-RenderedMarkdown").nth(2)).to_contain_text("20 + 30 = 60,")
