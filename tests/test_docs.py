@@ -19,6 +19,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MUL
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    links += re.findall(r'<img src="([^"]+)', page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
