@@ -20,7 +20,8 @@ PRIVATE = re.compile(
 )
 START = re.compile(r"(?<=rankbook\.start\()\d+")
 FINDING = re.compile(
-    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak|The ranks part)\b", re.MULTILINE
+    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak|The ranks part|A shuffling)\b",
+    re.MULTILINE,
 )
 # A number in the prose that the code cells just above must show: <data>24 B</data>, or, where their
 # output has other words for it, <data value="6 steps">six</data>.
