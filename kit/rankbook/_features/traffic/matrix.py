@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from rankbook._core.records import Call
 from rankbook._core.totals import Site, Totals, add, site_of
-from rankbook._plot.theme import rank_colour
 
 # A rank that receives this many times the mean is named.
 OVERLOADED = 1.5
@@ -81,7 +80,8 @@ def heatmap(exchange: Exchange, top: float) -> tuple[dict[str, Any], dict[str, A
         "y": [str(rank) for rank in senders],
         "z": [[exchange.rows[sender][rank] for rank in members] for sender in senders],
         "zmin": 0,
-        "colorscale": [[0, "#f6f8fa"], [1, rank_colour(0)]],
+        "colorscale": [[0, "#f6f8fa"], [1, "#5aa9d9"]],
+        "textfont": {"color": "#1f2328"},
         "showscale": False,
         "xgap": 2 * few,
         "ygap": 2 * few,
