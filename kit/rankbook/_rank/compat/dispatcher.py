@@ -1,6 +1,8 @@
 """Hooks into torch's dispatcher, which every collective passes, even those made from C++."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -42,9 +44,9 @@ _libraries: list[torch.library.Library] = []
 
 
 def _flat(value: Any) -> Tensors:
-    if not isinstance(value, list):
+    if type(value) is not list:
         return [value]
-    return [t for part in value for t in part] if value and isinstance(value[0], list) else value
+    return [*chain(*value)] if value and type(value[0]) is list else value
 
 
 class Operator:
@@ -52,25 +54,30 @@ class Operator:
         overload = getattr(torch.ops.c10d, name).default
         self.redispatch = overload._handle.redispatch_boxed
         self.index = {arg.name: i for i, arg in enumerate(overload._schema.arguments)}
+        self.group, self.reduce_op = self.index["process_group"], self.index.get("reduce_op")
         self.op, self.inputs, self.outputs = _OPERATORS[name]
         self.listed = name in _LISTED
         self.monitored = name == "monitored_barrier_"
         self.returns_outputs = len(overload._schema.returns) > 1
+        kinds = [str(arg.type) for arg in overload._schema.arguments]
+        self.is_setting = ["Tensor" not in kind and "classes" not in kind for kind in kinds]
+        hashable = {*compress(kinds, self.is_setting)} <= {"int", "bool"}
+        self.freeze: Any = tuple if hashable else lambda values: repr([*values])
 
 
 class Request:
     """One call's arguments. Ranks are those within the group."""
 
-    __slots__ = ("args", "group", "inputs", "keys", "operator", "outputs", "over", "result")
+    __slots__ = ("args", "group", "inputs", "keys", "operator", "outputs", "result")
 
     def __init__(self, operator: Operator, keys: Any, args: tuple[Any, ...]) -> None:
         self.operator, self.keys, self.args = operator, keys, args
-        self.group = dist.ProcessGroup.unbox(args[operator.index["process_group"]])
-        self.inputs = [] if operator.inputs is None else _flat(args[operator.inputs])
-        self.outputs = [] if operator.outputs is None else _flat(args[operator.outputs])
+        self.group = dist.ProcessGroup.unbox(args[operator.group])
+        inputs, outputs = operator.inputs, operator.outputs
+        self.inputs = self.outputs = [] if inputs is None else _flat(args[inputs])
+        if outputs != inputs:
+            self.outputs = [] if outputs is None else _flat(args[outputs])
         self.result: Any = None
-        # The work has been waited for.
-        self.over = False
 
     def get(self, name: str, default: Any = None) -> Any:
         # The dispatcher leaves out trailing arguments that have their default value.
@@ -78,16 +85,22 @@ class Request:
         return default if index is None or index >= len(self.args) else self.args[index]
 
     def reduce_op(self) -> str | None:
-        boxed = self.get("reduce_op")
-        return None if boxed is None else _REDUCE_OPS.get(boxed.op(), "custom")
+        index = self.operator.reduce_op
+        return None if index is None else _REDUCE_OPS.get(self.args[index].op(), "custom")
+
+    def settings(self) -> object:
+        """Equal for two calls of an operator that differ only in their tensors and their group."""
+        operator, args = self.operator, self.args
+        plain = operator.freeze(compress(args, operator.is_setting))
+        return plain if operator.reduce_op is None else (plain, args[operator.reduce_op].op())
 
     def forward(self, group: dist.ProcessGroup) -> dist.Work | None:
         """Hand the call to the transport, on `group`."""
-        args = list(self.args)
+        args, operator = self.args, self.operator
         if group is not self.group:
-            args[self.operator.index["process_group"]] = group.boxed()
-        result = self.result = self.operator.redispatch(self.keys, *args)
-        boxed = result[-1] if isinstance(result, tuple) else result
+            args = (*args[: operator.group], group.boxed(), *args[operator.group + 1 :])
+        result = self.result = operator.redispatch(self.keys, *args)
+        boxed = result[-1] if operator.returns_outputs else result
         return None if boxed is None else dist.Work.unbox(boxed)
 
     def forget_work(self) -> None:
@@ -155,7 +168,7 @@ def is_installed() -> bool:
 def _watch_works(on_wait: Callable[..., Any], on_known: Callable[[dist.Work, bool], Any]) -> None:
     def wait(self: dist.Work, timeout: Any = None) -> Any:
         if timeout is None:
-            return on_wait(self, None, lambda: plain_wait(self))
+            return on_wait(self, None, partial(plain_wait, self))
         seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
         # A work that was made from a future takes no timeout.
         limit = () if plain_completed(self) else (timeout,)

@@ -14,8 +14,8 @@ PATCHES = {
     ),
     "torch._C.Future": ("wait", "Its frame shows that a thread waits for a future."),
     f"{_DIST}.ProcessGroup": (
-        "_get_backend shutdown abort split_group _start_coalescing _end_coalescing allreduce",
-        "These pass no dispatcher, or in the case of allreduce are quicker to catch before it.",
+        "_get_backend shutdown abort split_group _start_coalescing _end_coalescing",
+        "These pass no dispatcher.",
     ),
     f"{_DIST}.ProcessGroupGloo": (
         "__init__",

@@ -41,12 +41,7 @@ NEEDS = {
     "tensors": Need(
         "The watcher, --memory and figures of tensors are off: this torch lacks their hooks.",
         f"""{_C}._DisableTorchDispatch {_C}.DisableTorchFunction {_C}.DisableTorchFunctionSubclass
-        {_C}._has_storage {_C}._dispatch_keys torch.Tensor._base""",
-    ),
-    "shortcut": Need(
-        "",
-        f"""{_C}.DispatchKeySet.raw_repr {_C}._autograd._profiler_enabled
-        {_C}._len_torch_dispatch_stack torch.distributed.AllreduceOptions.asyncOp""",
+        {_C}._has_storage {_C}._dispatch_keys {_C}._set_grad_enabled torch.Tensor._base""",
     ),
     "memory": Need(
         "--memory cannot count tensors: this torch lacks the hooks it needs.",

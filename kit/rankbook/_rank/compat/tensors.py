@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,10 +15,26 @@ def leaves(tree: Any) -> list[Any]:
     return list(torch.utils._pytree.tree_leaves(tree))
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
+class unobserved:  # noqa: N801
+    """Inside, no mode sees an operator, and autograd records none.
+
+    It is entered at every call, and a generator around `torch.no_grad` takes five times as long.
+    """
+
+    __slots__ = ("dispatch", "functions", "grad")
+
+    def __enter__(self) -> None:
+        self.functions = torch._C.DisableTorchFunction()
+        self.functions.__enter__()
+        self.dispatch = torch._C._DisableTorchDispatch()
+        self.dispatch.__enter__()
+        self.grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self.grad)
+        self.dispatch.__exit__(*error)
+        self.functions.__exit__(*error)
 
 
 def no_functions() -> contextlib.AbstractContextManager[Any]:
@@ -25,19 +42,21 @@ def no_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-def plain_functions() -> contextlib.AbstractContextManager[Any]:
-    """Inside, tensor subclasses' `__torch_function__` is not called."""
-    return (
-        torch._C.DisableTorchFunctionSubclass() if supports("tensors") else contextlib.nullcontext()
-    )
+# Inside, tensor subclasses' `__torch_function__` is not called.
+plain_functions: Callable[[], contextlib.AbstractContextManager[Any]] = (
+    torch._C.DisableTorchFunctionSubclass if supports("tensors") else contextlib.nullcontext
+)
+# All that describes a call's tensor, unless it `may_be_complex`.
+traits = attrgetter("shape", "dtype", "device", "layout", "_base.__class__")
 
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
+def may_be_complex(tensor: torch.Tensor) -> bool:
+    """Whether `as_given` could change a tensor with these `traits`."""
+    return tensor._base is not None and tensor.shape[-1:] == (2,)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,9 +85,10 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def backward_pass() -> int:
-    """A number that is the same all through one backward pass."""
-    return int(torch._C._current_graph_task_id()) if supports("backward passes") else -1
+# A number that is the same all through one backward pass, and -1 outside any.
+backward_pass: Callable[[], int] = (
+    torch._C._current_graph_task_id if supports("backward passes") else lambda: -1
+)
 
 
 def uses(tensors: Sequence[Any]) -> int:

@@ -9,9 +9,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +22,26 @@ Result = TypeVar("Result")
 
 _TURN = 0.05
 _TURN_DELTA = timedelta(seconds=_TURN)
+
+
+class _Errand(Generic[Result]):
+    """A wait that another thread makes. A `concurrent.futures.Future` would take as long again."""
+
+    __slots__ = ("done", "error", "value", "wait")
+    value: Result
+
+    def __init__(self, wait: Callable[[], Result]) -> None:
+        self.wait, self.done = wait, threading.Lock()
+        self.error: BaseException | None = None
+        self.done.acquire()
+
+    def run(self) -> None:
+        try:
+            self.value = self.wait()
+        except (Exception, Stopped) as error:
+            self.error = error
+        # The caller may count on the message's tensor being let go.
+        del self.wait
 
 
 class Waits:
@@ -63,45 +82,45 @@ class Waits:
         except IndexError:
             orders = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=(orders,), daemon=True).start()
-        outcome: futures.Future[Result] = futures.Future()
-        orders.put((wait, outcome))
-        return self._result(outcome)
+        errand = _Errand(wait)
+        orders.put(errand)
+        return self._result(errand)
 
     def on_new_thread(self, wait: Callable[[], Result]) -> Result:
         """For the making of a group, whose threads take after the one that starts them."""
-        outcome: futures.Future[Result] = futures.Future()
+        errand = _Errand(wait)
 
         def serve() -> None:
-            try:
-                outcome.set_result(wait())
-            except (Exception, Stopped) as error:
+            errand.run()
+            if errand.error:
                 # Its frames would keep what was half made until the next garbage collection.
-                outcome.set_exception(error.with_traceback(None))
+                errand.error.__traceback__ = None
+            errand.done.release()
 
         threading.Thread(target=serve, daemon=True).start()
-        return self._result(outcome)
+        return self._result(errand)
 
-    def _result(self, outcome: futures.Future[Result]) -> Result:
-        while True:
+    def _result(self, errand: "_Errand[Result]") -> Result:
+        while not errand.done.acquire(True, _TURN):
+            if self.stopping.is_set():
+                raise Stopped
+        if errand.error:
             try:
-                return outcome.result(_TURN)
-            except TimeoutError:
-                if self.stopping.is_set():
-                    raise Stopped from None
+                raise errand.error
+            finally:
+                errand.error = None
+        return errand.value
 
     def _serve(self, orders: queue.SimpleQueue[Any]) -> None:
+        # gloo's reduce_scatter copies its result in the wait, perhaps into a parameter.
+        torch.set_grad_enabled(False)
         while True:
-            wait, outcome = orders.get()
-            try:
-                report, value = outcome.set_result, wait()
-            except Exception as error:
-                report, value = outcome.set_exception, error
-            # The caller may count on the message's tensor being let go.
-            del wait
+            errand = orders.get()
+            errand.run()
             if stays := len(self._spare) < 2:
                 self._spare.append(orders)
-            report(value)
-            del outcome, report, value
+            errand.done.release()
+            del errand
             if not stays:
                 return
 

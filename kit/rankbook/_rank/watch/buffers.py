@@ -1,7 +1,7 @@
 """How tensors lie in memory, and which of them share it."""
 
+import ctypes
 import inspect
-import itertools
 from types import FrameType
 from typing import Any
 
@@ -12,6 +12,8 @@ from rankbook._rank.compat import tensors
 
 
 def contents(tensor: torch.Tensor) -> bytes:
+    if tensor.is_contiguous() and tensor.is_cpu:
+        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
     with tensors.unobserved():
         return tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
 
@@ -41,16 +43,21 @@ def layout(tensor: torch.Tensor) -> str | None:
 
 def overlap(outputs: list[torch.Tensor]) -> bool:
     # Views with gaps may interleave without touching, so only their first elements count.
-    spans = sorted(
-        (t.data_ptr(), t.data_ptr() + (t.nbytes if layout(t) is not None else 1))
-        for t in outputs
-        if t.layout == torch.strided and t.numel()
-    )
-    return any(second[0] < first[1] for first, second in itertools.pairwise(spans))
+    spans = []
+    for tensor in outputs:
+        if tensor.layout is torch.strided and (size := tensor.nbytes):
+            start = tensor.data_ptr()
+            spans.append((start, start + (1 if layout(tensor) is None else size)))
+    reached = 0
+    for start, end in sorted(spans):
+        if start < reached:
+            return True
+        reached = end
+    return False
 
 
 def in_scope(frame: FrameType) -> list[torch.Tensor]:
-    """The plain tensors that the user's innermost frame names, and their gradients."""
+    """The tensors that the user's innermost frame names, and their gradients."""
     if (user := stacks.user_frame(frame)) is None:
         return []
     scope = user.f_globals
@@ -60,21 +67,27 @@ def in_scope(frame: FrameType) -> list[torch.Tensor]:
         if type(own) is dict and user.f_code.co_flags & inspect.CO_OPTIMIZED:
             # Before Python 3.13 this is a copy, which would keep the function's tensors alive.
             own.clear()
-    named = [value for value in values if isinstance(value, torch.Tensor)]
-    named += [tensor.grad for tensor in named if tensor.is_leaf and tensor.grad is not None]
-    return [tensor for tensor in named if tensors.has_storage(tensor) and tensor.numel()]
+    named = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            named.append(value)
+            if value.is_leaf and (gradient := value.grad) is not None:
+                named.append(gradient)
+    return named
 
 
 def within(candidates: list[torch.Tensor], wholes: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The candidates that lie entirely inside one of `wholes`."""
+    """The other candidates that lie entirely inside one of `wholes`."""
+    given = {*map(id, wholes)}
+    parts = [part for part in candidates if id(part) not in given and tensors.has_storage(part)]
     spans = [
         (whole.data_ptr(), whole.data_ptr() + whole.nbytes)
-        for whole in wholes
+        for whole in (wholes if parts else ())
         if tensors.has_storage(whole) and whole.is_contiguous()
     ]
     return [
         part
-        for part in candidates
-        if part.is_contiguous()
-        and any(start <= part.data_ptr() <= end - part.nbytes for start, end in spans)
+        for part in parts
+        if part.numel() and part.is_contiguous()
+        if any(start <= part.data_ptr() <= end - part.nbytes for start, end in spans)
     ]

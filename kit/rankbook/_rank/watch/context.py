@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankbook._core.protocol import Group
-from rankbook._core.records import Call, Unit
+from rankbook._core.records import Call, Unit, Via
 from rankbook._rank import stacks
 from rankbook._rank.compat import autograd, compiled, meshes, tensors, units
 from rankbook._rank.compat.patches import patch
@@ -64,34 +64,59 @@ def forget() -> None:
     _owners.clear()
 
 
+# The module, phase, mesh dimension and microbatch, a bucket's parameters, and FSDP2's unit with
+# the numbers of its parameters that have no gradient. A plain tuple is the quickest to make.
+Place = tuple[
+    Name | None, str | None, str | None, int | None, tuple[str, ...], Unit | None, tuple[int, ...]
+]
+
+
 def place(
     call: Call, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
 ) -> None:
+    apply(call, locate(call.op, call._via, frame, handle, group, tensor))
+
+
+def apply(call: Call, where: Place) -> None:
+    name, call.phase, call.mesh_dim, call._microbatch, call.parameters, call._unit, idle = where
+    if name:
+        call.module, call._model = name
+    if idle:
+        call._signature += f" without {list(idle)}"
+
+
+def locate(
+    op: str, via: Via, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
+) -> Place:
     """`frame` is any inside the call, and `tensor` its first."""
     name, phase, unit, graph = _on_stack(frame)
-    staged = _messages.pop(tensor, None) if call.op in ("send", "recv") else None
+    staged = _messages.pop(tensor, None) if op in ("send", "recv") and _messages else None
+    microbatch, carried = None, None
+    parameters: tuple[str, ...] = ()
+    idle: tuple[int, ...] = ()
     if unit:
-        name = _carry_unit(call, unit)
+        name, carried, idle = _carry_unit(unit)
     elif staged:
-        name, phase, call._microbatch = staged
-    if call._via.backward or tensors.backward_pass() >= 0:
+        name, phase, microbatch = staged
+    if via.backward or tensors.backward_pass() >= 0:
         phase = "backward"
-        name = name or _carry_bucket(call, frame, tensor) or _of_gradient(autograd.current_node())
-    elif call._via.stage == "gradient":
+        if not name:
+            name, parameters = _carry_bucket(frame, tensor)
+        name = name or _of_gradient(autograd.current_node())
+    elif via.stage == "gradient":
         phase = "backward"
     elif unit and not phase:
         # A pipeline's schedule gathers and reduces between the passes.
-        phase = "forward" if call.op == "all_gather" else "backward"
+        phase = "forward" if op == "all_gather" else "backward"
     if graph and not unit and (route := compiled.route(graph)):
         name = modules.traced(name, route)
-    call.phase, call.mesh_dim = phase, meshes.made_for(group)
-    if name:
-        call.module, call._model = name
-    if call.mesh_dim is None and meshes.exist():
+    mesh_dim = meshes.made_for(group)
+    if mesh_dim is None and meshes.exist():
         mesh = unit.mesh if unit else None
-        if unit or staged or group.name != "default" or (mesh := _asked_for(call, frame, handle)):
+        if unit or staged or group.name != "default" or (mesh := _asked_for(via, frame, handle)):
             known = mesh if isinstance(mesh, DeviceMesh) else None
-            call.mesh_dim = meshes.dimension(handle.group_name, known)
+            mesh_dim = meshes.dimension(handle.group_name, known)
+    return name, phase, mesh_dim, microbatch, parameters, carried, idle
 
 
 def _on_stack(
@@ -118,7 +143,7 @@ def _on_stack(
     return None, phase, unit, graph
 
 
-def _carry_unit(call: Call, unit: units.Unit) -> Name | None:
+def _carry_unit(unit: units.Unit) -> tuple[Name | None, Unit, tuple[int, ...]]:
     name = modules.name_of(unit.module)
     if unit.module not in _ages:
         _ages[unit.module] = units.age(unit.module)
@@ -126,10 +151,7 @@ def _carry_unit(call: Call, unit: units.Unit) -> Name | None:
         number: f"{owner.module}.{key}".lstrip(".") if (owner := modules.name_of(module)) else key
         for number, module, key in unit.idle
     }
-    call._unit = Unit(str(name), _ages[unit.module], tuple(idle.values()))
-    if idle:
-        call._signature += f" without {list(idle)}"
-    return name
+    return name, Unit(str(name), _ages[unit.module], tuple(idle.values())), tuple(idle)
 
 
 def _describe_bucket(parameters: list[torch.Tensor]) -> tuple[Name | None, tuple[str, ...]]:
@@ -142,7 +164,7 @@ def _describe_bucket(parameters: list[torch.Tensor]) -> tuple[Name | None, tuple
     return Name(".".join(common), found[0][0].model), tuple(key for _, key in found)
 
 
-def _carry_bucket(call: Call, frame: FrameType | None, tensor: Any) -> Name | None:
+def _carry_bucket(frame: FrameType | None, tensor: Any) -> tuple[Name | None, tuple[str, ...]]:
     found = tensor is not None and units.bucket(tensor)
     # A communication hook may send a copy. DDP requires its argument to have this name.
     while not found and frame is not None:
@@ -150,8 +172,7 @@ def _carry_bucket(call: Call, frame: FrameType | None, tensor: Any) -> Name | No
             given = frame.f_locals.get("bucket")
             found = isinstance(given, dist.GradBucket) and units.bucket(given.buffer())
         frame = frame.f_back
-    name, call.parameters = found or (None, ())
-    return name
+    return found or (None, ())
 
 
 def _of_gradient(node: Any) -> Name | None:
@@ -172,9 +193,9 @@ def _of_gradient(node: Any) -> Name | None:
     return None
 
 
-def _asked_for(call: Call, frame: FrameType | None, handle: dist.ProcessGroup) -> object:
+def _asked_for(via: Via, frame: FrameType | None, handle: dist.ProcessGroup) -> object:
     """The mesh, or just True, if a call is on the default group because a mesh uses that."""
-    if call._via.library == "DDP":
+    if via.library == "DDP":
         return meshes.serves_ddp()
     implied = False
     while frame is not None and (part := stacks.owner(frame.f_code.co_filename)) != "user":
@@ -190,4 +211,4 @@ def _asked_for(call: Call, frame: FrameType | None, handle: dist.ProcessGroup) -
         elif part == "c10d":
             implied = True
         frame = frame.f_back
-    return not implied or call._via.library in ("DTensor", "FSDP")
+    return not implied or via.library in ("DTensor", "FSDP")

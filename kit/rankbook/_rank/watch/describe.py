@@ -2,7 +2,6 @@
 
 import math
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,35 +9,13 @@ import torch
 from rankbook._core.records import Call
 from rankbook._core.text import ranks_label
 from rankbook._rank.compat.dispatcher import Request
-from rankbook._rank.compat.tensors import as_given, is_view
+from rankbook._rank.compat.tensors import as_given
 from rankbook._rank.snapshots import dtype_name
-
-_read = attrgetter("shape", "dtype", "device", "nbytes", "root", "_count", "_signature")
-_known: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
 
 def describe(request: Request, call: Call) -> None:
     """Fill in the fields of `call` that come from its arguments."""
     call.reduce_op = request.reduce_op()
-    tensors = request.inputs
-    # A loop makes the same in-place call again and again, and a small one must stay quick.
-    if tensors is not request.outputs or len(tensors) != 1 or is_view(tensor := tensors[0]):
-        _describe(request, call)
-        return
-    root = request.get("root_rank")
-    key: tuple[object, ...] = (call.op, call.members, call.reduce_op, root)
-    key += (tensor.shape, tensor.dtype, tensor.layout, tensor.get_device())
-    if (fields := _known.get(key)) is None:
-        _describe(request, call)
-        if len(_known) > 1024:
-            _known.clear()
-        _known[key] = _read(call)
-    else:
-        call.shape, call.dtype, call.device, call.nbytes, call.root = fields[:5]
-        call._count, call._signature = fields[5:]
-
-
-def _describe(request: Request, call: Call) -> None:
     op, members = call.op, call.members
     if op == "barrier":
         call._signature = "monitored barrier" if request.operator.monitored else "barrier"

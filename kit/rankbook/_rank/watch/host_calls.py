@@ -14,6 +14,7 @@ from rankbook._rank import clock
 from rankbook._rank.compat import dispatcher, parallel, tensors
 from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.recovery.groups import Known
+from rankbook._rank.watch.forms import Form
 from rankbook._rank.watch.pending_call import PendingCall
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class HostCalls:
     def __init__(self, watcher: "Watcher") -> None:
         self.watcher, self.waits = watcher, watcher.waits
 
-    def launch(self, request: Request, pending: PendingCall, known: Known) -> None:
+    def launch(self, request: Request, pending: PendingCall, known: Known, form: Form) -> None:
         watcher, call = self.watcher, pending.call
         if call.op == "recv" and call.peer is None and pending.awaited:
             self._screen(pending)
@@ -39,15 +40,16 @@ class HostCalls:
         watcher.tell("issued", pending)
         if pending.from_python and not pending.blocking:
             call._blocks_from = math.inf
+        if work is not None and form.has_future is None:
+            form.has_future = call.op not in ("send", "recv") and bool(dispatcher.future_of(work))
         if work is None or pending.blocking:
             if work is not None:
                 known.busy[work] = None
-                if dispatcher.future_of(work):
+                if form.has_future:
                     watcher.block(pending, None, self.waits.for_collective, work)
                     del known.busy[work]
                 else:
                     self._wait_aside(pending, work, known)
-                request.over = True
                 if held:
                     del work
                     request.forget_work()
@@ -56,7 +58,7 @@ class HostCalls:
             watcher.tell("released", pending)
         elif call.op in ("send", "recv"):
             watcher.pending_calls.add(work, pending)
-        elif not (future := dispatcher.future_of(work)):
+        elif not (future := form.has_future and dispatcher.future_of(work)):
             known.busy[work], pending.notes["group"] = None, known
             watcher.pending_calls.add(work, pending)
         else:
@@ -74,11 +76,10 @@ class HostCalls:
 
         def wait() -> Any:
             try:
-                with (
-                    stream or contextlib.nullcontext(),
-                    torch.inference_mode(inference),
-                    torch.no_grad(),
-                ):
+                if not (stream or inference):
+                    return dispatcher.plain_wait(work)
+                with stream or contextlib.nullcontext(), torch.inference_mode(inference):
+                    torch.set_grad_enabled(False)
                     return dispatcher.plain_wait(work)
             finally:
                 known.busy.pop(work, None)

@@ -61,7 +61,7 @@ class Meetings:
             yield
             return
         default = group.name == world.DEFAULT
-        call, _ = watcher.record("init_process_group" if default else "new_group", group)
+        call = watcher.record("init_process_group" if default else "new_group", group)
         if parent:
             call.op = call._signature = "split_group"
             call._awaits = parent.members

@@ -39,10 +39,10 @@ class PendingCall:
     from_python: bool = False
     # The host cannot read its tensors without waiting for a stream.
     on_device: bool = False
-    # The same for all calls of a batch.
-    batch: object = None
     # The peer, for a message whose pair has a communicator of its own.
     pair: int | None = None
+    # The same for all calls of a batch.
+    batch: object = None
     # The observers have been told of its end.
     ended: bool = False
     # The current stream has been made to follow it.
@@ -90,13 +90,15 @@ class PendingCalls:
             self._by_work.pop(pending.work, None)
         return True
 
-    def of(self, work: dist.Work | None) -> list[PendingCall]:
-        return list(self._by_work.get(work, ()))
-
-    def writing(self, tensor: torch.Tensor) -> list[PendingCall]:
+    def of(self, awaited: dist.Work | torch.Tensor | None) -> list[PendingCall]:
+        """The calls of a work, or the oldest that writes a tensor."""
+        if not self._all:
+            return []
+        if not isinstance(awaited, torch.Tensor):
+            return list(self._by_work.get(awaited, ()))
         with tensors.plain_functions():
+            storage = awaited.untyped_storage()
             for pending in self:
-                storage = tensor.untyped_storage()
                 if any(not t.is_sparse and t.untyped_storage() is storage for t in pending.outputs):
                     return [pending]
         return []

@@ -13,24 +13,21 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core import totals
-from rankbook._core.devices import Backend
 from rankbook._core.feature import STAGES, Observer
 from rankbook._core.protocol import Group
-from rankbook._core.records import BATCHED, Call, Channel, Slot
-from rankbook._rank import clock, errors, stacks
-from rankbook._rank.compat import dispatcher, shortcut, tensors
+from rankbook._core.records import Call, Channel, Slot
+from rankbook._rank import clock, errors
+from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
-from rankbook._rank.compat.probes import supports
 from rankbook._rank.recovery.groups import Groups, Known
 from rankbook._rank.recovery.waits import Waits
-from rankbook._rank.watch import batches, context, threads
-from rankbook._rank.watch.describe import describe
+from rankbook._rank.watch import batches, context, forms, threads
 from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.guard import Guard
 from rankbook._rank.watch.host_calls import HostCalls
 from rankbook._rank.watch.meeting import Meetings
 from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall, PendingCalls, Stopped
-from rankbook._rank.watch.queued_calls import QueuedCalls
+from rankbook._rank.watch.queued_calls import Deferred, QueuedCalls
 
 Result = TypeVar("Result")
 
@@ -94,8 +91,6 @@ class Watcher:
 
     def install(self) -> None:
         dispatcher.install(self._on_call, self._on_wait, self._on_known)
-        if supports("shortcut"):
-            shortcut.install(self._on_call)
         self.groups.watch(self.meetings.making, partial(batches.watch_backend, self), self.waits)
         batches.install(self)
         context.install()
@@ -132,25 +127,17 @@ class Watcher:
         if self.failure:
             raise dist.DistBackendError(self.failure)
 
-    def record(self, op: str, group: Group) -> tuple[Call, stacks.Origin]:
+    def record(self, op: str, group: Group) -> Call:
         self.check_sound()
-        origin = shown = stacks.origin(sys._getframe(2).f_back)
-        call = Call(self.rank, 0, op, group.name, group.members)
-        if threading.get_ident() != threads.MAIN:
-            call.thread, shown = threads.behind(origin)
-        call.file, call.line = shown.file, shown.line
-        call._via, call._step = origin.via or shown.via, self.step
-        if (error := sys.exception()) is not None:
-            call._handling = errors.explain(error)
-        return call, origin
+        return forms.placed(op, group, self.rank, sys._getframe())
 
     def enter(self, call: Call, channel: Channel, layout: str = "", check: bool = True) -> bool:
         """Take the channel's next slot. If a peer's call there disagrees, stay until stopped.
 
         Returns whether the peer's tensor has another layout.
         """
-        call.start = clock.now()
-        number = self.counts[channel]
+        call.start, call._step = clock.now(), self.step
+        number = self.counts.get(channel, 0)
         call._slot, self.counts[channel] = Slot(channel, number), number + 1
         self.seq = call.seq = self.seq + 1
         self.progress += 1
@@ -173,53 +160,41 @@ class Watcher:
         return self.groups.known.get(group)
 
     def _on_call(self, request: Request) -> None:
-        known = self.watched(request.group)
+        group = request.group
+        known = self.watched(group)
         with tensors.plain_functions():
             sample = request.inputs or request.outputs
-            if known is None or (sample and sample[0].is_meta):
-                request.forward(self.groups.actual(request.group))
-                return
-            if self.inherited and request.group in self.inherited:
-                raise RuntimeError(in_child(request.operator.op))
-            call, origin = self.record(request.operator.op, known.group)
-            describe(request, call)
-            first = sample[0] if sample else None
-            context.place(call, sys._getframe(1), request.group, known.group, first)
-            backend = known.backend(call.device if sample else self.groups.spec["device"])
-            if backend is None:
-                request.forward(self.groups.actual(request.group))
-                return
-            pending = PendingCall(call, request.inputs, request.outputs, backend, origin.direct)
-            pending.listed = request.operator.listed
-            pending.blocking = not request.get("async_op", not request.operator.monitored)
-            pending.awaited, pending.from_python = origin.awaited, origin.in_python
-            pending.left_open = origin.direct and not (pending.blocking or origin.awaited)
-            pending.on_device = backend.queued or call.device != "cpu"
-            self._launch(request, pending, known, backend)
+            if known and not (sample and sample[0].is_meta):
+                if self.inherited and group in self.inherited:
+                    raise RuntimeError(in_child(request.operator.op))
+                self.check_sound()
+                batch, home = self.on_stream.batch(group), self.groups.spec["device"]
+                frame = sys._getframe(1)
+                form = forms.form_of(request, known, self.rank, frame, batch is not None, home)
+                if form.manner.backend:
+                    self._launch(request, form, known, batch)
+                    return
+            request.forward(self.groups.actual(group))
 
     def _launch(
-        self, request: Request, pending: PendingCall, known: Known, backend: Backend
+        self, request: Request, form: forms.Form, known: Known, batch: list[Deferred] | None
     ) -> None:
-        call, channel, check = pending.call, known.channel, True
-        if backend.queued:
-            call._queued = True
-            if (batch := self.on_stream.batch(request.group)) is not None:
-                pending.batch = batch[0].pending.batch if batch else object()
-        if call.op in ("send", "recv"):
-            tag = request.get("tag") if backend.tags else 0
-            if known.pairs_apart and backend.queued:
-                tag, pending.pair = (BATCHED, None) if pending.batch else (0, call.peer)
-            src, dst = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
-            channel = Channel(call.group, src, dst, tag)
-            # While a receive from any source is open, nobody knows which message is next.
-            check = call.op == "send" or not (
-                call.peer is None or self.counts.get(channel._replace(src=None))
-            )
+        pending = form.start(request.inputs, request.outputs)
+        call, channel = pending.call, form.channel
+        if batch is not None and call._queued:
+            pending.batch = batch[0].pending.batch if batch else object()
+        # While a receive from any source is open, nobody knows which message is next.
+        check = call.op != "recv" or not (
+            call.peer is None or self.counts.get(Channel(call.group, None, *channel[2:]))
+        )
         if self.pending_calls:
             self.notice_ends(4)
         self.tell("starting", pending)
         pending.layouts_differ = self.enter(call, channel, pending.layout, check)
-        (self.on_stream if backend.queued else self.on_host).launch(request, pending, known)
+        if call._queued:
+            self.on_stream.launch(request, pending, known)
+        else:
+            self.on_host.launch(request, pending, known, form)
 
     def forward(self, request: Request, pending: PendingCall, known: Known) -> dist.Work | None:
         try:
@@ -268,7 +243,7 @@ class Watcher:
     def block(
         self, pending: PendingCall, timeout: float | None, wait: Callable[..., Result], *args: Any
     ) -> Result:
-        """Call `wait`, with this thread known to be waiting for `flight` meanwhile."""
+        """Call `wait`, with this thread known to be waiting for `pending` meanwhile."""
         thread = threading.get_ident()
         self.waiting[thread] = None if timeout and timeout <= SHORT_TIMEOUT else pending
         try:
@@ -282,10 +257,7 @@ class Watcher:
 
     def _on_wait(self, awaited: Any, timeout: float | None, wait: Callable[[], Any]) -> Any:
         is_tensor = isinstance(awaited, torch.Tensor)
-        pending_calls = (
-            self.pending_calls.writing(awaited) if is_tensor else self.pending_calls.of(awaited)
-        )
-        if not pending_calls:
+        if not (pending_calls := self.pending_calls.of(awaited)):
             # The kit's own jobs go unwatched, but a stop must end their waits too.
             if self.exempt and not (is_tensor or self.clock) and dispatcher.future_of(awaited):
                 return self.waits.for_collective(awaited, timeout)

@@ -16,8 +16,8 @@ from typing import Any
 from rankbook._core import totals
 from rankbook._core.records import Call, Channel, MemorySample
 from rankbook._features.recording.format import Json, Status, dump_form, dump_members
-from rankbook._features.recording.on_rank.forms import Form
 from rankbook._features.recording.on_rank.recorder import Entry
+from rankbook._rank.watch.forms import Form
 
 KEPT_CALLS = 2000
 MAX_BYTES = 4 << 20

@@ -23,7 +23,6 @@ class Queues:
         self.aside = self.clock.module.Stream(self.device, priority=-1)
 
     def starting(self, pending: PendingCall) -> None:
-        pending.on_device = pending.call._queued = True
         self.clock.starting(pending)
         self.streams.starting(pending)
 

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,15 +22,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rankbook._core.protocol import Group, Raised
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._features.recording.format import Status
-from rankbook._features.recording.on_rank.forms import Form, Forms, placed
+from rankbook._features.recording.on_rank.groups import Groups
 from rankbook._features.recording.on_rank.queues import Queues
 from rankbook._features.recording.on_rank.samples import Samples
 from rankbook._features.recording.start import complain
 from rankbook._rank import clock, errors
-from rankbook._rank.compat import autograd, dispatcher, shortcut, tensors, world
+from rankbook._rank.compat import autograd, dispatcher, tensors, world
 from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.watch import context, threads
+from rankbook._rank.watch.forms import Form, Manner, form_of, placed
 from rankbook._rank.watch.pending_call import PendingCall, PendingCalls
 from rankbook._rank.watch.watcher import SHORT_TIMEOUT
 
@@ -39,7 +41,7 @@ MOST_HASTE = 50.0
 
 
 class Entry:
-    """A call in the log. Its `call` has little more than its numbers and times."""
+    """A call in the log. It holds no tensor."""
 
     __slots__ = ("call", "form", "status")
 
@@ -58,7 +60,7 @@ class Recorder:
         self.on_inherited: Callable[[Request], None] | None = None
 
     def start(self) -> None:
-        self.forms, self.samples = Forms(), Samples(torch.device("cpu"))
+        self.groups, self.samples = Groups(), Samples(torch.device("cpu"))
         self.queues: Queues | None = None
         self.log: deque[Entry] = deque()
         self.counts: dict[Channel, int] = {}
@@ -82,8 +84,6 @@ class Recorder:
 
     def install(self) -> None:
         dispatcher.install(self._on_call, self._on_wait, lambda *_: None)
-        if supports("shortcut"):
-            shortcut.install(self._on_call)
         world.overhear_creation(self._making, self._joined)
         world.on_coalescing(self._open_batch, self._close_batch)
         world.on_destruction(self._leave)
@@ -146,8 +146,15 @@ class Recorder:
         if self.queues and self.queues.clock.captures:
             return None  # A graph's calls run when it is replayed, where no hook sees them.
         batch = self.batches.get(_batch_key(request.group)) if self.batches else None
-        if not (form := self.forms.of(request, frame, batch is not None)):
+        known, sample = self.groups.of(request.group), request.inputs or request.outputs
+        if not known or (sample and (sample[0].is_meta or tensors.is_fake(sample[0]))):
             return None
+        # A barrier has a tensor only to name its device.
+        home = "cpu" if sample or request.operator.monitored else str(request.args[0].device)
+        try:
+            form = form_of(request, known, known.rank, frame, batch is not None, home)
+        except ValueError:
+            return None  # It is for torch to answer a wrong argument.
         if self.seat is None:
             self._joined(dist.get_rank(), dist.get_world_size(), world.default_store())
         if self.pending_calls:
@@ -156,25 +163,22 @@ class Recorder:
         self.samples = self.samples.at(form.call)
         pending.inputs, pending.outputs = request.inputs, request.outputs
         if form.call._queued:
-            self.queues = self.queues or Queues(form.call.device, self.pending_calls)
+            self.queues = self.queues or Queues(form.device, self.pending_calls)
             if batch is not None:
                 pending.batch = batch[0].batch if batch else object()
                 batch.append(pending)
             self.queues.starting(pending)
-        elif form.from_python and not form.call._via.backward:
+        elif pending.from_python and not form.call._via.backward:
             pending.call._blocks_from = math.inf
         return pending
 
     def _enter(self, form: Form) -> PendingCall:
-        like = form.call
-        channel = like._slot.channel
-        number = self.counts.get(channel, 0)
+        pending, channel = form.start([], []), form.channel
+        call, number = pending.call, self.counts.get(channel, 0)
         self.counts[channel] = number + 1
-        self.seq = seq = self.seq + 1
-        call = Call(0, seq, like.op, like.group, like.members)
+        self.seq = call.seq = self.seq + 1
         call._slot, call._step, call.start = Slot(channel, number), self.step, clock.now()
-        pending = PendingCall(call, [], [], form.backend)
-        pending.from_python, pending.pair = form.from_python, form.pair
+        pending.on_device = call._queued
         self.log.append(pending.notes.setdefault("entry", Entry(form, call)))
         self.progress += 1
         # A call of a new form is the likeliest to be the rank's last, so it is written at once.
@@ -186,7 +190,7 @@ class Recorder:
         return pending
 
     def _issued(self, pending: PendingCall, work: dist.Work | None) -> None:
-        like = pending.notes["entry"].form.call
+        like = pending.call
         if like._queued and self.queues:
             self.queues.issued(pending, work)
         elif work is None:
@@ -247,11 +251,8 @@ class Recorder:
     def _on_wait(self, awaited: Any, timeout: float | None, wait: Callable[[], Any]) -> Any:
         mates: list[PendingCall] = []
         try:
-            if self.on and self.pending_calls:
-                by_tensor = isinstance(awaited, torch.Tensor)
-                mates = (self.pending_calls.writing if by_tensor else self.pending_calls.of)(
-                    awaited
-                )
+            if self.on:
+                mates = self.pending_calls.of(awaited)
         except Exception as error:
             self.fail(error)
         if not mates:
@@ -288,7 +289,7 @@ class Recorder:
             channel = channel._replace(src=peer)
             number = self.counts.get(channel, 0)
             self.counts[channel] = number + 1
-            entry.form, call._slot = self.forms.received(entry.form, peer), Slot(channel, number)
+            entry.form, call._slot = _received(entry.form, peer), Slot(channel, number)
         self._settle(pending, Status.ENDED)
 
     def _open_batch(self, group: dist.ProcessGroup, _: Any, plain: Callable[[], None]) -> None:
@@ -330,9 +331,9 @@ class Recorder:
     def _creation(self, group: Group, local: bool, parent: Any) -> Form:
         op = "init_process_group" if group.name == world.DEFAULT else "new_group"
         if op == "init_process_group":
-            self.forms.generation += self.left
+            self.groups.generation += self.left
             self.left, self.leaving_with = False, None
-        call, _ = placed(op, group, 0, sys._getframe())
+        call = placed(op, group, 0, sys._getframe())
         call._signature, channel = f"{op} {hash(group.members)}", f"new {group.name}"
         if parent is not None:
             call.op = call._signature = "split_group"
@@ -340,8 +341,8 @@ class Recorder:
             channel = f"split {parent.group_name}"
         elif not local:
             channel = "new group"
-        call._slot = Slot(Channel(self.forms.name(channel)), 0)
-        return Form(call)
+        call._slot = Slot(Channel(self.groups.name(channel)), 0)
+        return Form(call, Manner())
 
     def _joined(self, rank: int, size: int, store: dist.Store) -> None:
         """One key in the job's own store tells this run's files from those of any other."""
@@ -357,6 +358,14 @@ class Recorder:
                 self.left = True
                 self.leaving_with = errors.explain(error) if isinstance(error, Exception) else None
                 self.progress += 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _received(form: Form, peer: int) -> Form:
+    """That of a receive from any source, once its sender is known."""
+    slot = Slot(form.channel._replace(src=peer), 0)
+    # Its buffer may rightly be larger than the message.
+    return Form(replace(form.call, peer=peer, _slot=slot, _signature=""), form.manner)
 
 
 def _batch_key(group: dist.ProcessGroup) -> tuple[int, int]:

@@ -132,7 +132,6 @@ class Writer:
         if recorder.queues:
             recorder.queues.date()
         recorder.notice_ends(MAX_BACKLOG)
-        recorder.forms.recent.clear()
         progress = recorder.progress
         state, still = self._locate() if progress == self.seen and not last else ({}, 0.0)
         fresh = [recorder.log.popleft() for _ in range(len(recorder.log))]

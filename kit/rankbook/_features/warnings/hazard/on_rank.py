@@ -73,7 +73,7 @@ class Hazards(Observer):
         if not pending.on_device:
             in_place = pending.inputs is pending.outputs
             for tensor in pending.inputs if in_place else pending.inputs + pending.outputs:
-                if buffers.layout(tensor) != "":
+                if tensor.layout is torch.strided and not tensor.is_contiguous():
                     self._check_layout(pending)
                     break
 
@@ -110,8 +110,9 @@ class Hazards(Observer):
             pending.notes["guarded"] = True
             self.guarded[pending] = []
             named = buffers.in_scope(sys._getframe())
-            for group, written in ((pending.inputs, False), (outputs, True)):
-                for tensor in [*group, *buffers.within(named, group)]:
+            inputs = [] if outputs is pending.inputs else pending.inputs
+            for group, written in ((inputs, False), (outputs, True)):
+                for tensor in [*group, *buffers.within(named, group)] if group else ():
                     self._watch(tensor, pending, written)
         if call.op == "send" and not pending.on_device and call.nbytes <= MAX_COMPARED:
             pending.notes["sent"] = buffers.contents(pending.inputs[0])

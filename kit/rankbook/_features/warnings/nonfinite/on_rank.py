@@ -2,14 +2,13 @@
 
 import cmath
 import math
-from collections import Counter
 from typing import Any
 
 import torch
 
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
-from rankbook._core.records import Call, Channel
+from rankbook._core.records import Call
 from rankbook._features.warnings.nonfinite import Sighting
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.patches import patch
@@ -23,6 +22,11 @@ BUDGET = 1 << 26
 STRIDE = 13
 # An accelerator's answers are read when the cell ends, so that no loop is made to synchronise.
 MAX_DEFERRED = 4096
+# An operator costs as much as reading this many numbers into Python.
+FEW = 128
+_TAME = ("SUM", "AVG", "MIN", "MAX")
+# No number of ranks can add up values below this to more than these dtypes hold.
+_MODEST, _WIDE = 1e18, (torch.float32, torch.float64, torch.bfloat16)
 
 Extremes = list[tuple[Any, Any]]
 
@@ -30,7 +34,8 @@ Extremes = list[tuple[Any, Any]]
 class Nonfinites(Observer):
     def __init__(self, clock: DeviceClock | None) -> None:
         self.clock, self.checks = clock, 0
-        self.spent: Counter[Channel] = Counter()
+        # By group: the bytes and the number of its large calls.
+        self.spent: dict[str, tuple[int, int]] = {}
         self.first: dict[tuple[str, int], Sighting] = {}
         self.deferred: list[tuple[Call, Extremes, Extremes]] = []
         self.scaling = self.scaled = False
@@ -58,12 +63,15 @@ class Nonfinites(Observer):
         if call.op == "broadcast" and call.root != call.rank:
             return
         if call.nbytes > SMALL:
-            channel = Channel(call.group)
-            self.spent[channel] += call.nbytes
-            self.spent[channel._replace(tag=1)] += 1
-            if self.spent[channel] > BUDGET and self.spent[channel._replace(tag=1)] % STRIDE != 1:
+            spent, calls = self.spent.get(call.group, (0, 0))
+            self.spent[call.group] = spent + call.nbytes, calls + 1
+            if spent + call.nbytes > BUDGET and calls % STRIDE:
                 return
         if self.checks < MAX_DEFERRED and len(self.first) < 100:
+            # A sum can overflow only if some member brings huge values. That one reads the result.
+            by_own = not call.reduce_op or (call.op == "all_reduce" and call.reduce_op in _TAME)
+            if by_own and not pending.on_device and all(map(_is_modest, pending.inputs)):
+                return
             brought = _extremes(pending.inputs, not pending.on_device)
             if brought and "gather" in call.op and not pending.on_device and is_padded(pending):
                 return
@@ -99,14 +107,26 @@ class Nonfinites(Observer):
         return found
 
 
+def _is_modest(tensor: torch.Tensor) -> bool:
+    """True only if one quick pass shows every element to be finite and far from overflow."""
+    if tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
+        return False
+    if tensor.numel() <= FEW and (dims := tensor.dim()) < 2:
+        return (math.hypot(*tensor.tolist()) if dims else abs(tensor.item())) < _MODEST
+    if tensor.dtype is torch.bfloat16 or not tensor.is_contiguous():
+        return False
+    with tensors.unobserved():
+        flat = tensor.view(-1)
+        return torch.dot(flat, flat).item() < _MODEST**2
+
+
 def _extremes(group: list[torch.Tensor], readable: bool) -> Extremes:
     """The least and greatest element of each tensor that may not be finite; NaN if any is."""
     found: Extremes = []
     for tensor in group:
         if tensor.layout is not torch.strided or tensor.element_size() < 2:
             continue
-        # An operator costs as much as reading a few hundred numbers into Python.
-        few = readable and tensor.dim() < 2 and tensor.numel() <= 128
+        few = readable and tensor.dim() < 2 and tensor.numel() <= FEW
         if few and cmath.isfinite(sum(tensor.tolist()) if tensor.dim() else tensor.item()):
             continue
         with tensors.unobserved():
