@@ -88,7 +88,11 @@ def splits(sent, awaited, rank):
     return tuple(sent[rank]), tuple(row[rank] for row in awaited)
 
 
-tables = st.lists(st.lists(st.integers(0, 10**9), min_size=3, max_size=3), min_size=3, max_size=3)
+# Ranks whose splits all have one size are checked in another way, also against those of the rest.
+tables = st.one_of(
+    st.lists(st.lists(sizes, min_size=3, max_size=3), min_size=3, max_size=3)
+    for sizes in (st.integers(0, 10**9), st.just(2), st.sampled_from([2, 2, 2, 2, 2, 1]))
+)
 
 
 @shared
@@ -101,6 +105,14 @@ def test_of_two_ranks_whose_splits_disagree_the_later_is_held(guards, sent, orde
     for _ in range(2):
         held = [each.rank for each in calls if guards[each.rank].claim(each) is HELD]
         assert held == ([max(wrong[:2], key=order.index)] if wrong else [])
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_a_rank_with_even_splits_is_checked_against_one_without(guards, order):
+    even = (2, 2, 2), (2, 2, 2)
+    given = even, ((2, 2, 5), (2, 2, 2)), even
+    held = [r for r in order if guards[r].claim(call(r, splits=given[r])) is HELD]
+    assert held == [max(1, 2, key=order.index)]
 
 
 def test_a_withdrawn_call_frees_its_slot_for_a_held_peer(guards):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ FAILURES = frozenset({Kind.HANG, Kind.MISMATCH, Kind.ERROR, Kind.CRASH})
 
 # Stands for the tag of a message in a batch, on a backend where it meets only another such.
 BATCHED = -1
+# Begins the name of the channel that the groups of a mesh dimension have in common.
+MESH = "mesh "
 
 
 class Channel(NamedTuple):
@@ -179,12 +182,16 @@ class Call:
         return self._awaits or self.members if self.peer is None else (self.rank, self.peer)
 
 
+# As `Call` takes them.
+call_values = attrgetter(*(each.name for each in fields(Call)))
+
+
 def along_dimension(call: Call, start: int) -> Slot | None:
     """The slot that a collective shares with its counterparts in the other groups of its mesh
     dimension. `start` is how many its group had made before the cell."""
     if call.mesh_dim is None or call._slot.channel != Channel(call.group):
         return None
-    return Slot(Channel(f"mesh {call.mesh_dim}"), call._slot.number - start)
+    return Slot(Channel(f"{MESH}{call.mesh_dim}"), call._slot.number - start)
 
 
 class Pass(NamedTuple):

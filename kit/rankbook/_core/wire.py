@@ -1,5 +1,6 @@
 """Pickling of users' values between the notebook and the ranks."""
 
+import copyreg
 import io
 import json
 import marshal
@@ -12,9 +13,13 @@ from typing import Any
 
 import cloudpickle
 
+from rankbook._core.records import Call, call_values
+
 Packed = tuple[bytes, list[Any]]
 
 _device: ContextVar[Any] = ContextVar("device", default="cpu")
+# Both ends have the same release, so a call's fields need no names, which cost most of the time.
+_BY_POSITION = {Call: lambda call: (Call, call_values(call))}
 
 
 def dumps(value: Any, reduce: Callable[[Any], Any] | None = None) -> Packed:
@@ -65,7 +70,10 @@ def frames(message: Any) -> list[Any]:
         large.append(buffer.raw())
         return False
 
-    return [pickle.dumps(message, 5, buffer_callback=in_band), *large]
+    pickler = pickle.Pickler(written := io.BytesIO(), 5, buffer_callback=in_band)
+    pickler.dispatch_table = copyreg.dispatch_table | _BY_POSITION
+    pickler.dump(message)
+    return [written.getvalue(), *large]
 
 
 def unframe(parts: list[Any]) -> Any:

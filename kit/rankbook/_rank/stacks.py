@@ -59,9 +59,6 @@ class Origin(NamedTuple):
     in_python: bool = False
 
 
-_origin = lru_cache(maxsize=1024)(Origin)
-
-
 @lru_cache(maxsize=4096)
 def owner(file: str) -> str:
     """'user', 'kit', a part of torch, or 'library'."""
@@ -77,37 +74,47 @@ def owner(file: str) -> str:
 
 def origin(frame: FrameType | None) -> Origin:
     """The user's line behind a call, and the outermost part of torch that made it for them."""
+    inner, names = frame, []
+    while frame is not None and owner(file := (code := frame.f_code).co_filename) != "user":
+        names.append((file, code.co_name))
+        frame = frame.f_back
+    if frame is None:
+        return _origin("", 0, *names)[0]._replace(direct=False)
+    found, depth = _origin(file, frame.f_lineno, *names)
+    if depth is not None:
+        graph, line = list(traceback.walk_stack(inner))[depth]
+        if traced := compiled.frames(frame, graph, line):
+            return found._replace(file=traced[-1].file, line=traced[-1].line)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _origin(user: str, line: int, *between: tuple[str, str]) -> tuple[Origin, int | None]:
+    """From the file and function of each frame inside the user's. Also which is a graph's."""
     via, graph = _NOBODY, None
     direct, awaited, in_python, backward, settled = True, False, False, False, False
-    while frame is not None:
-        code = frame.f_code
-        part = owner(code.co_filename)
-        if part == "user":
-            break
+    for depth, (file, function) in enumerate(between):
+        part = owner(file)
         if part == "c10d":
             in_python = True
-            awaited = awaited or code.co_name in ("send", "recv")
-            if "_object" in code.co_name:
-                via, direct = Via(function=code.co_name), False
+            awaited = awaited or function in ("send", "recv")
+            if "_object" in function:
+                via, direct = Via(function=function), False
         elif part not in ("kit", "plumbing"):
             direct = False
-            graph = frame if compiled.is_graph(code.co_filename) else graph
+            graph = depth if compiled.is_graph(file) else graph
             backward = backward or part == "autograd"
             # Beyond a module's call, frames are those of whoever runs the model.
             settled = settled or part == "module"
             if part in _MAKERS and not settled:
                 via = _DDP_GRADIENT if part == "DDP gradient" else Via(part)
             elif part == "DDP" and not (settled or via.library == "join()"):
-                via = Via("DDP", _DDP_STAGES.get(code.co_name, ""))
-        frame = frame.f_back
+                via = Via("DDP", _DDP_STAGES.get(function, ""))
     if backward:
         # Outside a compiled graph, only DDP's reducer calls from C++ during backward.
-        via = (via if via or in_python or graph else _DDP_GRADIENT)._replace(backward=True)
-    if frame is None:
-        return Origin("", 0, via, False, awaited, in_python)
-    if graph and (traced := compiled.frames(frame, graph, graph.f_lineno)):
-        return _origin(traced[-1].file, traced[-1].line, via, direct, awaited, in_python)
-    return _origin(code.co_filename, frame.f_lineno, via, direct, awaited, in_python)
+        made = via or in_python or graph is not None
+        via = (via if made else _DDP_GRADIENT)._replace(backward=True)
+    return Origin(user, line, via, direct, awaited, in_python), graph
 
 
 @contextlib.contextmanager

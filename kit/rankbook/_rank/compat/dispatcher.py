@@ -1,8 +1,10 @@
 """Hooks into torch's dispatcher, which every collective passes, even those made from C++."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, compress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -66,12 +68,17 @@ class Operator:
 
 
 class Request:
-    """One call's arguments. Ranks are those within the group."""
+    """One call's arguments. Ranks are those within the group.
 
-    __slots__ = ("args", "group", "inputs", "keys", "operator", "outputs", "result")
+    `caller` is None on a thread that runs only C++.
+    """
 
-    def __init__(self, operator: Operator, keys: Any, args: tuple[Any, ...]) -> None:
-        self.operator, self.keys, self.args = operator, keys, args
+    __slots__ = ("args", "caller", "group", "inputs", "keys", "operator", "outputs", "result")
+
+    def __init__(
+        self, operator: Operator, keys: Any, args: tuple[Any, ...], caller: FrameType | None
+    ) -> None:
+        self.operator, self.keys, self.args, self.caller = operator, keys, args, caller
         self.group = dist.ProcessGroup.unbox(args[operator.group])
         inputs, outputs = operator.inputs, operator.outputs
         self.inputs = self.outputs = [] if inputs is None else _flat(args[inputs])
@@ -92,7 +99,10 @@ class Request:
         """Equal for two calls of an operator that differ only in their tensors and their group."""
         operator, args = self.operator, self.args
         plain = operator.freeze(compress(args, operator.is_setting))
-        return plain if operator.reduce_op is None else (plain, args[operator.reduce_op].op())
+        if operator.reduce_op is None:
+            return plain
+        # As an attribute, the method is found only after an AttributeError.
+        return plain, args[operator.reduce_op]._get_method("op")()
 
     def forward(self, group: dist.ProcessGroup) -> dist.Work | None:
         """Hand the call to the transport, on `group`."""
@@ -137,7 +147,7 @@ def install(
 
     def kernel(operator: Operator) -> Callable[..., Any]:
         def intercept(keys: Any, *args: Any) -> Any:
-            request = Request(operator, keys & below, args)
+            request = Request(operator, keys & below, args, sys._getframe().f_back)
             on_call(request)
             return request.result
 

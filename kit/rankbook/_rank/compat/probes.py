@@ -29,6 +29,7 @@ NEEDS = {
         torch.ops.c10d.barrier.default._handle.redispatch_boxed
         torch.ops.c10d.barrier.default._schema
         torch.ops._c10d_functional.wait_tensor torch.Tensor._version
+        torch.ScriptObject._get_method
         torch.distributed.Work.unbox torch.distributed.Work._source_rank
         {_GROUP}.unbox {_GROUP}._get_backend {_GROUP}._device_types {_GROUP}.split_group
         {_GROUP}._start_coalescing {_GROUP}._end_coalescing

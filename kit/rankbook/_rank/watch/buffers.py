@@ -12,8 +12,9 @@ from rankbook._rank.compat import tensors
 
 
 def contents(tensor: torch.Tensor) -> bytes:
-    if tensor.is_contiguous() and tensor.is_cpu:
-        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    with tensors.plain_functions():
+        if tensor.is_cpu and layout(tensor) == "" and (start := tensor.data_ptr()):
+            return ctypes.string_at(start, tensor.nbytes)
     with tensors.unobserved():
         return tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
 

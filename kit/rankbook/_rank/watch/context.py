@@ -86,7 +86,7 @@ def apply(call: Call, where: Place) -> None:
 
 
 def locate(
-    op: str, via: Via, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
+    op: str, via: Via, frame: FrameType | None, handle: dist.ProcessGroup, group: Group, tensor: Any
 ) -> Place:
     """`frame` is any inside the call, and `tensor` its first."""
     name, phase, unit, graph = _on_stack(frame)

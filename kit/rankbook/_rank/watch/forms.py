@@ -6,14 +6,12 @@ The arguments and the stack are read at every call, so a form never stands for o
 import itertools
 import sys
 import threading
-from dataclasses import fields
-from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from rankbook._core.devices import Backend
 from rankbook._core.protocol import Group, Raised
-from rankbook._core.records import BATCHED, Call, Channel, Slot
+from rankbook._core.records import BATCHED, Call, Channel, Slot, call_values
 from rankbook._rank import errors, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.dispatcher import Request, Tensors
@@ -23,7 +21,6 @@ from rankbook._rank.watch.pending_call import PendingCall
 
 # For each group.
 MAX_FORMS = 2048
-_values = attrgetter(*(each.name for each in fields(Call)))
 _numbers = itertools.count()
 
 
@@ -48,7 +45,7 @@ class Form:
 
     def __init__(self, call: Call, manner: Manner, device: str = "cpu") -> None:
         self.call, self.manner, self.device = call, manner, device
-        self.values, self.channel = _values(call), call._slot.channel
+        self.values, self.channel = call_values(call), call._slot.channel
         self.number = next(_numbers)
         # Asking a work that has none costs an exception of C++'s, which takes longer than a call.
         self.has_future: bool | None = None
@@ -67,11 +64,9 @@ class Followed(Protocol):
     def backend(self, device: str) -> Backend | None: ...
 
 
-def form_of(
-    request: Request, known: Followed, rank: int, frame: FrameType, batched: bool, home: str
-) -> Form:
-    """`frame` is any inside the call, and `home` the device of a call that has no tensor."""
-    inputs, outputs = request.inputs, request.outputs
+def form_of(request: Request, known: Followed, rank: int, batched: bool, home: str) -> Form:
+    """`home` is the device of a call that has no tensor."""
+    inputs, outputs, frame = request.inputs, request.outputs, request.caller
     given = inputs if inputs is outputs else inputs + outputs
     origin, thread, handling = _maker(frame)
     operator, first = request.operator, given[0] if given else None

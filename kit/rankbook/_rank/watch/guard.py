@@ -19,6 +19,8 @@ from rankbook._rank.watch.shared_table import SharedTable
 # more calls than this goes unchecked.
 RING = 1024
 _NOBODY = "-1:0||"
+# The members for which an entry of the table has a bit each.
+_MOST_EVEN = 256
 
 
 @lru_cache(maxsize=1024)
@@ -42,7 +44,8 @@ def _is_later(stamp: str, other: str) -> bool:
 
 
 class Guard:
-    """Entries read 'epoch:number|signature|layout', or for splits 'epoch:number|rows|'.
+    """Entries read 'epoch:number|signature|layout', and for splits 'epoch:number|rows|' or
+    'epoch:number|bits|size'.
 
     The signature of a call of FSDP2's ends in '#name#age' of its unit.
     """
@@ -50,6 +53,7 @@ class Guard:
     def __init__(self, store: dist.Store, shared_file: Path | None) -> None:
         self.store = store
         self.swap = (SharedTable(shared_file, store) if shared_file else store).compare_set
+        self.has_table = bool(shared_file)
         self.epoch = 0
         # The last value seen under each key, which a write must name.
         self.seen: dict[str, str] = {}
@@ -64,7 +68,7 @@ class Guard:
             _, their_signature, their_layout = first.split("|")
             if their_signature != signature and not _same_unit(their_signature, signature):
                 return False if self._is_withdrawn(call) else None
-        if call._splits and not self._splits_agree(call, f"{key}/splits", stamp):
+        if call._splits and not self._splits_agree(call, key, stamp):
             return None
         return bool(first) and their_layout != layout
 
@@ -91,7 +95,14 @@ class Guard:
         """Each member checks its splits against those of the members before it, and adds them."""
         assert call._splits
         me, (sent, awaited) = call.members.index(call.rank), call._splits
-        mine = {str(me): call._splits}
+        if self.has_table and len(sent) <= _MOST_EVEN:
+            size, even = self._join_even(f"even/{key}", stamp, me, {*sent, *awaited})
+            if even >> me & 1 and {*sent, *awaited} == {size}:
+                return True
+            others = (n for n in range(len(sent)) if even >> n & 1 and n != me)
+            if any(sent[n] != size or awaited[n] != size for n in others):
+                return False
+        key, mine = f"{key}/splits", {str(me): call._splits}
         entry = self._write(self.store.compare_set, key, stamp, f"{stamp}|{json.dumps(mine)}|")
         while entry.startswith(f"{stamp}|"):
             rows = json.loads(entry.split("|")[1])
@@ -104,6 +115,28 @@ class Guard:
             if entry == wanted:
                 break
         return True
+
+    def _join_even(self, key: str, stamp: str, me: int, sizes: set[int]) -> tuple[int, int]:
+        """Splits are too long for the table, unless they all have one size. Members with such
+        splits enter only a bit, until one with others closes the entry.
+
+        Returns the size, and the bits of the members that are in.
+        """
+        entry = self.seen.get(key) or _NOBODY
+        entry = _NOBODY if entry.startswith(f"{stamp}|") else entry
+        while True:
+            theirs, bits, size = entry.split("|")
+            if theirs != stamp:
+                if _is_later(theirs, stamp):
+                    return 0, 0
+                bits, size = "0", str(min(sizes))
+            even = int(bits.lstrip("!"), 16)
+            if not bits.startswith("!"):
+                bits = f"{even | 1 << me:x}" if sizes == {int(size)} else f"!{even:x}"
+            wanted = f"{stamp}|{bits}|{size}"
+            entry = self.seen[key] = self.swap(key, entry, wanted).decode()
+            if entry == wanted:
+                return int(size), int(bits.lstrip("!"), 16)
 
     def tally(self, call: Call, parties: int, step: int) -> bool:
         """Whether all the parties have come to a call's slot.
@@ -136,6 +169,13 @@ class Guard:
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
         if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}"):
             self.swap(key, self.seen.pop(key), _NOBODY)
+        entry = self.seen.pop(f"even/{key}", "")
+        while entry.startswith(f"{stamp}|"):
+            _, bits, size = entry.split("|")
+            rest = int(bits.lstrip("!"), 16) & ~(1 << call.members.index(call.rank))
+            wanted = f"{stamp}|{'!' * bits.startswith('!')}{rest:x}|{size}"
+            entry = self.swap(f"even/{key}", entry, wanted).decode()
+            entry = "" if entry == wanted else entry
         if splits := self.seen.pop(f"{key}/splits", ""):
             self.store.compare_set(f"{key}/splits", splits, _NOBODY)
 

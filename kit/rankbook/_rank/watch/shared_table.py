@@ -43,7 +43,10 @@ class SharedTable:
     def compare_set(self, key: str, expected: str, value: str) -> bytes:
         row, _, number = key.rpartition("/")
         home = _digest(row) + int(number)
-        name, table = home.to_bytes(_KEY), self.table
+        name, table, wanted = home.to_bytes(_KEY), self.table, value.encode()
+        # All but the first member of a call find what they would write, and need no lock.
+        if _ENTRY.unpack_from(table, home % _SLOTS * _SLOT) == (name, wanted):
+            return wanted
         with self.lock:
             fcntl.lockf(self.file, fcntl.LOCK_EX)
             try:
@@ -53,7 +56,7 @@ class SharedTable:
                     if found and owner != name:
                         continue
                     if not found or found == expected.encode():
-                        found = value.encode()
+                        found = wanted
                         _ENTRY.pack_into(table, start, name, found)
                     return bytes(found)
             finally:

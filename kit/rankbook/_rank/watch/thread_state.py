@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Protocol
 
 from rankbook._core.protocol import Frame, State
-from rankbook._core.records import Call, Channel, Slot, along_dimension
+from rankbook._core.records import MESH, Call, Channel, Slot, along_dimension
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.watch import threads
@@ -145,18 +145,36 @@ def look_up(
     calls = list(watcher.calls)
     state.recent, state.step = calls[-12:], watcher.step
     if reached := slots - state.ahead:
-        calls += [pending.call for pending in watcher.pending_calls]
-        state.found = {call._slot: call for call in calls if call._slot in reached}
-        for call in calls:
-            if call.mesh_dim and call not in behind:
-                start = watcher.counts_at_start.get(call._slot.channel, 0)
-                if (slot := along_dimension(call, start)) in reached:
-                    state.found[slot] = call
-    alive = {thread.name for thread in threading.enumerate()}
-    last = {(c._slot.channel, c.thread): c for c in calls if channels and c.thread in alive}
-    for (channel, _), call in last.items():
-        if channel in channels:
-            state.sharing.setdefault(channel, []).append(call)
+        calls[:0] = [pending.call for pending in watcher.pending_calls]
+        state.found = _find(reached, calls, watcher, behind)
+    if channels and watcher.threaded:
+        alive = {thread.name for thread in threading.enumerate()}
+        last = {(c._slot.channel, c.thread): c for c in calls if c.thread in alive}
+        for (channel, _), call in last.items():
+            if channel in channels:
+                state.sharing.setdefault(channel, []).append(call)
+
+
+def _find(
+    slots: set[Slot], calls: list[Call], watcher: Watcher, behind: list[Call]
+) -> dict[Slot, Call]:
+    """From the newest call back, and no further than it must: the program waits for the GIL."""
+    found: dict[Slot, Call] = {}
+    own = {slot for slot in slots if slot.number < watcher.counts.get(slot.channel, 0)}
+    across = {slot for slot in slots if slot.channel.group.startswith(MESH)}
+    for call in reversed(calls):
+        if not (own or across):
+            break
+        if own and call._slot in own:
+            own.remove(call._slot)
+            found[call._slot] = call
+        if across and call.mesh_dim and call not in behind:
+            start = watcher.counts_at_start.get(call._slot.channel, 0)
+            if slot := along_dimension(call, start):
+                if slot in across:
+                    found[slot] = call
+                across = {s for s in across if s.channel != slot.channel or s.number < slot.number}
+    return found
 
 
 def partial_names(watcher: Watcher, queued: list[Entry], namespace: dict[str, object]) -> list[str]:

@@ -62,6 +62,8 @@ class Watcher:
         self.held: Call | None = None
         self.stopping = threading.Event()
         self.broken = self.exempt = False
+        # The job has made a call off its main thread.
+        self.threaded = False
         # The error of a call whose maker cannot hear of it.
         self.failure = ""
         # Whether a blocking call must have let go of its tensors by the time it returns.
@@ -100,7 +102,7 @@ class Watcher:
     def start_job(self) -> None:
         self.calls.clear()
         self.earlier = {}
-        self.seq = self.step = 0
+        self.seq, self.step, self.threaded = 0, 0, False
         self.counts_at_start = dict(self.counts)
         self.on_stream.batches.clear()
         context.forget()
@@ -141,6 +143,8 @@ class Watcher:
         call._slot, self.counts[channel] = Slot(channel, number), number + 1
         self.seq = call.seq = self.seq + 1
         self.progress += 1
+        if call.thread != "MainThread":
+            self.threaded = True
         if len(self.calls) == MAX_CALLS:
             totals.add(self.earlier, self.calls[0])
         self.calls.append(call)
@@ -169,8 +173,7 @@ class Watcher:
                     raise RuntimeError(in_child(request.operator.op))
                 self.check_sound()
                 batch, home = self.on_stream.batch(group), self.groups.spec["device"]
-                frame = sys._getframe(1)
-                form = forms.form_of(request, known, self.rank, frame, batch is not None, home)
+                form = forms.form_of(request, known, self.rank, batch is not None, home)
                 if form.manner.backend:
                     self._launch(request, form, known, batch)
                     return

@@ -116,7 +116,7 @@ class Recorder:
         try:
             if self.on:
                 with tensors.plain_functions():
-                    pending = self._begin(request, sys._getframe(1))
+                    pending = self._begin(request)
             elif self.on_inherited:
                 self.on_inherited(request)
         except Exception as error:
@@ -142,7 +142,7 @@ class Recorder:
         except Exception as error:
             self.fail(error)
 
-    def _begin(self, request: Request, frame: Any) -> PendingCall | None:
+    def _begin(self, request: Request) -> PendingCall | None:
         if self.queues and self.queues.clock.captures:
             return None  # A graph's calls run when it is replayed, where no hook sees them.
         batch = self.batches.get(_batch_key(request.group)) if self.batches else None
@@ -152,7 +152,7 @@ class Recorder:
         # A barrier has a tensor only to name its device.
         home = "cpu" if sample or request.operator.monitored else str(request.args[0].device)
         try:
-            form = form_of(request, known, known.rank, frame, batch is not None, home)
+            form = form_of(request, known, known.rank, batch is not None, home)
         except ValueError:
             return None  # It is for torch to answer a wrong argument.
         if self.seat is None:

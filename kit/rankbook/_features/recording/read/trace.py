@@ -1,9 +1,8 @@
 """What is known of one rank. Its calls are columns, since a job may have millions."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +10,10 @@ from numpy.typing import NDArray
 
 from rankbook._core import totals
 from rankbook._core.protocol import Frame, Raised
-from rankbook._core.records import Call, Channel, MemorySample, Slot
+from rankbook._core.records import Call, Channel, MemorySample, Slot, call_values
 from rankbook._features.recording.format import Status
 
 Indices = NDArray[np.intp]
-_values = attrgetter(*(each.name for each in fields(Call)))
 # These cannot end on one member before every other has begun.
 _SYNCHRONIZING = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
 
@@ -89,7 +87,7 @@ class Trace:
 
     def call(self, index: Any) -> Call:
         rows = self.rows
-        call = Call(*_values(self.forms[rows.form[index]]))
+        call = Call(*call_values(self.forms[rows.form[index]]))
         call.seq, call._step = int(rows.seq[index]), int(rows.step[index])
         call._slot = Slot(call._slot.channel, int(rows.number[index]))
         call.start, call._blocks_from = float(rows.start[index]), float(rows.blocks[index])
