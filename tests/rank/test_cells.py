@@ -105,7 +105,7 @@ def test_modes_and_the_profiler_still_see_a_blocking_all_reduce(labs):
         from rankbook._rank.compat.modes import ResultMode
         x, seen = torch.ones(4), []
         returned = dist.all_reduce(x)
-        with ResultMode(seen.append):
+        with ResultMode(lambda *each: seen.append(each)):
             dist.all_reduce(x)
         with torch.autograd.profiler.profile() as profile:
             dist.all_reduce(x)
