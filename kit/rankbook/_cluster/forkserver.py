@@ -17,9 +17,10 @@ from rankbook._cluster.requirements import pip
 from rankbook._core.protocol import ServerSpec, working_directory
 from rankbook._core.wire import JsonLines
 
-# -P keeps a file such as the user's own random.py from shadowing what the helper imports.
+# -P keeps a file such as the user's own random.py from shadowing what the helper imports. The
+# collector would take a tenth of their time, and is enabled again in the helper's children.
 _BOOT = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+    f"import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[2])!r}); "
     "from rankbook._rank.launch.forkserver import main; main()"
 )
 

@@ -38,7 +38,10 @@ class Link:
         data = wire.frames((name, args))
         for engine in engines:
             content = {"engine": engine, "name": name, "token": token}
-            self.session.send(self.control, REQUEST, content, ident=engine.encode(), buffers=data)
+            ident, header = engine.encode(), wire.header(REQUEST)
+            self.session.send(
+                self.control, REQUEST, content, ident=ident, buffers=data, header=header
+            )
 
     def receive(self, timeout: float) -> list[tuple[dict[str, Any], Any]]:
         """Each reply, with the content of its request."""

@@ -5,6 +5,7 @@ import io
 import json
 import marshal
 import pickle
+import secrets
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -58,6 +59,11 @@ class JsonLines:
     def feed(self, data: bytes) -> list[Any]:
         *lines, self._rest = (self._rest + data).split(b"\n")
         return [json.loads(line) for line in lines]
+
+
+def header(kind: str) -> dict[str, str]:
+    """The least that Jupyter's protocol needs. Parsing the usual date costs as much as the rest."""
+    return {"msg_id": secrets.token_hex(12), "msg_type": kind, "version": "5.3"}
 
 
 def frames(message: Any) -> list[Any]:

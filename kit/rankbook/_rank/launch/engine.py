@@ -40,6 +40,9 @@ class _Engine(IPEngine):  # type: ignore[misc]
     def load_config_file(self) -> None:
         """The machine's IPython settings are for its notebooks: Colab's load Colab into a shell."""
 
+    def parse_command_line(self, argv: Any = None) -> None:
+        """There is none, and building the parser takes an eighth of an engine's start."""
+
     async def register(self) -> None:
         await super().register()
         if REQUEST not in self.kernel.control_handlers:
@@ -60,7 +63,10 @@ class _Engine(IPEngine):  # type: ignore[misc]
             request = message["content"]
 
             def send(data: list[Any], content: dict[str, Any] = request) -> None:
-                kernel.session.send(stream, REPLY, content, ident=ident, buffers=data)
+                header = wire.header(REPLY)
+                kernel.session.send(
+                    stream, REPLY, content, ident=ident, buffers=data, header=header
+                )
 
             def failed(error: Exception) -> list[Any]:
                 raised = errors.explain(error)

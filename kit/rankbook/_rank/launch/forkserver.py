@@ -75,7 +75,6 @@ class ForkServer:
                     self.obey(command)
 
     def warm_up(self) -> None:
-        gc.disable()
         # Importing the debugger would cost every start 0.1 s, and an engine cannot use it.
         sys.modules["debugpy"] = None  # type: ignore[assignment]
         self.load("ipyparallel.controller.app")
@@ -87,7 +86,9 @@ class ForkServer:
         for module in self.settings["modules"]:
             self.load(module)
         # Every kernel imports these as it starts.
-        for module in ("ipykernel.debugger", "IPython.core.completerlib", "IPython.core.oinspect"):
+        for module in ("core.completerlib", "core.oinspect", "extensions.storemagic"):
+            self.load(f"IPython.{module}")
+        for module in ("ipykernel.debugger", "tornado.platform.asyncio"):
             self.load(module)
         del sys.modules["debugpy"]
         if self.settings["fork"]:
@@ -145,7 +146,6 @@ class ForkServer:
                 os.close(descriptor)
             for others in self.files.values():
                 others.close()
-            gc.enable()
             _become(spec)
         self.children[pid] = name
         if files:
@@ -193,6 +193,7 @@ class ForkServer:
 
 
 def _become(spec: Any) -> NoReturn:
+    gc.enable()
     try:
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), 0)

@@ -41,6 +41,10 @@ def controller(spec: ServerSpec) -> None:
             f"--HeartMonitor.max_heartmonitor_misses={2**62}",
         ]
     )
+    for queue in app.children:
+        # The hub would be sent a copy of each of the kit's messages, only to drop it.
+        if getattr(queue, "name", "") == "ControlScheduler":
+            getattr(queue, "_mon_connects", []).clear()
     files = app.client_json_file, app.engine_json_file
     folder = Path(app.profile_dir.security_dir)
     _publish(spec, "controller", [json.loads((folder / file).read_text()) for file in files])

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +41,11 @@ def in_child(op: str) -> str:
         f"{op} was called in {where}, which has a copy of the rank's group but not its threads, "
         "so the call could never end. Make it in the rank itself, and hand the result over."
     )
+
+
+@cache
+def _stages(kind: type) -> list[str]:
+    return [stage for stage in STAGES if getattr(kind, stage) is not getattr(Observer, stage)]
 
 
 class Watcher:
@@ -82,14 +87,11 @@ class Watcher:
     @observers.setter
     def observers(self, observers: list[Observer]) -> None:
         self._observers = observers
-        self._listeners = {
-            stage: [
-                getattr(observer, stage)
-                for observer in observers
-                if getattr(type(observer), stage) is not getattr(Observer, stage)
-            ]
-            for stage in STAGES
-        }
+        listeners: dict[str, list[Callable[[PendingCall], None]]] = {s: [] for s in STAGES}
+        for observer in observers:
+            for stage in _stages(type(observer)):
+                listeners[stage].append(getattr(observer, stage))
+        self._listeners = listeners
 
     def install(self) -> None:
         dispatcher.install(self._on_call, self._on_wait, self._on_known)
