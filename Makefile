@@ -5,7 +5,7 @@
 # make test-oldest  the manual's first cell and some lessons, on Colab's versions (needs micromamba)
 # make test-newest  the cases and the first lessons, on the newest torch (NEWEST_ENV=folder keeps it)
 # make lint         ruff, mypy and the import rules
-# make bench        speed beside the peers, as ratios   (ARGS="watcher --repeat 5")
+# make bench        speed beside the peers, as ratios   (ARGS="calls --repeat 5")
 # make check-wheel  the built wheel, in a new environment
 # make notebooks    rerun the lessons and save outputs  (ARGS="01 04")
 

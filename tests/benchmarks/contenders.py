@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import socket
 import statistics
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -29,6 +31,18 @@ dist.init_process_group("gloo", "file://{folder}/store", rank={rank}, world_size
 def peer_env(ranks):
     """What rankbook sets for its ranks, so that no peer loses by having too many threads."""
     return {"OMP_NUM_THREADS": str(max(cores() // ranks, 1)), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def torchrun(*arguments, **env):
+    """A job of 2 ranks, with pipes to its input and output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)),
+    ]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | peer_env(2) | env, **pipes)
 
 
 class Kernel:
@@ -155,6 +169,16 @@ def _total(processes, read):
         with contextlib.suppress(psutil.NoSuchProcess):
             total += read(process)
     return total
+
+
+class Plain(Kernel):
+    name, magic = "a plain kernel", ""
+
+    def env(self):
+        return {}
+
+    def start(self):
+        pass
 
 
 class Rankbook(Kernel):

@@ -1,49 +1,27 @@
 """Measure rankbook beside its peers in real Jupyter kernels, on Linux. Exits 1 on a missed target.
 
-Each figure is the median of the rounds, with the least and the greatest in brackets.
+A figure from several rounds is their median, with the least and the greatest in brackets.
 """
 
 import argparse
+import compileall
 import importlib.util
 import platform
 import sys
 import time
 from collections import defaultdict
 from importlib.metadata import version
-from statistics import median
+from pathlib import Path
 
 import psutil
 from contenders import PEER
-from sections import SECTIONS
+from readings import report
+from sections import ROUNDS, SECTIONS
 
+import rankbook
 from rankbook._cluster.limits import cores
 
 WITH_PEER = {"four", "eight", "ddp"}
-
-
-def number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def spread(values):
-    text = number(median(values))
-    return f"{text} [{number(min(values))}–{number(max(values))}]" if len(values) > 1 else text
-
-
-def report(readings):
-    """Print one measure from its reading in each round. True if it meets its target."""
-    measure, unit, names, at_most, at_least = readings[0]
-    columns = {name: [reading.values[name] for reading in readings] for name in names}
-    ours, *others = map(median, columns.values())
-    figure, sign = (ours / others[0], "×") if others else (ours, "")
-    met = at_least <= figure <= at_most
-    target = f"{at_least:g} to {at_most:g}{sign}" if at_least else f"≤ {at_most:g}{sign}"
-    print(f"{'met' if met else 'MISSED':6}  {figure:6.2f}{sign:1}  {target:12}  {measure} ({unit})")
-    parts = [f"{name} {spread(values)}" for name, values in columns.items()]
-    if len(others) > 1:
-        parts[-1] += f" ({ours / others[-1]:.2f}×)"
-    print(f"{'':33}{';  '.join(parts)}", flush=True)
-    return met
 
 
 def main():
@@ -53,7 +31,7 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("sections", nargs="*", help="from the list below (default: all)")
-    parser.add_argument("--repeat", type=int, default=3, help="rounds (default: %(default)s)")
+    parser.add_argument("--repeat", type=int, default=1, help="times the usual rounds")
     args = parser.parse_args()
     names = args.sections or list(SECTIONS)
     if unknown := [name for name in names if name not in SECTIONS]:
@@ -68,19 +46,22 @@ def main():
             parser.error(f"the peer is missing: {command}")
         packages.append("jupyter-distributed")
 
+    # As pip has done for the peers. PYTHONDONTWRITEBYTECODE would have each start compile the kit.
+    compileall.compile_dir(Path(rankbook.__file__).parent, quiet=2)
     print(", ".join(f"{package} {version(package)}" for package in packages))
     print(
         f"Python {platform.python_version()}, {platform.machine()}, {cores()} cores, "
-        f"{psutil.cpu_percent(0.5):.0f}% busy before the start; rounds: {args.repeat}"
+        f"{psutil.cpu_percent(0.5):.0f}% busy before the start"
     )
     began, verdicts = time.monotonic(), []
     for name in names:
         print(f"\n{name}: {SECTIONS[name].__doc__}", flush=True)
-        by_measure = defaultdict(list)
-        for _ in range(args.repeat):
+        by_measure, since = defaultdict(list), time.monotonic()
+        for _ in range(args.repeat * ROUNDS.get(name, 1)):
             for reading in SECTIONS[name]():
                 by_measure[reading.measure].append(reading)
-        verdicts += map(report, by_measure.values())
+        verdicts += (met for met in map(report, by_measure.values()) if met is not None)
+        print(f"({time.monotonic() - since:.0f} s)")
     print(f"\n{sum(verdicts)} of {len(verdicts)} targets met, in {time.monotonic() - began:.0f} s.")
     return 0 if all(verdicts) else 1
 

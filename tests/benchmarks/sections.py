@@ -1,9 +1,7 @@
 """What is measured. A section is a generator of the readings of one round."""
 
-import contextlib
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -11,24 +9,11 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
-from contenders import Ipyparallel, JupyterDistributed, Rankbook, peer_env
+from contenders import Ipyparallel, JupyterDistributed, Plain, Rankbook, torchrun
+from readings import TURNS, Reading, in_turns
+from watching import calls, queue, record, steps
 
-
-class Reading(NamedTuple):
-    """The target bounds the first value over the second, or the first if it is alone."""
-
-    measure: str
-    unit: str
-    values: dict[str, float]
-    at_most: float
-    at_least: float = 0
-
-
-# The machine's speed drifts within seconds, so close contenders take many short turns.
-TURNS = 10
-LLAMA_PARAMETERS = {"8": 8_030_261_248, "70": 70_553_706_496}
 RANK_COUNTS = 2, 4, 8, 16, 32
 ALL_REDUCE = "x = torch.ones(4); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
 DDP = """
@@ -40,44 +25,6 @@ def step():
     model(batch).square().mean().backward()
     optimizer.step()
 step()
-"""
-FSDP = """
-from torch.distributed.fsdp import fully_shard
-layers = torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(4)))
-for layer in [*layers, layers]:
-    fully_shard(layer)
-sharded_optimizer = torch.optim.SGD(layers.parameters(), lr=0.001)
-def sharded_step():
-    sharded_optimizer.zero_grad()
-    layers(batch[:, :500]).square().mean().backward()
-    sharded_optimizer.step()
-sharded_step()
-"""
-TIMED = """
-import time
-def timed(function, count):
-    seconds = []
-    for _ in range(count):
-        began = time.perf_counter()
-        function()
-        seconds.append(time.perf_counter() - began)
-    return sorted(seconds)
-small, large = torch.zeros(4), torch.zeros(2**22)
-"""
-# Evaluates each line of its input on every rank, and prints the value on rank 0.
-JOB = """
-import sys, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-{setup}
-while True:
-    line = [sys.stdin.readline() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(line)
-    if not line[0]:
-        break
-    value = eval(line[0])
-    if dist.get_rank() == 0:
-        print(value, flush=True)
-dist.destroy_process_group()
 """
 
 
@@ -128,7 +75,7 @@ def ddp():
 
 
 def lab():
-    """One lab of 4 ranks against itself: start, idling, restart and the explorer."""
+    """One lab of 4 ranks against itself: start, empty cell, idling, restart and the explorer."""
 
     class Timed(Rankbook):
         def start(self):
@@ -138,8 +85,12 @@ def lab():
     importing = float(subprocess.check_output([sys.executable, "-c", code]))
     with Timed(4) as kernel:
         ready = {"rankbook": kernel.seconds, "import torch.distributed": importing}
-        yield Reading("4 ranks ready", "s", ready, 1.5)
-        cell = kernel.empty_cell_ms()
+        yield Reading("4 ranks ready", "s", ready, 1.2)
+        with Plain(0) as plain:
+            kernels = {"rankbook": kernel, "a plain kernel": plain}
+            cells = in_turns(kernels, lambda name: kernels[name].empty_cell_ms(), 3)
+        yield Reading("empty cell, 4 ranks", "ms", cells, 2)
+        cell = cells["rankbook"]
         time.sleep(1)
         used, began = kernel.cpu_seconds(), time.perf_counter()
         time.sleep(5)
@@ -169,46 +120,6 @@ def _explorer_ms(kernel):
     return 1000 * statistics.median(seconds[count:])
 
 
-def watcher():
-    """The watcher with all its warnings, against watch=False, at 2 ranks."""
-    cases = {
-        "16-byte all_reduce (10th percentile)": ("lambda: dist.all_reduce(small)", 200, 0.1, 1.6),
-        "16 MiB all_reduce": ("lambda: dist.all_reduce(large)", 15, 0.5, 1.15),
-        "DDP step, a million parameters": ("step", 20, 0.5, 1.15),
-        "FSDP2 step, a million parameters": ("sharded_step", 10, 0.5, 1.15),
-    }
-    with Rankbook(2, preload=["torch._dynamo"]) as kernel:
-        kernel.run(
-            "plain = rankbook.Lab(2, device='cpu', watch=False, preload=['torch._dynamo'])\n"
-            f"for each in lab, plain: each.run({TIMED + DDP + FSDP!r})"
-        )
-        for measure, (function, count, quantile, target) in cases.items():
-            turns = {"lab": [], "plain": []}
-            for name in TURNS * list(turns):
-                kernel.run(f"{name}.run('seconds = timed({function}, {count})')")
-                turns[name].append(max(kernel.value(f"{name}['seconds[{int(count * quantile)}]']")))
-            watched, plain = (1e6 * statistics.median(each) for each in turns.values())
-            yield Reading(measure, "µs", {"watched": watched, "watch=False": plain}, target)
-
-
-def context():
-    """What a call's module, phase and mesh dimension add to a step, at 2 ranks."""
-    switch = (
-        "from rankbook._rank.watch import context\n"
-        "places = {'named': context.place, 'unnamed': lambda *_: None}"
-    )
-    with Rankbook(2, preload=["torch._dynamo"]) as kernel:
-        kernel.run(f"lab.run({TIMED + DDP + FSDP + switch!r})")
-        for measure, function in {"DDP": "step", "FSDP2": "sharded_step"}.items():
-            turns = {"named": [], "unnamed": []}
-            for name in 4 * TURNS * list(turns):
-                code = f"context.place = places[{name!r}]; seconds = timed({function}, 9)"
-                kernel.run(f"lab.run({code!r})")
-                turns[name].append(max(kernel.value("lab['seconds[4]']")))
-            values = {name: 1e6 * statistics.median(each) for name, each in turns.items()}
-            yield Reading(f"{measure} step, with the model's names", "µs", values, 1.02)
-
-
 def ranks():
     """Start, empty cell and memory from 2 to 32 ranks."""
     results = {}
@@ -227,10 +138,10 @@ def tenfold():
     cases = {
         "calls": ("%%px\nfor _ in range({}): dist.all_reduce(x)", 3_000, 10_000),
         "printed text": ("%%px\nfor _ in range({}): print(99 * 'x')", 30_000, 30_000),
-        "tensor size": ("lab.show('big[:{}]')", 2**23, 2**23),
+        "tensor of a call under --show": ("%%px --show\ndist.all_reduce(big[:{}])", 2**22, 2**22),
     }
     with Rankbook(2) as kernel:
-        kernel.on_ranks("x, big = torch.zeros(4), torch.ones(10 * 2**23)")
+        kernel.on_ranks("x, big = torch.zeros(4), torch.ones(10 * 2**22)")
         for measure, (code, amount, limit) in cases.items():
             # The notebook keeps the last cell's result while the next one arrives.
             kernel.run(code.format(limit))
@@ -243,52 +154,18 @@ def tenfold():
             yield Reading(f"ten times the {measure}: peak memory", "MiB", memory, 1.05)
 
 
-def _torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)),
-    ]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=os.environ | peer_env(2), **pipes)
-
-
 def sweep():
     """lab.sweep against a plain loop under torchrun, at 2 ranks."""
     sizes = [1024, 2**20, 2**24]
-    with Rankbook(2) as kernel, _torchrun(Path(__file__).with_name("plain_loop.py")) as torchrun:
+    with Rankbook(2) as kernel, torchrun(Path(__file__).with_name("plain_loop.py")) as job:
         for size in sizes:
             turns = {"sweep": [], "torchrun": []}
             for _ in range(TURNS):
-                print(size, file=torchrun.stdin, flush=True)
-                turns["torchrun"].append(float(torchrun.stdout.readline()))
+                print(size, file=job.stdin, flush=True)
+                turns["torchrun"].append(float(job.stdout.readline()))
                 turns["sweep"].append(kernel.value(f"lab.sweep(sizes={size}).rows[0].time"))
             values = {name: 1e6 * statistics.median(each) for name, each in turns.items()}
             yield Reading(f"all_reduce of {size // 1024:,} KiB", "µs", values, 1.25, at_least=0.8)
-
-
-def record():
-    """A job under `rankbook record` against the same under plain torchrun, at 2 ranks."""
-    cases = {
-        "DDP step, a million parameters": ("step", 50, 1.03),
-        "16-byte all_reduce": ("lambda: dist.all_reduce(small)", 2000, 1.2),
-    }
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        script = Path(folder, "job.py")
-        script.write_text(JOB.format(setup=TIMED + DDP))
-        ways = {"recorded": ["-m", "rankbook", "record", "--to", folder], "plain": []}
-        jobs = {name: stack.enter_context(_torchrun(*way, script)) for name, way in ways.items()}
-        for measure, (function, count, target) in cases.items():
-            turns = {name: [] for name in jobs}
-            for name in 2 * TURNS * list(jobs):
-                # The mean of a turn, so that the writer's thread counts too.
-                print(
-                    f"sum(timed({function}, {count})) / {count}", file=jobs[name].stdin, flush=True
-                )
-                turns[name].append(float(jobs[name].stdout.readline()))
-            values = {name: 1e6 * statistics.median(each) for name, each in turns.items()}
-            yield Reading(measure, "µs", values, target)
 
 
 def explain():
@@ -374,10 +251,12 @@ def audit():
         yield Reading(f"5 steps under {name}", "s", values, 4)
 
 
+# These time one start against another, which no turns can steady.
+ROUNDS = {"lab": 3}
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(four, eight, ddp, lab, watcher, context, ranks),
+        *(four, eight, ddp, lab, calls, steps, queue, ranks),
         *(tenfold, sweep, record, explain, plan, audit),
     )
 }

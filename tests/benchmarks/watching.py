@@ -1,0 +1,239 @@
+"""What watching and recording cost, beside torch's own aids. Everything runs on 2 ranks."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from contenders import torchrun
+from readings import TURNS, Reading, in_turns
+
+import rankbook
+from rankbook._core.ops import OPS
+
+TIMED = """
+import statistics, time
+def timed(function, count):
+    seconds = []
+    dist.barrier()
+    for _ in range(count):
+        began = time.perf_counter()
+        function()
+        seconds.append(time.perf_counter() - began)
+    return sorted(seconds)
+def low(function, count):
+    return 1e6 * timed(function, count)[count // 10]
+def mean(function, count):
+    return 1e6 * statistics.mean(timed(function, count))
+x = torch.zeros(4)
+"""
+STEPPER = """
+def stepper(model, width):
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(32, width)
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    step()
+    return step
+ddp = stepper(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1000)), 1000)
+"""
+SHARDED = """
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
+layers, cut = (torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(4))) for _ in "ab")
+for layer in [*layers, layers]:
+    fully_shard(layer)
+styles = {str(n): (parallel.ColwiseParallel, parallel.RowwiseParallel)[n % 2]() for n in range(4)}
+parallel.parallelize_module(cut, dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)), styles)
+fsdp, tp, large = stepper(layers, 500), stepper(cut, 500), torch.zeros(2**22)
+"""
+# The least that any watcher in Python can cost: it is handed each call, and only passes it on.
+BARE_HOOK = """
+from rankbook._rank.compat import dispatcher
+below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+library = torch.library.Library("c10d", "IMPL")
+for name in (name for name in dispatcher._OPERATORS if hasattr(torch.ops.c10d, name)):
+    def hook(keys, *args, onward=dispatcher.Operator(name).redispatch):
+        return onward(keys & below, *args)
+    library.impl(name, hook, "BackendSelect", with_keyset=True)
+"""
+# The median time in each stage of the watcher, over a loop of calls.
+PROFILE = """
+import threading
+from unittest import mock
+from rankbook._rank.recovery.waits import Waits
+from rankbook._rank.watch import forms, guard, watcher
+def stage(owner, name, function):
+    inner, spent, totals = getattr(owner, name), [0.0], []
+    def timing(*args):
+        began = time.perf_counter()
+        try:
+            return inner(*args)
+        finally:
+            spent[0] += time.perf_counter() - began
+    with mock.patch.object(owner, name, timing):
+        for _ in range(400):
+            spent[0] = 0.0
+            function()
+            totals.append(spent[0])
+    return 1e6 * statistics.median(totals)
+def handing_over(waits=Waits(threading.Event())):
+    waits.on_spare_thread(int)
+"""
+STAGES = {
+    "finding the call's form": "forms, 'form_of'",
+    "the guard": "guard.Guard, 'claim'",
+    "the warnings and memory samples": "watcher.Watcher, 'tell'",
+}
+# Evaluates each line of its input on every rank, and prints the greatest value.
+JOB = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+{setup}
+while True:
+    line = [sys.stdin.readline() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(line)
+    if not line[0]:
+        break
+    dist.all_reduce(value := torch.tensor(eval(line[0])), dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        print(value.item(), flush=True)
+dist.destroy_process_group()
+"""
+# torch's flight recorder is on by default, so it is measured by turning it off.
+PEERS = {
+    "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
+    "no flight recorder": {"TORCH_FR_BUFFER_SIZE": "0"},
+}
+
+
+@contextlib.contextmanager
+def _labs(setup, peers=True, **options):
+    ways = {"watched": {}, "watch=False": {"watch": False}}
+    if peers:
+        ways["bare hook"] = {"watch": False}
+        ways |= {name: {"watch": False, "env": env} for name, env in PEERS.items()}
+    with contextlib.ExitStack() as stack:
+        labs = {}
+        for name, way in ways.items():
+            labs[name] = stack.enter_context(rankbook.Lab(2, **{"device": "cpu"} | options | way))
+            labs[name].run(BARE_HOOK * (name == "bare hook") + setup)
+        yield labs
+
+
+def _value(lab, expression):
+    """Of the slower rank. Only a cell is watched, and not what `lab[...]` evaluates."""
+    lab.run(f"value = {expression}")
+    return max(lab["value"])
+
+
+def _reading(measure, times, *target):
+    """From each contender's time: ours first, and then the plain one."""
+    ours, plain = list(times)[:2]
+    beside = {name: times[name] / times[plain] for name in ("bare hook", "DETAIL") if name in times}
+    if "no flight recorder" in times:
+        beside["flight recorder"] = times[plain] / times["no flight recorder"]
+    values = {ours: times[ours], plain: times[plain]}
+    return Reading(measure, "µs", values, *target, beside=beside)
+
+
+def _compare(labs, measure, expression, *target, turns=TURNS):
+    times = in_turns(labs, lambda name: _value(labs[name], expression), turns)
+    return _reading(measure, times, *target)
+
+
+def calls():
+    """Every op at 16 bytes, watched and not, and where a watched call's time goes."""
+    readings = []
+    with _labs(TIMED) as labs:
+        for op in (op.along(0) for op in OPS.values()):
+            for way, async_op in {"blocking": False, "async": True}.items():
+                prepare = replace(op, call="", finish="").code(2)
+                call = replace(op, prepare="", finish="").code(2, async_op=async_op)
+                for lab in labs.values():
+                    lab.run(f"{prepare}\ndef call():\n    " + call.replace("\n", "\n    "))
+                readings.append(_compare(labs, f"{op.name}, {way}", "low(call, 40)", turns=7))
+                yield readings[-1]
+        worst = max(readings, key=lambda r: r.values["watched"] / r.values["watch=False"])
+        yield worst._replace(measure="the worst of these", at_most=1.35)
+        (lab := labs["watched"]).run(PROFILE)
+        for stage, where in STAGES.items():
+            time = _value(lab, f"stage({where}, lambda: dist.all_reduce(x))")
+            yield Reading(f"in a blocking all_reduce: {stage}", "µs", {"time": time})
+        time = _value(lab, "1e6 * timed(handing_over, 400)[200]")
+        yield Reading("handing a wait to a spare thread and back", "µs", {"time": time})
+
+
+def steps():
+    """Training steps of a million parameters and a large call, watched and not."""
+    cases = {
+        "DDP step": ("mean(ddp, 40)", 1.05),
+        "FSDP2 step": ("mean(fsdp, 8)", 1.1),
+        "tensor-parallel step": ("mean(tp, 16)", 1.1),
+        "16 MiB all_reduce": ("mean(lambda: dist.all_reduce(large), 10)", 1.15),
+    }
+    with _labs(TIMED + STEPPER + SHARDED, preload=["torch._dynamo"]) as labs:
+        for measure, (expression, target) in cases.items():
+            yield _compare(labs, measure, expression, target)
+        (lab := labs["watched"]).run(
+            "from rankbook._rank.watch import context\n"
+            "nowhere = None, None, None, None, (), None, ()\n"
+            "ways = {'named': context.locate, 'unnamed': lambda *_: nowhere}"
+        )
+        for measure, step in {"DDP": "ddp", "FSDP2": "fsdp"}.items():
+
+            def measured(way, step=step):
+                lab.run(f"context.locate = ways[{way!r}]")
+                return _value(lab, f"1e6 * timed({step}, 5)[2]")
+
+            times = in_turns(["named", "unnamed"], measured, 3 * TURNS)
+            yield Reading(f"{measure} step, with the model's names", "µs", times, 1.02)
+
+
+def queue():
+    """The host's time to queue a call on the stand-in for NCCL, which needs a C++ compiler."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    import stand_ins
+
+    if not shutil.which(stand_ins.COMPILER):
+        print(f"There is no {stand_ins.COMPILER}, so this is left out.")
+        return
+    with stand_ins.rows(), _labs(TIMED, peers=False, **stand_ins.arguments("queued")) as labs:
+        for measure, call in {
+            "16-byte all_reduce": "dist.all_reduce(x)",
+            "the same, async, with its wait()": "dist.all_reduce(x, async_op=True).wait()",
+        }.items():
+            # Reading `x` lets the device catch up before the next turn.
+            yield _compare(labs, measure, f"low(lambda: {call}, 30) + x[0].item()")
+
+
+def record():
+    """A job under `rankbook record` against the same under plain torchrun."""
+    cases = {
+        "16-byte all_reduce": ("low(lambda: dist.all_reduce(x), 200)", 1.2),
+        # A turn is longer than the writer's period, so that its thread counts too.
+        "DDP step": ("mean(ddp, 40)", 1.03),
+    }
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        script, hooked = Path(folder, "job.py"), Path(folder, "hooked.py")
+        script.write_text(JOB.format(setup=TIMED + STEPPER))
+        hooked.write_text(JOB.format(setup=BARE_HOOK + TIMED + STEPPER))
+        jobs = {
+            "recorded": torchrun("-m", "rankbook", "record", "--to", folder, script),
+            "torchrun": torchrun(script),
+            "bare hook": torchrun(hooked),
+        } | {name: torchrun(script, **env) for name, env in PEERS.items()}
+
+        def value(name, expression):
+            print(expression, file=jobs[name].stdin, flush=True)
+            return float(jobs[name].stdout.readline())
+
+        for name, job in jobs.items():
+            stack.enter_context(job)
+            value(name, "0")
+        for measure, (expression, target) in cases.items():
+            times = in_turns(jobs, lambda name, own=expression: value(name, own), 3 * TURNS // 2)
+            yield _reading(measure, times, target)
