@@ -14,6 +14,7 @@ from contenders import Ipyparallel, JupyterDistributed, Plain, Rankbook, torchru
 from readings import TURNS, Reading, in_turns
 from watching import calls, queue, record, steps
 
+LLAMA_PARAMETERS = {"8": 8_030_261_248, "70": 70_553_706_496}
 RANK_COUNTS = 2, 4, 8, 16, 32
 ALL_REDUCE = "x = torch.ones(4); dist.all_reduce(x); assert x[0] == dist.get_world_size()"
 DDP = """
