@@ -42,10 +42,13 @@ def no_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-# Inside, tensor subclasses' `__torch_function__` is not called.
-plain_functions: Callable[[], contextlib.AbstractContextManager[Any]] = (
-    torch._C.DisableTorchFunctionSubclass if supports("tensors") else contextlib.nullcontext
-)
+def plain_functions() -> contextlib.AbstractContextManager[Any]:
+    """Inside, tensor subclasses' `__torch_function__` is not called."""
+    return (
+        torch._C.DisableTorchFunctionSubclass() if supports("tensors") else contextlib.nullcontext()
+    )
+
+
 # All that describes a call's tensor, unless it `may_be_complex`.
 traits = attrgetter("shape", "dtype", "device", "layout", "_base.__class__")
 
@@ -85,10 +88,9 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-# A number that is the same all through one backward pass, and -1 outside any.
-backward_pass: Callable[[], int] = (
-    torch._C._current_graph_task_id if supports("backward passes") else lambda: -1
-)
+def backward_pass() -> int:
+    """A number that is the same all through one backward pass."""
+    return int(torch._C._current_graph_task_id()) if supports("backward passes") else -1
 
 
 def uses(tensors: Sequence[Any]) -> int:
