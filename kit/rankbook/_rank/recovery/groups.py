@@ -70,6 +70,11 @@ def _backend(config: str, device: str) -> Backend | None:
     return BACKENDS.get(names.get(device.partition(":")[0], ""))
 
 
+def _let_go(known: Known) -> None:
+    """It may never return. This frame shows that its thread is the kit's, and will wake nobody."""
+    known.backends.clear()
+
+
 class Groups:
     _before: Registry | None
 
@@ -192,7 +197,7 @@ class Groups:
                 self.abandoned.remove(known)
                 # A backend's end waits for its threads. One may still be stuck in a reduce_scatter,
                 # which is several calls, of which a wait shows only the first to fail.
-                freeing = threading.Thread(target=known.backends.clear, daemon=True)
+                freeing = threading.Thread(target=_let_go, args=(known,), daemon=True)
                 freeing.start()
                 freeing.join(0 if busy else FREEING_TIMEOUT)
 

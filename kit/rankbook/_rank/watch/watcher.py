@@ -89,7 +89,8 @@ class Watcher:
         self._observers = observers
         listeners: dict[str, list[Callable[[PendingCall], None]]] = {s: [] for s in STAGES}
         for observer in observers:
-            for stage in _stages(type(observer)):
+            kind: type = type(observer)
+            for stage in _stages(kind):
                 listeners[stage].append(getattr(observer, stage))
         self._listeners = listeners
 
