@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import plotly.graph_objects as go
 
@@ -39,7 +39,7 @@ def tint(colour: str, strength: float) -> str:
 class Figure(go.Figure):  # type: ignore[misc]
     """A plotly figure that displays as its data alone, with no upload button."""
 
-    _script_sent = False
+    _script_sent: ClassVar[bool] = False
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bundle = {
