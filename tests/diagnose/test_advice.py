@@ -126,6 +126,16 @@ HANGS = {
     "a slow rank is not blamed": (scene(call(), DONE, BUSY), PAIR, SKIPPED),
     "beside one that left, the others count as alike": (scene(ON_A, ON_B, DONE), (2,), SKIPPED),
     "one rank is on another group": (scene(ON_A, ON_B, ON_A), (1,), EACH_OTHER),
+    "the others went on to a barrier": (
+        scene(call(group="a", members=PAIR), call("barrier"), call("barrier")),
+        (0,),
+        "Rank 1 went on to the barrier without making the all_reduce. Move it out",
+    ),
+    "one rank evaluates a sharded model before a barrier": (
+        scene(call("all_gather", "a", _via=Via("FSDP")), call("barrier"), call("barrier")),
+        (0,),
+        "in evaluation too",
+    ),
     "sent to too few": (
         scene(call(), DONE, DONE, sent_to=(0,)),
         (0,),

@@ -38,6 +38,12 @@ class CellOptions:
     @classmethod
     def of(cls, **given: Any) -> "CellOptions":
         """From arguments as people type them. `audit` may itself name the values to compare."""
+        if unknown := [name for name in given if name not in _ABOUT]:
+            hint = " For fresh ranks, call lab.restart() first." * ("fresh" in unknown)
+            raise TypeError(
+                f"There is no option {unknown[0]}=. Beside on, check and timeout, a run takes "
+                f"{', '.join(_ABOUT)}.{hint}"
+            )
         given = {name: value for name, value in given.items() if value is not None}
         names = _names(given.pop("compare", ()))
         if not isinstance(given.get("audit", False), bool | int):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from rankbook._core.records import BATCHED, Call
 from rankbook._core.text import line_label, listed, module_label, ranks_label
+from rankbook._diagnose import deadlock
 from rankbook._diagnose.scene import Scene, agree
 
 SAME_ORDER = "Every rank of a group must make the same calls in the same order."
@@ -152,7 +153,21 @@ def on_hang(scene: Scene, call: Call, stuck: Mapping[int, Call], left: set[int])
         return _NEW_GROUP
     if advice := _on_messages(call, stuck, left) or on_threads(scene, calls):
         return advice
-    return _on_skipped(scene, call, left) if left else _EACH_OTHER
+    return _on_skipped(scene, call, left) if left else _on_each_other(scene, stuck)
+
+
+def _on_each_other(scene: Scene, stuck: Mapping[int, Call]) -> str:
+    """Ranks in a barrier have most often passed a block that only the others entered."""
+    ahead = {rank for rank, call in stuck.items() if call.op == "barrier"}
+    for call in stuck.values():
+        absent = deadlock.absent(call, scene.states)
+        if call.op not in ("barrier", "send", "recv") and absent and absent <= ahead:
+            fix = "Move it out of any condition that differs between the ranks."
+            if call._via.library in ("DDP", "FSDP"):
+                fix = _on_skipped(scene, call, absent)
+            who = ranks_label(absent).capitalize()
+            return f"{who} went on to the barrier without making the {call.op}. {fix}"
+    return _EACH_OTHER
 
 
 def _on_skipped(scene: Scene, call: Call, left: set[int]) -> str:

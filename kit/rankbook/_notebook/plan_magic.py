@@ -1,5 +1,6 @@
 """`%%plan`, which needs no lab and so comes with `import rankbook`."""
 
+import re
 import shlex
 import sys
 from argparse import ArgumentParser
@@ -35,7 +36,9 @@ def plan(line: str, cell: str) -> None:
     parser.add_argument("-o", "--out")
     flags.configure(parser)
     try:
-        args = parser.parse_args(flags.tidied(shlex.split(line, comments=True)))
+        # The command names the count with a flag, which people type here too.
+        words = [re.sub("^(-n|--ranks=?)", "", word) for word in shlex.split(line, comments=True)]
+        args = parser.parse_args(flags.tidied(list(filter(None, words))))
         if args.out and not args.out.isidentifier():
             raise ValueError(f"-o needs a name, not {args.out!r}.")
         made = run.plan(cell + "\n", " ".join(args.ranks), **flags.read(args, shell.user_ns))

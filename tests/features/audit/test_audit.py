@@ -57,6 +57,8 @@ def test_flags_and_arguments_are_alike(typed, given):
     [
         ({"audit": "loss +"}, "no name or expression"),
         ({"audit": [1.5]}, "with a string"),
+        ({"audits": True}, "no option audits=.* audit, compare"),
+        ({"fresh": True}, "lab.restart"),
         ({"steps": 1001}, "from 1 to 1,000"),
         ({"against": 2}, "less than the lab's 2 ranks"),
         ({"audit": True, "on": 0}, "all ranks"),

@@ -39,6 +39,12 @@ def test_the_time_follows_the_formulas_and_the_machines(plans):
     assert sum(row["seconds"] for row in plans[1].traffic().rows) == pytest.approx(0.0486, 0.01)
 
 
+def test_a_link_inside_does_not_silently_serve_between_machines(plans):
+    one, two = both = rankbook.plan(MESH, [8, 16], link={"inside": LINK["inside"]})
+    said = ["No link between machines" in repr(each) for each in (one, two, both, plans[0])]
+    assert said == [False, True, True, False]
+
+
 def test_a_ring_by_hand_costs_what_its_collective_does():
     ring = """
         x, y = torch.empty(2, 1000)
@@ -147,6 +153,7 @@ def test_the_magic_needs_no_lab_and_no_torch(tmp_path):
         assert "β = 1,000 GB/s" in text
         assert len(kernel.shown("application/vnd.plotly.v1+json")) == 2
         assert "<Figure: Plans>" in kernel.ok(f"%%plan [8, 64]{MESH}")
+        assert "Plan for 16 ranks" in kernel.ok(f"%%plan -n 16{MESH}")
         assert "line 2: if torch" in kernel.error("%%plan 8\nif torch.rand(1): pass")
         kernel.ok("assert big.world_size == 1024 and 'torch' not in sys.modules")
     finally:

@@ -316,3 +316,22 @@ def test_explaining_needs_no_torch(tmp_path):
         "import sys, rankbook; print(rankbook.read_recording(sys.argv[1]), 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).endswith(b"False\n")
+
+
+def test_ranks_are_chosen_as_in_a_lab(tmp_path):
+    generated.recording(tmp_path / "logs", 4, 10)
+    recording = read_recording(tmp_path / "logs")
+    recording.timeline("1, 3", trace=tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    ranks = [event["args"]["rank"] for event in events if event.get("cat") == "collective"]
+    assert sorted(ranks) == [1] * 10 + [3] * 10
+    assert recording.traffic(rank="2").layout.title.text == "Traffic of rank 2"
+    with pytest.raises(ValueError, match="records of ranks 0–3, not of '2-4'"):
+        recording.memory("2-4")
+
+
+def test_a_lone_dump_does_not_vouch_for_the_others(tmp_path):
+    generated.dumps(tmp_path, 4, 10)
+    for file in sorted(tmp_path.iterdir())[:3]:
+        file.unlink()
+    assert "No failure shows in the calls of rank 3." in repr(read_recording(tmp_path))

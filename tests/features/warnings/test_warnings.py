@@ -112,3 +112,20 @@ def test_warnings_can_be_turned_off_while_calls_are_still_recorded(labs):
         lab, START + "w = dist.all_reduce(x / 0, async_op=True); dist.all_reduce(x[:, 0])"
     )
     assert len(result.calls) == 2
+
+
+def test_a_cell_is_not_blamed_for_a_model_that_it_leaves_alone(labs):
+    lab = labs(2)
+    made = """
+from torch.distributed import tensor as t
+apart = torch.nn.Linear(2, 2)
+own = t.DTensor.from_local(apart.bias.data + rank, t.init_device_mesh("cpu", (2,)), run_check=False)
+apart.bias = torch.nn.Parameter(own)
+"""
+    try:
+        passes(lab, made)
+        passes(lab, f"other = {DDP}; other(torch.ones(2)).sum().backward()")
+        changed = run(lab, "with torch.no_grad(): apart.bias += 1")
+        assert [finding.kind for finding in changed.findings] == ["divergence"]
+    finally:
+        lab.run("del apart, own, other")

@@ -55,6 +55,8 @@ class Network:
     inside: Links
     between: Links
     per_machine: int
+    # Nothing was given or measured between machines, so the link inside one stands in.
+    borrowed: bool = False
 
     def spans(self, call: Call) -> bool:
         return min(call._parties) // self.per_machine != max(call._parties) // self.per_machine
@@ -82,17 +84,20 @@ def _bus_factor(op: str, p: int) -> float:
 
 
 def network(given: Any, per_machine: int) -> Network:
+    borrowed = False
     if isinstance(given, Sweep):
         spans = {
             spread: [c for c in given.curves if (c._machines > 1) == spread] for spread in (0, 1)
         }
         inside, between = _measured(spans[0] or spans[1]), _measured(spans[1] or spans[0])
+        borrowed = not spans[1]
     elif isinstance(given, Mapping) and given and {*given} <= {"inside", "between"}:
         either = next(iter(given.values()))
         inside, between = (_links(given.get(key, either)) for key in ("inside", "between"))
+        borrowed = "between" not in given
     else:
         inside = between = _links(given)
-    return Network(inside, between, per_machine)
+    return Network(inside, between, per_machine, borrowed)
 
 
 def _links(given: Any) -> Links:

@@ -26,6 +26,10 @@ from rankbook._features.plan.result import Plan, Plans
 
 MAX_WORLD, MAX_COUNTS, MAX_STEPS = 2**17, 32, 100
 _SCRIPT = re.compile(r"""("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s=(#]+\.py)([ :].*)?""")
+_BORROWED = (
+    "No link between machines is known, so the calls that cross machines are timed as if they "
+    'stayed inside one. For a true time, give one as "between" or --link.'
+)
 _BUILT_WHOLE = (
     "A peak comes before training, while the model is still whole. To avoid that, build it under "
     'torch.device("meta"), shard it, and call to_empty.'
@@ -98,6 +102,8 @@ def _plans(
             call.end = network.seconds(call) if network else 0.0
         notes = dict.fromkeys(note for outcome in kept.values() for note in outcome.notes)
         notes |= dict.fromkeys([_BUILT_WHOLE] * any(map(_peaks_early, kept.values())))
+        if network and network.borrowed and any(map(network.spans, result.calls)):
+            notes[_BORROWED] = None
         done = {rank: outcome.steps for rank, outcome in kept.items()}
         plans.append(
             Plan(str(name or ""), job.world_size, [*notes], result, done, capacity, network)

@@ -89,6 +89,8 @@ def _unended(traces: Mapping[int, Trace], scene: Scene) -> str:
         for rank, trace in traces.items()
         for call in trace.calls(trace.having(Status.OPEN)[:1])
     }
+    if not rows and len(traces) < len(scene.sent_to):
+        return f"No failure shows in the calls of {ranks_label(traces)}."
     if not rows:
         return "No failure: the ranks' calls agree, and none waits for a peer."
     headline = "A hang is not proved: these calls had not ended, but no dump shows a rank missing."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
 
 Place = str | os.PathLike[str]
+Ranks = int | str | Iterable[int] | None
 _FINDINGS_SHOWN = 4
 _RUNS_LISTED = 5
 
@@ -73,15 +76,21 @@ class Recording:
         """Each rank's newest calls, ordered by rank and then by `seq`."""
         return [call for trace in self._traces.values() for call in trace.calls()]
 
-    def timeline(self, ranks: int | Iterable[int] | None = None) -> Figure:
-        """The newest calls on one clock. Of more than 16 ranks, it draws those that matter."""
+    def timeline(self, ranks: Ranks = None, *, trace: Place | None = None) -> Figure:
+        """The newest calls on one clock. Of more than 16 ranks, it draws those that matter.
+
+        `trace` also writes those ranks' calls as a Chrome trace.
+        """
         from rankbook._features.timeline.figure import timeline_figure
+        from rankbook._features.timeline.trace import chrome_trace
 
         chosen = self._choose(ranks)
         result = self._result(chosen)
         result.calls = [call for rank in chosen for call in self._traces[rank].calls()]
         result.dropped = sum(self._traces[rank].dropped for rank in chosen)
         with quoting(self._source):
+            if trace is not None:
+                Path(trace).expanduser().write_text(json.dumps(chrome_trace(result)))
             return self._titled(timeline_figure(result), chosen)
 
     def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
@@ -98,7 +107,7 @@ class Recording:
         with quoting(self._source):
             return traffic_figure(result, by, rank)
 
-    def memory(self, ranks: int | Iterable[int] | None = None) -> Figure:
+    def memory(self, ranks: Ranks = None) -> Figure:
         """Memory over the whole run. Of more than 16 ranks, it draws those that matter."""
         from rankbook._features.memory.figure import memory_figure
         from rankbook._plot import captions
@@ -112,15 +121,17 @@ class Recording:
         with quoting(self._source):
             return self._titled(memory_figure(result), chosen)
 
-    def _choose(self, ranks: int | Iterable[int] | None) -> list[int]:
+    def _choose(self, ranks: Ranks) -> list[int]:
         if ranks is None:
             named = [rank for finding in self.findings for rank in finding.ranks[:4]]
             fullest = max(self._traces.values(), key=_peak).rank
             return warnings.with_peers(self._traces, named, [fullest])
-        chosen = list(ranks) if isinstance(ranks, Iterable) else [ranks]
-        if not chosen or any(type(rank) is not int or rank not in self._traces for rank in chosen):
-            raise ValueError(f"There are records of {ranks_label(self._traces)}, not of {ranks!r}.")
-        return sorted({*chosen})
+        from rankbook._cluster.arguments import targets
+
+        with contextlib.suppress(ValueError):
+            if {*(chosen := targets(ranks, self.world_size))} <= self._traces.keys():
+                return list(chosen)
+        raise ValueError(f"There are records of {ranks_label(self._traces)}, not of {ranks!r}.")
 
     def _result(self, ranks: list[int]) -> CellResult:
         device = warnings.device_of(self._traces)

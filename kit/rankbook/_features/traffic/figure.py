@@ -39,6 +39,8 @@ def traffic_figure(
     """`time` says what the calls' times are. With None they have none."""
     keys, everyone = read_keys(by), totals.by_rank(result)
     rank = min(everyone, default=0) if rank is None else rank
+    if isinstance(rank, str) and rank.strip().isdecimal():
+        rank = int(rank)
     if everyone and (isinstance(rank, bool) or rank not in list(everyone)):
         raise ValueError(f"There are calls for {ranks_label(everyone)}, not for rank {rank!r}.")
     rows, title = add_up(everyone.get(rank, {}), keys), f"Traffic of rank {rank}"

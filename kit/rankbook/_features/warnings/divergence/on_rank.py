@@ -30,6 +30,8 @@ class _Meshed:
     place: tuple[str, int]
     before: Parameters
     dimensions: dict[Any, str]
+    # A model may be met among the variables, in a cell that leaves it alone.
+    idle: bool
     version: int = -1
     last: dict[str, int] = field(default_factory=dict)
     routed: set[str] = field(default_factory=set)
@@ -79,7 +81,8 @@ class Replicas(Observer):
         parameters = dict(modules.named_parameters(model))
         if dimensions := _dimensions(parameters):
             place = stacks.outermost_place(sys._getframe())
-            self.meshed[model] = _Meshed(place, _sums(_locals(parameters)), dimensions)
+            idle = {*model.modules()}.isdisjoint(modules._running(sys._getframe()))
+            self.meshed[model] = _Meshed(place, _sums(_locals(parameters)), dimensions, idle)
 
     def _along_meshes(self) -> list[Replica]:
         agent, found = self.agent, []
@@ -103,6 +106,8 @@ class Replicas(Observer):
                 del self.meshed[model]
                 continue
             sums = _checksums(_locals(parameters))
+            if met.idle and not met.last:
+                met.last = {name: int(total) for name, total in met.before.items()}
             changed, met.version, met.last = sums != met.last, version, sums
             met.routed |= routed
             name = next((name for name, value in agent.namespace.items() if value is model), "")
