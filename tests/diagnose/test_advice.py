@@ -441,7 +441,8 @@ HINTS = {
     "SIGKILL": (scene(killed(signal.SIGKILL)), "memory runs out"),
     "SIGSEGV": (scene(killed(signal.SIGSEGV)), "Native code"),
     "SIGBUS": (scene(killed(signal.SIGBUS)), "shared memory"),
-    "SIGTERM": (scene(killed(signal.SIGTERM)), None),
+    "SIGTERM": (scene(killed(signal.SIGTERM)), "A launcher"),
+    "SIGHUP": (scene(killed(signal.SIGHUP)), None),
     "an abort after any source": (aborted_after(recv(None, 0)), "larger than its buffer"),
     "another abort": (aborted_after(recv(1, 0)), None),
 }

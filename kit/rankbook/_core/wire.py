@@ -112,7 +112,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load, (buffer.getvalue(),)
         flat = data.cpu().resolve_conj().resolve_neg().contiguous().as_strided([data.numel()], [1])
         raw = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
-        grad = value.grad if value.is_leaf else None
+        try:
+            grad = value.grad if value.is_leaf else None
+        except RuntimeError:  # A view from `split`, whose base has been written to since.
+            grad = None
         return _rebuild, (raw, data.dtype, tuple(data.shape), value.requires_grad, parameter, grad)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rankbook._core import wire
 from rankbook._core.protocol import RANK_NAMES
 from rankbook._core.text import ranks_label
-from rankbook._rank.compat import unwrapping
+from rankbook._rank.compat import tensors, unwrapping
 from rankbook._rank.exchange import exchange
 
 
@@ -93,7 +93,7 @@ def _dtensors(value: Any) -> list[Any]:
         if not isinstance(part, torch.Tensor):
             return _whole(part, {})
         if is_dtensor(part):
-            found.extend(filter(is_dtensor, [part, part.grad if part.is_leaf else None]))
+            found.extend(filter(is_dtensor, [part, part.grad if tensors.is_leaf(part) else None]))
         return tuple, ()
 
     wire.dumps(value, note)
@@ -111,7 +111,7 @@ def _whole(part: Any, wholes: dict[int, torch.Tensor]) -> Any:
     whole = wholes[id(part)].detach().requires_grad_(part.requires_grad)
     if isinstance(part, torch.nn.Parameter):
         whole = torch.nn.Parameter(whole, part.requires_grad)
-    if part.is_leaf and part.grad is not None:
+    if tensors.is_leaf(part) and part.grad is not None:
         whole.grad = wholes.get(id(part.grad))
     return operator.getitem, ((whole,), 0)
 

@@ -176,6 +176,11 @@ ENDS = {
         + "\nx = mine(torch.randn(8, 4)); torch.manual_seed(rank)"
         + "\ny = torch.randint(2, (len(x),)); step(F.cross_entropy(model(x), y))",
     ),
+    "samples mixed within each batch": (
+        "batches were joined, but",
+        LINEAR
+        + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4): step(model(x * x.flip(0)).mean())",
+    ),
     "shards in blocks": (
         "global batches differ",
         LINEAR
@@ -336,3 +341,13 @@ def test_each_ranks_own_loss_is_no_fault_beside_training(audit):
     )
     assert not result.findings
     assert "their mean agrees" in result.audit
+
+
+def test_an_optimizer_that_was_made_before_sharding_is_named(audit):
+    result = audit("""
+        model = nn.Linear(4, 2)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        fully_shard(model)
+        model(mine(torch.arange(16.0).view(4, 4))).mean().backward()
+        opt.step()""")
+    assert "holds none of the parameters that the model uses.\n  line 5" in result.audit

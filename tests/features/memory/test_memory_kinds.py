@@ -255,3 +255,14 @@ def test_a_sharded_model_may_leave_the_meta_device_while_it_is_counted(labs):
         del moved
         """
     assert passes(labs(2), code, memory=True).peak[0]["parameters"] >= 32 * 65 * 4
+
+
+def test_a_view_that_autograd_has_given_up_on_is_counted_like_any_tensor(lab):
+    # The first FSDP leaves such views behind at each step.
+    made = "flat = torch.ones(8, requires_grad=True); stale = flat.split(4); flat.detach().add_(1)"
+    passes(lab, made)
+    try:
+        assert lab.run("kept = torch.ones(2**18)", memory=True).peak[0]["other"] >= 2**20
+        assert lab.pull("stale", full=True)[0].tolist() == [2.0] * 4
+    finally:
+        lab.run("del flat, stale, kept")

@@ -14,6 +14,10 @@ from rankbook._features.audit.records import DRAW, INPUT, OUTPUT, Log, Place, Se
 
 # Data is the same to the last bit, so only the order of a sum comes into it.
 SAME = 1e-4
+_AFTER_LOADING = (
+    "Something after the DataLoader works on a whole batch, as mixup does, or is random. To go "
+    "on, leave that out for the audit."
+)
 _OWN_GENERATORS = re.compile(r"\b(np|numpy)\.random\b|\b(import|from) random\b|\brandom\.\w+\(")
 
 
@@ -133,6 +137,9 @@ def _inputs(evidence: Evidence, step: int, training: bool, code: str) -> Ending 
             return Entry(step, pool, theirs)
         if noises and (noises[-1].first.begun or theirs):
             return _noise_ending(step, noises[-1] if noises[-1].first.begun else noises[0])
+        if theirs and evidence.twins[0].joined and not evidence.twins[0].starved:
+            reason = "the loaders' batches were joined, but the model's inputs differ"
+            return Ending(step, reason, seen.place, _AFTER_LOADING)
         return _batch_ending(step, pool, theirs or next(iter(alike), None))
     if not (training and pools(evidence.logs, step, INPUT)) and (noises := _noises(evidence, step)):
         return _noise_ending(step, noises[0])

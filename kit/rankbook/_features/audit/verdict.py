@@ -148,6 +148,14 @@ class Verdict:
 
     def _untrained(self, evidence: Evidence) -> str:
         states = [state for _, theirs, state in sightings.outputs(evidence, 0) if theirs]
+        log = self.logs[0]
+        stepped = [step for step in log.steps if {"backward", "update"} <= step.places.keys()]
+        if stepped and not any(step.settings for each in self.logs for step in each.steps):
+            return (
+                "Nothing was trained, since the optimizer holds none of the parameters that the "
+                f"model uses.\n  {self._line(stepped[0].places['update'])}\nMake the optimizer "
+                "after the model is sharded, or its parameters are otherwise replaced."
+            )
         if self.options.compare or not states:
             return "Nothing was compared."
         advice = 'To compare a result, name it, as in audit="loss" or --compare loss.'

@@ -49,6 +49,14 @@ def plain_functions() -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """torch refuses to say for a view from `split` whose base has been written to since."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
 # All that describes a call's tensor, unless it `may_be_complex`.
 traits = attrgetter("shape", "dtype", "device", "layout", "_base.__class__")
 

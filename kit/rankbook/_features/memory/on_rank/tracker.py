@@ -53,8 +53,9 @@ class Tracker:
         found = _instances(torch.Tensor, Optimizer, DistributedDataParallel)
         with tensors.plain_functions():
             for tensor in found[torch.Tensor]:
-                self._find(tensor, "activations" if tensor.grad_fn else "other")
-                if tensor.is_leaf and tensor.grad is not None:
+                leaf = tensors.is_leaf(tensor)
+                self._find(tensor, "other" if leaf else "activations")
+                if leaf and tensor.grad is not None:
                     self._find(tensor.grad, "gradients")
             for model in found[DistributedDataParallel]:
                 for bucket in units.buffers(getattr(model, "reducer", None)):
@@ -164,7 +165,7 @@ class Tracker:
                 self._gradient(parameter)
 
     def _gradient(self, parameter: torch.Tensor) -> None:
-        if parameter.is_leaf and parameter.grad is not None:
+        if tensors.is_leaf(parameter) and parameter.grad is not None:
             self._label(parameter.grad, "gradients", parameter)
 
     def _model(self, root: Module) -> None:
