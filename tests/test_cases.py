@@ -64,7 +64,9 @@ def test_case(path, mode, labs):
         lab.run("keepsake = rank + 100")
         options = {"audit": header["run"].removeprefix("audit").strip() or True}
 
-    result = lab.run(code, check=False, timeout=120, **options)
+    # An audit starts its twin on the lab's backend.
+    with stand_ins.rows():
+        result = lab.run(code, check=False, timeout=120, **options)
 
     expected = header["expect"].split(" or ")
     if expected == ["ok"]:
