@@ -60,6 +60,8 @@ WARNED = {
     ),
 }
 INNOCENT = {
+    "a stale view in scope": "f = torch.ones(8, requires_grad=True); a, b = f.split(4)\n"
+    "f.detach().add_(1); dist.all_reduce(x, async_op=True).wait()",
     "metadata in flight": "w = dist.all_reduce(x, async_op=True)\n"
     "x.shape, x.dtype, len(x), x.view(-1), torch.zeros_like(x); w.wait(); x.sum()",
     "a sibling view in flight": "w = dist.all_reduce(x[0], async_op=True); x[1] += 1; w.wait()",

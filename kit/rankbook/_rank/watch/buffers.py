@@ -72,7 +72,7 @@ def in_scope(frame: FrameType) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             named.append(value)
-            if value.is_leaf and (gradient := value.grad) is not None:
+            if tensors.is_leaf(value) and (gradient := value.grad) is not None:
                 named.append(gradient)
     return named
 

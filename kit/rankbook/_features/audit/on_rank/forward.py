@@ -93,7 +93,7 @@ class Forward(TorchFunctionMode):
         recorder.loaders.used_for(TRAINING if training else EVALUATION)
         if recorder.recording:
             self._follow_dtensor()
-            data = [tensor for tensor in tensors_in(arguments, 4) if tensor.grad_fn is None]
+            data = list(filter(tensors.is_leaf, tensors_in(arguments, 4)))
             self.sights.inputs(_label(model), data)
         return recorder.recording
 
@@ -163,11 +163,11 @@ class Forward(TorchFunctionMode):
         self.sights.follow(name, tensors_in(args), tensors_in(result))
         if "norm" in name and not torch.is_grad_enabled():
             recorder.mark("clip")
-        if not (isinstance(result, torch.Tensor) and result.grad_fn) or _infers_shapes():
+        if not isinstance(result, torch.Tensor) or tensors.is_leaf(result) or _infers_shapes():
             return False
         given = tensors_in((args, kwargs))
         data = [tensor for tensor in given if not tensor.requires_grad]
-        leaves = [tensor for tensor in given if tensor.requires_grad and tensor.is_leaf]
+        leaves = [tensor for tensor in given if tensor.requires_grad and tensors.is_leaf(tensor)]
         with recorder.aside():
             if leaves and recorder.forward() and not name.endswith("_"):
                 again = any([self.weights.meet_leaf(leaf) for leaf in leaves])  # noqa: C419

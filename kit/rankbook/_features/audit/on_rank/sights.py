@@ -56,7 +56,7 @@ class Sights:
             return
         if self.received and any(_has(self.received, each) for each in given):
             _mark(self.received, made)
-        elif all(each.grad_fn or _has(self.computed, each) for each in given):
+        elif all(not tensors.is_leaf(each) or _has(self.computed, each) for each in given):
             _mark(self.computed, [each for each in made if not each.requires_grad])
 
     def note(self, kind: str, key: tuple[Any, ...], label: str, tensor: Any, **more: Any) -> Any:
