@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from contenders import torchrun
@@ -38,7 +39,8 @@ def stepper(model, width):
         optimizer.step()
     step()
     return step
-ddp = stepper(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1000)), 1000)
+if dist.get_debug_level() != dist.DebugLevel.DETAIL:
+    ddp = stepper(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1000)), 1000)
 """
 SHARDED = """
 from torch.distributed.fsdp import fully_shard
@@ -140,8 +142,13 @@ def _reading(measure, times, *target):
     return Reading(measure, "µs", values, *target, beside=beside)
 
 
+def _able(names, expression):
+    """Under DETAIL, torch 2.13 itself crashes as it wraps a model in DDP on gloo."""
+    return [name for name in names if not (name == "DETAIL" and "ddp" in expression)]
+
+
 def _compare(labs, measure, expression, *target, turns=TURNS):
-    times = in_turns(labs, lambda name: _value(labs[name], expression), turns)
+    times = in_turns(_able(labs, expression), lambda name: _value(labs[name], expression), turns)
     return _reading(measure, times, *target)
 
 
@@ -155,7 +162,7 @@ def calls():
                 call = replace(op, prepare="", finish="").code(2, async_op=async_op)
                 for lab in labs.values():
                     lab.run(f"{prepare}\ndef call():\n    " + call.replace("\n", "\n    "))
-                readings.append(_compare(labs, f"{op.name}, {way}", "low(call, 40)", turns=7))
+                readings.append(_compare(labs, f"{op.name}, {way}", "low(call, 100)", turns=5))
                 yield readings[-1]
         worst = max(readings, key=lambda r: r.values["watched"] / r.values["watch=False"])
         yield worst._replace(measure="the worst of these", at_most=1.35)
@@ -227,13 +234,13 @@ def record():
             "bare hook": torchrun(hooked),
         } | {name: torchrun(script, **env) for name, env in PEERS.items()}
 
-        def value(name, expression):
+        def value(expression, name):
             print(expression, file=jobs[name].stdin, flush=True)
             return float(jobs[name].stdout.readline())
 
         for name, job in jobs.items():
             stack.enter_context(job)
-            value(name, "0")
+            value("0.0", name)
         for measure, (expression, target) in cases.items():
-            times = in_turns(jobs, lambda name, own=expression: value(name, own), 3 * TURNS // 2)
+            times = in_turns(_able(jobs, expression), partial(value, expression), 3 * TURNS // 2)
             yield _reading(measure, times, target)
