@@ -16,13 +16,13 @@ from rankbook._core.ops import OPS
 
 TIMED = """
 import statistics, time
-def timed(function, count):
+def timed(function, count, now=time.perf_counter):
     seconds = []
     dist.barrier()
     for _ in range(count):
-        began = time.perf_counter()
+        began = now()
         function()
-        seconds.append(time.perf_counter() - began)
+        seconds.append(now() - began)
     return sorted(seconds)
 def low(function, count):
     return 1e6 * timed(function, count)[count // 10]
@@ -213,8 +213,10 @@ def queue():
             "16-byte all_reduce": "dist.all_reduce(x)",
             "the same, async, with its wait()": "dist.all_reduce(x, async_op=True).wait()",
         }.items():
-            # Reading `x` lets the device catch up before the next turn.
-            yield _compare(labs, measure, f"low(lambda: {call}, 30) + x[0].item()")
+            # The stand-in's device is threads on the same cores, so only the caller's time counts.
+            # Reading `x` lets it catch up before the next turn.
+            time = f"1e6 * timed(lambda: {call}, 30, time.thread_time)[15] + x[0].item()"
+            yield _compare(labs, measure, time)
 
 
 def record():
