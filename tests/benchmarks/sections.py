@@ -107,7 +107,7 @@ def _explorer_ms(kernel):
     """Chooses each op in turn with the message that a browser would send."""
     kernel.run("explorer = rankbook.explore(); menu = explorer._controls['op']")
     menu, figure, count = kernel.value(
-        "[menu.model_id, explorer._figure.model_id, len(menu.options)]"
+        "[menu.model_id, explorer._inner['figure'].model_id, len(menu.options)]"
     )
     client, seconds = kernel.client, []
     for index in 2 * list(range(count)):
