@@ -7,6 +7,8 @@ from namespaces import hosts  # noqa: F401
 
 import rankbook
 
+KEPT_LABS = 6
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -31,7 +33,8 @@ def pytest_addoption(parser):
 def labs():
     """`labs(4)` is a running lab of 4 CPU ranks, shared by all tests that ask for the same.
 
-    `labs(4, "queued")` is one on a stand-in.
+    `labs(4, "queued")` is one on a stand-in. Only the most recently used are kept, since every
+    lab of a worker together would take gigabytes.
     """
     running = {}
 
@@ -42,6 +45,9 @@ def labs():
             arguments["preload"] += ["torch._dynamo"] if ranks in (2, 3) else []
             with stand_ins.rows():
                 running[key] = rankbook.Lab(ranks, seed=0, **arguments, **options)
+        running[key] = running.pop(key)
+        if len(running) > KEPT_LABS:
+            running.pop(next(iter(running))).stop()
         return running[key]
 
     yield get

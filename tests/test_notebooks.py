@@ -28,7 +28,7 @@ FINDING = re.compile(
 QUOTE = re.compile(r'<data(?: value="([^"]*)")?>(.*?)</data>', re.DOTALL)
 
 # The lessons on large models run an audit's twin, a plan or torchrun beside their ranks.
-LARGE = LESSONS[14:]
+LARGE = LESSONS[13:]
 # These start several sets of processes, or measure.
 LONG = ("07", "12", "13", *(path.name[:2] for path in LARGE))
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
@@ -129,7 +129,7 @@ def test_runs_on_a_stand_in(run_like_saved, path, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 8])
-@pytest.mark.parametrize("path", LESSONS[: -len(LARGE)], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", LESSONS[:14], ids=lambda path: path.stem)
 def test_runs_on_another_number_of_ranks(run_like_saved, path, ranks):
     run_like_saved(path, ranks)
 
