@@ -138,6 +138,8 @@ def test_timed_calls_skip_the_hook_even_on_a_rebuilt_group(labs):
         passes(lab, "patch.stop(); hooked = [call.args[0].op for call in hook.call_args_list]")
     # What is left is the call whose result is checked.
     counts = Counter(lab["hooked"][0])
+    # After each op, the ranks also share their times.
+    counts["all_reduce"] -= sum(op.has_data for op in OPS.values())
     assert {count for op, count in counts.items() if op not in ("barrier", "all_to_all")} == {1}
 
 
