@@ -87,9 +87,9 @@ def _execute(agent: Agent, cell: Cell, namespace: dict[str, Any]) -> None:
     blank = next((i for i, line in enumerate(cell.code.split("\n")) if line.strip()), 0)
     tree = None
     with contextlib.suppress(SyntaxError):
-        tree = ast.parse(cell.code, cell.file)
+        tree = stacks.parse(cell.code, cell.file)
     # Magics, shell escapes or a uniform indent. IPython drops leading blank lines.
-    tree = tree or ast.parse("\n" * blank + shell.transform_cell(cell.code), cell.file)
+    tree = tree or stacks.parse("\n" * blank + shell.transform_cell(cell.code), cell.file)
     agent.modules.update(cell.code, tree)
     last = tree.body[-1] if tree.body else None
     if isinstance(last, ast.Expr) and not shell.displayhook.semicolon_at_end_of_expression(

@@ -1,5 +1,6 @@
 """Reading Python stacks: whose code a frame is, and who made a call for the user."""
 
+import ast
 import contextlib
 import gc
 import sys
@@ -124,15 +125,29 @@ def other_threads() -> Iterator[dict[int, FrameType]]:
     The collector is held off meanwhile: it could run a destructor that releases the GIL while
     Python 3.11 is building another thread's frame object, which crashes the process.
     """
+    with _uncollected():
+        frames = sys._current_frames()
+        try:
+            # Our own frame would close a cycle, which would keep the others' tensors alive.
+            del frames[threading.get_ident()]
+            yield frames
+        finally:
+            frames.clear()
+
+
+def parse(source: str | bytes, file: str = "<unknown>") -> ast.Module:
+    """Python 3.11 fails a parse if the collector lets in another thread's, such as a poll's."""
+    with _uncollected():
+        return ast.parse(source, file)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()
-    frames = sys._current_frames()
     try:
-        # Our own frame would close a cycle, which would keep the others' tensors alive.
-        del frames[threading.get_ident()]
-        yield frames
+        yield
     finally:
-        frames.clear()
         if collecting:
             gc.enable()
 

@@ -92,7 +92,7 @@ class LocalModules:
         visited.add(name)
         needs: list[str] = []
         with contextlib.suppress(OSError, SyntaxError, ValueError):
-            needs += _imports(ast.parse(known.path.read_bytes()), known.module.__package__ or "")
+            needs += _imports(stacks.parse(known.path.read_bytes()), known.module.__package__ or "")
         # A package that imports from its own modules must come after them.
         needs = [n for n in needs if n in self.loaded and not f"{name}.".startswith(f"{n}.")]
         for needed in needs:

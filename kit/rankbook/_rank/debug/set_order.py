@@ -11,6 +11,7 @@ from typing import Any
 from rankbook._core.protocol import Cell
 from rankbook._core.records import Call
 from rankbook._core.text import line_label
+from rankbook._rank import stacks
 
 _KEEP_ORDER = {"list", "tuple", "enumerate", "iter", "zip"}
 _SET_METHODS = {"union", "intersection", "difference", "symmetric_difference"}
@@ -43,7 +44,7 @@ def loop_over_a_set(source: str, lines: set[int], namespace: dict[str, Any]) -> 
     """The line of a loop over a set that encloses one of `lines`, or 0."""
     nodes: list[ast.AST] = []
     with contextlib.suppress(SyntaxError, ValueError):
-        nodes += ast.walk(ast.parse(source)) if "for " in source else ()
+        nodes += ast.walk(stacks.parse(source)) if "for " in source else ()
     assigned: dict[str, list[ast.expr]] = {}
     for node in nodes:
         if isinstance(node, ast.Assign):
