@@ -425,7 +425,8 @@ def split(ranks):
         mock.patch.object(dist.ProcessGroup, "bound_device_id", bound),
     ):
         options = dist.group.WORLD._get_backend(device).options
-        return dist.split_group(split_ranks=ranks, pg_options=options)
+        # Otherwise torch splits once for each of gloo's devices, and the two race for one key.
+        return dist.split_group(split_ranks=ranks, pg_options=options, backend="cpu:gloo")
 """
 
 
