@@ -111,11 +111,39 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
             remarks = [
                 f"{others} made this call along {call.mesh_dim}, but not {ranks_label(odd)}."
             ]
+    elif not idle and (passed := _passed_by(scene.states, stuck)):
+        call, odd, others = passed
+        remarks = [
+            f"{ranks_label(others).capitalize()} made this {call.op} before going on, "
+            f"but not {ranks_label(odd)}."
+        ]
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
     lines = [f"Hang at {position(scene, call)}.", *table(rows), *remarks]
     remedy = advice.on_hang(scene, call, stuck, idle)
     lines += step_remark(c._step for c in stuck.values())
     return _finding(Kind.HANG, odd, call, lines, remedy)
+
+
+def _passed_by(
+    states: deadlock.States, stuck: Mapping[int, Call]
+) -> tuple[Call, tuple[int, ...], list[int]] | None:
+    """The one awaited call that some ranks made on their way to where others came without it.
+
+    That happens where a call needs no answer, as a gather does not for all but its root.
+    """
+    found = []
+    for call in {call._slot: call for call in reversed([*stuck.values()])}.values():
+        absent = deadlock.absent(call, states)
+        there = {stuck[rank]._slot for rank in absent if rank in stuck}
+        others = [
+            rank
+            for rank in call._parties
+            if rank in stuck and stuck[rank]._slot in there
+            if (made := states[rank].found.get(call._slot)) and made.seq < stuck[rank].seq
+        ]
+        if others and absent <= {*stuck}:
+            found.append((call, tuple(sorted(absent)), others))
+    return found[0] if len(found) == 1 else None
 
 
 def _on_the_way(scene: Scene, rank: int) -> bool:

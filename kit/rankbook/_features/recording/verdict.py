@@ -84,7 +84,8 @@ def judge(traces: Mapping[int, Trace]) -> Verdict:
 
 def _raised(trace: Trace) -> Raised | None:
     last = trace.last
-    if last.child and not has_finished(trace):
+    # The stack that gives its line is written a moment later.
+    if last.child and (last.stack or not last.alive) and not has_finished(trace):
         frames = [frame for frame in last.stack if frame.user]
         return Raised("RuntimeError", last.child, frames, last.time - last.still, last.step)
     return last.raised
