@@ -7,6 +7,7 @@ program has the next seed, so one that failed can be run alone.
 import contextlib
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -111,7 +112,13 @@ def crashed(result):
     return {rank for f in result.findings if f.kind == "crash" for rank in f.ranks}
 
 
-def try_one(lab, seed):
+def names(finding, culprit):
+    """Nothing tells a skipped recv from an extra send, so a message's headline names both ends."""
+    ends = re.match(r"Hang at a message from rank (\d+) to rank (\d+)", finding.message)
+    return culprit in finding.ranks or bool(ends and str(culprit) in ends.groups())
+
+
+def try_one(lab, seed, misnamed):
     draw = random.Random(seed)
     name, (code, kinds, culprit) = choose(draw)
     dead, killer = {culprit} if "crash" in kinds else set(), None
@@ -134,7 +141,9 @@ def try_one(lab, seed):
     assert result.ok == (not kinds), told
     assert "timeout" not in told, told
     assert result.findings[0].kind in kinds if kinds else not result.findings, told
-    assert culprit is None or culprit in result.findings[0].ranks, told
+    if culprit is not None and not names(result.findings[0], culprit):
+        print("MISNAMED", told)
+        misnamed.append(seed)
     assert "Traceback" not in repr(result._outputs), told
     reported = crashed(result)
     if killer and killer.ident:
@@ -172,11 +181,12 @@ def soak(first, count):
     with rankbook.Lab(SIZE, device="cpu", preload=PRELOAD) as lab:
         passes(lab, f"{SETUP}\nkept, two = {first}, dist.new_group({PAIR})")
         passes(lab, "pair = Models(two)", on=PAIR)
-        before, began = usage(lab), time.monotonic()
-        tally = Counter(try_one(lab, seed) for seed in range(first, first + count))
-        print(f"{count} programs held, at {(time.monotonic() - began) / count:.2f} s each:", tally)
+        before, began, misnamed = usage(lab), time.monotonic(), []
+        tally = Counter(try_one(lab, seed, misnamed) for seed in range(first, first + count))
+        print(f"{count} programs ran, at {(time.monotonic() - began) / count:.2f} s each:", tally)
         after = usage(lab)
     print({name: (before[name], after[name]) for name in before})
+    assert misnamed == []
     # A rank keeps up to two spare threads. A forked process comes to own the pages that it uses.
     allowed = {"processes": 0, "threads": 2, "descriptors": 2, "MB": 100}
     assert [name for name in before if after[name] > before[name] + allowed[name.split()[0]]] == []
