@@ -27,6 +27,11 @@ _NUMBERED = re.compile(r"(b|break|tbreak|unt|until|j|jump)\s+(\d+)(.*)")
 _LEAVE = re.compile(r"\s*((exit|quit)(\(\))?|\x04)\s*")
 
 
+def _are_on() -> bool:
+    """Bug reports run without breakpoints, of whatever kind."""
+    return os.environ.get("PYTHONBREAKPOINT") != "0"
+
+
 class Console:
     """The notebook finds `prompt` when it polls, and sends the reply to `answer`."""
 
@@ -40,7 +45,7 @@ class Console:
         self.reached: Counter[tuple[str, int]] = Counter()
         self._wait_for_all = dist.breakpoint
         patch("sys", "breakpointhook", self.breakpoint)
-        patch("pdb", "set_trace", self.set_trace)
+        patch("pdb", "set_trace", self.breakpoint)
         patch("pdb", "post_mortem", self.post_mortem)
         patch("torch.distributed", "breakpoint", self.on_one_rank)
 
@@ -66,11 +71,8 @@ class Console:
         return "quit\n"
 
     def breakpoint(self, *_: Any, **__: Any) -> None:
-        if os.environ.get("PYTHONBREAKPOINT") != "0":  # Bug reports run that way.
+        if _are_on():
             _Debugger(self).set_trace(sys._getframe(1))
-
-    def set_trace(self, **_: Any) -> None:
-        _Debugger(self).set_trace(sys._getframe(1))
 
     def on_one_rank(self, rank: int = 0, skip: int = 0, *rest: Any, **options: Any) -> None:
         """`dist.breakpoint`, whose own debugger reads from the terminal."""
@@ -78,7 +80,7 @@ class Console:
         self.reached[place] += 1
         if self.reached[place] <= skip:
             return
-        if dist.get_rank() == rank:
+        if dist.get_rank() == rank and _are_on():
             _Debugger(self, pause=sys._getframe()).set_trace(sys._getframe())
         # With no rank to stop, torch lengthens the timeouts and makes its barrier.
         self._wait_for_all(-1, 0, *rest, **options)
