@@ -113,8 +113,9 @@ def crashed(result):
 
 
 def names(finding, culprit):
-    """Nothing tells a skipped recv from an extra send, so a message's headline names both ends."""
-    ends = re.match(r"Hang at a message from rank (\d+) to rank (\d+)", finding.message)
+    """Between two ranks, one's skipped call looks like the other's extra one. Both are named."""
+    two = r"Hang at .*(?:from rank|group of ranks) (\d+)(?: to rank|,) (\d+)\.\n"
+    ends = re.match(two, finding.message)
     return culprit in finding.ranks or bool(ends and str(culprit) in ends.groups())
 
 
