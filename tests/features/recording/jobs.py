@@ -79,7 +79,7 @@ class Job:
                 self.process.wait(0.3)
             return None
 
-        return eventually(look, int(os.environ.get("PAT", "120")))
+        return eventually(look, 120)
 
     def kill(self):
         """All at once, as when a machine goes down."""

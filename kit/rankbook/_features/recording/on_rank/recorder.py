@@ -228,7 +228,7 @@ class Recorder:
                 del work
                 # gloo's messages end only in a wait, and nobody can wait for a dropped work.
                 message = not (pending.on_device or pending.transport_work)
-                if message and self.pending_calls.is_dropped(pending):
+                if message and _has_returned(pending) and self.pending_calls.is_dropped(pending):
                     self.pending_calls.remove(pending)
             elif pending.on_device and self.queues:
                 self.queues.completed(pending)
@@ -370,3 +370,9 @@ def _received(form: Form, peer: int) -> Form:
 
 def _batch_key(group: dist.ProcessGroup) -> tuple[int, int]:
     return threading.get_ident(), id(group)
+
+
+def _has_returned(pending: PendingCall) -> bool:
+    """On its way from the hook to the caller, only C++ holds a work, which then looks dropped."""
+    call = pending.call
+    return call.thread == threading.current_thread().name or clock.now() - call.start > 5
