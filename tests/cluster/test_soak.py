@@ -7,7 +7,6 @@ program has the next seed, so one that failed can be run alone.
 import contextlib
 import os
 import random
-import re
 import signal
 import threading
 import time
@@ -112,11 +111,15 @@ def crashed(result):
     return {rank for f in result.findings if f.kind == "crash" for rank in f.ranks}
 
 
-def names(finding, culprit):
-    """Between two ranks, one's skipped call looks like the other's extra one. Both are named."""
-    two = r"Hang at .*(?:from rank|group of ranks) (\d+)(?: to rank|,) (\d+)\.\n"
-    ends = re.match(two, finding.message)
-    return culprit in finding.ranks or bool(ends and str(culprit) in ends.groups())
+def names(result, culprit):
+    """Where ranks wait in a circle, some ranks' skipped call looks like the others' extra one.
+
+    The finding then names the odd ones out, and must point at a call that the culprit owes.
+    """
+    finding = result.findings[0]
+    awaited = [call for call in result.calls if call.line == finding.line and not call.end]
+    owed = any(culprit in (call.members if call.peer is None else [call.peer]) for call in awaited)
+    return culprit in finding.ranks or ("wait for each other" in finding.message and owed)
 
 
 def try_one(lab, seed, misnamed):
@@ -142,7 +145,7 @@ def try_one(lab, seed, misnamed):
     assert result.ok == (not kinds), told
     assert "timeout" not in told, told
     assert result.findings[0].kind in kinds if kinds else not result.findings, told
-    if culprit is not None and not names(result.findings[0], culprit):
+    if culprit is not None and not names(result, culprit):
         print("MISNAMED", told)
         misnamed.append(seed)
     assert "Traceback" not in repr(result._outputs), told
