@@ -112,9 +112,9 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
                 f"{others} made this call along {call.mesh_dim}, but not {ranks_label(odd)}."
             ]
     elif not idle and (passed := _passed_by(scene.states, stuck)):
-        call, odd, others = passed
+        call, odd, makers = passed
         remarks = [
-            f"{ranks_label(others).capitalize()} made this {call.op} before going on, "
+            f"{ranks_label(makers).capitalize()} made this {call.op} before going on, "
             f"but not {ranks_label(odd)}."
         ]
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
