@@ -39,7 +39,7 @@ def test_an_option_is_a_flag_and_an_argument(name):
 
 
 def test_an_unknown_option_is_refused(labs):
-    with pytest.raises(TypeError, match="'shwo'"):
+    with pytest.raises(TypeError, match="no option shwo="):
         labs(2).run("pass", shwo=True)
 
 
@@ -48,7 +48,7 @@ def test_a_report_keeps_the_timeline(tmp_path):
         lab.run("dist.barrier()", timeline=True)
         lab.report(tmp_path / "bug.ipynb")
     cells = nbformat.read(tmp_path / "bug.ipynb", as_version=4).cells
-    (cell,) = [cell for cell in cells if cell.source.startswith("%%px --timeline\n")]
+    (cell,) = [cell for cell in cells if cell.source.startswith("%%px --timeline ")]
     assert any("plotly" in mime for output in cell.outputs for mime in output.get("data", {}))
 
 

@@ -165,6 +165,7 @@ CHANGING = """
 
 def test_a_second_run_prints_what_the_first_did(pxrun, labs):
     lab = labs(2)
+    passes(lab, "import multiprocessing; multiprocessing.Lock()")
     first = pxrun("c.py INFO", c=CHANGING)
     assert lab["torch.is_grad_enabled(), os.environ['CHANGED']"] == [(False, "by the script")] * 2
     assert pxrun("c.py DEBUG").stdout[0].count("detail") == 2

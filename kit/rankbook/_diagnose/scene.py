@@ -28,6 +28,10 @@ class Scene:
     # The scene is a recorded job's, and not a lab's.
     recorded: bool = False
 
+    @property
+    def of_script(self) -> bool:
+        return self.recorded or self.cell.endswith(".py")
+
     def line(self, place: Call | Frame | None) -> str:
         return line_label(place.file, place.line, self.cell) if place else ""
 

@@ -183,15 +183,10 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
         return "{was} still on the way", scene.line(innermost(state.stack) if state else None)
     if rank not in scene.sent_to:
         return "{was} not sent the cell", ""
-    channel, finished = (
-        awaited._slot.channel,
-        f"finished the {'script' if scene.recorded else 'cell'}",
-    )
+    channel = awaited._slot.channel
+    finished = f"finished the {'script' if scene.of_script else 'cell'}"
     if awaited.op in ("send", "recv"):
-        return (
-            f"{finished} with no matching {'recv' if awaited.op == 'send' else 'send'}",
-            "",
-        )
+        return f"{finished} with no matching {'recv' if awaited.op == 'send' else 'send'}", ""
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
     noun = "collective" if channel.group == awaited.group else f"{awaited.op} call"
     return f"{finished} after {plural(made, noun)}", ""

@@ -13,6 +13,9 @@ from rankbook._diagnose.scene import Scene, agree
 
 # Seconds that a rank may take to stop, when it is blocked in a call or nobody can interrupt.
 GRACE = 5.0
+# Seconds for the messages that are on their way to arrive. gloo loses track of one that a cut
+# catches half sent, and its group then keeps its threads and sockets until its timeout.
+SETTLING = 0.04
 
 # Shown the task and some lines on its state, whenever there may be news.
 Listener = Callable[[Task, list[str]], None]
@@ -89,6 +92,7 @@ def _stop(
     began, sent = time.monotonic(), 0.0
     while {*ledger.cluster.engines} - {*ledger.partial} and time.monotonic() < began + 0.5:
         ledger.receive(0.05)
+    time.sleep(SETTLING)
     freeing = GRACE if ledger.cluster.watching else 0.5
     while running := ledger.running(ledger.tasks):
         now = time.monotonic()

@@ -47,6 +47,8 @@ class Changes:
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
         self.before = _read()
+        # A cell's DataLoader fixes the method, and a script could then not choose its own.
+        multiprocessing.set_start_method(None, force=True)
         load = SourceFileLoader.exec_module
         intercept = partial(patched, "importlib.machinery.SourceFileLoader", "exec_module")
 
