@@ -17,6 +17,8 @@ CASES ?= tests/cases
 # Ranks mostly wait, so more workers than cores still help. A file's tests share their labs.
 PARALLEL ?= -n 3 --dist loadfile
 BIN := .venv/bin
+# Some containers set this, and each of the tests' many processes would then compile the kit anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
 

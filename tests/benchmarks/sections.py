@@ -1,5 +1,6 @@
 """What is measured. A section is a generator of the readings of one round."""
 
+import itertools
 import json
 import os
 import statistics
@@ -218,12 +219,14 @@ def plan():
             yield Reading(f"{size}B: {kind} of a rank", "MiB", values, 1.01, at_least=1)
 
 
+GPT2_MODULE = "transformers.models.gpt2.modeling_gpt2"
 GPT2 = """
 from torch.distributed.fsdp import fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel
 torch.manual_seed(0)
 rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-model = GPT2LMHeadModel(GPT2Config(2000, 128, 128, 4, 4, bos_token_id=0, eos_token_id=0, **rates))
+sizes = dict(vocab_size=2000, n_positions=128, n_embd=128, n_layer=4, n_head=4)
+model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates))
 {}
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for tokens in torch.randint(2000, (5, 8, 128)).chunk(world_size, 1)[rank]:
@@ -239,17 +242,19 @@ def audit():
         "DDP": "model = torch.nn.parallel.DistributedDataParallel(model)",
         "FSDP2": "for part in [*model.transformer.h, model]: fully_shard(part)",
     }
-    preload = ["torch._dynamo", "transformers.models.gpt2.modeling_gpt2"]
-    for name, wrap in wraps.items():
+    # A script's imports are part of its run, unless the lab has preloaded them.
+    preloads = {"": [], ", imports preloaded": ["torch._dynamo", GPT2_MODULE]}
+    for (how, preload), (name, wrap) in itertools.product(preloads.items(), wraps.items()):
         with Rankbook(2, preload=preload) as kernel:
             kernel.run(f"code = {GPT2.format(wrap)!r}")
-            start = kernel.run(f"twin = rankbook.Lab(1, device='cpu', preload={preload})")
+            twins = preload or ["torch._dynamo"]
+            start = kernel.run(f"twin = rankbook.Lab(1, device='cpu', preload={twins})")
             kernel.run("twin.stop()")
             plain = kernel.run("lab.run(code)")
             kernel.run("lab.restart()")
             audited = kernel.run("assert 'agree' in lab.run(code, audit=True).audit")
         values = {"audit, less the twin's start": audited - start, "plain": plain}
-        yield Reading(f"5 steps under {name}", "s", values, 4)
+        yield Reading(f"5 steps under {name}{how}", "s", values, 4)
 
 
 # These time one start against another, which no turns can steady.

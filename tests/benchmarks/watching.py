@@ -92,7 +92,7 @@ STAGES = {
 }
 # Evaluates each line of its input on every rank, and prints the greatest value.
 JOB = """
-import sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 {setup}
 while True:
@@ -103,7 +103,8 @@ while True:
     dist.all_reduce(value := torch.tensor(eval(line[0])), dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print(value.item(), flush=True)
-dist.destroy_process_group()
+# A thread of gloo's that lets go of a tensor while Python is shutting down aborts the process.
+os._exit(0)
 """
 # torch's flight recorder is on by default, so it is measured by turning it off.
 PEERS = {

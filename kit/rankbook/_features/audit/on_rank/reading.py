@@ -93,7 +93,8 @@ def moments(tensor: torch.Tensor) -> NDArray[np.float64]:
     with tensors.unobserved():
         flat = _flat(tensor)
         flat = flat if flat.dtype == torch.float64 else flat.float()
-        found = _numbers(torch.stack([flat.sum(), flat.abs().sum(), flat.square().sum()]))
+        sizes = flat.abs()
+        found = _numbers(torch.stack([flat.sum(), sizes.sum(), sizes.square_().sum()]))
         if not np.isfinite(found).all() and not flat.isfinite().all():
             return moments(flat.nan_to_num(0, 0, 0))
         return found
