@@ -1,5 +1,6 @@
 # make lab          open the lessons in JupyterLab      (ARGS="--no-browser --port 9000")
-# make test         the tests, less the slow ones       (ARGS="-k broadcast")
+# make test         the quick tests                     (ARGS="-k broadcast")
+# make test-broad   the rest of what CI runs: browser, lessons, manual, starts, stand-ins' cases
 # make test-all     every test
 # make test-cases   a folder's cases on one backend     (BACKEND=queued CASES=folder)
 # make test-oldest  the manual's first cell and some lessons, on Colab's versions (needs micromamba)
@@ -20,13 +21,16 @@ BIN := .venv/bin
 # Some containers set this, and each of the tests' many processes would then compile the kit anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
+.PHONY: lab test test-broad test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
 
 test: .venv/has-tools
-	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow and not broad" $(ARGS)
+
+test-broad: .venv/has-tools
+	$(BIN)/pytest $(PARALLEL) -m "broad and not slow" $(ARGS)
 
 test-all: .venv/has-tools
 	$(BIN)/pytest $(PARALLEL) $(ARGS)

@@ -23,7 +23,7 @@ def headers(path):
 
 
 def pytest_generate_tests(metafunc):
-    """Without --backend, the stand-ins run too: the failures and `correct/` as quick tests."""
+    """Without --backend, the stand-ins run too: in CI, on the failures and `correct/`."""
     chosen, folder = (metafunc.config.getoption(option) for option in ("backend", "cases"))
     paths = [
         p for part in ("correct", "faulty", "fixed") for p in sorted(folder.glob(f"{part}/*.py"))
@@ -40,6 +40,7 @@ def pytest_generate_tests(metafunc):
                 if not chosen and mode != "gloo" and path.stem not in QUICK_AUDITS:
                     continue
             marks = [] if chosen or quick else [pytest.mark.slow]
+            marks += [] if chosen or mode == "gloo" else [pytest.mark.broad]
             label = name(path) if chosen or mode == "gloo" else f"{name(path)}-{mode}"
             cases.append(pytest.param(path, mode, id=label, marks=marks))
     metafunc.parametrize(("path", "mode"), cases)

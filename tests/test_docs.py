@@ -30,6 +30,7 @@ def kernel(tmp_path_factory):
     kernel.close()
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize(
     "page",
     [

@@ -106,6 +106,7 @@ def run_like_saved(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize(
     "path",
     [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * (p.name[:2] in LONG)) for p in LESSONS],
@@ -117,7 +118,7 @@ def test_runs_as_it_was_saved(run_like_saved, path):
 @pytest.mark.parametrize(
     ("path", "mode"),
     [
-        pytest.param(LESSONS[0], "queued", id="01-queued"),
+        pytest.param(LESSONS[0], "queued", id="01-queued", marks=pytest.mark.broad),
         pytest.param(LESSONS[0], "uncuttable", id="01-uncuttable", marks=pytest.mark.slow),
         pytest.param(LESSONS[10], "queued", id="11-queued", marks=pytest.mark.slow),
         pytest.param(LESSONS[10], "uncuttable", id="11-uncuttable", marks=pytest.mark.slow),

@@ -1,7 +1,10 @@
 import nbformat
+import pytest
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.broad
 
 expect.set_options(timeout=60_000)
 

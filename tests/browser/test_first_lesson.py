@@ -1,7 +1,10 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.broad
 
 LESSON = min((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 

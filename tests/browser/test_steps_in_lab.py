@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.broad
 
 LESSON = Path(__file__).parents[2] / "notebooks" / "06-algorithms.ipynb"
 

@@ -375,6 +375,9 @@ def test_stops_at_random_moments_cost_no_rank(labs, mode, ranks, stops):
         result = run(lab, TRAIN.format(steps=10**9, fault=""), timeout=moments.uniform(0.03, 0.15))
         assert len(result.findings) == 1, result.findings
         assert "our variables are kept" in result.findings[0].message
+        if "suspect: the parameters" in result.findings[0].message:
+            assert mode == "queued"
+            passes(lab, MODELS)
     passes(lab, TRAIN.format(steps=1, fault="") + GRADIENTS + "del model, optimizer, part")
 
 

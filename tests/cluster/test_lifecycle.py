@@ -13,6 +13,8 @@ from helpers import Kernel, alive, assert_healthy, eventually, fails, passes, ru
 import rankbook
 from rankbook._cluster import limits
 
+pytestmark = pytest.mark.broad
+
 
 def processes(lab):
     helper = psutil.Process(lab._session.cluster.forkserver._process.pid)

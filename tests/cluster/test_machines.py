@@ -20,6 +20,8 @@ import rankbook
 from rankbook._cluster import join_server
 from rankbook._core.protocol import Settings
 
+pytestmark = pytest.mark.broad
+
 ALL_REDUCE = "%px x = torch.tensor(rank + 1); dist.all_reduce(x); x.item()"
 # The second host's clock is an hour ahead.
 SKEW = "import time\n_time = time.time\ntime.time = lambda: _time() + 3600\n"

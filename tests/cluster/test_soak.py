@@ -19,6 +19,8 @@ from random_programs import FAULTS, Program, program
 
 import rankbook
 
+pytestmark = pytest.mark.broad
+
 SIZE = 6
 # These two are never killed, so their models last the whole run and any leak of theirs adds up.
 PAIR, MORTAL = [1, 4], [0, 2, 3, 5]

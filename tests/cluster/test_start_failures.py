@@ -16,6 +16,8 @@ import rankbook
 from rankbook._cluster import cluster, join_server, requirements
 from rankbook._cluster.cluster import ClusterError
 
+pytestmark = pytest.mark.broad
+
 ROOT = Path(__file__).parents[2]
 PIP = f"  {sys.executable} -m pip install"
 each_method = pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -144,6 +144,10 @@ def test_a_withdrawal_excuses_no_later_call_under_the_same_key(guards, epoch, nu
     assert guards[1].claim(call(1, "bad", number)) is HELD
 
 
+def test_a_rank_that_disagrees_with_itself_is_held_even_as_the_first(guards):
+    assert guards[1].claim(call(1, splits=((2, 1, 3), (2, 2, 2)))) is HELD
+
+
 def test_withdrawn_splits_are_forgotten(guards):
     ones, twos = ((1, 1, 1),) * 2, ((2, 2, 2),) * 2
     guards[0].claim(call(0, splits=twos))

@@ -7,6 +7,8 @@ from helpers import passes
 
 import rankbook
 
+pytestmark = pytest.mark.broad
+
 PROGRAMS = Path(__file__).with_name("programs")
 LAYOUTS = {
     "DDP": "ddp train",

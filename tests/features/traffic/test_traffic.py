@@ -55,7 +55,9 @@ def test_no_calls():
 def test_dropped_calls_count(labs):
     lab = labs(2)
     code = "dist.broadcast(torch.zeros(5), 0)\nx = torch.zeros(1)\n"
-    result = passes(lab, code + "for _ in range(10_001): dist.all_reduce(x)")
+    # A rank that is alone in its group never waits for a busy machine to run its peer.
+    passes(lab, "own, _ = dist.new_subgroups(1)")
+    result = passes(lab, code + "for _ in range(10_001): dist.all_reduce(x, group=own)")
     assert result.dropped == 4
     for _ in range(2):
         rows = lab.traffic(["op", "line"], rank=1).rows
@@ -63,6 +65,7 @@ def test_dropped_calls_count(labs):
             ("all_reduce", 3, 10_001, 40_004),
             ("broadcast", 1, 1, 20),
         ]
+    passes(lab, "dist.destroy_process_group(own)")
 
 
 def test_the_matrix_shows_an_overloaded_expert(labs):

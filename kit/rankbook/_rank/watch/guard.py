@@ -95,6 +95,8 @@ class Guard:
         """Each member checks its splits against those of the members before it, and adds them."""
         assert call._splits
         me, (sent, awaited) = call.members.index(call.rank), call._splits
+        if sent[me] != awaited[me]:
+            return False
         if self.has_table and len(sent) <= _MOST_EVEN:
             size, even = self._join_even(f"even/{key}", stamp, me, {*sent, *awaited})
             if even >> me & 1 and {*sent, *awaited} == {size}:
