@@ -312,3 +312,23 @@ def test_a_lost_service_ends_the_lab_with_one_sentence(name):
         if name == "helper":
             lab.restart()
             assert_healthy(lab)
+
+
+@pytest.mark.broad
+def test_nothing_stays_waiting_for_a_peer_that_died_as_it_connected(labs):
+    """Which end of a pair waits for the other depends on their ports, so this takes some tries."""
+    lab = labs(4)
+    code = """
+        import os, time
+        from rankbook._rank.compat import gloo
+        if rank == 3: gloo._Impatient.get = lambda *_: (time.sleep(0.2), os.kill(os.getpid(), 9))
+        dist.new_group()
+        """
+    connecting = "'ours' in [frame.f_code.co_name for frame in sys._current_frames().values()]"
+    for _ in range(3):
+        passes(lab, "kept = 1")
+        result = run(lab, code, timeout=30)
+        assert [(finding.kind, finding.ranks) for finding in result.findings] == [("crash", (3,))]
+        passes(lab, "import sys")
+        eventually(lambda: not any(lab[connecting]))
+        assert lab["'kept' in globals()"] == [True, True, True, False]

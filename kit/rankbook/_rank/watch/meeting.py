@@ -70,15 +70,22 @@ class Meetings:
             call._signature = f"{call.op} {list(group.members)} {group.backend}"
             watcher.enter(call, Channel(f"new {group.name if local else 'group'}"))
             self._count(call, 1)
-        with self.held(
-            [PendingCall(call, [], [])] * (watcher.rank in (parent or group).members)
-        ) as off:
+        own = [PendingCall(call, [], [])] * (watcher.rank in (parent or group).members)
+        with self.held(own) as off:
             if off:
                 raise Stopped
             call.end = clock.now()
             if not local:
                 self.last = call
-            yield
+            # A member may yet die before it has connected, and the others then wait for good.
+            thread = threading.get_ident()
+            if own:
+                watcher.waiting[thread] = own[0]
+            try:
+                yield
+            finally:
+                watcher.waiting.pop(thread, None)
+                watcher.progress += 1
 
     def await_outsiders(self, world_size: int) -> None:
         """A rank that skips the making of a group it is not in will misname every later group."""
