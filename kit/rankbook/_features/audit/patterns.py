@@ -14,10 +14,10 @@ Cause = tuple[str, str]
 
 
 def amount(error: float) -> str:
-    if error >= 10:
+    if error >= 9.995:
         return f"{error:,.0f} times" if math.isfinite(error) else "NaN or infinity"
     return (
-        f"{100 * error:.{2 + (error >= 1)}g}%"
+        f"{100 * error:.{2 + (error >= 0.995)}g}%"
         if error >= 1e-3
         else f"{error:.0e}".replace("e-0", "e-")
     )

@@ -178,7 +178,8 @@ def _verdict(rows: list[Row], *labellings: list[str]) -> str:
     for labels in reversed(labellings):
         if len({*labels}) > 1 and whole:
             ((label, size),) = _sums(labels, sizes).most_common(1)
-            most[label] = f"{bold(escape(shorten(label, 30)))} has {size / whole:.0%}"
+            named = "module " * label.isdigit() + bold(escape(shorten(label, 30)))
+            most[label] = f"{named} has {size / whole:.0%}"
     return f"{text} Of that, {' and '.join(most.values())}." if most else text
 
 
