@@ -205,6 +205,23 @@ def test_a_service_that_fails(site, service, fault):
     assert "OSError: the cause" in text
 
 
+def test_a_start_that_loses_a_port_to_another_process_is_tried_again(site):
+    fault = f"""
+        import errno, pathlib, zmq
+        bind, mark = zmq.Socket.bind, pathlib.Path({str(site / "lost")!r})
+        def losing(*args):
+            if not mark.exists():
+                mark.touch()
+                raise zmq.ZMQError(errno.EADDRINUSE)
+            return bind(*args)
+        zmq.Socket.bind = losing
+    """
+    write(site, "sitecustomize", fault)
+    with rankbook.Lab(2, device="cpu") as lab:
+        assert lab["rank"] == [0, 1]
+    assert (site / "lost").exists()
+
+
 def test_a_device_that_cannot_be_set(site):
     fault = """
         import torch

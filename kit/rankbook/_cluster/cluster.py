@@ -1,6 +1,8 @@
 """The lab's processes: starting them, replacing them, and talking to the ranks."""
 
+import errno
 import itertools
+import os
 import re
 import select
 import signal
@@ -57,6 +59,10 @@ class ClusterError(RuntimeError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of the kit's own frames."""
         return wrapped(str(self)).splitlines()
+
+
+class PortTakenError(ClusterError):
+    """ipyparallel chooses its ports before it binds them, and another process may be quicker."""
 
 
 class StuckError(ClusterError):
@@ -179,7 +185,8 @@ class Cluster:
             else:
                 headline = f"The lab's {name} process could not start{_signalled(event['code'])}."
                 self.lost = f"{headline}\n{self.forkserver.log()}".strip()
-                raise ClusterError(self.lost)
+                taken = name == "controller" and os.strerror(errno.EADDRINUSE) in self.lost
+                raise (PortTakenError if taken else ClusterError)(self.lost)
 
     def check_alive(self) -> None:
         if self.lost:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from rankbook._cluster import arguments, screen
 from rankbook._cluster.cell_view import CellView
-from rankbook._cluster.cluster import Cluster, ClusterError
+from rankbook._cluster.cluster import Cluster, ClusterError, PortTakenError
 from rankbook._cluster.supervise import recovery
 from rankbook._cluster.supervise.supervisor import Supervisor
 from rankbook._cluster.supervise.task import Task
@@ -74,7 +74,14 @@ class Session:
 
     def _start(self) -> None:
         with Progress() as progress:
-            self.cluster = Cluster(self.settings, (lambda _: None) if self.quiet else progress)
+            for tries_left in (2, 1, 0):
+                try:
+                    tell = (lambda _: None) if self.quiet else progress
+                    self.cluster = Cluster(self.settings, tell)
+                    break
+                except PortTakenError:
+                    if not tries_left:
+                        raise
         self.stopped = False
         self._supervise()
         if self.quiet:
