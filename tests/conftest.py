@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -29,14 +30,18 @@ def pytest_addoption(parser):
     )
 
 
+def _current_file():
+    return os.environ["PYTEST_CURRENT_TEST"].partition("::")[0]
+
+
 @pytest.fixture(scope="session")
 def labs():
     """`labs(4)` is a running lab of 4 CPU ranks, shared by all tests that ask for the same.
 
     `labs(4, "queued")` is one on a stand-in. Only the most recently used are kept, since every
-    lab of a worker together would take gigabytes.
+    lab of a worker together would take gigabytes. No file of tests sees another's variables.
     """
-    running = {}
+    running, own_names, last_file = {}, {}, {}
 
     def get(ranks, mode="gloo", **options):
         key = ranks, mode, repr(options)
@@ -45,7 +50,11 @@ def labs():
             arguments["preload"] += ["torch._dynamo"] if ranks in (2, 3) else []
             with stand_ins.rows():
                 running[key] = rankbook.Lab(ranks, seed=0, **arguments, **options)
-        running[key] = running.pop(key)
+            own_names[key] = running[key]["list(globals())"][0]
+        elif last_file[key] != _current_file():
+            drop = f"[*map(globals().pop, globals().keys() - {own_names[key]})].clear()"
+            running[key][f"{drop}, __import__('gc').collect()"]
+        running[key], last_file[key] = running.pop(key), _current_file()
         if len(running) > KEPT_LABS:
             running.pop(next(iter(running))).stop()
         return running[key]
