@@ -4,6 +4,8 @@
 makes every start wait for a heartbeat.
 """
 
+import hmac
+import json
 from typing import Any
 
 import zmq
@@ -38,23 +40,23 @@ class Link:
         data = wire.frames((name, args))
         for engine in engines:
             content = {"engine": engine, "name": name, "token": token}
-            ident, header = engine.encode(), wire.header(REQUEST)
-            self.session.send(
-                self.control, REQUEST, content, ident=ident, buffers=data, header=header
-            )
+            message = wire.message(REQUEST, content, data)
+            self.session.send_raw(self.control, message, copy=False, ident=engine.encode())
 
     def receive(self, timeout: float) -> list[tuple[dict[str, Any], Any]]:
         """Each reply, with the content of its request."""
-        self.poller.poll(max(round(timeout * 1000), 0))
+        ready = dict(self.poller.poll(max(round(timeout * 1000), 0)))
         replies = []
-        while self.control.poll(0):
+        while ready.pop(self.control, 0) or self.control.get(zmq.EVENTS) & zmq.POLLIN:
             received = self.control.recv_multipart(copy=False)
             try:
                 _, frames = self.session.feed_identities(received, copy=False)
-                message = self.session.deserialize(frames, copy=False)
-            except (ValueError, TypeError):  # Not signed with the lab's key.
+                signature, *signed = (frame.bytes for frame in frames[:5])
+            except ValueError:  # No message of Jupyter's.
                 continue
-            replies.append((message["content"], wire.unframe(message["buffers"])))
+            if hmac.compare_digest(signature, self.session.sign(signed)):
+                data = [frame.buffer for frame in frames[5:]]
+                replies.append((json.loads(signed[3]), wire.unframe(data)))
         return replies
 
     def unregister(self, engine_id: int) -> None:

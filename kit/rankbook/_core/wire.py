@@ -61,12 +61,16 @@ class JsonLines:
         return [json.loads(line) for line in lines]
 
 
-def header(kind: str) -> dict[str, str]:
-    """The least that Jupyter's protocol needs. Parsing the usual date costs as much as the rest."""
-    return {"msg_id": secrets.token_hex(12), "msg_type": kind, "version": "5.3"}
+def message(kind: str, content: dict[str, Any], data: list[Any]) -> list[Any]:
+    """The least that Jupyter's protocol needs, for `Session.send_raw` to sign and send.
+
+    The usual `send`, with its dates and checks, would be a fifth of what a cell costs.
+    """
+    header = f'{{"msg_id":"{secrets.token_hex(12)}","msg_type":"{kind}","version":"5.3"}}'
+    return [header.encode(), b"{}", b"{}", json.dumps(content).encode(), *data]
 
 
-def frames(message: Any) -> list[Any]:
+def frames(value: Any) -> list[Any]:
     """A request or a reply, with the buffers of any packed value left uncopied."""
     large: list[Any] = []
 
@@ -78,7 +82,7 @@ def frames(message: Any) -> list[Any]:
 
     pickler = pickle.Pickler(written := io.BytesIO(), 5, buffer_callback=in_band)
     pickler.dispatch_table = copyreg.dispatch_table | _BY_POSITION
-    pickler.dump(message)
+    pickler.dump(value)
     return [written.getvalue(), *large]
 
 

@@ -27,15 +27,29 @@ def attach(
         kernel.shell.display_pub.register_hook(on_display)
     if probes.supports("client output"):
         _serve_client(kernel, before_client, after_client)
-    if probes.supports("quiet control"):
-        publish = kernel._publish_status
 
-        def publish_status(status: str, channel: str, parent: Any = None) -> None:
-            # Nobody listens, and two more messages a request would double the cost of a cell.
-            if channel != "control":
-                publish(status, channel, parent)
 
-        patch("kernel", "_publish_status", publish_status, kernel)
+def serve_control(kernel: Any, kind: str, handle: Callable[[Any, Any, Message], None]) -> None:
+    """Handle the control messages of a kind as they arrive.
+
+    ipykernel would make a task for each and publish two statuses, which would double its cost.
+    """
+    kernel.control_handlers[kind] = handle
+    if not probes.supports("quick control"):
+        return
+    usual, session, mark = kernel.dispatch_control, kernel.session, f'"{kind}"'.encode()
+
+    def dispatch_control(frames: list[Any]) -> Any:
+        try:
+            ident, parts = session.feed_identities(frames, copy=False)
+            if mark not in parts[1].bytes:
+                return usual(frames)
+            handle(kernel.control_stream, ident, session.deserialize(parts, copy=False))
+        except Exception:
+            kernel.log.exception("A control message could not be handled.")
+        return None
+
+    patch("kernel", "dispatch_control", dispatch_control, kernel)
 
 
 def _serve_client(kernel: Any, before: Callable[[], None], after: Callable[[], None]) -> None:

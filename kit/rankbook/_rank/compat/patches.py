@@ -81,8 +81,8 @@ PATCHES = {
     "getpass": ("getpass", "A rank has no keyboard."),
     "os": ("_exit kill", "A rank that ends itself first writes down its stack."),
     "kernel": (
-        "_publish_status pre_handler_hook post_handler_hook",
-        "The kit's requests publish no status, and jobs of lab.client get their own output.",
+        "dispatch_control pre_handler_hook post_handler_hook",
+        "The kit's requests take a shorter way, and jobs of lab.client get their own output.",
     ),
 }
 _CUDA = (

@@ -98,7 +98,7 @@ NEEDS = {
         "Jobs of lab.client do not get their output back: this ipykernel lacks the hooks for it.",
         "kernel.pre_handler_hook kernel.post_handler_hook kernel.get_parent kernel.iopub_socket",
     ),
-    "quiet control": Need("", "kernel._publish_status"),
+    "quick control": Need("", "kernel.dispatch_control kernel.control_stream"),
 }
 # Where the names begin. The kernel is added once it exists.
 roots = SimpleNamespace(torch=torch)

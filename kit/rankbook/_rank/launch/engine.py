@@ -16,6 +16,7 @@ import ipyparallel
 import numpy as np
 import numpy.random  # NumPy would load it on first use, once per rank.
 import torch
+import zmq
 from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
@@ -24,6 +25,7 @@ from rankbook._core.devices import DEVICE_TYPES
 from rankbook._core.protocol import REPLY, REQUEST, Outcome, RankSpec, working_directory
 from rankbook._rank import errors
 from rankbook._rank.agent import Agent
+from rankbook._rank.compat.kernel import serve_control
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.launch import startup
 from rankbook._rank.launch.last_words import Files
@@ -63,10 +65,12 @@ class _Engine(IPEngine):  # type: ignore[misc]
             request = message["content"]
 
             def send(data: list[Any], content: dict[str, Any] = request) -> None:
-                header = wire.header(REPLY)
-                kernel.session.send(
-                    stream, REPLY, content, ident=ident, buffers=data, header=header
-                )
+                answer = wire.message(REPLY, content, data)
+                # Past the stream's queue, which would take several turns of its loop.
+                kernel.session.send_raw(stream.socket, answer, copy=False, ident=ident)
+                # A send may swallow the signal that a request has come.
+                if stream.socket.get(zmq.EVENTS) & zmq.POLLIN:
+                    stream.io_loop.add_callback(stream.flush)
 
             def failed(error: Exception) -> list[Any]:
                 raised = errors.explain(error)
@@ -97,7 +101,7 @@ class _Engine(IPEngine):  # type: ignore[misc]
                 else:
                     raise
 
-        kernel.control_handlers[REQUEST] = handle
+        serve_control(kernel, REQUEST, handle)
 
 
 def serve(spec: RankSpec) -> None:
