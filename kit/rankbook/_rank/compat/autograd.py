@@ -31,7 +31,8 @@ def mark_functions(mark: Callable[[FrameType], object]) -> None:
     """As an `autograd.Function` is applied, give its node a `rankbook_mark`."""
 
     def __init__(node: Any) -> None:  # noqa: N807
-        if not torch.compiler.is_compiling():
+        # Without gradients, the node never runs.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             node.rankbook_mark = mark(sys._getframe())
 
     hide_from_dynamo(__init__)

@@ -127,8 +127,13 @@ class Request:
         return work
 
 
+def new_future(devices: list[torch.device]) -> Any:
+    """Without the Python subclass, whose every method costs as much again."""
+    return torch._C.Future(devices)
+
+
 def finished_work() -> dist.Work:
-    future: torch.futures.Future[Any] = torch.futures.Future()
+    future = new_future([])
     future.set_result([])
     work: dist.Work = _native._create_work_from_future(future)
     return work

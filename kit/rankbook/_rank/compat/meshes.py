@@ -12,6 +12,7 @@ from rankbook._rank.compat.tensors import hide_from_dynamo
 
 # Oldest first. Meshes compare by value, so no weak set can hold them.
 _meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
+_names: dict[str, tuple[str | None, ...]] = {}
 _ddp_was_given = False
 
 
@@ -22,13 +23,19 @@ def watch() -> None:
     def noting(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
         construct(mesh, *args, **kwargs)
         _meshes[id(mesh)] = mesh
+        _names.clear()
+        weakref.finalize(mesh, _names.clear).atexit = False
 
     hide_from_dynamo(noting)
     patch("torch.distributed.device_mesh.DeviceMesh", "__init__", noting)
 
 
-def exist() -> bool:
-    return bool(_meshes)
+def names(group: str) -> tuple[str | None, ...]:
+    """What the meshes that have a group call it, from the newest on, and each name once."""
+    if (found := _names.get(group)) is None:
+        having = [m for m in list(_meshes.values()) if group in getattr(m, "_dim_group_names", ())]
+        found = _names[group] = (*dict.fromkeys(dimension(group, mesh) for mesh in having[::-1]),)
+    return found
 
 
 def serves_ddp() -> bool:
@@ -47,10 +54,9 @@ def made_for(group: Group) -> str | None:
     return text[5:] if text.startswith("mesh_") and text != "mesh_default" else None
 
 
-def dimension(group_name: str, mesh: DeviceMesh | None = None) -> str | None:
+def dimension(group: str, mesh: DeviceMesh | None = None) -> str | None:
     """In `mesh`, or else in the newest mesh that has the group and names it."""
-    for each in [mesh] if mesh else reversed(list(_meshes.values())):
-        names = getattr(each, "_dim_group_names", ())
-        if each.mesh_dim_names and group_name in names:
-            return each.mesh_dim_names[names.index(group_name)]
-    return None
+    if mesh is None:
+        return next(filter(None, names(group)), None)
+    groups, own = getattr(mesh, "_dim_group_names", ()), mesh.mesh_dim_names
+    return own[groups.index(group)] if own and group in groups else None

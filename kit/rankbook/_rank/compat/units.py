@@ -89,6 +89,10 @@ def _layout(reducer: Any) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
     return []
 
 
+def have_buckets() -> bool:
+    return bool(_buckets)
+
+
 def bucket(buffer: torch.Tensor) -> Any:
     """What `describe` made of the bucket that lies in `buffer`, if any."""
     address = 0 if buffer.is_sparse else buffer.data_ptr()

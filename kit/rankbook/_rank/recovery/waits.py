@@ -49,7 +49,7 @@ class Waits:
         self.stopping = stopping
         # The threads that a stop's signal must leave alone, because peers count on them.
         self.committed: set[int] = set()
-        self._gates: dict[torch.futures.Future[Any], None] = {}
+        self._gates: dict[Any, None] = {}
         self._spare: list[queue.SimpleQueue[Any]] = []
 
     def until(self, condition: Callable[[], Result | None], longest: float = 0.01) -> Result:
@@ -126,13 +126,13 @@ class Waits:
 
     def relay(self, future: Any, devices: list[torch.device]) -> Any:
         """A future that ends as `future` does, or at `cancel`: DDP waits for those in C++."""
-        gate: torch.futures.Future[Any] = torch.futures.Future(devices=[*devices])
+        gate = dispatcher.new_future(devices)
         self._gates[gate] = None
         future.add_done_callback(lambda done: self._open(gate, done))
         # Only an exception in a callback gives a future an error that C++ sees.
         return gate.then(_passed_on)
 
-    def _open(self, gate: torch.futures.Future[Any], done: Any) -> None:
+    def _open(self, gate: Any, done: Any) -> None:
         if self._gates.pop(gate, True) is None:
             try:
                 value = done.value() if done else RuntimeError("The cell was stopped.")
@@ -145,7 +145,7 @@ class Waits:
             self._open(gate, None)
 
 
-def _passed_on(gate: torch.futures.Future[Any]) -> Any:
+def _passed_on(gate: Any) -> Any:
     if isinstance(value := gate.value(), RuntimeError):
         raise RuntimeError(*value.args)
     return value

@@ -3,10 +3,10 @@
 import functools
 import itertools
 import sys
-import weakref
 from collections import deque
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,25 +15,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Unit, Via
-from rankbook._rank import stacks
 from rankbook._rank.compat import autograd, compiled, meshes, tensors, units
 from rankbook._rank.compat.patches import patch
-from rankbook._rank.watch import modules
+from rankbook._rank.watch import modules, trails
 from rankbook._rank.watch.modules import Name
 
-_OPTIMIZER = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
-_CLIPPING = ("clip_grad_norm_", "_get_total_norm")
-# Only frames of these names are looked at. torch's decorators call theirs "wrapper", and
-# inductor calls a graph "call".
-_TELLING = {autograd.MODULE_CALL, autograd.BACKWARD, "forward", "call", "wrapper", "<module>"}
-_TELLING |= {*_CLIPPING, *units.FSDP_METHODS}
 _STAGE_METHODS = {
     f"get_{short}_{op}_ops": (phase, f"{short}_chunk_id")
     for short, phase in (("fwd", "forward"), ("bwd", "backward"))
     for op in ("send", "recv")
 }
 
-_ages: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
+_units: WeakKeyDictionary[torch.nn.Module, tuple[Name | None, Unit]] = WeakKeyDictionary()
 # By tensor: the stage that is about to send or receive it, the phase, and the microbatch.
 _messages: Any = WeakIdKeyDictionary()
 _owners: Any = WeakIdKeyDictionary()
@@ -59,8 +52,9 @@ def install() -> None:
 
 def forget() -> None:
     modules.forget()
+    trails.forget()
     compiled.forget()
-    _ages.clear()
+    _units.clear()
     _owners.clear()
 
 
@@ -74,7 +68,8 @@ Place = tuple[
 def place(
     call: Call, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
 ) -> None:
-    apply(call, locate(call.op, call._via, frame, handle, group, tensor))
+    _, trail, kept = trails.follow(frame)
+    apply(call, locate(call.op, call._via, frame, trail, kept, handle, group, tensor))
 
 
 def apply(call: Call, where: Place) -> None:
@@ -86,21 +81,31 @@ def apply(call: Call, where: Place) -> None:
 
 
 def locate(
-    op: str, via: Via, frame: FrameType | None, handle: dist.ProcessGroup, group: Group, tensor: Any
+    op: str,
+    via: Via,
+    frame: FrameType | None,
+    trail: trails.Trail,
+    kept: list[FrameType],
+    handle: dist.ProcessGroup,
+    group: Group,
+    tensor: Any,
 ) -> Place:
-    """`frame` is any inside the call, and `tensor` its first."""
-    name, phase, unit, graph = _on_stack(frame)
-    staged = _messages.pop(tensor, None) if op in ("send", "recv") and _messages else None
-    microbatch, carried = None, None
+    """`frame` is any inside the call, `trail` and `kept` are from there, and `tensor` its first."""
+    name = None if trail.module is None else modules.running(kept[trail.module])
+    phase, unit, staged, microbatch, carried = trail.phase, None, None, None, None
     parameters: tuple[str, ...] = ()
     idle: tuple[int, ...] = ()
+    for at in trail.units:
+        unit = unit or units.fsdp_unit(kept[at])
+    if op in ("send", "recv") and _messages:
+        staged = _messages.pop(tensor, None)
     if unit:
         name, carried, idle = _carry_unit(unit)
     elif staged:
         name, phase, microbatch = staged
     if via.backward or tensors.backward_pass() >= 0:
         phase = "backward"
-        if not name:
+        if not name and units.have_buckets():
             name, parameters = _carry_bucket(frame, tensor)
         name = name or _of_gradient(autograd.current_node())
     elif via.stage == "gradient":
@@ -108,50 +113,29 @@ def locate(
     elif unit and not phase:
         # A pipeline's schedule gathers and reduces between the passes.
         phase = "forward" if op == "all_gather" else "backward"
-    if graph and not unit and (route := compiled.route(graph)):
+    if trail.graph is not None and not unit and (route := compiled.route(kept[trail.graph])):
         name = modules.traced(name, route)
     mesh_dim = meshes.made_for(group)
-    if mesh_dim is None and meshes.exist():
+    if mesh_dim is None and meshes.names(handle.group_name):
         mesh = unit.mesh if unit else None
-        if unit or staged or group.name != "default" or (mesh := _asked_for(via, frame, handle)):
+        on_mesh = unit or staged or group.name != "default"
+        if on_mesh or (mesh := _asked_for(via, trail, kept, handle)):
             known = mesh if isinstance(mesh, DeviceMesh) else None
             mesh_dim = meshes.dimension(handle.group_name, known)
     return name, phase, mesh_dim, microbatch, parameters, carried, idle
 
 
-def _on_stack(
-    frame: FrameType | None,
-) -> tuple[Name | None, str | None, units.Unit | None, FrameType | None]:
-    """The module, phase and FSDP unit, and the frame of a graph that torch.compile made."""
-    phase = unit = graph = None
-    while frame is not None:
-        code = frame.f_code
-        if (function := code.co_name) in _TELLING:
-            if function in ("<module>", autograd.BACKWARD):
-                break
-            if function == autograd.MODULE_CALL:
-                return modules.running(frame), phase or "forward", unit, graph
-            if not graph and compiled.is_graph(code.co_filename):
-                graph = frame
-            if function == "forward":
-                phase = phase or "forward"
-            elif function in units.FSDP_METHODS:
-                unit = unit or units.fsdp_unit(frame)
-            elif function in _CLIPPING or code.co_filename == _OPTIMIZER:
-                phase = phase or "optimizer"
-        frame = frame.f_back
-    return None, phase, unit, graph
-
-
 def _carry_unit(unit: units.Unit) -> tuple[Name | None, Unit, tuple[int, ...]]:
-    name = modules.name_of(unit.module)
-    if unit.module not in _ages:
-        _ages[unit.module] = units.age(unit.module)
+    if (found := _units.get(unit.module)) is None:
+        name = modules.name_of(unit.module)
+        found = _units[unit.module] = name, Unit(str(name), units.age(unit.module), ())
+    if not unit.idle:
+        return *found, ()
     idle = {
         number: f"{owner.module}.{key}".lstrip(".") if (owner := modules.name_of(module)) else key
         for number, module, key in unit.idle
     }
-    return name, Unit(str(name), _ages[unit.module], tuple(idle.values())), tuple(idle)
+    return found[0], found[1]._replace(idle=tuple(idle.values())), tuple(idle)
 
 
 def _describe_bucket(parameters: list[torch.Tensor]) -> tuple[Name | None, tuple[str, ...]]:
@@ -193,22 +177,19 @@ def _of_gradient(node: Any) -> Name | None:
     return None
 
 
-def _asked_for(via: Via, frame: FrameType | None, handle: dist.ProcessGroup) -> object:
+def _asked_for(
+    via: Via, trail: trails.Trail, kept: list[FrameType], handle: dist.ProcessGroup
+) -> object:
     """The mesh, or just True, if a call is on the default group because a mesh uses that."""
     if via.library == "DDP":
         return meshes.serves_ddp()
-    implied = False
-    while frame is not None and (part := stacks.owner(frame.f_code.co_filename)) != "user":
-        if part == "functional" and "group" in frame.f_code.co_varnames:
-            given = frame.f_locals.get("group")
-            mesh = given[0] if isinstance(given, tuple) else given
-            if isinstance(mesh, DeviceMesh):
-                return mesh
-        elif part == "plumbing" and frame.f_code.co_name == "wrapper":
-            scope = frame.f_locals
-            given = [*scope.get("args", ()), *scope.get("kwargs", {}).values()]
-            implied = not any(value is handle for value in given)
-        elif part == "c10d":
-            implied = True
-        frame = frame.f_back
-    return not implied or via.library in ("DTensor", "FSDP")
+    for at in trail.functional:
+        given = kept[at].f_locals.get("group")
+        if isinstance(mesh := given[0] if isinstance(given, tuple) else given, DeviceMesh):
+            return mesh
+    if via.library in ("DTensor", "FSDP"):
+        return True
+    if trail.arguments is None:
+        return not trail.in_c10d
+    scope = kept[trail.arguments].f_locals
+    return id(handle) in map(id, (*scope.get("args", ()), *scope.get("kwargs", {}).values()))

@@ -15,7 +15,7 @@ from rankbook._core.records import BATCHED, Call, Channel, Slot, call_values
 from rankbook._rank import errors, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.dispatcher import Request, Tensors
-from rankbook._rank.watch import context, threads
+from rankbook._rank.watch import context, threads, trails
 from rankbook._rank.watch.describe import describe
 from rankbook._rank.watch.pending_call import PendingCall
 
@@ -68,11 +68,14 @@ def form_of(request: Request, known: Followed, rank: int, batched: bool, home: s
     """`home` is the device of a call that has no tensor."""
     inputs, outputs, frame = request.inputs, request.outputs, request.caller
     given = inputs if inputs is outputs else inputs + outputs
-    origin, thread, handling = _maker(frame)
+    origin, trail, kept = trails.follow(frame)
+    origin, thread, handling = _maker(origin)
     operator, first = request.operator, given[0] if given else None
-    place = context.locate(operator.op, origin.via, frame, request.group, known.group, first)
+    place = context.locate(
+        operator.op, origin.via, frame, trail, kept, request.group, known.group, first
+    )
     key = (
-        *(operator, origin, thread, place, batched, home, request.settings(), len(inputs)),
+        (operator, origin, thread, place, batched, home, request.settings(), len(inputs)),
         # An exception's time orders the findings, so its form is kept only for a moment.
         handling and (handling.text, int(handling.time)),
         *map(tensors.traits, given),
@@ -92,11 +95,11 @@ def form_of(request: Request, known: Followed, rank: int, batched: bool, home: s
 
 def placed(op: str, group: Group, rank: int, frame: FrameType | None) -> Call:
     """For what is no call of the dispatcher's, such as the making of a group."""
-    return _placed(op, group, rank, *_maker(frame))
+    return _placed(op, group, rank, *_maker(stacks.origin(frame)))
 
 
-def _maker(frame: FrameType | None) -> tuple[stacks.Origin, str, Raised | None]:
-    origin, thread = stacks.origin(frame), "MainThread"
+def _maker(origin: stacks.Origin) -> tuple[stacks.Origin, str, Raised | None]:
+    thread = "MainThread"
     if threading.get_ident() != threads.MAIN:
         thread, shown = threads.behind(origin)
         origin = origin._replace(file=shown.file, line=shown.line, via=origin.via or shown.via)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, Slot, Unit
 from rankbook._rank.watch.shared_table import SharedTable
 
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
@@ -23,9 +23,15 @@ _NOBODY = "-1:0||"
 _MOST_EVEN = 256
 
 
-@lru_cache(maxsize=1024)
 def _short(text: str, most: int = 40) -> str:
     return text if len(text) <= most else hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+@lru_cache(maxsize=4096)
+def _entry(signature: str, unit: Unit | None, layout: str) -> str:
+    """All but its stamp."""
+    carried = f"#{_short(unit.name, 0)}#{unit.age}" if unit else ""
+    return f"|{_short(signature)}{carried}|{_short(layout)}"
 
 
 def _same_unit(theirs: str, mine: str) -> bool:
@@ -61,10 +67,9 @@ class Guard:
     def claim(self, call: Call, layout: str = "") -> bool | None:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
         key, stamp = self._address(call._slot)
-        signature, layout = _short(call._signature), layout and _short(layout)
-        if call._unit:
-            signature += f"#{_short(call._unit.name, 0)}#{call._unit.age}"
-        if first := self._write(self.swap, key, stamp, f"{stamp}|{signature}|{layout}"):
+        mine = stamp + _entry(call._signature, call._unit, layout)
+        if first := self._write(self.swap, key, stamp, mine):
+            _, signature, layout = mine.split("|")
             _, their_signature, their_layout = first.split("|")
             if their_signature != signature and not _same_unit(their_signature, signature):
                 return False if self._is_withdrawn(call) else None

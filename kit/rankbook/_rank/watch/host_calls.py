@@ -14,6 +14,7 @@ from rankbook._rank import clock
 from rankbook._rank.compat import dispatcher, parallel, tensors
 from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.recovery.groups import Known
+from rankbook._rank.watch import callbacks
 from rankbook._rank.watch.forms import Form
 from rankbook._rank.watch.pending_call import PendingCall
 
@@ -93,6 +94,7 @@ class HostCalls:
 
     def _on_done(self, pending: PendingCall, known: Known, error: RuntimeError | None) -> None:
         watcher = self.watcher
+        callbacks.keep_thread_state()
         known.busy.pop(pending.transport_work, None)
         if pending not in watcher.pending_calls:
             return

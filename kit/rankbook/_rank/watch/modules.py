@@ -20,6 +20,7 @@ from rankbook._rank import stacks
 from rankbook._rank.compat import autograd
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_BOUNDS = {autograd.MODULE_CALL, autograd.BACKWARD}
 
 
 class Name(NamedTuple):
@@ -64,14 +65,19 @@ def named_parameters(root: Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def name_of(module: Module) -> Name | None:
-    if module not in _names:
+    try:
+        return _names[module]
+    except KeyError:
         _learn([module, *_running(sys._getframe())])
-    return _names.get(module)
+        return _names.get(module)
 
 
 def running(frame: FrameType | None) -> Name | None:
     """The innermost module that is being called."""
-    return next(filter(None, map(name_of, _running(frame))), None)
+    for module in _running(frame):
+        if name := name_of(module):
+            return name
+    return None
 
 
 @functools.cache
@@ -102,10 +108,11 @@ def owners(parameters: list[torch.Tensor]) -> list[tuple[Name, str] | None]:
 
 def _running(frame: FrameType | None) -> Iterator[Module]:
     while frame is not None:
-        if frame.f_code.co_name == autograd.MODULE_CALL:
-            yield from filter(nameable, [frame.f_locals["self"]])
-        elif frame.f_code.co_name == autograd.BACKWARD:
-            return
+        if (function := frame.f_code.co_name) in _BOUNDS:
+            if function == autograd.BACKWARD:
+                return
+            if nameable(module := frame.f_locals["self"]):
+                yield module
         frame = frame.f_back
 
 

@@ -167,7 +167,9 @@ class Sampler(Observer):
         loops = self._marks_iteration(call)
         site = call.file, call.line, call.op, loops
         visit = self.visits[site] = self.visits[site] + 1
-        if (visit - 1) % (self.stride * (8 if self.flat and visit > 16 else 1)):
+        # The heap has no curve. Calls within an iteration only give its level, each in turn.
+        rarely = 7 if not (loops or self.exact) else 8 if self.flat and visit > 16 else 1
+        if (visit - 1) % (self.stride * rarely):
             return
         # glibc walks its free lists for this, which can take tens of milliseconds.
         if self.tracker or self.spent < 0.01 + self.budget * (time.monotonic() - self.began):
