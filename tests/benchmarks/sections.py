@@ -76,6 +76,11 @@ def ddp():
     yield Reading("kernel launch to first DDP step, 4 ranks", "s", start, 0.7)
 
 
+def _import_seconds(modules):
+    code = f"import time; t = time.time(); import {modules}; print(time.time() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
 def lab():
     """One lab of 4 ranks against itself: start, empty cell, idling, restart and the explorer."""
 
@@ -83,14 +88,15 @@ def lab():
         def start(self):
             self.seconds = self.run("import rankbook\nlab = rankbook.start(4, device='cpu')")
 
-    code = "import time; t = time.time(); import torch.distributed; print(time.time() - t)"
-    importing = float(subprocess.check_output([sys.executable, "-c", code]))
+    importing = _import_seconds("torch.distributed")
+    # What any lab must import before its first rank can exist.
+    floor = _import_seconds("torch.distributed, ipyparallel.engine.app, ipyparallel.controller.app")
     with Timed(4) as kernel:
         ready = {"rankbook": kernel.seconds, "import torch.distributed": importing}
-        yield Reading("4 ranks ready", "s", ready, 1.2)
+        yield Reading("4 ranks ready", "s", ready, 1.2, beside={"imports": floor / importing})
         with Plain(0) as plain:
             kernels = {"rankbook": kernel, "a plain kernel": plain}
-            cells = in_turns(kernels, lambda name: kernels[name].empty_cell_ms(), 3)
+            cells = in_turns(kernels, lambda name: kernels[name].empty_cell_ms())
         yield Reading("empty cell, 4 ranks", "ms", cells, 2)
         cell = cells["rankbook"]
         time.sleep(1)

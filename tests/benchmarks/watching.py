@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import statistics
 import sys
 import tempfile
 from dataclasses import replace
@@ -62,33 +63,38 @@ for name in (name for name in dispatcher._OPERATORS if hasattr(torch.ops.c10d, n
         return onward(keys & below, *args)
     library.impl(name, hook, "BackendSelect", with_keyset=True)
 """
-# The median time in each stage of the watcher, over a loop of calls.
+# The median CPU time that a function spends in some stage of the watcher, on any thread.
 PROFILE = """
-import threading
+import contextlib, threading
 from unittest import mock
 from rankbook._rank.recovery.waits import Waits
-from rankbook._rank.watch import forms, guard, watcher
-def stage(owner, name, function):
-    inner, spent, totals = getattr(owner, name), [0.0], []
-    def timing(*args):
-        began = time.perf_counter()
-        try:
-            return inner(*args)
-        finally:
-            spent[0] += time.perf_counter() - began
-    with mock.patch.object(owner, name, timing):
-        for _ in range(400):
-            spent[0] = 0.0
+from rankbook._rank.watch import forms, guard, host_calls, watcher
+def stage(parts, function, count):
+    spent, totals = [], []
+    def timing(inner):
+        def outer(*args):
+            began = time.thread_time()
+            try:
+                return inner(*args)
+            finally:
+                spent.append(time.thread_time() - began)
+        return outer
+    with contextlib.ExitStack() as stack:
+        for owner, name in parts:
+            stack.enter_context(mock.patch.object(owner, name, timing(getattr(owner, name))))
+        for _ in range(count):
+            spent.clear()
             function()
-            totals.append(spent[0])
+            totals.append(sum(spent))
     return 1e6 * statistics.median(totals)
 def handing_over(waits=Waits(threading.Event())):
     waits.on_spare_thread(int)
 """
 STAGES = {
-    "finding the call's form": "forms, 'form_of'",
-    "the guard": "guard.Guard, 'claim'",
-    "the warnings and memory samples": "watcher.Watcher, 'tell'",
+    "form": "[(forms, 'form_of')]",
+    "guard": "[(guard.Guard, 'claim')]",
+    "warnings": "[(watcher.Watcher, 'tell')]",
+    "futures": "[(Waits, 'relay'), (Waits, '_open'), (host_calls.HostCalls, '_on_done')]",
 }
 # Evaluates each line of its input on every rank, and prints the greatest value.
 JOB = """
@@ -153,6 +159,12 @@ def _compare(labs, measure, expression, *target, turns=TURNS):
     return _reading(measure, times, *target)
 
 
+def _profile(lab, measure, function, count):
+    for stage, parts in STAGES.items():
+        times = [_value(lab, f"stage({parts}, {function}, {count})") for _ in range(3)]
+        yield Reading(f"in {measure}: {stage}", "µs", {"time": statistics.median(times)})
+
+
 def calls():
     """Every op at 16 bytes, watched and not, and where a watched call's time goes."""
     readings = []
@@ -168,9 +180,9 @@ def calls():
         worst = max(readings, key=lambda r: r.values["watched"] / r.values["watch=False"])
         yield worst._replace(measure="the worst of these", at_most=1.35)
         (lab := labs["watched"]).run(PROFILE)
-        for stage, where in STAGES.items():
-            time = _value(lab, f"stage({where}, lambda: dist.all_reduce(x))")
-            yield Reading(f"in a blocking all_reduce: {stage}", "µs", {"time": time})
+        yield from _profile(lab, "a blocking all_reduce", "lambda: dist.all_reduce(x)", 400)
+        call = "lambda: dist.all_reduce(x, async_op=True).wait()"
+        yield from _profile(lab, "an async all_reduce", call, 400)
         time = _value(lab, "1e6 * timed(handing_over, 400)[200]")
         yield Reading("handing a wait to a spare thread and back", "µs", {"time": time})
 
@@ -185,8 +197,12 @@ def steps():
     }
     with _labs(TIMED + STEPPER + SHARDED, preload=["torch._dynamo"]) as labs:
         for measure, (expression, target) in cases.items():
-            yield _compare(labs, measure, expression, target)
-        (lab := labs["watched"]).run(
+            yield _compare(labs, measure, expression, target, turns=2 * TURNS)
+        (lab := labs["watched"]).run(PROFILE)
+        yield from _profile(lab, "a DDP step", "ddp", 40)
+        yield from _profile(lab, "an FSDP2 step", "fsdp", 8)
+        yield from _profile(lab, "a tensor-parallel step", "tp", 16)
+        lab.run(
             "from rankbook._rank.watch import context\n"
             "nowhere = None, None, None, None, (), None, ()\n"
             "ways = {'named': context.locate, 'unnamed': lambda *_: nowhere}"
