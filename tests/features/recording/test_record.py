@@ -182,7 +182,8 @@ def test_a_timeout_behind_a_slow_rank_is_no_hang_but_one_in_a_deadlock_is(tmp_pa
     for case in ("slow", "deadlock"):
         with Job(tmp_path, script(code), 2, case) as job:
             job.wait()
-    assert summary(read_recording(job.logs, run=1)) == [("error", (0,), 7)]
+    assert summary(slow := read_recording(job.logs, run=1)) == [("error", (0,), 7)]
+    assert re.search(r"rank 1 +was last seen at .*line 6: time.sleep", slow.findings[0].message)
     assert summary(read_recording(job.logs, run=2)) == [("hang", (0, 1), 5)]
 
 

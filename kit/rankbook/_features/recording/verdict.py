@@ -206,10 +206,21 @@ def _add_failures(
     for finding in found:
         if finding.kind == Kind.CRASH and _gloo_may_have_aborted(scene, finding.ranks[0]):
             finding.message += f"\n{_GLOO_ABORTS}"
+        elif TIMEOUT in finding._reason:
+            finding.message += _latecomers(scene, finding.ranks)
     verdict.findings += found
     verdict.unproved += [finding for finding in found if "not proved" in _how(scene, finding)]
     failed = [call for rank in scene.raised for call in scene.states[rank].maybe[:1]]
     verdict.marked = verdict.marked or marked + failed
+
+
+def _latecomers(scene: Scene, timed_out: tuple[int, ...]) -> str:
+    """Where the ranks were last seen that never came to the calls which timed out."""
+    calls = [call for rank in timed_out for call in scene.states[rank].maybe[:1]]
+    late = set().union(*(deadlock.absent(call, scene.states) for call in calls))
+    places = {r: scene.line(innermost(scene.states[r].stack)) for r in late & scene.states.keys()}
+    rows = {r: ("{was} last seen at" if at else "had not come", at) for r, at in places.items()}
+    return "".join(f"\n{line}" for line in table(rows)) if rows else ""
 
 
 def _gloo_may_have_aborted(scene: Scene, rank: int) -> bool:
