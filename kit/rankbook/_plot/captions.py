@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rankbook._core.text import columns
+from rankbook._core.text import columns, file_label, line_label
 from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 
 LINE_HEIGHT = 15
@@ -28,6 +28,12 @@ def escape(text: str) -> str:
 
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def place(file: str, line: int, cell: str, width: int) -> str:
+    """A line's label as plain text. Its folder is the first thing to go."""
+    label, folder = line_label(file, line, cell), file_label(file).rpartition("/")[0]
+    return shorten(label if len(label) <= width else label.removeprefix(f"{folder}/"), width)
 
 
 def coloured(text: str, colour: str) -> str:

@@ -216,3 +216,20 @@ def test_ranks_that_share_a_device_have_no_straggler():
     result._shared = True
     assert "timings mean nothing" in words(timeline_figure(result))
     assert "straggler" not in words(timeline_figure(result))
+
+
+def test_the_verdict_speaks_only_of_calls_that_ended():
+    stopped = timeline_figure(cell([(0, 1), (0, 1)], [(1, None)]))
+    assert "held the others up in the calls that ended." in words(stopped)
+    assert "held the others up." in words(timeline_figure(cell([(0, 1), (0, 1)])))
+
+
+def test_a_long_path_gives_way_to_its_line(tmp_path):
+    script = tmp_path / ("deep" * 20) / "train.py"
+    script.parent.mkdir()
+    script.write_text("\n\n\ndist.all_reduce(x)\n")
+    result = cell([(0, 1), (0, 1)])
+    for call in result.calls:
+        call.file = str(script)
+    table = words(timeline_figure(result)).replace("\xa0", " ")
+    assert "train.py, line 4: dist.all_reduce(x)" in table

@@ -18,7 +18,7 @@ from rankbook._plot.theme import GRID, MUTED, Figure, figure, rank_colour
 POINTS, MOST_POINTS, FEWEST_POINTS = 400, 120, 24
 LARGEST_LISTED = 6
 MOST_DOTS = 40
-_PANEL, _GAP, _LEFT, _TOP, _AXIS, _LEGEND_ROW = 125, 50, 64, 80, 60, 20
+_PANEL, _GAP, _LEFT, _TOP, _AXIS, _LEGEND_ROW = 125, 50, 64, 80, 60, 22
 # The characters of a table's line that fit in a window 640 pixels wide.
 _COLUMNS = 72
 
@@ -284,7 +284,7 @@ def _largest_table(result: CellResult) -> list[str]:
     ]
     room = _COLUMNS - sum(2 + max(map(len, column)) for column in zip(*rest, strict=True))
     names = ["Largest live tensors"] + [
-        shorten(t.name or line_label(t.file, t.line, result._file) or "unnamed", room)
+        shorten(t.name or captions.place(t.file, t.line, result._file, room) or "unnamed", room)
         for t in listed
     ]
     return captions.table([(name, *row) for name, row in zip(names, rest, strict=True)], right=[1])

@@ -17,7 +17,7 @@ from rankbook._core.text import (
 from rankbook._features.timeline import passes
 from rankbook._features.timeline.stragglers import Span, busy_times, find_straggler, spans, totals
 from rankbook._plot import captions
-from rankbook._plot.captions import escape, muted, shorten
+from rankbook._plot.captions import escape, muted
 from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 
 CALLS_DRAWN = 1000
@@ -162,7 +162,8 @@ def _lane(
 def _verdict(calls: list[Call]) -> str:
     straggler = find_straggler(calls)
     if straggler is None:
-        return muted("No single rank held the others up.")
+        ended = " in the calls that ended" * any(call.end is None for call in calls)
+        return muted(f"No single rank held the others up{ended}.")
     return (
         f"<b>Rank {straggler.rank} is the straggler</b>: it came last to {straggler.late:,} of "
         f"{plural(straggler.calls, 'call')} and kept others waiting for "
@@ -201,7 +202,7 @@ def _summary(timed: list[Span], cell: str) -> list[str]:
             bytes_label(site.nbytes / site.ranks),
             duration_label(site.waiting / site.ranks),
             duration_label(site.transfer / site.ranks),
-            shorten(line_label(site.file, site.line, cell), 56),
+            captions.place(site.file, site.line, cell, 56),
         )
         for site in sites[:SITES_LISTED]
     ]

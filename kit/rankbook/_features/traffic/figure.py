@@ -7,7 +7,7 @@ from typing import Any
 
 from rankbook._core import totals
 from rankbook._core.records import CellResult
-from rankbook._core.text import bytes_label, duration_label, line_label, plural, ranks_label
+from rankbook._core.text import bytes_label, duration_label, plural, ranks_label
 from rankbook._core.totals import Site
 from rankbook._features.traffic import matrix
 from rankbook._features.traffic.rows import Row, add_up, read_keys
@@ -57,7 +57,7 @@ def traffic_figure(
 
 def _label(site: Site, key: str, cell: str) -> str:
     if key == "line":
-        return shorten(line_label(site.file, site.line, cell), 44) or _MISSING[key]
+        return captions.place(site.file, site.line, cell, 44) or _MISSING[key]
     return getattr(site, key) or (key == "module" and site.model) or _MISSING[key]
 
 
@@ -119,7 +119,7 @@ def _draw(
         yaxis={
             "domain": [lower / (height + lower), 1],
             "tickvals": list(range(len(order))),
-            "ticktext": [f"{escape(shorten(name, 30))} " for name in order],
+            "ticktext": [f"{_noun(name)}{escape(shorten(name, 30))} " for name in order],
             "range": [len(order) - 0.5, -0.5],
             "fixedrange": True,
             "showgrid": False,
@@ -171,6 +171,11 @@ def _bars(
     }
 
 
+def _noun(label: str) -> str:
+    """A layer of a Sequential has only a number, which would pass for a rank."""
+    return "module " * label.isdigit()
+
+
 def _verdict(rows: list[Row], *labellings: list[str]) -> str:
     sizes = [row.nbytes for row in rows]
     text = f"{bytes_label(sum(sizes))} in {plural(sum(row.calls for row in rows), 'call')}."
@@ -178,7 +183,7 @@ def _verdict(rows: list[Row], *labellings: list[str]) -> str:
     for labels in reversed(labellings):
         if len({*labels}) > 1 and whole:
             ((label, size),) = _sums(labels, sizes).most_common(1)
-            named = "module " * label.isdigit() + bold(escape(shorten(label, 30)))
+            named = _noun(label) + bold(escape(shorten(label, 30)))
             most[label] = f"{named} has {size / whole:.0%}"
     return f"{text} Of that, {' and '.join(most.values())}." if most else text
 
@@ -188,7 +193,7 @@ def _about(exchange: matrix.Exchange, cell: str) -> str:
     inside = f" in {_label(site, 'module', cell)}" * (site.module is not None)
     during = f" during {site.phase}" * bool(site.phase)
     heading = escape(f"Rows of the busiest all_to_all{inside}{during}.")
-    place = escape(shorten(line_label(site.file, site.line, cell), 80))
+    place = escape(captions.place(site.file, site.line, cell, 80))
     return f"{heading} {bold(exchange.verdict())}<br>{muted(place)}"
 
 
