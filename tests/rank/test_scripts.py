@@ -293,3 +293,10 @@ def test_a_hang_in_compiled_code_has_its_own_line(pxrun, backend):
     assert [call.line for call in result.calls if call.rank == 1] == [7, 3]
     assert (result.findings[0].kind, result.findings[0].line) == ("hang", 7)
     assert "called from k.py, line 12" in result.findings[0].message
+
+
+@pytest.mark.parametrize("name", ["train.py", "train"])
+def test_a_rank_that_skips_a_call_is_said_to_have_finished_the_script(pxrun, tmp_path, name):
+    (tmp_path / name).write_text("import torch.distributed as d\nif d.get_rank(): d.barrier()")
+    (finding,) = pxrun(name).findings
+    assert "finished the script after 0 collectives" in finding.message

@@ -27,10 +27,8 @@ class Scene:
     notebook_names: Container[str] = ()
     # The scene is a recorded job's, and not a lab's.
     recorded: bool = False
-
-    @property
-    def of_script(self) -> bool:
-        return self.recorded or self.cell.endswith(".py")
+    # The lab's cell is a script.
+    script: bool = False
 
     def line(self, place: Call | Frame | None) -> str:
         return line_label(place.file, place.line, self.cell) if place else ""

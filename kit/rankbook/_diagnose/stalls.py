@@ -184,7 +184,7 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
     if rank not in scene.sent_to:
         return "{was} not sent the cell", ""
     channel = awaited._slot.channel
-    finished = f"finished the {'script' if scene.of_script else 'cell'}"
+    finished = f"finished the {'script' if scene.recorded or scene.script else 'cell'}"
     if awaited.op in ("send", "recv"):
         return f"{finished} with no matching {'recv' if awaited.op == 'send' else 'send'}", ""
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)

@@ -79,6 +79,7 @@ class Ledger:
             stuck or {},
             self.running(self.tasks),
             self.notebook_names,
+            script=bool(task and task.cell.script),
         )
 
     def complete(self, task: Task, found: list[Finding], scene: Scene, marked: list[Call]) -> None:
