@@ -65,3 +65,42 @@ def test_an_overflow_is_seen_although_one_rank_brings_little(labs, size):
     (finding,) = labs(3).run(code).findings
     assert (finding.kind, finding.ranks) == ("nonfinite", (0, 1, 2))
     assert "overflowed" in finding.message
+
+
+def test_calls_inside_the_same_functions_keep_their_own_line_and_phase(labs):
+    code = """
+        def reduce(x, first):
+            if first: dist.all_reduce(x)
+            else: dist.all_reduce(x)
+        def forward(*args): reduce(*args)
+        for _ in range(2):
+            for function in (reduce, forward):
+                function(torch.ones(2), True), function(torch.ones(2), False)
+        """
+    seen = [(call.line, call.phase) for call in own(passes(labs(2), code))]
+    assert seen == [(line, phase) for phase in (None, "forward") for line in (2, 3)] * 2
+
+
+def test_code_that_is_compiled_anew_is_not_taken_for_the_code_before(labs):
+    code = """
+        for line in range(1, 40):
+            exec(compile("\\n" * (line - 1) + "dist.barrier()", f"/made/{line}.py", "exec"))
+        """
+    seen = [(call.file, call.line) for call in own(passes(labs(2), code))]
+    assert seen == [(f"/made/{line}.py", line) for line in range(1, 40)]
+
+
+def test_calls_from_one_line_follow_the_meshes_that_come_and_go(labs):
+    code = """
+        import gc
+        def reduce(): dist.all_reduce(torch.ones(2), group=group)
+        def named(name):
+            return dist.DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
+        group = dist.new_group()
+        reduce(); older = named("a")
+        reduce(); newer = named("b")
+        reduce(); del newer; gc.collect()
+        reduce()
+        """
+    calls = own(passes(labs(2), code))
+    assert [call.mesh_dim for call in calls if call.op == "all_reduce"] == [None, "a", "b", "a"]

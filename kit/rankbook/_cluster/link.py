@@ -47,10 +47,10 @@ class Link:
         """Each reply, with the content of its request."""
         ready = dict(self.poller.poll(max(round(timeout * 1000), 0)))
         replies = []
-        while ready.pop(self.control, 0) or self.control.get(zmq.EVENTS) & zmq.POLLIN:
+        while ready.pop(self.control, 0) or int(self.control.EVENTS) & zmq.POLLIN:
             received = self.control.recv_multipart(copy=False)
             try:
-                _, frames = self.session.feed_identities(received, copy=False)
+                frames: Any = self.session.feed_identities(received, copy=False)[1]
                 signature, *signed = (frame.bytes for frame in frames[:5])
             except ValueError:  # No message of Jupyter's.
                 continue

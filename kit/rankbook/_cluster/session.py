@@ -74,9 +74,9 @@ class Session:
 
     def _start(self) -> None:
         with Progress() as progress:
+            tell = (lambda _: None) if self.quiet else progress
             for tries_left in (2, 1, 0):
                 try:
-                    tell = (lambda _: None) if self.quiet else progress
                     self.cluster = Cluster(self.settings, tell)
                     break
                 except PortTakenError:

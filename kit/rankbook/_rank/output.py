@@ -43,7 +43,8 @@ class _File:
 
     def read(self) -> tuple[int, str]:
         """The bytes skipped, and the new text."""
-        size = os.fstat(self.file).st_size
+        if (size := os.fstat(self.file).st_size) == self.offset:
+            return 0, ""
         start = max(self.offset, size - MAX_CHARACTERS)
         data = os.pread(self.file, max(size - start, 0), start)
         skipped, self.offset = start - self.offset, size

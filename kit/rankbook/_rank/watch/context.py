@@ -151,7 +151,7 @@ def _describe_bucket(parameters: list[torch.Tensor]) -> tuple[Name | None, tuple
 def _carry_bucket(frame: FrameType | None, tensor: Any) -> tuple[Name | None, tuple[str, ...]]:
     found = tensor is not None and units.bucket(tensor)
     # A communication hook may send a copy. DDP requires its argument to have this name.
-    while not found and frame is not None:
+    while not found and frame is not None and frame.f_code.co_name != autograd.BACKWARD:
         if "bucket" in frame.f_code.co_varnames[:3]:
             given = frame.f_locals.get("bucket")
             found = isinstance(given, dist.GradBucket) and units.bucket(given.buffer())

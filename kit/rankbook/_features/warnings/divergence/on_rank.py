@@ -53,7 +53,9 @@ class Replicas(Observer):
 
     def record(self, raised: Raised | None, readable: bool) -> list[Replica]:
         agent, found = self.agent, []
-        for model, tracked in list(agent.models.ddp.items()) if readable else ():
+        if not (readable and (agent.models.ddp or self.meshed)):
+            return []
+        for model, tracked in list(agent.models.ddp.items()):
             if parallel.averages_elsewhere(model):
                 continue
             parameters = {
@@ -72,7 +74,7 @@ class Replicas(Observer):
             found.append(
                 Replica(tracked.key, tracked.members, name, *tracked.place, sums != before, sums)
             )
-        return found + (self._along_meshes() if readable else [])
+        return found + self._along_meshes()
 
     def _found(self, model: Module) -> None:
         """A model is first met in its first forward pass, which is before it is trained."""
