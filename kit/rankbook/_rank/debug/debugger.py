@@ -153,6 +153,8 @@ class _Debugger(pdb.Pdb):
         print(msg, end=end, file=self.stdout)
 
     def onecmd(self, line: str) -> bool:
+        if line.startswith("_pdbcmd"):  # From Python 3.13 on, pdb gives itself such commands.
+            return super().onecmd(line)
         command, _, line = self.parseline(line)
         paused, self.pause = self.pause, None
         if paused and line in ("u", "up"):  # torch's own debugger needs this first.

@@ -13,13 +13,19 @@ from collections.abc import Container
 from types import FrameType
 from typing import Any
 
-import executing
 import psutil
-import pure_eval
 import torch
 
 from rankbook._rank import stacks
 from rankbook._rank.compat.patches import patch
+
+try:
+    import executing
+    import pure_eval
+
+    _READS_SOURCE = True
+except ImportError:  # They come with IPython 8, and Colab has IPython 7.
+    _READS_SOURCE = False
 
 MAIN = threading.main_thread().ident
 _LOCKS = type(threading.Lock()), type(threading.RLock())
@@ -73,7 +79,7 @@ def is_parked(thread: threading.Thread, frame: FrameType) -> bool:
         scope = frame.f_locals
         return bool(scope["timeout"] is None and "waiter" in scope and scope["waiter"].locked())
     # A lock's own methods leave no frame, so the caller's source is read. That takes a while.
-    return now == before and _awaits_lock(frame)
+    return now == before and _READS_SOURCE and _awaits_lock(frame)
 
 
 def _awaits_lock(frame: FrameType) -> bool:
