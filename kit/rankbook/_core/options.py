@@ -60,7 +60,7 @@ class CellOptions:
                 )
         given["compare"] = tuple(dict.fromkeys(names))
         given["reference"] = given.get("reference", "").replace("\r\n", "\n")
-        if any(given.get(name, getattr(PLAIN, name)) != getattr(PLAIN, name) for name in SETTINGS):
+        if any(map(given.get, SETTINGS)):
             given["audit"] = True
         return cls(**given)
 

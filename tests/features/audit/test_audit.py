@@ -72,6 +72,17 @@ def test_bad_options_are_refused_before_the_cell_runs(labs, options, says):
     assert lab["'audited' in globals()"] == [False, False]
 
 
+@pytest.mark.parametrize("typed", ["--steps 20", "--against 1"])
+def test_a_setting_turns_the_audit_on_even_at_its_default(typed):
+    assert parse(typed)[0].options.audit
+
+
+def test_a_whole_number_is_quoted_from_the_rank_on_which_it_differs(audit):
+    (finding,) = audit("b = rank + 1", audit="b").findings
+    assert finding.ranks == (1,)
+    assert "b is 2 where the twin has 1" in finding.message
+
+
 def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_twin(labs, monkeypatch):
     monkeypatch.setattr(run, "open_twin", None)
     lab, patched = labs(2), "id(torch.nn.Module.__call__), id(torch.utils.data.DataLoader.__iter__)"

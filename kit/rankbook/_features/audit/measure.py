@@ -86,7 +86,9 @@ class Row:
     def ranks(self) -> tuple[int, ...]:
         """Those that have a real share in the error."""
         gaps = [(distance(part.ours, part.theirs), part.rank) for part in self.parts]
-        least = min(self.tolerance * self.length, max(gaps)[0]) / math.sqrt(len(gaps))
+        worst = max(gaps)[0]
+        # Whole numbers have no tolerance, and then any gap counts.
+        least = min(self.tolerance * self.length or 1e-300, worst) / math.sqrt(len(gaps))
         return tuple(sorted({rank for gap, rank in gaps if gap >= least}))
 
 
