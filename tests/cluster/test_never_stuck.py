@@ -339,3 +339,21 @@ assert spread.full_tensor().tolist() == [0, 1, 2, 3]
 del model, optimizer, part
 """,
     )
+
+
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        ("dist.all_reduce(torch.ones(1))", "peers got as far as optimizer step 151,"),
+        ("time.sleep(0.003)", "after at least"),
+    ],
+)
+def test_a_crash_claims_no_step_that_the_dead_rank_never_reported(labs, call, says):
+    code = f"""
+        import os, time
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+        for step in range(200):
+            {call}; optimizer.step()
+            if step == 150 and rank == 1: os._exit(3)
+        """
+    assert says in fails(labs(2), code, "crash").message

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rankbook._core.protocol import Frame, Raised, State
 from rankbook._core.records import INTERRUPTED, QUIT, TIMED_OUT, Call, Finding, Kind
-from rankbook._core.text import alike, call_label, ranks_label
+from rankbook._core.text import alike, call_label, plural, ranks_label
 from rankbook._diagnose import deadlock, stalls
 from rankbook._diagnose.hints import TIMEOUT, hints
 from rankbook._diagnose.scene import Scene, agree, folded, innermost, step_remark
@@ -115,6 +115,16 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     return replace(finding, _error=raised.kind, _reason=first, _lines=tuple(own))
 
 
+def _steps_before_crash(scene: Scene, ranks: list[int]) -> list[str]:
+    """A dead rank's own count is from when it was last heard of. Its peers' counts are exact."""
+    steps = [raised.step for raised in scene.raised.values() if raised.transport]
+    steps += [call._step for call in waiting_on(scene, ranks).values()]
+    if done := max(steps, default=0):
+        return [f"Its peers got as far as optimizer step {done}, counting from 0."]
+    done = max((scene.states[rank].step for rank in ranks if rank in scene.states), default=0)
+    return [f"It came after at least {plural(done, 'optimizer step')}."] if done else []
+
+
 def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     death, hint = scene.deaths[ranks[0]], None
     if death.machine:
@@ -135,7 +145,7 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         lines.append("  last seen at" if death.stale else "  the last line of Python was")
         lines += [f"    {line}" for line in scene.stack(death.stack)]
     lines += effects
-    lines += step_remark(scene.states[rank].step for rank in ranks if rank in scene.states)
+    lines += _steps_before_crash(scene, ranks)
     return _finding(
         Kind.CRASH, scene, ranks, innermost(death.stack), [*lines, *filter(None, [hint])]
     )
