@@ -1,6 +1,7 @@
 """The magics, in a real kernel."""
 
 import re
+import sys
 
 import pytest
 from helpers import Kernel
@@ -280,7 +281,8 @@ def test_dist_breakpoint_and_interact(kernel):
 
 def test_stepping_ends_with_the_cell(kernel):
     text = kernel.ok("%%px -t 0\nbreakpoint()\ny = 1\ny + 1", answers=["where", *"nnnnn"])
-    assert len(kernel.prompts) == 4
+    # From Python 3.13 on, the first stop is on the line of breakpoint() itself.
+    assert len(kernel.prompts) == 4 + (sys.version_info >= (3, 13))
     assert ".py" not in text
     assert text.endswith("[rank 0] 2\n")
 

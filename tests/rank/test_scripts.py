@@ -176,12 +176,13 @@ def test_a_second_run_prints_what_the_first_did(pxrun, labs):
     assert passes(lab, "print(torch.is_grad_enabled())").stdout[0] == "True\n"
 
 
-def test_a_seed_does_not_carry_over(pxrun):
+def test_a_seed_does_not_carry_over(pxrun, labs):
     source = """
         import random, sys, torch
         if sys.argv[1:]: torch.manual_seed(0), random.seed(0)
         print(torch.rand(1).item(), random.random())
         """
+    passes(labs(2), "import random; torch.manual_seed(1); random.seed(1)")
     seeded = pxrun("r.py seeded", r=source).stdout
     assert seeded[0] == seeded[1]
     numbers = [n for _ in range(2) for text in pxrun("r.py").stdout.values() for n in text.split()]

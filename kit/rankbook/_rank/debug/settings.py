@@ -206,16 +206,20 @@ def _set_printing(options: tuple[tuple[str, Any], ...]) -> None:
 
 
 # A run that sets no seed draws other numbers than the last, and other ones on every rank, as under
-# torchrun. They still follow from the lab's seed.
+# torchrun. They still follow from the lab's seed. A cell may have given all ranks one state.
 def _reseed_python(state: Any) -> None:
     random.setstate(state)
-    random.seed(random.random())
+    random.seed(random.random() + _rank())
 
 
 def _reseed_numpy(state: bytes) -> None:
     np.random.set_state(pickle.loads(state))
-    np.random.seed(np.random.randint(2**31))
+    np.random.seed(np.random.randint(2**31) + _rank())
 
 
 def _reseed_torch(state: bytes) -> None:
-    torch.manual_seed(random.Random(state).getrandbits(62))
+    torch.manual_seed(random.Random(state).getrandbits(62) + _rank())
+
+
+def _rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
