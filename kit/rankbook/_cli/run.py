@@ -5,6 +5,7 @@ import shlex
 import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("script", help="train.py, or train.py:worker for a script that would call mp.spawn")
     add("arguments", nargs=REMAINDER, metavar="ARGS", help="the script's own")
-    add("--timeout", type=terminal.seconds, metavar="SECONDS", help="stop and fail after this long")
+    seconds = partial(terminal.seconds, most=10**9)
+    add("--timeout", type=seconds, metavar="SECONDS", help="stop and fail after this long")
     add("--strict", action="store_true", help="fail on a warning too")
     add("--report", metavar="bug.ipynb", help="write a bug report if there is a finding")
     add("--overwrite", action="store_true", help="replace that report")

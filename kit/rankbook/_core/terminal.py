@@ -28,8 +28,8 @@ def count(text: str) -> int:
     raise ArgumentTypeError(f"{text!r} is not a whole number from 1")
 
 
-def seconds(text: str) -> float:
+def seconds(text: str, most: int = DAY) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < (value := float(name(text).removesuffix("s"))) <= DAY:
+        if 0 < (value := float(name(text).removesuffix("s"))) <= most:
             return value
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds between 0 and {DAY}")
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds between 0 and {most}")
