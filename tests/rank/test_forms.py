@@ -104,3 +104,13 @@ def test_calls_from_one_line_follow_the_meshes_that_come_and_go(labs):
         """
     calls = own(passes(labs(2), code))
     assert [call.mesh_dim for call in calls if call.op == "all_reduce"] == [None, "a", "b", "a"]
+
+
+def test_the_tally_of_used_parameters_belongs_to_no_layer(labs):
+    code = """
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model = torch.nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
+        model(torch.ones(2)).sum().backward()
+        """
+    calls = [call for call in own(passes(labs(2), code)) if call.phase == "backward"]
+    assert [(call.dtype, call.module) for call in calls] == [("float32", ""), ("int32", None)]

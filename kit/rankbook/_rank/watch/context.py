@@ -105,9 +105,8 @@ def locate(
         name, phase, microbatch = staged
     if via.backward or tensors.backward_pass() >= 0:
         phase = "backward"
-        if not name and units.have_buckets():
-            name, parameters = _carry_bucket(frame, tensor)
-        name = name or _of_gradient(autograd.current_node())
+        if not name:
+            name, parameters = _carry_gradient(via, frame, tensor)
     elif via.stage == "gradient":
         phase = "backward"
     elif unit and not phase:
@@ -146,6 +145,16 @@ def _describe_bucket(parameters: list[torch.Tensor]) -> tuple[Name | None, tuple
     levels = map(set, zip(*(name.module.split(".") for name, _ in found), strict=False))
     common = [level.pop() for level in itertools.takewhile(lambda level: len(level) == 1, levels)]
     return Name(".".join(common), found[0][0].model), tuple(key for _, key in found)
+
+
+def _carry_gradient(
+    via: Via, frame: FrameType | None, tensor: Any
+) -> tuple[Name | None, tuple[str, ...]]:
+    name, parameters = _carry_bucket(frame, tensor) if units.have_buckets() else (None, ())
+    # DDP's tally of the parameters that were used belongs to none of them.
+    if name or (via.library == "DDP" and getattr(tensor, "dtype", None) is torch.int32):
+        return name, parameters
+    return _of_gradient(autograd.current_node()), parameters
 
 
 def _carry_bucket(frame: FrameType | None, tensor: Any) -> tuple[Name | None, tuple[str, ...]]:
