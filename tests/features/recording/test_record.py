@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import pairwise
 
 import pytest
 from helpers import passes
@@ -363,3 +364,18 @@ def test_gloos_own_dumps(tmp_path):
             recording = read_recording(tmp_path / f"{name}{suffix}")
             assert summary(recording) == [("hang", (1,), line)]
             assert "not proved" in recording.findings[0].message
+
+
+def test_a_bucket_of_ddp_has_ended_before_the_call_after_its_backward(tmp_path):
+    code = """
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    for step in range(200):
+        model(torch.randn(8, 256)).sum().backward()
+        dist.barrier()
+    """
+    with Job(tmp_path, script(code), 2) as job:
+        job.wait()
+    calls = [call for call in read_recording(job.logs).calls if call.rank == 0]
+    pairs = [(one, after) for one, after in pairwise(calls) if one.phase == "backward"]
+    assert len(pairs) == 200
+    assert all(one.end <= after.start for one, after in pairs)

@@ -204,6 +204,8 @@ class Recorder:
     def _follow_ddp(self, pending: PendingCall, work: dist.Work) -> None:
         """No hook sees DDP's C++ wait, but it has done so by the end of a backward pass."""
         if (backward := tensors.backward_pass()) >= 0:
+            # DDP waits for the future, which gloo completes before the work.
+            pending.future = dispatcher.future_of(work)
             if backward != self.backward and supports("memory"):
                 self.backward = backward
                 autograd.after_backward(self._after_backward)
@@ -224,7 +226,8 @@ class Recorder:
         for pending in list(self.pending_calls)[:most]:
             if (work := pending.work) is None:
                 continue
-            if not dispatcher.plain_completed(work):
+            future = None if pending.on_device else pending.future
+            if not (future.done() if future else dispatcher.plain_completed(work)):
                 del work
                 # gloo's messages end only in a wait, and nobody can wait for a dropped work.
                 message = not (pending.on_device or pending.transport_work)
