@@ -1,4 +1,4 @@
-"""gloo's threads keep their Python state, but never so many that a crash loses its line."""
+"""The callbacks that gloo's threads run at the end of an async call."""
 
 from helpers import fails, passes
 
@@ -24,7 +24,31 @@ kept = states() - before
 """
 
 
-def test_the_kept_states_are_bounded():
+LATE = """
+import gc, time
+from rankbook._rank.watch import callbacks
+callbacks.keep_thread_state = lambda: time.sleep(0.3)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100, 7, bias=False))
+loss = model(torch.ones(100)).sum()
+time.sleep(0.05 * rank)
+loss.backward()
+"""
+BUCKETS = """
+model = loss = None
+time.sleep(0.6)
+gc.collect()
+buckets = sum(type(each) is torch.Tensor and each.numel() == 700 for each in gc.get_objects())
+"""
+
+
+def test_a_callback_that_comes_after_its_cell_lets_go_of_the_bucket():
+    with rankbook.Lab(2, device="cpu") as lab:
+        passes(lab, LATE)
+        passes(lab, BUCKETS)
+        assert lab["buckets"] == [0, 0]
+
+
+def test_never_so_many_states_are_kept_that_a_crash_loses_its_line():
     with rankbook.Lab(2, device="cpu") as lab:
         passes(lab, CODE)
         assert MAX_KEPT // 2 <= lab["kept"][0] <= MAX_KEPT + 2

@@ -65,10 +65,11 @@ class HostCalls:
         else:
             known.busy[work] = None
             pending.future, pending.transport_work = future, work
+            on_done = partial(self._on_done, pending, known, work)
             if not pending.from_python and parallel.takes_python_futures():
                 work = request.substitute(self.future(pending))
             watcher.pending_calls.add(work, pending)
-            dispatcher.when_done(future, partial(self._on_done, pending, known))
+            dispatcher.when_done(future, on_done)
 
     def _wait_aside(self, pending: PendingCall, work: dist.Work, known: Known) -> Any:
         """gloo's reduce_scatter ignores a timeout, and copies its result on the waiting thread."""
@@ -92,10 +93,13 @@ class HostCalls:
         future = pending.future
         return future and self.waits.relay(future, list(devices))
 
-    def _on_done(self, pending: PendingCall, known: Known, error: RuntimeError | None) -> None:
+    def _on_done(
+        self, pending: PendingCall, known: Known, work: dist.Work, error: RuntimeError | None
+    ) -> None:
+        """The cell may be over by now, and `pending` have let go of its work."""
         watcher = self.watcher
         callbacks.keep_thread_state()
-        known.busy.pop(pending.transport_work, None)
+        known.busy.pop(work, None)
         if pending not in watcher.pending_calls:
             return
         if error:
