@@ -90,12 +90,31 @@ def stage(parts, function, count):
 def handing_over(waits=Waits(threading.Event())):
     waits.on_spare_thread(int)
 """
+# Steps with and without the model's names are shuffled within a cell: the difference is less than
+# the machine's drift, and less than that between odd and even steps.
+NAMING = """
+import random
+from torch.autograd.function import BackwardCFunction
+from rankbook._rank.watch import context
+def naming(step, count):
+    nowhere = None, None, None, None, (), None, ()
+    ways = [(context.locate, BackwardCFunction.__init__), (lambda *_: nowhere, object.__init__)]
+    seconds = [], []
+    for way in [*random.Random(0).sample([0, 1] * count, 2 * count), 0]:
+        context.locate, BackwardCFunction.__init__ = ways[way]
+        began = time.perf_counter()
+        step()
+        seconds[way].append(time.perf_counter() - began)
+    return [1e6 * statistics.mean(each) for each in seconds]
+"""
 STAGES = {
     "form": "[(forms, 'form_of')]",
     "guard": "[(guard.Guard, 'claim')]",
     "warnings": "[(watcher.Watcher, 'tell')]",
     "futures": "[(Waits, 'relay'), (Waits, '_open'), (host_calls.HostCalls, '_on_done')]",
 }
+# The function, and the steps in a turn.
+STEPS = {"DDP step": ("ddp", 40), "FSDP2 step": ("fsdp", 8), "tensor-parallel step": ("tp", 16)}
 # Evaluates each line of its input on every rank, and prints the greatest value.
 JOB = """
 import os, sys, torch, torch.distributed as dist
@@ -190,31 +209,24 @@ def calls():
 def steps():
     """Training steps of a million parameters and a large call, watched and not."""
     cases = {
-        "DDP step": ("mean(ddp, 40)", 1.05),
-        "FSDP2 step": ("mean(fsdp, 8)", 1.1),
-        "tensor-parallel step": ("mean(tp, 16)", 1.1),
+        measure: (f"mean({step}, {count})", 1.05 if step == "ddp" else 1.1)
+        for measure, (step, count) in STEPS.items()
+    } | {
         "16 MiB all_reduce": ("mean(lambda: dist.all_reduce(large), 10)", 1.15),
     }
     with _labs(TIMED + STEPPER + SHARDED, preload=["torch._dynamo"]) as labs:
         for measure, (expression, target) in cases.items():
             yield _compare(labs, measure, expression, target, turns=2 * TURNS)
-        (lab := labs["watched"]).run(PROFILE)
-        yield from _profile(lab, "a DDP step", "ddp", 40)
-        yield from _profile(lab, "an FSDP2 step", "fsdp", 8)
-        yield from _profile(lab, "a tensor-parallel step", "tp", 16)
-        lab.run(
-            "from rankbook._rank.watch import context\n"
-            "nowhere = None, None, None, None, (), None, ()\n"
-            "ways = {'named': context.locate, 'unnamed': lambda *_: nowhere}"
-        )
-        for measure, step in {"DDP": "ddp", "FSDP2": "fsdp"}.items():
-
-            def measured(way, step=step):
-                lab.run(f"context.locate = ways[{way!r}]")
-                return _value(lab, f"1e6 * timed({step}, 5)[2]")
-
-            times = in_turns(["named", "unnamed"], measured, 3 * TURNS)
-            yield Reading(f"{measure} step, with the model's names", "µs", times, 1.02)
+        (lab := labs["watched"]).run(PROFILE + NAMING)
+        for measure, (step, count) in STEPS.items():
+            cpu = f"1e6 * statistics.mean(timed({step}, {count}, time.thread_time))"
+            pair = {name: labs[name] for name in ("watched", "watch=False")}
+            yield _compare(pair, f"{measure}, the main thread's CPU time", cpu)
+            yield from _profile(lab, measure, step, count)
+        for measure, (step, count) in list(STEPS.items())[:2]:
+            lab.run(f"times = naming({step}, 25 * {count})")
+            times = dict(zip(("named", "unnamed"), lab["times"][0], strict=True))
+            yield Reading(f"{measure}, with the model's names", "µs", times, 1.02)
 
 
 def queue():
