@@ -69,7 +69,8 @@ def read_dump(path: Path, rank: int) -> Trace:
     data = path.read_bytes()
     try:
         is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-        dump = json.loads(data) if is_json else _Plain(io.BytesIO(data)).load()
+        # From a file that it cannot peek into, pickle reads each opcode by a call of its own.
+        dump = json.loads(data) if is_json else _Plain(io.BufferedReader(io.BytesIO(data))).load()
     except RefusedError:
         raise
     except (*MALFORMED, pickle.UnpicklingError, EOFError, MemoryError):
