@@ -23,7 +23,13 @@ class Drawing(NamedTuple):
     ok: bool
     verdict: str
     figure: Figure
-    memory: Figure
+    # The run, with the memory samples that belong to the op.
+    result: CellResult
+
+    @property
+    def memory(self) -> Figure:
+        """Drawn on demand, so that the main figure need not wait for it."""
+        return memory_figure(self.result)
 
 
 def run(session: Session, choice: Choice) -> Drawing:
@@ -36,7 +42,7 @@ def run(session: Session, choice: Choice) -> Drawing:
         ok,
         f"{verdict} {SHARED_NOTE}" if session.cluster.plan.shared else verdict,
         figure if ok else announce(figure, f"✗ {verdict}", BAD),
-        memory_figure(replace(result, memory=memory, _largest={})),
+        replace(result, memory=memory, _largest={}),
     )
 
 

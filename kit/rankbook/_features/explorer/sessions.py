@@ -25,9 +25,10 @@ def find(ranks: int, option: Option) -> Session | None:
     return None
 
 
-def get(ranks: int, option: Option) -> Session:
+def get(ranks: int, option: Option, found: Session | None = None) -> Session:
+    """What `find` has just `found` spares the ranks a second question."""
     global _private  # noqa: PLW0603
-    session = find(ranks, option)
+    session = found or find(ranks, option)
     if session is not _private:
         release()
     if session is None:

@@ -115,7 +115,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         ready = sessions.find(choice.ranks, option)
         self._cells = listing.cells(choice, option)
         self._say("Running…" if ready else f"Starting {option.backend} on {choice.ranks} ranks…")
-        return run(sessions.get(choice.ranks, option), choice)
+        return run(sessions.get(choice.ranks, option, ready), choice)
 
     def _say(self, message: str, colour: str = "inherit") -> None:
         self._message, summary = message, OPS[self._controls["op"].value].summary
