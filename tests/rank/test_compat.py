@@ -94,3 +94,17 @@ def test_a_patch_must_be_listed_and_the_manual_has_the_list():
     section = page.partition("## Patches")[2].partition("\n## ")[0]
     names = {name for names, _ in PATCHES.values() for name in names.split()}
     assert names <= {*re.findall(r"\w+", section)}
+
+
+def test_gloo_is_made_with_the_arguments_of_later_releases():
+    code = """
+        import functools
+        from torch.distributed import distributed_c10d as c10d
+        gloo = c10d.ProcessGroupGloo
+        gloo.__init__ = functools.partialmethod(gloo.__init__, enable_reconfigure=False)
+        x = torch.ones(1)
+        dist.all_reduce(x, group=dist.new_group())
+        assert x.item() == 2
+        """
+    with rankbook.Lab(2, device="cpu") as lab:
+        passes(lab, code)

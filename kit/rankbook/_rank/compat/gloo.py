@@ -17,6 +17,7 @@ from rankbook._rank.compat.patches import patch
 Until = Callable[[Callable[[], bool]], object]
 # Seconds that a backend which has been given up may take to fail by itself.
 _PATIENCE = 0.3
+_ARGUMENTS = "store", "rank", "size", "timeout"
 
 
 class _Impatient(dist.Store):
@@ -66,9 +67,13 @@ def on_connect(connect: Callable[[Callable[..., None], Callable[..., None]], Non
     def init(backend: Any, *args: Any, **kwargs: Any) -> None:
         published: list[bytes] = []
         over = threading.Event()
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        # torch 2.14 and later always pass it, and off is its default.
+        if not given.get("enable_reconfigure"):
+            given.pop("enable_reconfigure", None)
 
         def ours(until: Until, devices: list[Any]) -> None:
-            store, rank, size, timeout = *args, *kwargs.values()
+            store, rank, size, timeout = (given[name] for name in _ARGUMENTS)
             store = _Impatient(store, until, published)
             try:
                 if devices:
@@ -83,9 +88,9 @@ def on_connect(connect: Callable[[Callable[..., None], Callable[..., None]], Non
 
         plain = partial(construct, backend, *args, **kwargs)
         # A backend of somebody else's may make one of gloo's in another way.
-        last = [*args, *kwargs.values()][3:]
+        usual = len(args) <= len(_ARGUMENTS) and given.keys() == {*_ARGUMENTS}
         try:
-            connect(plain, ours) if last and isinstance(last[0], timedelta) else plain()
+            connect(plain, ours) if usual and isinstance(given["timeout"], timedelta) else plain()
         except BaseException:
             # A peer may have died between telling its address and connecting. On a Mac, gloo has
             # another transport.
