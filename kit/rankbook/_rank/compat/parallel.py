@@ -69,21 +69,32 @@ def _reset_fsdp() -> None:
     from torch.distributed.fsdp import FSDPModule
 
     modules: list[Any] = [m for m in _module_state_mapping if isinstance(m, FSDPModule)]
+    # torch 2.16's reset drops these, even from a model that had no part in the failed cell.
+    gradients: dict[Any, Any] = {}
+    states = []
     for module in modules:
         state = module._get_fsdp_state()
         if hasattr(state, "_fsdp_param_groups"):
             groups = state._fsdp_param_groups
         else:
             groups = [*filter(None, [state._fsdp_param_group])]
+        states.append((module, state, groups))
+        for group in groups:
+            gradients |= {each.sharded_param: each.sharded_param.grad for each in group.fsdp_params}
+    for module, state, groups in states:
         if not hasattr(module, "reset_iter_state"):
             _forget_iteration(state, groups)
         elif state._is_root:
             module.reset_iter_state()
         for group in groups:
             for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
+                if "unsharded_accumulated_grad" in vars(parameter):
+                    parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
+    for sharded, gradient in gradients.items():
+        if sharded.grad is not gradient:
+            sharded.grad = gradient
 
 
 def _forget_iteration(state: Any, groups: list[Any]) -> None:

@@ -91,6 +91,8 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
     """Undo the `view_as_real` with which torch.distributed passes on a complex tensor."""
     base = tensor._base
     if base is not None and base.is_complex() and tensor.shape[-1:] == (2,):
+        if tensor.is_complex():
+            return tensor
         with contextlib.suppress(RuntimeError):
             return torch.view_as_complex(tensor)
     return tensor

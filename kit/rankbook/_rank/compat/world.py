@@ -145,7 +145,8 @@ def _list_members(handle: dist.ProcessGroup, group: Group) -> None:
     """A backend takes an empty list for every rank only in a process's first group. Splitting a
     later default group reads past the end of that list."""
     for backend in backends(handle) if group.name == DEFAULT else ():
-        with contextlib.suppress(AttributeError):
+        # A backend need not have options.
+        with contextlib.suppress(AttributeError, RuntimeError):
             backend.options.global_ranks_in_group = list(group.members)
 
 
