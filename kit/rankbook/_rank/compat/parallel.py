@@ -69,19 +69,17 @@ def _reset_fsdp() -> None:
     from torch.distributed.fsdp import FSDPModule
 
     modules: list[Any] = [m for m in _module_state_mapping if isinstance(m, FSDPModule)]
+    shards = [
+        parameter.sharded_param
+        for module in modules
+        for group in _param_groups(module._get_fsdp_state())
+        for parameter in group.fsdp_params
+    ]
     # torch 2.16's reset drops these, even from a model that had no part in the failed cell.
-    gradients: dict[Any, Any] = {}
-    states = []
+    gradients = [shard.grad for shard in shards]
     for module in modules:
         state = module._get_fsdp_state()
-        if hasattr(state, "_fsdp_param_groups"):
-            groups = state._fsdp_param_groups
-        else:
-            groups = [*filter(None, [state._fsdp_param_group])]
-        states.append((module, state, groups))
-        for group in groups:
-            gradients |= {each.sharded_param: each.sharded_param.grad for each in group.fsdp_params}
-    for module, state, groups in states:
+        groups = _param_groups(state)
         if not hasattr(module, "reset_iter_state"):
             _forget_iteration(state, groups)
         elif state._is_root:
@@ -92,9 +90,15 @@ def _reset_fsdp() -> None:
                     parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
-    for sharded, gradient in gradients.items():
-        if sharded.grad is not gradient:
-            sharded.grad = gradient
+    for shard, gradient in zip(shards, gradients, strict=True):
+        if shard.grad is not gradient:
+            shard.grad = gradient
+
+
+def _param_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [*filter(None, [state._fsdp_param_group])]
 
 
 def _forget_iteration(state: Any, groups: list[Any]) -> None:
