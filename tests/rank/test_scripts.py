@@ -301,3 +301,23 @@ def test_a_rank_that_skips_a_call_is_said_to_have_finished_the_script(pxrun, tmp
     (tmp_path / name).write_text("import torch.distributed as d\nif d.get_rank(): d.barrier()")
     (finding,) = pxrun(name).findings
     assert "finished the script after 0 collectives" in finding.message
+
+
+@pytest.mark.broad
+def test_a_compiled_call_keeps_its_line_when_a_poll_reads_the_graph_at_the_same_time(pxrun):
+    source = """
+        import os, threading, time, torch, torch.distributed as dist
+        from unittest import mock
+        def slowly(path, *args, stat=os.stat, **more):
+            if "<eval_with_key>" in str(path) and threading.current_thread().name == "MainThread":
+                time.sleep(1)
+            return stat(path, *args, **more)
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def f(x):
+            y = x * 2
+            dist.all_reduce(y)
+            return y + 1
+        with mock.patch("os.stat", slowly):
+            f(torch.ones(4))
+        """
+    assert [call.line for call in pxrun("k.py", k=source).calls] == [10, 10]

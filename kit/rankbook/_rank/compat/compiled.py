@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import linecache
 import re
+import threading
 import traceback
 from functools import lru_cache
 from types import FrameType
@@ -25,6 +26,7 @@ _SYNTAX = re.compile(r"\b[LG]\[|\bgetattr\(|\._modules\b")
 # The variable that was traced, such as "self", and then the attributes that lead to a module.
 Route = tuple[str, ...]
 _routes: dict[tuple[str, int, Any], Route] = {}
+_reading = threading.RLock()
 
 
 @lru_cache(maxsize=4096)
@@ -35,7 +37,7 @@ def is_graph(file: str) -> bool:
 def frames(user: FrameType, graph: FrameType, line: int) -> tuple[Frame, ...]:
     """The user's frames that were traced for this line of a graph. None, unless it is certain."""
     if function := _compiled_function(user):
-        linecache.lazycache(graph.f_code.co_filename, graph.f_globals)
+        _read_source(graph)
         with contextlib.suppress(AttributeError):  # A backend may keep no graph.
             return _traced(function, graph.f_code.co_filename, line)
     return ()
@@ -52,7 +54,7 @@ def route(graph: FrameType) -> Route:
             return ()
     if (key := (file, line, function)) not in _routes:
         _routes[key] = ()
-        linecache.lazycache(file, graph.f_globals)
+        _read_source(graph)
         with contextlib.suppress(AttributeError, KeyError):
             if inductor:
                 sources = _SOURCES.search(linecache.getline(file, line - 1))
@@ -67,6 +69,12 @@ def route(graph: FrameType) -> Route:
 
 def forget() -> None:
     _routes.clear()
+
+
+def _read_source(graph: FrameType) -> None:
+    """Of two threads that do so at once, as a call's and a poll's may, one would get no lines."""
+    with _reading:
+        linecache.getlines(graph.f_code.co_filename, graph.f_globals)
 
 
 def _route(meta: dict[str, Any]) -> Route:
