@@ -30,7 +30,9 @@ def test_output_is_in_rank_order_and_equal_output_is_given_once(labs, capsys):
 
 
 def test_a_cell_may_have_magics_crlf_and_an_event_loop(labs):
-    code = "\r\n\r\nimport asyncio\r\nasyncio.run(asyncio.sleep(0))\r\n!echo shell\r\n1 / 0\r\n"
+    # On a busy machine, IPython's pexpect can lose the output of a command that ends at once.
+    shell = "!echo shell; sleep 0.5"
+    code = f"\r\n\r\nimport asyncio\r\nasyncio.run(asyncio.sleep(0))\r\n{shell}\r\n1 / 0\r\n"
     result = labs(2).run(code, on=1, check=False)
     assert list(result.stdout) == [1]
     assert result.stdout[1].strip() == "shell"
