@@ -14,6 +14,10 @@ WARNED = {
         "if rank: dist.send(x, 0)\nelse: w = dist.irecv(x, 1); print(x); w.wait()",
         ("hazard", (0,), 3),
     ),
+    "result overwritten through out=": (
+        "w = dist.all_reduce(x, async_op=True)\ntorch.zeros(2, 2, out=x); w.wait()",
+        ("hazard", (0, 1), 3),
+    ),
     "input written in flight": (
         "w = dist.all_gather([x.clone(), x.clone()], x, async_op=True)\nx += 1; w.wait()",
         ("hazard", (0, 1), 3),
@@ -64,6 +68,11 @@ INNOCENT = {
     "f.detach().add_(1); dist.all_reduce(x, async_op=True).wait()",
     "metadata in flight": "w = dist.all_reduce(x, async_op=True)\n"
     "x.shape, x.dtype, len(x), x.view(-1), torch.zeros_like(x); w.wait(); x.sum()",
+    "views made while gloo fills the buffer": "import time\nfor _ in range(15):\n"
+    "    dist.barrier(); time.sleep(0.01 * rank); until = time.monotonic() + 0.02\n"
+    "    w = dist.all_gather(rows := list(x), torch.ones(2), async_op=True)\n"
+    "    while time.monotonic() < until: rows[0].view(1, 2), rows[1].shape, rows[1].contiguous()\n"
+    "    w.wait()",
     "a sibling view in flight": "w = dist.all_reduce(x[0], async_op=True); x[1] += 1; w.wait()",
     "reading what is being sent": "w = dist.broadcast(x, 0, async_op=True)\n"
     "rank or x.sum(); w.wait()",

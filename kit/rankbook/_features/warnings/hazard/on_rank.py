@@ -169,7 +169,9 @@ class Hazards(Observer):
             result = func(*args, **kwargs)
             name = getattr(func, "__name__", "")
             for (tensor, pending_calls), version in zip(uses, versions, strict=True):
-                wrote = tensors.version(tensor) != version
+                wrote = tensors.version(tensor) != version and (
+                    _in_place(name, kwargs) or not self._being_filled(tensor)
+                )
                 views = [] if wrote else buffers.views(result, tensor)
                 looked = views or name in _LOOKS or name.endswith("_like")
                 for pending, written in pending_calls.items():
@@ -180,6 +182,12 @@ class Hazards(Observer):
                 for tensor in given:
                     if id(tensor) in self.buffers:
                         tensor.__class__ = InFlight
+
+    def _being_filled(self, tensor: torch.Tensor) -> bool:
+        """If so, gloo's own thread may be what has raised its version."""
+        with self.lock:
+            filled = [each for each, calls in self.buffers.values() if any(calls.values())]
+        return bool(buffers.views(filled, tensor))
 
     def _judge(
         self,
@@ -238,6 +246,14 @@ class Hazards(Observer):
             self.watcher.land(pending)
         notices, self.notices = list(self.notices), {}
         return notices
+
+
+def _in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("inplace") or kwargs.get("out") is not None:
+        return True
+    if name.startswith("__"):
+        return name.startswith(("__i", "__set"))
+    return name.partition(".")[0].endswith("_")  # An operator's name ends in its overload.
 
 
 def _written(call: Call) -> str:
