@@ -112,9 +112,9 @@ def test_a_slow_rank_is_no_hang_until_it_has_left(tmp_path, mode):
     time.sleep(600)
     """
     with Job(tmp_path, script(code, mode)) as job:
-        recording = job.until(lambda seen: "A hang is not proved" in repr(seen))
-        assert recording.ok
-        assert "time.sleep(0.1)" in repr(recording)
+        # Before that, one rank may be seen waiting for the other to start.
+        texts = "A hang is not proved", "time.sleep(0.1)"
+        assert job.until(lambda seen: all(text in repr(seen) for text in texts)).ok
         (tmp_path / "go").touch()
         assert summary(job.until(lambda seen: not seen.ok)) == [("hang", (0, 1), 8)]
         job.kill()
