@@ -3,8 +3,10 @@
 import ast
 import contextlib
 import gc
+import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from functools import lru_cache
@@ -46,6 +48,9 @@ _MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gra
 _MAKERS |= {"ZeroRedundancyOptimizer"}
 _DDP_STAGES = {"__init__": "wrapping", "forward": "forward"}
 _NOBODY, _DDP_GRADIENT = Via(), Via("DDP", "gradient")
+# The threads that are holding the frames of others.
+_readers: set[int] = set()
+os.register_at_fork(after_in_child=_readers.clear)
 
 
 class Origin(NamedTuple):
@@ -126,6 +131,7 @@ def other_threads() -> Iterator[dict[int, FrameType]]:
     Python 3.11 is building another thread's frame object, which crashes the process.
     """
     with _uncollected():
+        _readers.add(threading.get_ident())
         frames = sys._current_frames()
         try:
             # Our own frame would close a cycle, which would keep the others' tensors alive.
@@ -133,6 +139,14 @@ def other_threads() -> Iterator[dict[int, FrameType]]:
             yield frames
         finally:
             frames.clear()
+            _readers.discard(threading.get_ident())
+
+
+def await_readers() -> None:
+    """A frame that another thread is reading keeps its tensors, even after it has returned."""
+    deadline = time.monotonic() + 0.25
+    while _readers - {threading.get_ident()} and time.monotonic() < deadline:
+        time.sleep(1e-4)
 
 
 def parse(source: str | bytes, file: str = "<unknown>") -> ast.Module:

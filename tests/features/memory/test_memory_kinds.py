@@ -266,3 +266,28 @@ def test_a_view_that_autograd_has_given_up_on_is_counted_like_any_tensor(lab):
         assert lab.pull("stale", full=True)[0].tolist() == [2.0] * 4
     finally:
         lab.run("del flat, stale, kept")
+
+
+def test_what_only_a_poll_keeps_alive_is_not_counted(labs):
+    code = """
+import threading, time
+from rankbook._rank import stacks
+
+def slow_polls():
+    for _ in range(60):
+        with stacks.other_threads():
+            time.sleep(0.004)
+        time.sleep(0.001)
+
+def steps():
+    polls, x = threading.Thread(target=slow_polls), torch.ones(256, 256)
+    polls.start()
+    while polls.is_alive():
+        x = x + 1 - 1
+        dist.all_reduce(x)
+
+steps()
+"""
+    samples = [s for s in passes(labs(1), code, memory=True).memory[0] if s._op]
+    assert len(samples) > 1
+    assert len({(sample.allocated, sample.max_allocated) for sample in samples}) == 1

@@ -121,6 +121,7 @@ class Sampler(Observer):
             ]
             return MemorySample(now, *figures, free=free(self.device) if self.tracker else None)  # type: ignore[misc]
         if self.tracker and self.process:
+            stacks.await_readers()
             resident = self.process.memory_info().rss
             self.peak = max(self.peak, resident)
             with (ledger := self.tracker.ledger).lock:
@@ -196,7 +197,7 @@ class Sampler(Observer):
         if self.ticking and self.ticks % self.stride == 0:
             with stacks.main_thread() as main:
                 place = stacks.place(main)
-            del main
+                del main
             self.take(*place)._visit = self.ticks + 1
 
     def take(self, file: str = "", line: int = 0) -> MemorySample:

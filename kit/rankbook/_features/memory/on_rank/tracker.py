@@ -142,6 +142,7 @@ class Tracker:
             # What forward saved, or the weight, comes after the gradient among the inputs.
             inputs = [b for each in given for b in self._blocks(each)]
             block.module = next((b.module for b in reversed(inputs) if b.module), None)
+        stacks.await_readers()
         self.ledger.enter(found.phase)
         self.ledger.resize(block, storage.nbytes(), block.place)
 
