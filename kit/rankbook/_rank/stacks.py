@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from functools import lru_cache
@@ -18,6 +17,7 @@ import torch
 
 from rankbook._core.protocol import KIT, Frame, is_users
 from rankbook._core.records import Via
+from rankbook._rank import clock
 from rankbook._rank.compat import compiled
 
 _TORCH = f"{Path(torch.__file__).parent}/"
@@ -144,9 +144,7 @@ def other_threads() -> Iterator[dict[int, FrameType]]:
 
 def await_readers() -> None:
     """A frame that another thread is reading keeps its tensors, even after it has returned."""
-    deadline = time.monotonic() + 0.25
-    while _readers - {threading.get_ident()} and time.monotonic() < deadline:
-        time.sleep(1e-4)
+    clock.holds_within(0.25, lambda: _readers <= {threading.get_ident()})
 
 
 def parse(source: str | bytes, file: str = "<unknown>") -> ast.Module:

@@ -1,13 +1,13 @@
 """Looking at tensors without the user's modes, or the kit's own, noticing."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 
+from rankbook._rank import clock
 from rankbook._rank.compat.probes import supports
 
 
@@ -109,9 +109,7 @@ def uses(tensors: Sequence[Any]) -> int:
 
 def await_release(tensors: Sequence[torch.Tensor], before: int) -> None:
     """gloo's worker lets go of a call's tensors a moment after the call ends."""
-    deadline = time.monotonic() + 0.25
-    while uses(tensors) > before and time.monotonic() < deadline:
-        time.sleep(1e-4)
+    clock.holds_within(0.25, lambda: uses(tensors) <= before)
 
 
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:

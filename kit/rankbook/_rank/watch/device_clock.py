@@ -98,9 +98,7 @@ class DeviceClock(Observer):
         deadline = time.monotonic() + (0.05 if stuck else _PATIENCE)
 
         def arrives(event: Any) -> bool:
-            while not (passed := self.has_passed(event)) and time.monotonic() < deadline:
-                time.sleep(1e-4)
-            return passed
+            return clock.holds_within(deadline - time.monotonic(), lambda: self.has_passed(event))
 
         if events:
             # The other streams of the ordinary priority may be following some call.

@@ -1,7 +1,5 @@
 """Follows calls on a backend that queues them, such as NCCL, with the watcher's events."""
 
-import time
-
 import torch
 import torch.distributed as dist
 
@@ -68,11 +66,8 @@ class Queues:
             if not allowed:
                 return
             anchor.record(self.aside)
-        deadline = time.monotonic() + 0.05
-        while not self.clock.has_passed(anchor):
-            if time.monotonic() > deadline:
-                return
-            time.sleep(1e-4)
+        if not clock.holds_within(0.05, lambda: self.clock.has_passed(anchor)):
+            return
         now = clock.now()
         for _ in range(len(events)):
             call, start, end = entry = events.popleft()
