@@ -10,17 +10,33 @@ from rankbook._core import network
 from rankbook._core.devices import BACKENDS
 
 MAX_LINES = 120
+# A store that torchrun opens listens on every interface, whatever address it is given. But it
+# shares a multi-tenant store that its process already has on that port, so this opens one first.
+_TORCHRUN = f"""\
+import socket, sys
+from torch.distributed import TCPStore
+from torch.distributed.run import main
+
+listener = socket.create_server(({network.LOOPBACK!r}, 0))
+host, port = listener.getsockname()
+store = TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+where = [f"--master-addr={{host}}", f"--master-port={{port}}", f"--local-addr={{host}}"]
+main([*where, *sys.argv[1:]])
+"""
+
+
+def on_loopback() -> dict[str, str]:
+    """The environment variables that keep every backend's sockets on this machine."""
+    loopback = network.interface_of(network.LOOPBACK)
+    return {name: loopback for each in BACKENDS.values() if (name := each.interface_variable)}
 
 
 def verify(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     """How it ended, and what it printed. It runs in an empty folder, so what is missing shows."""
-    loopback = network.interface_of(network.LOOPBACK)
-    env = {
-        variable: loopback for each in BACKENDS.values() if (variable := each.interface_variable)
-    }
-    env |= {"OMP_NUM_THREADS": "1"} | dict(os.environ)
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += [f"--local-addr={network.LOOPBACK}", f"--nproc-per-node={ranks}", name]
+    # torchrun takes its options from PET_* variables too, and they could choose another store.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("PET_")}
+    env = {"OMP_NUM_THREADS": "1"} | inherited | on_loopback()
+    command = [sys.executable, "-c", _TORCHRUN, f"--nproc-per-node={ranks}", name]
     with (
         tempfile.TemporaryDirectory() as folder,
         tempfile.TemporaryFile("w+", errors="replace") as log,

@@ -25,6 +25,7 @@ from rankbook._features.report.model import FOLDER, NO_DEBUGGER, Entry, Report, 
 from rankbook._features.report.notebook import notebook
 from rankbook._features.report.script import patience, script
 from rankbook._features.report.scrub import Scrubber
+from rankbook._features.report.verify import on_loopback
 from rankbook._features.report.verify import verify as run_script
 from rankbook._plot.static import add_pictures
 
@@ -236,7 +237,10 @@ def _save(
     trial = ""
     if verify:
         limit = 120 + 4 * patience(report) + 4 * sum(cell.seconds for cell in report.cells)
-        ending, output = scrub(run_script(plain, paths[1].name, ranks, limit))
+        # The script sets the lab's variables itself, and they may name a network interface.
+        env = {name: on_loopback().get(name, value) for name, value in report.start["env"].items()}
+        local, _ = script(dataclasses.replace(report, start=report.start | {"env": env}), command)
+        ending, output = scrub(run_script(local, paths[1].name, ranks, limit))
         trial = f"`{command}` {ending}.\n\n{markdown.fenced(output or '(no output)')}"
         lines.append(f"Under torchrun, {paths[1].name} {ending}. Its output is in {paths[2].name}.")
     text = markdown.issue(report, plain, command, notes, trial)
