@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from rankbook._features.memory.log import log_memory, read_memory_log
@@ -122,3 +124,71 @@ del kept
     assert printed.startswith("iter:  0\nmemory (MiB) | allocated: ")
     samples = read_memory_log(printed).memory[0]
     assert samples[19].allocated - samples[0].allocated == pytest.approx(19 * MIB, abs=1024)
+
+
+def process(iterations, levels, prefixes=("[rank0]:",), peak=None):
+    """What one run of a job logs. Its peaks are true, unless they are fixed at `peak`."""
+    text, most = "", 0
+    for i, level in zip(iterations, levels, strict=False):
+        most = max(most, level)
+        top = peak or most + 500
+        sizes = f"{level} | max allocated: {top} | reserved: {top} | max reserved: {top}"
+        text += "".join(f"{p}iter: {i}\n{p}memory (MiB) | allocated: {sizes}\n" for p in prefixes)
+    return text
+
+
+RISING, FLAT = range(1000, 9000, 100), [1000] * 80
+
+
+@pytest.mark.parametrize("prefixes", [("[rank0]:",), ("[0]", "[1]"), ("",), ("", "")])
+@pytest.mark.parametrize(
+    ("runs", "peak"),
+    [
+        pytest.param([(range(40), RISING), (range(3), RISING)], None, id="from the start"),
+        pytest.param([(range(40), RISING), (range(3), RISING)], 9000, id="constant peaks"),
+        pytest.param([(range(40), RISING), (range(30, 70), FLAT)], None, id="from a checkpoint"),
+        pytest.param([(range(40), RISING), (range(40, 45), RISING)], None, id="at the next step"),
+        pytest.param([(range(60), FLAT), (range(30), RISING)], None, id="in the second run"),
+        pytest.param([(range(n), RISING) for n in (30, 34, 20)], None, id="again and again"),
+    ],
+)
+def test_a_restart_keeps_the_leak(runs, peak, prefixes):
+    log = read_memory_log("".join(process(*run, prefixes, peak) for run in runs))
+    (finding,) = log.findings
+    assert finding.ranks == tuple(log.memory) == tuple(range(len(prefixes)))
+    assert "100.0 MiB per iteration" in finding.message
+    assert "restarted" in repr(log)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param(process([*range(30)] * 3, [*RISING[:30]] * 3), id="freed after each epoch"),
+        pytest.param(process([*range(30)] * 3, [*RISING[:30], *[3900] * 60]), id="a cache fills"),
+        pytest.param(process(range(90), [*RISING[:30]] * 3), id="sawtooth"),
+        pytest.param(process(range(40), FLAT) + process(range(40), [3000] * 40), id="larger batch"),
+    ],
+)
+def test_what_only_looks_like_a_leak_before_a_restart(text):
+    assert read_memory_log(text).findings == []
+
+
+def test_a_leak_across_short_epochs():
+    log = read_memory_log(process([*range(5)] * 10, RISING))
+    assert ([finding.kind for finding in log.findings], log.notes) == (["leak"], [])
+
+
+def test_a_short_log_is_not_called_well():
+    said = repr(read_memory_log(process(range(10), RISING)))
+    assert ("Not checked for leaks" in said, "No steady growth" in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [gzip.compress(entry(1).encode()), *map(entry(1).encode, ["utf-16", "utf-16-le"])],
+    ids=["gzip", "utf-16", "utf-16-le"],
+)
+def test_a_file_that_is_not_text(tmp_path, data):
+    (tmp_path / "log").write_bytes(data)
+    with pytest.raises(ValueError, match="not UTF-8 text"):
+        read_memory_log(tmp_path / "log")

@@ -185,7 +185,7 @@ def _mark_calls(
 ) -> None:
     sites = [(sample._op, sample._file, sample._line) for sample in samples]
     labels = {
-        (op, file, line): ", ".join(filter(None, [op, escape(line_label(file, line, cell))]))
+        (op, file, line): escape(", ".join(filter(None, [op, line_label(file, line, cell)])))
         for op, file, line in set(sites)
     }
     size = round(curve["line"]["width"] + 5) if dotted else 0

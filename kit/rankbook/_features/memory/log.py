@@ -3,13 +3,15 @@
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._core.records import CellResult, Finding, MemorySample
 from rankbook._core.refusals import plainly
-from rankbook._core.text import plural
+from rankbook._core.text import plural, ranks_label
+from rankbook._features.memory.restarts import runs
 from rankbook._features.warnings.leak import find_leaks
 
 if TYPE_CHECKING:
@@ -40,6 +42,9 @@ _PREFIXES = [
     )
 ]
 _HEADING = re.compile(r"\W*(?:rank |stdout:)(\d+)\W*", re.IGNORECASE)
+_NOT_TEXT = "is not UTF-8 text. Unpack it if it is compressed, or else convert it"
+# With fewer lines than this, or fewer iterations, a rank's growth cannot be judged.
+_LEAST_LINES, _LEAST_ITERATIONS = 8, 16
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -88,9 +93,19 @@ class MemoryLog:
 
     def __repr__(self) -> str:
         lines = plural(sum(map(len, self.memory.values())), "memory line")
-        verdicts = [finding.message for finding in self.findings] or ["No steady growth found."]
+        verdicts = [finding.message for finding in self.findings] or self._no_leak()
         read = f"Read {lines} of {plural(len(self.memory), 'rank')}."
         return "\n".join([read, *self.notes, *verdicts])
+
+    def _no_leak(self) -> list[str]:
+        short = [
+            rank
+            for rank, own in self.memory.items()
+            if len(own) < _LEAST_LINES or own[-1].time - own[0].time + 1 < _LEAST_ITERATIONS
+        ]
+        unchecked = f"Not checked for leaks: the log of {ranks_label(short)} is too short."
+        well = ["No steady growth found."] if len(short) < len(self.memory) else []
+        return [*well, unchecked] if short else well
 
     def _ipython_display_(self) -> None:
         self.figure._ipython_display_()
@@ -103,11 +118,15 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
 
     With `device_gib`, the size of one device, a leak's finding says when it would be full.
     """
-    entries, unreadable = _entries(_text(log))
+    text = _text(log)
+    entries, unreadable = _entries(text)
+    if not entries and "\0" in text:
+        raise ValueError(f"The log {_NOT_TEXT}.")
     if not entries:
         found = f" Line {unreadable[0]} starts like one but breaks off." if unreadable else ""
         raise ValueError(f"The log has no memory lines.{found} They look like this:\n{_EXAMPLE}")
-    memory, notes = _by_rank(entries), []
+    memory, recounted = _by_rank(entries)
+    notes = []
     if unreadable:
         skipped = plural(len(unreadable), "unreadable memory line")
         notes.append(f"Skipped {skipped}, from line {unreadable[0]}.")
@@ -115,16 +134,24 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
         notes.append(
             "Lines that name no rank were dealt out to ranks in their order within an iteration."
         )
-    used = max(samples[-1].reserved for samples in memory.values())
-    findings = find_leaks(
-        memory,
-        capacity=None if device_gib is None else int(device_gib * 2**30) - used,
-        largest={},
-        cell="",
-        exact=True,
-        device="log",
-    )
-    return MemoryLog(memory, findings, notes)
+    judged = {rank: _leaking_run(own, recounted[rank]) or own for rank, own in memory.items()}
+    if part := next((own for rank, own in judged.items() if len(own) < len(memory[rank])), None):
+        notes.append(
+            "The job seems to have restarted, so each run was judged by itself. The leak is in the "
+            f"run that is drawn from iteration {part[0]._seq:,} to {part[-1]._seq:,}."
+        )
+    used = max(samples[-1].reserved for samples in judged.values())
+    capacity = None if device_gib is None else int(device_gib * 2**30) - used
+    return MemoryLog(memory, _leaks(judged, capacity), notes)
+
+
+def _leaks(memory: dict[int, list[MemorySample]], capacity: int | None = None) -> list[Finding]:
+    return find_leaks(memory, capacity=capacity, largest={}, cell="", exact=True, device="log")
+
+
+def _leaking_run(samples: list[MemorySample], recounted: set[int]) -> list[MemorySample] | None:
+    """The newest, if there are several."""
+    return next((run for run in reversed(runs(samples, recounted)) if _leaks({0: run})), None)
 
 
 def _text(log: str | os.PathLike[str]) -> str:
@@ -137,7 +164,10 @@ def _text(log: str | os.PathLike[str]) -> str:
             f"{str(log)!r} is not a file, and as text it has no memory lines. "
             f"They look like this:\n{_EXAMPLE}"
         )
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} {_NOT_TEXT}: {error}.") from None
 
 
 def _entries(text: str) -> tuple[list[_Entry], list[int]]:
@@ -169,19 +199,35 @@ def _entries(text: str) -> tuple[list[_Entry], list[int]]:
     return entries, unreadable
 
 
-def _by_rank(entries: list[_Entry]) -> dict[int, list[MemorySample]]:
-    named = {entry.rank for entry in entries} - {None}
-    spare = [rank for rank in range(len(entries) + len(named)) if rank not in named]
-    seen: Counter[int] = Counter()
+def _by_rank(entries: list[_Entry]) -> tuple[dict[int, list[MemorySample]], dict[int, set[int]]]:
+    """Each rank's samples, and those at which its count began again and was carried on."""
     memory: dict[int, list[MemorySample]] = defaultdict(list)
+    recounted: dict[int, set[int]] = defaultdict(set)
     offsets: Counter[int] = Counter()
-    for label, iteration, sizes in entries:
-        rank = spare[seen[iteration]] if label is None else label
-        if label is None:
-            seen[iteration] += 1
-        elif memory[rank] and iteration + offsets[rank] <= memory[rank][-1]._seq:
-            # The count began again, as it does in a new epoch.
+    for rank, (_, iteration, sizes) in zip(_ranks(entries), entries, strict=True):
+        if memory[rank] and iteration + offsets[rank] <= memory[rank][-1]._seq:
             offsets[rank] = memory[rank][-1]._seq + 1 - iteration
+            recounted[rank].add(iteration + offsets[rank])
         at = iteration + offsets[rank]
         memory[rank].append(MemorySample(at, *sizes, _seq=at, _visit=at + 1, _op="log"))
-    return {rank: sorted(memory[rank], key=lambda s: s._seq) for rank in sorted(memory)}
+    return dict(sorted(memory.items())), recounted
+
+
+def _ranks(entries: list[_Entry]) -> Iterator[int]:
+    """Lines that name no rank are dealt out in their order within an iteration."""
+    named = {entry.rank for entry in entries} - {None}
+    spare = [rank for rank in range(len(entries) + len(named)) if rank not in named]
+    lines = Counter(entry.iteration for entry in entries if entry.rank is None)
+    # Only a restart gives some iterations more lines than others, apart from the very last.
+    uneven = len({lines[iteration] for iteration in sorted(lines)[:-2]}) > 1
+    seen: Counter[int] = Counter()
+    previous = ranks = 0
+    for label, iteration, _ in entries:
+        if label is not None:
+            yield label
+            continue
+        if uneven and iteration < previous and seen[iteration] == ranks and len(seen) > 2:
+            seen.clear()
+        yield spare[seen[iteration]]
+        seen[iteration] += 1
+        previous, ranks = iteration, max(ranks, seen[iteration])
