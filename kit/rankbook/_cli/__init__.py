@@ -1,6 +1,7 @@
 """The command line. A command is a module with `configure(parser)` and `run(args)`.
 
-It may also have `parse(parser, words)`.
+It may also have `parse(parser, words)`. `run` returns the exit code, or else the user's own program
+as a function, whose exceptions are not the command's to handle.
 """
 
 import sys
@@ -32,15 +33,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.configure(parser)
     try:
         parse = getattr(command, "parse", ArgumentParser.parse_args)
-        return int(command.run(parse(parser, rest)))
+        outcome = command.run(parse(parser, rest))
     except (CannotRunError, OSError) as error:
         say(str(error), sys.stderr)
+        return 2
     except KeyboardInterrupt:
         say("Interrupted.", sys.stderr)
-    return 2
+        return 2
+    return int((outcome() or 0) if callable(outcome) else outcome)
 
 
 def _choose_command(argv: Sequence[str] | None) -> tuple[str, list[str]]:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in COMMANDS:
+        return words[0], words[1:]
     parser = ArgumentParser(
         "rankbook",
         description="Learn and debug torch.distributed in a Jupyter notebook.",

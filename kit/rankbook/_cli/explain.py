@@ -9,7 +9,10 @@ from rankbook._features.recording.view import read_recording
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "It exits with 1 for a failure, 0 without one, and 2 for unreadable input."
+    parser.epilog = (
+        "It exits with 0 if nothing failed, 1 for a failure, 2 for unreadable input, and 3 if it "
+        "could not tell."
+    )
     parser.add_argument("folder", nargs="+", help="where the ranks' files are, at any depth")
     parser.add_argument("--run", type=int, metavar="N", help="which run (default: the newest)")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -31,4 +34,4 @@ def run(args: Namespace) -> int:
     say(json.dumps(recording._as_json(), indent=2) if args.json else recording._plain("--run N"))
     if args.output:
         say(f"\n{share.share(recording, path, args.folder)}", sys.stderr if args.json else None)
-    return 0 if recording.ok else 1
+    return {"ok": 0, "failed": 1, "incomplete": 3}[recording.outcome]

@@ -1,8 +1,12 @@
-"""Real jobs under torchrun."""
+"""Real jobs, under torchrun or under a launcher that forks them."""
 
+import atexit
 import contextlib
+import functools
+import itertools
+import json
 import os
-import socket
+import signal
 import subprocess
 import sys
 import textwrap
@@ -15,6 +19,8 @@ from helpers import alive, eventually
 import rankbook
 
 TESTS = Path(__file__).parents[2]
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+_NUMBERS = itertools.count()
 # One line, so that a program's own lines are one further down.
 PRELUDE = (
     "import os, time, torch, torch.distributed as dist; {imports}"
@@ -30,28 +36,68 @@ def script(code, backend="gloo"):
     return PRELUDE.format(imports=imports, backend=backend) + textwrap.dedent(code).lstrip("\n")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+def environment():
+    path = [str(TESTS), str(Path(rankbook.__file__).parents[1])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
+
+
+@functools.cache
+def _server():
+    server = subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("launcher.py")],
+        env=environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
+
+
+class _Forked:
+    """A launcher of launcher.py's, with what `Job` uses of a `Popen`."""
+
+    def __init__(self, output, **job):
+        self.exit, server = Path(f"{output}.exit"), _server()
+        print(json.dumps(job | {"output": str(output)}), file=server.stdin, flush=True)
+        self.pid = int(server.stdout.readline())
+        self.processes = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.processes = [psutil.Process(self.pid)]
+
+    def poll(self):
+        if alive(self.processes):
+            return None
+        return int(self.exit.read_text()) if self.exit.exists() else -signal.SIGKILL
+
+    def wait(self, timeout=60):
+        if psutil.wait_procs(self.processes, timeout)[1]:
+            raise subprocess.TimeoutExpired("the job", timeout)
+        return self.poll()
 
 
 class Job:
-    """`text` runs as train.py in `folder`, and is recorded in its `logs`."""
+    """`text` runs as train.py in `folder`, and is recorded in its `logs`.
+
+    With the options of `torchrun` it runs under that, which costs seconds for each process.
+    """
 
     def __init__(
-        self, folder, text, ranks=2, *args, options=(), prefix=(), env=(), record=True, to="logs"
+        self, folder, text, ranks=2, *args, torchrun=None, prefix=(), env=(), record=True, to="logs"
     ):
-        self.logs, self.output = folder / to, folder / f"output-{free_port()}.txt"
+        self.logs, self.output = folder / to, folder / f"output-{next(_NUMBERS)}.txt"
+        self.output.touch()
         (folder / "train.py").write_text(text)
-        options = options or ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        command = [*prefix, sys.executable, "-m", "torch.distributed.run", *options]
-        command += [f"--nproc-per-node={ranks}", *["-m", "rankbook", "record", "--to", to] * record]
-        path = [str(TESTS), str(Path(rankbook.__file__).parents[1])]
+        command = [*["record", "--to", to] * record, "train.py", *args]
+        if torchrun is None:
+            self.process = _Forked(self.output, folder=str(folder), ranks=ranks, command=command)
+            return
+        launcher = [*prefix, sys.executable, "-m", "torch.distributed.run", *torchrun]
         with self.output.open("w") as output:
             self.process = subprocess.Popen(
-                [*command, "train.py", *args],
+                [*launcher, f"--nproc-per-node={ranks}", *["-m", "rankbook"] * record, *command],
                 cwd=folder,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)} | dict(env),
+                env=environment() | dict(env),
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
@@ -63,8 +109,8 @@ class Job:
         return self.output.read_text()
 
     def ranks(self):
-        children = psutil.Process(self.process.pid).children()
-        return {int(child.environ()["RANK"]): child for child in children}
+        """The processes of a forked job."""
+        return [*map(psutil.Process, json.loads(Path(f"{self.output}.ranks").read_text()))]
 
     def until(self, condition):
         """The first reading of the job that meets the condition."""

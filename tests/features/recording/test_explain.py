@@ -1,5 +1,6 @@
 """Reading and judging, on generated files."""
 
+import gzip
 import json
 import os
 import pickle
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from rankbook import read_recording
 from rankbook._cli import main
+from rankbook._features.recording.format import machine
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def test_a_missing_rank_proves_nothing(tmp_path, explain):
     generated.recording(tmp_path, 4, 10, skipping=2)
     next(tmp_path.glob("rank-2*")).unlink()
     code, text = explain(tmp_path)
-    assert code == 0
+    assert code == 3
     assert "A hang is not proved" in text
     assert "no record of rank 2" in text
 
@@ -214,7 +216,7 @@ def test_a_damaged_field_never_ends_in_a_traceback(tmp_path_factory, choices, ju
         path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     else:
         path.write_bytes(pickle.dumps(spoil(pickle.loads(path.read_bytes()), choices, junk)))
-    assert main(["explain", str(folder)]) in (0, 1, 2)
+    assert main(["explain", str(folder)]) in (0, 1, 2, 3)
 
 
 def save(folder, ranks, as_json=False):
@@ -334,4 +336,71 @@ def test_a_lone_dump_does_not_vouch_for_the_others(tmp_path):
     generated.dumps(tmp_path, 4, 10)
     for file in sorted(tmp_path.iterdir())[:3]:
         file.unlink()
-    assert "No failure shows in the calls of rank 3." in repr(read_recording(tmp_path))
+    recording = read_recording(tmp_path)
+    assert (recording.outcome, "No failure" in repr(recording)) == ("incomplete", False)
+    assert "no record of ranks 0–2" in repr(recording)
+
+
+def test_a_finished_job_without_one_ranks_file_is_not_called_well(tmp_path, explain):
+    generated.recording(tmp_path, 4, 10)
+    next(tmp_path.glob("rank-2*")).unlink()
+    code, text = explain(tmp_path)
+    assert (code, "No failure" in text, "no record of rank 2" in text) == (3, False, True)
+    assert '"ok": false, "outcome": "incomplete"' in explain(tmp_path, "--json")[1]
+
+
+def test_ranks_that_were_all_killed_on_another_machine(tmp_path, explain):
+    for rank in range(2):
+        waiting(tmp_path, rank, 5, 41, {})
+    code, text = explain(tmp_path)
+    assert (code, "No failure" in text, "how ranks 0, 1 ended" in text) == (3, False, True)
+    notes = [note.text for note in read_recording(tmp_path).traffic().layout.annotations]
+    assert "The last calls of rank 0 may be missing" in notes[-1]
+
+
+@pytest.mark.parametrize("kept", [0, 10, 100, 600, -30])
+def test_a_file_that_was_cut_short_is_no_crash(tmp_path, explain, kept):
+    # On the machine where it ran, a rank's process can be seen to be gone.
+    generated.recording(tmp_path, 2, 10, machine=machine(), pid=2**22 + 1)
+    path = next(tmp_path.glob("rank-1*"))
+    header, line = map(json.loads, path.read_text().splitlines())
+    lines = header | {"pid": 2**22 + 2}, line | {"state": {}}, line
+    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines)[:kept])
+    code, text = explain(tmp_path)
+    assert (code, "cut short" in text, "Crash" in text) == (3, True, False), text
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lambda data: data.decode().encode("utf-16")])
+@pytest.mark.parametrize("name", ["{}", "{}.gz", "all{}.bin"])
+def test_a_recording_that_is_not_text(tmp_path, explain, pack, name):
+    generated.recording(tmp_path, 2, 4)
+    for path in [*tmp_path.iterdir()]:
+        data = pack(path.read_bytes())
+        path.unlink()
+        path.with_name(name.format(path.name)).write_bytes(data)
+    code, text = explain(tmp_path)
+    assert (code, "not UTF-8 text" in text, "no recording" in text) == (2, True, False)
+
+
+def test_names_stay_text_in_every_figure(tmp_path):
+    name = "<a href='x'>$n$"
+    about = dict.fromkeys(("mesh_dim", "module", "dtype", "device", "file", "model"), name)
+    line = {"forms": {0: form("all_reduce", name, range(1), 12, **about)}, "time": BEGAN + 1}
+    line |= {"calls": [[1, 0, 0, 0, 1, 0, 0, 500]], "source": [[name, 12, name]]}
+    write(tmp_path, 0, 1, line | {"memory": [[0, 9, 9, 9, 9, 1, 1, 1, name, name, 12]]})
+    recording = read_recording(tmp_path)
+    for figure in (recording.timeline(), recording.traffic(), recording.memory()):
+        text = json.dumps(json.loads(figure.to_json()))
+        assert ("&lt;a href" in text, "<a href" in text, "$n$" in text) == (True, False, False)
+
+
+def test_the_timeline_names_no_straggler_from_start_up(tmp_path):
+    forms = {
+        0: form("init_process_group", "default", range(2), 11, channel=["init", None, None, 0])
+    }
+    forms[1] = form("all_reduce", "default", range(2), 12)
+    for rank in range(2):
+        late = 3_000_000 * rank
+        rows = [[1, 0, 0, 0, 1, late, 0, 3_000_100 - late], [2, 1, 0, 0, 1, 3_000_200, 0, 100]]
+        write(tmp_path, rank, 2, {"forms": forms, "calls": rows, "time": BEGAN + 4})
+    assert "No single rank" in read_recording(tmp_path).timeline().layout.annotations[0].text

@@ -1,4 +1,4 @@
-"""Real jobs under torchrun, recorded and then explained."""
+"""Real jobs, recorded and then explained."""
 
 import random
 import re
@@ -10,13 +10,13 @@ from itertools import pairwise
 
 import pytest
 from helpers import passes
-from jobs import Job, free_port, script
+from jobs import LOOPBACK, Job, script
 from namespaces import FIRST
 
 from rankbook import read_recording
 from rankbook._features.recording.on_rank import journal
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.broad
 MODES = pytest.mark.parametrize("mode", ["gloo", "queued"])
 # It prints a digest of everything that it computed.
 EVERY_CALL = """
@@ -64,6 +64,10 @@ def results(job):
     return sorted(line for line in job.printed().splitlines() if line.startswith("RESULT"))
 
 
+def has_failed(recording):
+    return recording.outcome == "failed"
+
+
 def is_busy(recording, calls=10):
     traces = recording._traces.values()
     return len(traces) == recording.world_size and all(
@@ -71,17 +75,17 @@ def is_busy(recording, calls=10):
     )
 
 
-@pytest.mark.parametrize("mode", ["gloo", pytest.param("queued", marks=slow)])
+@MODES
 def test_a_healthy_job_computes_what_it_does_unrecorded(tmp_path, mode):
     text = script(
         EVERY_CALL.replace("dist.all_gather([x], x)", "pass") if mode != "gloo" else EVERY_CALL,
         mode,
     )
-    with (
-        Job(tmp_path, text, 2, "--to", "x y") as job,
-        Job(tmp_path, text, 2, "--to", "x y", record=False) as plain,
-    ):
-        assert results(job) == results(plain)
+    with Job(tmp_path, text, 2, "--to", "x y", record=False) as plain:
+        expected = results(plain)
+    torchrun = LOOPBACK if mode == "gloo" else None
+    with Job(tmp_path, text, 2, "--to", "x y", torchrun=torchrun) as job:
+        assert results(job) == expected
     assert results(job)[0].endswith("[] ['--to', 'x y'] __main__")
     assert "rankbook:" not in job.printed()
     recording = read_recording(job.logs)
@@ -97,7 +101,6 @@ def test_a_healthy_job_computes_what_it_does_unrecorded(tmp_path, mode):
         assert figure.data
 
 
-@slow
 @MODES
 def test_a_slow_rank_is_no_hang_until_it_has_left(tmp_path, mode):
     code = """
@@ -114,21 +117,21 @@ def test_a_slow_rank_is_no_hang_until_it_has_left(tmp_path, mode):
     with Job(tmp_path, script(code, mode)) as job:
         # Before that, one rank may be seen waiting for the other to start.
         texts = "A hang is not proved", "time.sleep(0.1)"
-        assert job.until(lambda seen: all(text in repr(seen) for text in texts)).ok
+        slow = job.until(lambda seen: all(text in repr(seen) for text in texts))
+        assert (slow.outcome, slow.findings) == ("incomplete", [])
         (tmp_path / "go").touch()
-        assert summary(job.until(lambda seen: not seen.ok)) == [("hang", (0, 1), 8)]
+        assert summary(job.until(has_failed)) == [("hang", (0, 1), 8)]
         job.kill()
     assert summary(read_recording(job.logs))[0] == ("hang", (0, 1), 8)
 
 
-@slow
 @MODES
 @pytest.mark.parametrize("seed", range(3))
 def test_killed_at_a_random_moment(tmp_path, mode, seed):
     chance = random.Random(seed)
     with Job(tmp_path, script(LOOP, mode), 3) as job:
-        assert job.until(is_busy).ok
-        time.sleep(chance.uniform(0, 2))
+        assert not has_failed(job.until(is_busy))
+        time.sleep(chance.uniform(0, 0.5))
         victim = chance.randrange(3) if seed else None
         if victim is None:
             job.kill()
@@ -142,7 +145,6 @@ def test_killed_at_a_random_moment(tmp_path, mode, seed):
     assert recording._as_json()["missing_ranks"] == []
 
 
-@slow
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [
@@ -170,7 +172,6 @@ def test_the_rank_that_went_first(tmp_path, fault, kind, words):
     assert "rankbook/_cli" not in job.printed()
 
 
-@slow
 def test_a_timeout_behind_a_slow_rank_is_no_hang_but_one_in_a_deadlock_is(tmp_path):
     code = """
     import datetime, sys
@@ -188,7 +189,6 @@ def test_a_timeout_behind_a_slow_rank_is_no_hang_but_one_in_a_deadlock_is(tmp_pa
     assert summary(read_recording(job.logs, run=2)) == [("hang", (0, 1), 5)]
 
 
-@slow
 @MODES
 def test_the_straggler_and_the_leak(tmp_path, mode):
     code = """
@@ -205,7 +205,6 @@ def test_the_straggler_and_the_leak(tmp_path, mode):
     assert summary(recording) == [("straggler", (2,), 6), ("leak", (0,), 6)], recording
 
 
-@slow
 def test_files_stay_small_and_totals_count_every_call(tmp_path):
     code = """
     for step in range(12_000):
@@ -221,7 +220,6 @@ def test_files_stay_small_and_totals_count_every_call(tmp_path):
     assert (row["calls"], row["nbytes"]) == (12_000, sum(4 + n % 5000 * 4 for n in range(12_000)))
 
 
-@slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -244,10 +242,9 @@ def test_a_fault_of_its_own_ends_only_the_recording(tmp_path, fault):
     with Job(tmp_path, script(code)) as job:
         assert results(job) == ["RESULT 2.0"] * 2
     assert job.printed().count("rankbook: not recording any more") == 2
-    assert read_recording(job.logs).ok, read_recording(job.logs)
+    assert read_recording(job.logs).outcome == "incomplete", read_recording(job.logs)
 
 
-@slow
 def test_elastic_restarts_are_runs_of_their_own(tmp_path):
     code = """
     import os, torch, torch.distributed as dist
@@ -257,15 +254,14 @@ def test_elastic_restarts_are_runs_of_their_own(tmp_path):
     assert (attempt, rank) != ("0", 1)
     dist.barrier()
     """
-    options = ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    with Job(tmp_path, code.replace("\n    ", "\n"), options=options) as job:
+    options = ["--max-restarts=1", *LOOPBACK]
+    with Job(tmp_path, code.replace("\n    ", "\n"), torchrun=options) as job:
         assert job.wait() == 0, job.printed()
     assert read_recording(job.logs).ok
     assert "restart 1" in repr(read_recording(job.logs))
     assert summary(read_recording(job.logs, run=1)) == [("error", (1,), 6)]
 
 
-@slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_record_in_a_script_that_starts_its_own_ranks(tmp_path, method):
     code = f"""
@@ -290,7 +286,6 @@ def test_record_in_a_lab_leaves_the_watcher_alone(labs, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@slow
 @pytest.mark.parametrize("path", ["ddp_join_uneven", "any_source_recv", "uneven_all_to_all"])
 def test_correct_programs_that_look_wrong(tmp_path, path, pytestconfig):
     code = (pytestconfig.getoption("cases") / "correct" / f"{path}.py").read_text()
@@ -300,7 +295,6 @@ def test_correct_programs_that_look_wrong(tmp_path, path, pytestconfig):
     assert read_recording(job.logs).findings == []
 
 
-@slow
 def test_two_machines_with_folders_and_clocks_of_their_own(tmp_path, hosts):
     code = """
     for step in range(5 + (rank == 3)):
@@ -318,19 +312,18 @@ def test_two_machines_with_folders_and_clocks_of_their_own(tmp_path, hosts):
 
     def machine(number):
         options = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={FIRST}"]
-        how = {"options": options, "prefix": hosts[number], "env": {"GLOO_SOCKET_IFNAME": "wire"}}
+        how = {"torchrun": options, "prefix": hosts[number], "env": {"GLOO_SOCKET_IFNAME": "wire"}}
         return Job(tmp_path, text, to=f"logs/machine{number}", **how)
 
     with machine(0) as first, machine(1):
         first.logs = tmp_path / "logs"
-        recording = first.until(lambda seen: not seen.ok and is_busy(seen, 5))
+        recording = first.until(lambda seen: has_failed(seen) and is_busy(seen, 5))
     assert summary(recording) == [("hang", (3,), 3)]
     assert "The times of ranks 2, 3 were moved" in repr(recording)
     starts = [call.start for call in recording.calls]
     assert max(starts) - min(starts) < 300
 
 
-@slow
 def test_gloos_own_dumps(tmp_path):
     code = """
     import datetime
@@ -359,7 +352,7 @@ def test_gloos_own_dumps(tmp_path):
     with Job(tmp_path, script(code), 3, record=False) as job:
         assert job.wait() == 0, job.printed()
     for suffix, line in [("", 16), (".json", 0)]:
-        assert read_recording(tmp_path / f"healthy{suffix}").ok
+        assert read_recording(tmp_path / f"healthy{suffix}").findings == []
         for name in ("stuck", "timed out"):
             recording = read_recording(tmp_path / f"{name}{suffix}")
             assert summary(recording) == [("hang", (1,), line)]

@@ -1,4 +1,4 @@
-"""Each hang and mismatch of cases/, run under torchrun, is explained as a lab explains it."""
+"""Each hang and mismatch of cases/, run as a recorded job, is explained as a lab explains it."""
 
 import re
 from pathlib import Path
@@ -29,14 +29,13 @@ CASES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.broad
 @pytest.mark.parametrize(("path", "mode"), CASES)
 def test_case(path, mode, labs, tmp_path):
     code, size = path.read_text(), int(header(path, "world_size"))
     # The prelude takes the place of the first line, which is a comment.
     with Job(tmp_path, script(code.partition("\n")[2], mode), size) as job:
-        job.until(lambda seen: not seen.ok)
-        recording = job.until(lambda seen: not seen.ok and settled(seen, job))
+        recording = job.until(lambda seen: seen.outcome == "failed" and settled(seen, job))
     print(recording)
     found = recording.findings[0]
     if path.stem in ABORTS and found.kind == "crash":

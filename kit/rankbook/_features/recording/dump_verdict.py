@@ -39,7 +39,11 @@ def judge_dumps(traces: Mapping[int, Trace]) -> Verdict:
         verdict.unproved.append(finding)
         verdict.marked = verdict.marked or marked
     if not verdict.findings:
-        verdict.notes.append(_unended(traces, scene))
+        verdict.doubts = _unended(traces, scene) or _unseen(traces, states)
+        verdict.all_well = (
+            "No failure shows in the dumps: the ranks' calls agree, and none waits for a peer.\n"
+            "Not checked: exceptions, crashes and whatever came after the dumps were written."
+        )
     return verdict
 
 
@@ -83,15 +87,52 @@ def _hang(scene: Scene, waits: Mapping[int, Call]) -> tuple[Finding, list[Call]]
     return finding, list(waits.values())
 
 
-def _unended(traces: Mapping[int, Trace], scene: Scene) -> str:
+def _unended(traces: Mapping[int, Trace], scene: Scene) -> list[str]:
     rows = {
         rank: (f"{{was}} in {call_label(call)} on {group_label(call)}", scene.line(call))
         for rank, trace in traces.items()
         for call in trace.calls(trace.having(Status.OPEN)[:1])
     }
-    if not rows and len(traces) < len(scene.sent_to):
-        return f"No failure shows in the calls of {ranks_label(traces)}."
-    if not rows:
-        return "No failure: the ranks' calls agree, and none waits for a peer."
     headline = "A hang is not proved: these calls had not ended, but no dump shows a rank missing."
-    return "\n".join([headline, *table(rows)])
+    return ["\n".join([headline, *table(rows)])] if rows else []
+
+
+def _unseen(traces: Mapping[int, Trace], states: deadlock.States) -> list[str]:
+    """Why dumps in which every call has ended may yet be those of a failed job."""
+    newest = [
+        call
+        for trace in traces.values()
+        for call in trace.calls([indices[-1] for indices in trace.channels.values()])
+        if call.peer is None
+    ]
+    doubts = []
+    if empty := [rank for rank, trace in traces.items() if not len(trace.rows.seq)]:
+        doubts.append(
+            f"The dump of {ranks_label(empty)} has no calls. The flight recorder may have been "
+            "off, which TORCH_FR_BUFFER_SIZE sets."
+        )
+    if behind := set().union(*(deadlock.absent(call, states) for call in newest)) - {*empty}:
+        doubts.append(
+            f"The dump of {ranks_label(behind)} lacks calls that the others made. It may only "
+            "have been written earlier."
+        )
+    if not all(trace.size_known for trace in traces.values()):
+        doubts.append(
+            "These dumps do not say how many ranks the job had, and gloo lists a call that has "
+            f"failed as ended. A rank above {max(traces)} may have died without a dump."
+        )
+    if first := next((c for c in newest if c.group != "default" and _may_lack(c, newest)), None):
+        doubts.append(
+            f"{group_label(first).capitalize()} made only one call, and gloo does not list its "
+            "members. That call may have timed out for want of another rank."
+        )
+    return doubts
+
+
+def _may_lack(call: Call, newest: list[Call]) -> bool:
+    """Whether it is a gloo group's first call, and some rank is in no group beside that one."""
+    if call.device != "cpu" or call._slot.number:
+        return False
+    own = {*call.members}
+    beside = (c.members for c in newest if c.group != "default" and own.isdisjoint(c.members))
+    return not own.union(*beside) >= {c.rank for c in newest}

@@ -48,6 +48,7 @@ def share(recording: Recording, path: Path, places: list[str]) -> str:
         scrub.add_host(host)
     cells = scrub(cells)
     kind = str(recording.findings[0].kind).capitalize() if recording.findings else "No failure"
+    kind = "Incomplete records" if recording.outcome == "incomplete" else kind
     opening = _OPENING.format(
         title=f"{kind} in a job of {recording.world_size:,} ranks",
         source="flight-recorder dumps" if recording._run.is_dump else "a recording",

@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+from pathlib import Path
+
+from rankbook._features.recording.folder import locate
 
 
 def record(folder: str | os.PathLike[str]) -> None:
@@ -10,11 +13,15 @@ def record(folder: str | os.PathLike[str]) -> None:
     Call it once on every rank, before the first collective. It never changes a call, and a fault
     of its own ends the recording with one line on stderr.
     """
-    path = os.fspath(folder)
+    begin_recording(locate(os.fspath(folder)), launched=False)
+
+
+def begin_recording(folder: Path, *, launched: bool) -> None:
+    """If the script was `launched` by `rankbook record`, that tells how it ends."""
     try:
         from rankbook._features.recording.on_rank import begin
 
-        begin(path)
+        begin(folder, launched)
     except Exception as error:
         complain(error)
 

@@ -30,7 +30,9 @@ def is_cut_off(trace: Trace) -> bool:
 
 def has_finished(trace: Trace) -> bool:
     last = trace.last
-    return not last.raised and (last.exit == 0 or last.left)
+    if last.raised:
+        return last.left_in_order and last.raised.kind == "KeyboardInterrupt"
+    return last.exit == 0 or last.left
 
 
 def states_of(traces: Mapping[int, Trace], held: Call | None) -> deadlock.Settled:

@@ -17,6 +17,7 @@ from rankbook._core.text import alike, call_label, duration_label, plural, ranks
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.hints import TIMEOUT
 from rankbook._diagnose.scene import Scene, innermost, table
+from rankbook._features.recording import gaps
 from rankbook._features.recording.mismatches import first_mismatch
 from rankbook._features.recording.read.trace import Trace
 from rankbook._features.recording.states import has_finished, is_cut_off, states_of
@@ -40,6 +41,9 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     # The findings that the records suggest, but do not prove.
     unproved: list[Finding] = field(default_factory=list)
+    # With no finding: why that does not mean that all is well, and what to say if it does.
+    doubts: list[str] = field(default_factory=list)
+    all_well: str = ""
 
 
 def judge(traces: Mapping[int, Trace]) -> Verdict:
@@ -47,7 +51,7 @@ def judge(traces: Mapping[int, Trace]) -> Verdict:
     states = states_of(traces, held)
     raised = {rank: error for rank, trace in traces.items() if (error := _raised(trace))}
     deaths = _deaths(traces, raised)
-    finished = {rank for rank, trace in traces.items() if has_finished(trace)} - {*raised}
+    finished = {rank for rank, trace in traces.items() if has_finished(trace)}
     if any(c.op == "init_process_group" for s in states.values() for c in deadlock.blocked_in(s)):
         # A rank that has destroyed its groups may be on its way to the new one.
         finished = {rank for rank in finished if traces[rank].last.exit == 0}
@@ -70,15 +74,29 @@ def judge(traces: Mapping[int, Trace]) -> Verdict:
     if stuck or explained or (held and _has_aborted(deaths)):
         raised = {r: e for r, e in raised.items() if _is_own(e) and r not in stuck}
         own = {r: d for r, d in deaths.items() if _is_fatal(d) and r not in stuck}
-        cut_off = {rank for rank, trace in traces.items() if is_cut_off(trace)}
-        verdict.notes += _afterwards(traces, ({*deaths} - {*own}) | cut_off, deaths)
+        woken = {r for r, t in traces.items() if t.last.raised and not _is_own(t.last.raised)}
+        if (waited := max((traces[rank].last.still for rank in stuck), default=0)) >= 1:
+            verdict.notes.append(f"The ranks had waited for up to {duration_label(waited)}.")
+        verdict.notes += _afterwards(traces, ({*deaths} - {*own}) | woken, deaths)
         deaths = own
     else:
         raised, deaths = _first(traces, raised, deaths, verdict)
+        from_outside = not any(map(_is_own, raised.values()))
+        from_outside &= all(death.code in (0, -signal.SIGTERM) for death in deaths.values())
+        timed_out = any(TIMEOUT in error.text for error in raised.values())
+        if (raised or deaths) and from_outside and not timed_out:
+            verdict.notes[:0] = _waits(traces, scene, finished)
     if raised or deaths:
         _add_failures(verdict, replace(scene, raised=raised, deaths=deaths), traces, {*stuck})
     if not verdict.findings:
-        verdict.notes += _unsettled(traces, scene, finished)
+        verdict.doubts = _waits(traces, scene, finished)
+        verdict.doubts += gaps.in_endings(traces) + gaps.in_calls(traces, states)
+        verdict.all_well = "No failure so far. The job is still running."
+        if all(trace.last.exit == 0 for trace in traces.values()):
+            verdict.all_well = "No failure: every rank finished."
+        if dropped := max(trace.dropped for trace in traces.values()):
+            earlier = plural(dropped, "earlier call")
+            verdict.notes.append(f"Not checked for mismatches: up to {earlier} on each rank.")
     return verdict
 
 
@@ -116,23 +134,27 @@ def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[i
     deaths = {}
     lost = [e.time for e in raised.values() if e.transport and TIMEOUT not in e.text]
     waited = max((t.last.time for t in traces.values() if t.last.waits or t.last.maybe), default=0)
-    met = _last_meetings(traces) if any(t.last.alive is None for t in traces.values()) else {}
+    met = _last_meetings(traces) if any(t.last.exit is None for t in traces.values()) else {}
     for rank, trace in traces.items():
         last = trace.last
         stack = [frame for frame in last.stack if frame.user]
+        if last.late_signal not in (None, signal.SIGTERM) and rank not in raised:
+            deaths[rank] = Death(-(last.late_signal or 0), stack)
         if rank in raised or last.exit == 0 or last.abandoned or (last.alive and not last.exit):
             continue
         if last.exit:
             deaths[rank] = Death(last.exit, stack)
             continue
+        if last.cut:
+            continue
         stack = stack or [
             Frame(c.file, c.line, "<module>", True) for c in trace.calls(slice(-1, None))
         ]
         how = "vanished without a word, as on SIGKILL or when memory runs out"
-        if last.alive is None:
+        # A copy of a living rank's file also ends early, but then its peers have gone on.
+        outlived = any(met.get(channel, 0) > last.time + 2 * _LAG for channel in trace.channels)
+        if not last.vanished or (outlived and last.lacks_calls):
             cut_off = bool(lost) and last.time <= min(lost) + _LAG
-            # A copy of a living rank's file also ends early, but then its peers have gone on.
-            outlived = any(met.get(channel, 0) > last.time + 2 * _LAG for channel in trace.channels)
             if last.left or outlived or not (cut_off or waited > last.time + _SILENCE):
                 continue
             if not cut_off:
@@ -168,6 +190,9 @@ def _first(
     if not moments:
         if interrupted:
             moments, own = [-np.inf], interrupted
+        elif any(error.time < min(times.values(), default=0) for error in cut_off.values()):
+            # The ranks that the launcher ended were still writing after this error.
+            moments = [-np.inf]
         else:
             moments, sudden = [min(times.values(), default=0)], deaths
     first = {r: death for r, death in sudden.items() if times[r] <= min(moments) + _LAG}
@@ -180,6 +205,8 @@ def _afterwards(
 ) -> list[str]:
     def fate(rank: int) -> str:
         if raised := traces[rank].last.raised:
+            if not raised.transport:
+                return "got SIGINT"
             return "timed out" if TIMEOUT in raised.text else "lost the connection"
         words = {-signal.SIGTERM: "got SIGTERM", -signal.SIGABRT: "aborted", 0: "vanished"}
         return words.get(deaths[rank].code, "died")
@@ -265,24 +292,18 @@ def _endings(
     return {rank: ending(rank) for rank in scene.sent_to}
 
 
-def _unsettled(traces: Mapping[int, Trace], scene: Scene, finished: set[int]) -> list[str]:
-    """What there is to say of a job in which nothing has failed."""
-    if finished == {*traces}:
-        who = "every rank" if len(traces) == len(scene.sent_to) else ranks_label(traces)
-        return [f"No failure: {who} finished."]
+def _waits(traces: Mapping[int, Trace], scene: Scene, finished: set[int]) -> list[str]:
+    """Who waits for whom, where that proves no hang."""
     going = [trace for rank, trace in traces.items() if rank not in finished]
-    state = "The job is still running."
-    if not any(trace.last.alive for trace in going):
-        state = "When these records end, the job was still running."
     waits = {
         trace.rank: calls[0]
         for trace in going
-        if _stood_still(trace, scene)
+        if _stood_still(trace, scene) and trace.last.still >= 1
         if (calls := deadlock.unmet(scene.states[trace.rank], scene.states))
         or (calls := deadlock.blocked_in(scene.states[trace.rank]))
     }
     if not waits:
-        return [f"No failure. {state}"]
+        return []
     late = set().union(*(deadlock.absent(call, scene.states) for call in waits.values()))
     rows = {r: (f"wait{{s}} in {call_label(c)}", scene.line(c)) for r, c in waits.items()}
     for rank in late - {*rows}:
@@ -293,4 +314,5 @@ def _unsettled(traces: Mapping[int, Trace], scene: Scene, finished: set[int]) ->
     if not late:
         why = "every rank on record has made the call"
     headline = f"A hang is not proved. {plural(len(waits), 'rank')} had waited for up to {longest}"
-    return ["\n".join([f"{headline}, but {why}.", *table(rows)]), state]
+    running = ["The job is still running."] * any(trace.last.alive for trace in going)
+    return ["\n".join([f"{headline}, but {why}.", *table(rows), *running])]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rankbook._core.records import FAILURES, Call, CellResult, Finding, wrapped
 from rankbook._core.refusals import plain_methods, plainly
 from rankbook._core.text import plural, ranks_label
-from rankbook._features.recording import warnings
+from rankbook._features.recording import gaps, warnings
 from rankbook._features.recording.dump_verdict import judge_dumps
 from rankbook._features.recording.read.runs import Run, find_runs
 from rankbook._features.recording.read.trace import Trace
@@ -27,6 +27,7 @@ Place = str | os.PathLike[str]
 Ranks = int | str | Iterable[int] | None
 _FINDINGS_SHOWN = 4
 _RUNS_LISTED = 5
+_CANNOT_TELL = "Could not tell whether the job failed."
 
 
 @plainly
@@ -40,13 +41,12 @@ def read_recording(folder: Place | Iterable[Place], *, run: int | None = None) -
     given = [folder] if isinstance(folder, str | os.PathLike) else list(folder)
     typed = [os.fspath(place) for place in given]
     places = [Path(text if Path(text).exists() else text.strip()).expanduser() for text in typed]
-    notes: list[str] = []
-    runs = find_runs(places, notes)
+    runs = find_runs(places)
     number = len(runs) if run is None else run
     if isinstance(number, bool) or not isinstance(number, int) or not 0 < abs(number) <= len(runs):
         raise ValueError("\n".join([f"There is no run {run!r}, only these:", *_listed(runs)]))
     number = number if number > 0 else len(runs) + 1 + number
-    return Recording(runs, number, notes)
+    return Recording(runs, number)
 
 
 def _listed(runs: list[Run]) -> list[str]:
@@ -56,9 +56,14 @@ def _listed(runs: list[Run]) -> list[str]:
 
 @plain_methods
 class Recording:
-    """One run of a job. `ok` is false if one of its `findings` is a failure."""
+    """One run of a job.
 
-    def __init__(self, runs: list[Run], number: int, notes: list[str]) -> None:
+    `outcome` is "failed" if one of its `findings` is a failure, "incomplete" if the records cannot
+    tell, and otherwise "ok". Only then is `ok` true.
+    """
+
+    def __init__(self, runs: list[Run], number: int) -> None:
+        notes: list[str] = []
         self._runs, self._number, self._run = runs, number, runs[number - 1]
         traces = self._traces = self._run.read(notes)
         self._source = source_of(traces)
@@ -67,9 +72,16 @@ class Recording:
             self.findings: list[Finding] = list(verdict.findings)
             if not self._run.is_dump:
                 self.findings += warnings.stragglers(traces) + warnings.leaks(traces)
-        self.ok = not any(finding.kind in FAILURES for finding in self.findings)
         self.world_size = len(verdict.endings)
-        self._notes = verdict.notes + _gaps(traces, self.world_size) + notes
+        doubts = verdict.doubts + gaps.in_files(traces, self.world_size) + self._run.unreadable
+        if any(finding.kind in FAILURES for finding in self.findings):
+            self.outcome, said = "failed", verdict.notes + doubts
+        elif doubts:
+            self.outcome, said = "incomplete", [_CANNOT_TELL, *doubts, *verdict.notes]
+        else:
+            self.outcome, said = "ok", [verdict.all_well, *verdict.notes]
+        self.ok = self.outcome == "ok"
+        self._notes = said + gaps.in_counts(traces) + notes
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -88,10 +100,12 @@ class Recording:
         result = self._result(chosen)
         result.calls = [call for rank in chosen for call in self._traces[rank].calls()]
         result.dropped = sum(self._traces[rank].dropped for rank in chosen)
+        until = max(self._traces[rank].last.time for rank in chosen)
         with quoting(self._source):
             if trace is not None:
-                Path(trace).expanduser().write_text(json.dumps(chrome_trace(result)))
-            return self._titled(timeline_figure(result), chosen)
+                Path(trace).expanduser().write_text(json.dumps(chrome_trace(result, until)))
+            figure = timeline_figure(result, until, warnings.after_start_up(result.calls))
+        return self._qualified(self._titled(figure, chosen), chosen)
 
     def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
         """One rank's calls, bytes and time over the whole run, as `lab.traffic` draws them."""
@@ -105,7 +119,8 @@ class Recording:
         for total in () if few else (t for own in result._earlier.values() for t in own.values()):
             total.rows.clear()
         with quoting(self._source):
-            return traffic_figure(result, by, rank)
+            figure = traffic_figure(result, by, rank)
+        return self._qualified(figure, [min(self._traces) if rank is None else int(rank)])
 
     def memory(self, ranks: Ranks = None) -> Figure:
         """Memory over the whole run. Of more than 16 ranks, it draws those that matter."""
@@ -142,11 +157,19 @@ class Recording:
             figure.layout.title.text += f" of {len(chosen)} of the {self.world_size:,} ranks"
         return figure
 
+    def _qualified(self, figure: Figure, ranks: list[int]) -> Figure:
+        """With a line on the calls that it may lack."""
+        from rankbook._plot import captions
+
+        for line in gaps.in_counts({r: self._traces[r] for r in ranks if r in self._traces}):
+            captions.announce(figure, line)
+        return figure
+
     def _grid(self) -> dict[str, str] | None:
         """Every rank's calls in the last slots of a few."""
         from rankbook._plot.call_grid import MAX_COLUMNS, call_grid
 
-        if self.ok:
+        if self.outcome != "failed":
             return None
         marked, traces = self._verdict.marked, self._traces
         result = self._result([])
@@ -191,8 +214,12 @@ class Recording:
             shown.append(f"Not shown: {plural(len(rest), 'more finding')}, on {ranks}.")
         notes = list(self._notes)
         if len(self._runs) > 1:
-            notes += [f"To explain another run, pass {choose}:", *_listed(self._runs)]
-        parts = ["\n".join(notes), *shown] if self.ok else [*shown, "\n".join(notes)]
+            notes += [
+                f"Only this run was checked. To explain another, pass {choose}:",
+                *_listed(self._runs),
+            ]
+        said = "\n".join(notes)
+        parts = [*shown, said] if self.outcome == "failed" else [said, *shown]
         return wrapped("\n\n".join(filter(None, parts)))
 
     def _plain(self, choose: str = "run=N") -> str:
@@ -210,9 +237,11 @@ class Recording:
         ]
         return {
             "ok": self.ok,
+            "outcome": self.outcome,
             "source": "flight recorder" if self._run.is_dump else "recording",
             "world_size": self.world_size,
             "missing_ranks": [rank for rank in range(self.world_size) if rank not in self._traces],
+            "short_ranks": [rank for rank, t in self._traces.items() if t.last.lacks_calls],
             "findings": findings,
             "notes": self._notes,
             "run": self._number,
@@ -240,17 +269,3 @@ def _peak(trace: Trace) -> int:
 def _before(trace: Trace, seq: int | None, most: int) -> list[Call]:
     stop = len(trace.rows.seq) if seq is None else int(trace.rows.seq.searchsorted(seq, "right"))
     return trace.calls(slice(max(stop - most - 1, 0), stop))
-
-
-def _gaps(traces: Mapping[int, Trace], size: int) -> list[str]:
-    notes = []
-    if missing := [rank for rank in range(size) if rank not in traces]:
-        notes.append(
-            f"There is no record of {ranks_label(missing)}, so a fault is not proved either "
-            "way. Each machine writes the files of its own ranks: copy them all into one folder."
-        )
-    if abandoned := [rank for rank, trace in traces.items() if trace.last.abandoned]:
-        notes.append(
-            f"The recording of {ranks_label(abandoned)} ended early, while the job went on."
-        )
-    return notes

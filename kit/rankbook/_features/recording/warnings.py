@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from rankbook._core.records import Call, Finding, Kind
 from rankbook._core.text import call_label, duration_label, line_label, plural
+from rankbook._features.recording.gaps import MAKING
 from rankbook._features.recording.read.trace import Trace
 from rankbook._features.timeline.stragglers import find_straggler
 from rankbook._features.warnings.leak import find_leaks
 
 # The most ranks whose calls are compared one by one, or drawn.
 FEW = 16
-_MAKING = ("init_process_group", "new_group", "split_group")
 
 
 def leaks(traces: Mapping[int, Trace]) -> list[Finding]:
@@ -73,8 +73,15 @@ def stragglers(traces: Mapping[int, Trace]) -> list[Finding]:
     return [Finding(Kind.STRAGGLER, (whole.rank,), call.file, call.line, "\n".join(lines), call.op)]
 
 
+def after_start_up(calls: list[Call]) -> list[Call]:
+    """Ranks take their own time to start, until the first transfer brings them together."""
+    transfers = [call for call in calls if call.op not in MAKING]
+    first = {call.rank: call.seq for call in reversed(transfers)}
+    return [call for call in transfers if call.seq > first[call.rank] or call.end is None]
+
+
 def _ended(trace: Trace) -> NDArray[Any]:
-    transfers = trace.column([form.op not in _MAKING for form in trace.forms], bool)
+    transfers = trace.column([form.op not in MAKING for form in trace.forms], bool)
     found: NDArray[Any] = transfers & ~np.isnan(trace.rows.end)
     return found
 
@@ -100,9 +107,7 @@ def with_peers(
 ) -> list[int]:
     """At most `FEW` ranks: these, some from each of their groups, and a spread of the rest."""
     own = [rank for rank in ranks if rank in traces][: FEW // 2]
-    groups = {
-        form._parties for rank in own for form in traces[rank].forms if form.op not in _MAKING
-    }
+    groups = {form._parties for rank in own for form in traces[rank].forms if form.op not in MAKING}
     peers = [rank for group in sorted(groups, key=len) for rank in group[:3]]
     everyone = sorted(traces)
     spread = everyone[:: max(len(everyone) // FEW, 1)]

@@ -36,8 +36,11 @@ class _Clock(NamedTuple):
     width: float
 
 
-def timeline_figure(result: CellResult) -> Figure:
-    timed = spans(result.calls)
+def timeline_figure(
+    result: CellResult, until: float = 0.0, judged: list[Call] | None = None
+) -> Figure:
+    """Open calls last at least `until` then. A straggler is sought in `judged`, or in all calls."""
+    timed = spans(result.calls, until)
     if not timed:
         reason = ["The cell made no collective or point-to-point call."]
         return captions.notice("Timeline", reason if result._watched else captions.UNWATCHED)
@@ -67,7 +70,8 @@ def timeline_figure(result: CellResult) -> Figure:
     lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
     height = len(ranks) * (max(lane_height, row_height * _rows(drawn)) + 18 * bool(shown))
     idle = _idle_shares(result)
-    verdict = captions.bold(SHARED_NOTE) if result._shared else _verdict(result.calls)
+    judged = result.calls if judged is None else judged
+    verdict = captions.bold(SHARED_NOTE) if result._shared else _verdict(judged)
     return figure(
         bars,
         title=captions.title("Timeline"),
@@ -139,7 +143,7 @@ def _lane(
         "base": ready.round(6).tolist(),
         "x": end - ready,
         "marker": {"color": colour, "line": {"color": colour, "width": 1}},
-        "text": [span.call.op for span in own],
+        "text": [escape(span.call.op) for span in own],
         "textposition": "inside",
         "insidetextanchor": "middle",
         "textangle": 0,
@@ -187,8 +191,9 @@ def _hover(span: Span, origin: float, cell: str) -> str:
         f"<b>{escape(call_label(call))}</b>",
         escape(line_label(call.file, call.line, cell)),
         when,
-        f"count {call._count:,}, {call.dtype}, {bytes_label(call.nbytes)}" if call.dtype else "",
-        f"{call.device}{stream}, {group_label(call)}",
+        escape(f"count {call._count:,}, {call.dtype}, {bytes_label(call.nbytes)}")
+        * bool(call.dtype),
+        escape(f"{call.device}{stream}, {group_label(call)}"),
     ]
     return "<br>".join(filter(None, lines))
 

@@ -54,10 +54,10 @@ def _meetings(calls: Iterable[Call]) -> dict[Slot, list[Call]]:
     return meetings
 
 
-def spans(calls: Sequence[Call]) -> list[Span]:
-    """The calls in order of their start."""
+def spans(calls: Sequence[Call], until: float = 0.0) -> list[Span]:
+    """The calls in order of their start. The ranks were watched at least `until` then."""
     arrivals = {slot: [call.start for call in met] for slot, met in _meetings(calls).items()}
-    horizon = max((call.end or call.start for call in calls), default=0.0)
+    horizon = max([until, *(call.end or call.start for call in calls)])
     busy_until: dict[int, list[float]] = defaultdict(list)
     result = []
     for call in sorted(calls, key=lambda call: call.start):

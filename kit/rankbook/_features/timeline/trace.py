@@ -8,13 +8,13 @@ from rankbook._features.timeline.passes import numbered, pass_label
 from rankbook._features.timeline.stragglers import spans
 
 
-def chrome_trace(result: CellResult) -> dict[str, Any]:
+def chrome_trace(result: CellResult, until: float = 0.0) -> dict[str, Any]:
     """Every recorded call in the Trace Event Format, with a process for each rank.
 
     Events on one thread must nest, so calls that overlap get threads of their own, and times are
     whole microseconds so that no rounding pushes a phase past the end of its call.
     """
-    timed = spans(result.calls)
+    timed = spans(result.calls, until)
     events: list[dict[str, Any]] = []
     threads: dict[tuple[int, int], int] = {}
     # Perfetto reserves id 0 for the idle task, and takes a thread with its process's id as main.

@@ -74,7 +74,10 @@ PATCHES = {
         "exec_module",
         "During %pxrun: what a library sets up on import is told apart from the script's changes.",
     ),
-    "sys": ("argv breakpointhook", "A script has its own arguments, and a rank has no terminal."),
+    "sys": (
+        "argv breakpointhook exit",
+        "A script has its own arguments, a rank has no terminal, and exit codes are recorded.",
+    ),
     "pdb": ("set_trace post_mortem", "A rank has no terminal."),
     "warnings": ("formatwarning", "A px cell is named as the notebook shows it."),
     "builtins": ("input", "A rank has no keyboard."),

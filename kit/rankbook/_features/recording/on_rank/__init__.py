@@ -2,12 +2,15 @@
 
 import atexit
 import functools
+import multiprocessing
 import multiprocessing.util
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from rankbook._features.recording.conceal import conceal
+from rankbook._features.recording.on_rank.exits import Exits
 from rankbook._features.recording.on_rank.recorder import Recorder
 from rankbook._features.recording.on_rank.writer import Writer
 from rankbook._features.recording.start import complain
@@ -17,10 +20,11 @@ from rankbook._rank.compat.probes import supports
 
 _recorder = Recorder()
 _writer: Writer | None = None
+_exits: Exits | None = None
 
 
-def begin(folder: str) -> None:
-    global _writer
+def begin(folder: Path, launched: bool) -> None:
+    global _writer, _exits  # noqa: PLW0603
     if _writer and _writer.pid == os.getpid():
         return
     if dispatcher.is_installed() and not _writer:
@@ -30,13 +34,13 @@ def begin(folder: str) -> None:
         complain("this torch lacks the hooks that it needs")
         return
     try:
-        path = Path(folder.strip()).expanduser().absolute()
-        path.mkdir(parents=True, exist_ok=True)
-        first, _writer = _writer is None, Writer(_recorder, path)
+        conceal(folder, from_checks=False)
+        first, _writer = _writer is None, Writer(_recorder, folder)
         if first:
             _recorder.install()
             _hear_of_exit()
-        _recorder.start()
+            _exits = None if launched else Exits()
+        _recorder.start(_writer.tail)
         _writer.start(first)
         # A process of multiprocessing's may leave without running atexit's functions.
         multiprocessing.util.Finalize(None, end, exitpriority=0)
@@ -45,10 +49,16 @@ def begin(folder: str) -> None:
         raise
 
 
-def end(error: BaseException | None = None) -> None:
-    """The program is over, through `error` or else through the exception that is on its way out."""
-    if _writer:
-        _writer.finish(error or sys.exception())
+def end() -> None:
+    """The program is over, perhaps through an exception that is on its way out."""
+    if not _writer:
+        return
+    # In a process of multiprocessing's, this is called while the outermost frame still runs.
+    if _exits and not multiprocessing.parent_process():
+        error, unknown = _exits.ending()
+        _writer.finish(error, unknown=unknown)
+    else:
+        _writer.finish(sys.exception())
 
 
 def raised(error: BaseException) -> None:

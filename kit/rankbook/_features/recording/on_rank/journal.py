@@ -15,6 +15,7 @@ from typing import Any
 
 from rankbook._core import totals
 from rankbook._core.records import Call, Channel, MemorySample
+from rankbook._features.recording import folder
 from rankbook._features.recording.format import Json, Status, dump_form, dump_members
 from rankbook._features.recording.on_rank.recorder import Entry
 from rankbook._rank.watch.forms import Form
@@ -23,6 +24,7 @@ KEPT_CALLS = 2000
 MAX_BYTES = 4 << 20
 # A file that has this many lines is written anew too.
 _LINES = 500
+_ATTEMPTS = 5
 _SITES = _CHANNELS = 2000
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -34,6 +36,7 @@ class Journal:
         # It keeps its number from file to file, since faulthandler holds on to that.
         self.descriptor = os.open(os.devnull, os.O_WRONLY)
         self.header: Json = {}
+        self.lost = False
         self.kept: deque[Entry] = deque()
         self.open: list[Entry] = []
         # Over the calls that are no longer kept.
@@ -62,11 +65,19 @@ class Journal:
         self.kept += fresh
         changed = [entry for entry in self.open if _status(entry)] + fresh
         self.open = [entry for entry in self.open + fresh if not _status(entry)][-KEPT_CALLS:]
-        if header == self.header and self.rows + len(changed) <= 2 * KEPT_CALLS:
+        # Whoever has just deleted the folder gets one round to finish, or to make it anew.
+        was_lost, self.lost = self.lost, not self._is_in_place()
+        anew = self.lost and (was_lost or "exit" in state)
+        if header == self.header and self.rows + len(changed) <= 2 * KEPT_CALLS and not anew:
             data = self._line(changed, samples, state, always)
             if self.size + len(data) <= MAX_BYTES and self.lines < _LINES:
-                self._append(self.descriptor, data)
-                return
+                try:
+                    self._append(self.descriptor, data)
+                    return
+                except OSError:
+                    # NFS takes no more of a file that another machine has deleted.
+                    if self._is_in_place():
+                        raise
         self.header, keep = header, KEPT_CALLS
         while True:
             self._drop(keep)
@@ -76,16 +87,31 @@ class Journal:
             if len(line) <= MAX_BYTES // 2 or keep == 1:
                 break
             keep //= 2
-        self._replace(path, f"{_encode(header)}\n".encode() + line)
+        data = f"{_encode(header)}\n".encode() + line
+        # Another rank may delete the folder at any moment of this.
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(FileNotFoundError):
+                self._replace(path, data)
+                return
+        self._replace(path, data)
+
+    def _is_in_place(self) -> bool:
+        """Whether the file is still where it was put, and nobody has emptied it."""
+        with contextlib.suppress(OSError):
+            found = self.path and self.path.stat()
+            same = found and os.path.samestat(found, os.fstat(self.descriptor))
+            return bool(found and same and found.st_size >= self.size)
+        return False
 
     def _append(self, descriptor: int, data: bytes) -> None:
+        rest = data
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
         self.size, self.lines = self.size + len(data), self.lines + 1
-        while data:
-            data = data[os.write(descriptor, data) :]
 
     def _replace(self, path: Path, data: bytes) -> None:
         draft = path.with_name(f".{path.name}.new")
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+        descriptor, self.size = folder.create(draft), 0
         try:
             self._append(descriptor, data)
             draft.replace(path)
@@ -95,7 +121,7 @@ class Journal:
             draft.unlink(missing_ok=True)
         if self.path and self.path != path:
             self.path.unlink(missing_ok=True)
-        self.path = path
+        self.path, self.lost = path, False
 
     def remark(self, line: Json) -> None:
         """From outside the usual round, if that can be done. Any line before may be torn."""

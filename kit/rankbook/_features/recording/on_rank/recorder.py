@@ -7,7 +7,7 @@ the recording and nothing else.
 import contextlib
 import functools
 import math
-import secrets
+import os
 import sys
 import threading
 from collections import Counter, deque
@@ -25,6 +25,7 @@ from rankbook._features.recording.format import Status
 from rankbook._features.recording.on_rank.groups import Groups
 from rankbook._features.recording.on_rank.queues import Queues
 from rankbook._features.recording.on_rank.samples import Samples
+from rankbook._features.recording.on_rank.tail import Tail
 from rankbook._features.recording.start import complain
 from rankbook._rank import clock, errors
 from rankbook._rank.compat import autograd, dispatcher, tensors, world
@@ -59,7 +60,8 @@ class Recorder:
         # In a forked child: told of a call on a group of its parent's.
         self.on_inherited: Callable[[Request], None] | None = None
 
-    def start(self) -> None:
+    def start(self, tail: Tail | None) -> None:
+        self.tail = tail
         self.groups, self.samples = Groups(), Samples(torch.device("cpu"))
         self.queues: Queues | None = None
         self.log: deque[Entry] = deque()
@@ -180,6 +182,8 @@ class Recorder:
         call._slot, call._step, call.start = Slot(channel, number), self.step, clock.now()
         pending.on_device = call._queued
         self.log.append(pending.notes.setdefault("entry", Entry(form, call)))
+        if self.tail:
+            self.tail.add(form, call, Status.OPEN)
         self.progress += 1
         # A call of a new form is the likeliest to be the rank's last, so it is written at once.
         if form.number > self.newest and self.haste > 0:
@@ -246,6 +250,8 @@ class Recorder:
             elif status is Status.REFUSED:
                 self.counts[call._slot.channel] -= 1
             entry.status = status
+            if self.tail:
+                self.tail.add(entry.form, call, status)
             self.progress += 1
         if pending.on_device and self.queues:
             self.queues.streams.refused(pending)
@@ -352,7 +358,7 @@ class Recorder:
         if self.on and not self.seat:
             self.seat = rank, size
             with contextlib.suppress(Exception):
-                self.token = store.compare_set("rankbook/run", "", secrets.token_hex(6)).decode()
+                self.token = store.compare_set("rankbook/run", "", os.urandom(6).hex()).decode()
 
     def _leave(self) -> None:
         with self.guarded():
@@ -378,4 +384,6 @@ def _batch_key(group: dist.ProcessGroup) -> tuple[int, int]:
 def _has_returned(pending: PendingCall) -> bool:
     """On its way from the hook to the caller, only C++ holds a work, which then looks dropped."""
     call = pending.call
-    return call.thread == threading.current_thread().name or clock.now() - call.start > 5
+    # `current_thread` would enter the writer among the threads that the job can list.
+    own = (thread.name for thread in threading.enumerate() if thread.ident == threading.get_ident())
+    return call.thread in own or clock.now() - call.start > 5

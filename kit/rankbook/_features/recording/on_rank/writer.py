@@ -1,5 +1,7 @@
 """The thread that looks where the rank is, and writes. No other thread waits for the disk."""
 
+import _thread
+import contextlib
 import faulthandler
 import mmap
 import os
@@ -15,9 +17,11 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core.protocol import Raised, State
+from rankbook._features.recording.folder import file_name
 from rankbook._features.recording.format import FORMAT, MARK, Json, dump_raised, machine
 from rankbook._features.recording.on_rank.journal import Journal
 from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, MOST_HASTE, Recorder
+from rankbook._features.recording.on_rank.tail import Tail
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat import world
 from rankbook._rank.compat.dispatcher import Request
@@ -39,7 +43,11 @@ class Writer:
     def __init__(self, recorder: Recorder, folder: Path) -> None:
         self.recorder, self.folder, self.pid = recorder, folder, os.getpid()
         self.journal = Journal(clock.now())
-        self.thread = threading.Thread(target=self._run, name="rankbook recording", daemon=True)
+        self.done = threading.Event()
+        self.tail: Tail | None = None
+        if hasattr(os, "memfd_create"):
+            with contextlib.suppress(OSError):
+                self.tail = Tail(folder, self.journal.began)
         self.raised: Raised | None = None
         # Memory that forked children share, for the error of a call that can never end.
         self.from_child = mmap.mmap(-1, 1024)
@@ -59,11 +67,13 @@ class Writer:
             "parent": os.getppid(),
             "job": " ".join(env.get(name, "-") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")),
             "restart": env.get("TORCHELASTIC_RESTART_COUNT", "0"),
+            "tail": self.tail is not None,
         }
 
     def start(self, first: bool) -> None:
         """Unless it is the `first`, this is a forked child, with its parent's handlers."""
-        self.thread.start()
+        # A script may list the threads that `threading` knows, and wait for them all.
+        _thread.start_new_thread(self._run, ())
         # Both write the stack into the file as the process dies, and then let it die as before.
         if not (first and faulthandler.is_enabled()):
             faulthandler.enable(self.journal.descriptor)
@@ -83,7 +93,10 @@ class Writer:
                 recorder.wake.clear()
         if not last:
             self.journal.remark({"abandoned": True})
+        if self.tail:
+            self.tail.append_to("")
         recorder.on = False
+        self.done.set()
 
     def note(self, error: BaseException | None) -> None:
         while isinstance(error, SystemExit) and error.code and error.__context__:
@@ -95,15 +108,16 @@ class Writer:
             self.raised.transport |= isinstance(error, dist.DistStoreError)
         self.recorder.wake.set()
 
-    def finish(self, error: BaseException | None, code: object = 0) -> None:
-        """`code` is that of `os._exit`."""
+    def finish(self, error: BaseException | None, code: object = 0, unknown: bool = False) -> None:
+        """`code` is that of `os._exit`. With `unknown`, an unseen SystemExit ended the script."""
         if self.pid != os.getpid() or self.ending or not self.recorder.on:
             return
         self.note(error or self._unhandled())
         stack = stacks.describe(sys._getframe()) if code else []
-        self.ending = {"exit": code if isinstance(code, int) else 1, "stack": stack}
+        doubt = {"exit_unknown": True} if unknown and not self.raised else {}
+        self.ending = {"exit": code if isinstance(code, int) else 1, "stack": stack} | doubt
         self.recorder.wake.set()
-        self.thread.join(_PATIENCE)
+        self.done.wait(_PATIENCE)
 
     def _unhandled(self) -> BaseException | None:
         """Python keeps it here, whatever `sys.excepthook` is. So does an interactive session."""
@@ -115,6 +129,9 @@ class Writer:
         recorder, inherited = self.recorder, world.registered()
         with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), self.journal.descriptor, inheritable=False)
+        if self.tail:
+            os.close(self.tail.pipe)
+            self.tail = recorder.tail = None
 
         def on_inherited(request: Request) -> None:
             if request.group in inherited and dist.get_backend(request.group) != "fake":
@@ -134,6 +151,8 @@ class Writer:
         recorder.notice_ends(MAX_BACKLOG)
         progress = recorder.progress
         state, still = self._locate() if progress == self.seen and not last else ({}, 0.0)
+        if self.tail:
+            self.tail.turn()
         fresh = [recorder.log.popleft() for _ in range(len(recorder.log))]
         self.seen = recorder.progress
         if self.seen != progress:
@@ -146,10 +165,12 @@ class Writer:
         if raised:
             state["raised"] = dump_raised(raised)
         state |= {"left": recorder.left, "step": recorder.step} | (self.ending if last else {})
-        name = f"rank-{header['rank']}.{machine()[:6]}-{self.pid}-{self.journal.began:.0f}.jsonl"
+        name = file_name(header["rank"], self.pid, self.journal.began)
         always = {"time": round(clock.now(), 6), "still": round(still, 2)}
         samples = recorder.samples.samples
         self.journal.write(self.folder / name, header, fresh, samples, state, always)
+        if self.tail:
+            self.tail.append_to(name)
 
     def _header(self) -> Json | None:
         """None while nothing says which rank this is."""

@@ -74,7 +74,9 @@ def read_dump(path: Path, rank: int) -> Trace:
     except RefusedError:
         raise
     except (*MALFORMED, pickle.UnpicklingError, EOFError, MemoryError):
-        raise UnreadableError("it is cut short, or is neither a pickle nor JSON") from None
+        raise UnreadableError(
+            "it is cut short, or is neither a pickle nor JSON. If it is compressed, unpack it first"
+        ) from None
     if not (isinstance(dump, dict) and "version" in dump and {"entries", "pg_config"} & {*dump}):
         raise UnreadableError("it is neither a recording nor a flight-recorder dump")
     try:
@@ -117,6 +119,8 @@ class _Reader:
             for name, ranks in ((name, group["ranks"]) for name, group in config.items())
         }
         self.forms: list[Call] = []
+        # The default group's size, where a call's sizes give it away.
+        self.size = 0
 
     def read(self, entries: list[Json]) -> Trace:
         known: dict[object, int] = {}
@@ -146,11 +150,15 @@ class _Reader:
             like += (*map(tuple, sizes),)
             if (form := known.get(like)) is None:
                 form = known[like] = self._add_form(*like)
+                if form >= 0 and self.forms[form].group == "default":
+                    self.size = max(self.size, _group_size(self.forms[form].op, entry))
             if form >= 0 and not (batch and self.forms[form].peer is None):
                 batch.append([len(rows) + 1, form, seq - 1, start, end])
                 rows.append(batch[-1])
-        size = max((max(members, default=0) for members in self.groups.values()), default=0) + 1
+        listed = max((max(members, default=-1) for members in self.groups.values()), default=-1) + 1
+        size = listed or self.size
         trace = Trace(self.rank, max(size, self.rank + 1), self.forms, _rows(rows), Last())
+        trace.size_known = bool(size)
         trace.dropped = typed(int, entries[0].get("record_id", 0)) if entries else 0
         _number_messages(trace)
         return trace
@@ -191,6 +199,15 @@ class _Reader:
         return len(self.forms) - 1
 
 
+def _group_size(op: str, entry: Json) -> int:
+    """From an op that joins or splits equal chunks, or else 0."""
+    sides = entry.get("input_sizes") or (), entry.get("output_sizes") or ()
+    chunk, whole = sorted(sum(math.prod(each(int, size)) for size in side) for side in sides)
+    if op not in ("all_gather", "gather", "scatter", "reduce_scatter") or chunk <= 0:
+        return 0
+    return whole // chunk if whole % chunk == 0 and 1 < whole // chunk <= MAX_RANKS else 0
+
+
 def _rows(given: list[list[Any]]) -> Rows:
     table = np.array(given, np.float64).reshape(len(given), 5).T
     seq, form, number = table[:3].astype(np.int64)
@@ -210,11 +227,12 @@ def _number_messages(trace: Trace) -> None:
 def complete_groups(traces: dict[int, Trace]) -> None:
     """gloo does not list a group's members, so they are taken to be those that have used it."""
     size = max(trace.world_size for trace in traces.values())
+    known = any(trace.size_known for trace in traces.values())
     users: dict[str, set[int]] = {}
     # The groups in which some call has ended, or may have.
     working = {"default"}
     for rank, trace in traces.items():
-        trace.world_size = size
+        trace.world_size, trace.size_known = size, known
         for form in trace.forms:
             if not form.members:
                 users.setdefault(form.group, set()).add(rank)

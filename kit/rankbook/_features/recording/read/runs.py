@@ -1,6 +1,8 @@
 """Finds the files in a folder, sorts them into runs, and reads one run."""
 
+import contextlib
 import gc
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +28,8 @@ class Run:
 
     about: Json
     files: dict[int, tuple[Path, Callable[[], Trace]]] = field(default_factory=dict)
+    # Why files cannot be read that may belong to this run, or to a later one.
+    unreadable: list[str] = field(default_factory=list)
 
     @property
     def is_dump(self) -> bool:
@@ -63,7 +67,8 @@ class Run:
             raise UnreadableError("\n".join(_few(problems)))
         if self.is_dump:
             dumps.complete_groups(traces)
-        notes += _few(problems) + clocks.align(traces, slack=1.0 if self.is_dump else 0.001)
+        self.unreadable = _few(self.unreadable + problems)
+        notes += clocks.align(traces, slack=1.0 if self.is_dump else 0.001)
         return traces
 
 
@@ -76,25 +81,50 @@ def _few(problems: list[str]) -> list[str]:
     return [*problems[:3], f"Nor can {plural(rest, 'other file')}."] if rest > 0 else problems
 
 
-def find_runs(places: Sequence[Path], notes: list[str]) -> list[Run]:
+def find_runs(places: Sequence[Path]) -> list[Run]:
     """The oldest first. Dumps count only where there is no recording."""
-    files, headers, problems = sorted({*_files(places)}), {}, []
+    files, headers, unreadable = sorted({*_files(places)}), {}, {}
     for path in files:
         try:
             if header := journals.read_header(path):
                 headers[path] = header
         except (UnreadableError, OSError) as error:
-            problems.append(_cannot(path, error))
-    launches = _launches(headers) or ([] if problems else _dumps(files))
+            unreadable[path] = _cannot(path, error)
+    # An archive may lie beside the file that was unpacked from it.
+    unreadable = {p: why for p, why in unreadable.items() if p.with_suffix("") not in headers}
+    launches = _launches(headers) or ([] if unreadable else _dumps(files))
     if not launches:
+        problems = list(unreadable.values()) or _not_text(files)
         where = ", ".join(map(str, places))
         nothing = (
             f"{where} has no recording and no flight-recorder dump. `rankbook record --to FOLDER` "
             "makes a recording, and a dump's name must end in its rank, as in trace_3."
         )
         raise UnreadableError("\n".join(_few(problems)) or nothing)
-    notes += _few(problems)
-    return _merge(launches)
+    runs = _merge(launches)
+    written = {path: _modified(path) for path in unreadable}
+    for run in runs:
+        # What was last written before a run began is no part of it, nor of a later one.
+        run.unreadable = [why for p, why in unreadable.items() if written[p] >= run.about["began"]]
+    return runs
+
+
+def _modified(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return math.inf
+
+
+def _not_text(files: list[Path]) -> list[str]:
+    """Where nothing was found, any such file may be the recording, packed."""
+    problems = []
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                journals.check_text(file.read(1024))
+        except (UnreadableError, OSError) as error:
+            problems.append(_cannot(path, error))
+    return problems
 
 
 def _files(places: Iterable[Path]) -> Iterator[Path]:
@@ -111,7 +141,8 @@ def _launches(headers: dict[Path, Json]) -> list[Run]:
     """The ranks that one process started at one time, on one machine and so by one clock."""
     started: dict[object, list[Run]] = defaultdict(list)
     seen = set()
-    for path, header in sorted(headers.items(), key=lambda item: item[1]["began"]):
+    # Of two copies of a file, the one that was written last has the most.
+    for path, header in sorted(headers.items(), key=lambda i: (i[1]["began"], -_modified(i[0]))):
         if (process := (header["machine"], header["pid"], header["began"])) in seen:
             continue  # A second copy.
         seen.add(process)

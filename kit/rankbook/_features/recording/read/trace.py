@@ -65,6 +65,20 @@ class Last:
     abandoned: bool = False
     # None where that cannot be seen from this machine.
     alive: bool | None = None
+    # It is alive, but has not written for a while.
+    silent: bool = False
+    # Its file ends in the middle of a line.
+    cut: bool = False
+    # Its process is dead, and its file is known to be whole.
+    vanished: bool = False
+    # It may have made calls that are not in its file.
+    lacks_calls: bool = False
+    # A SystemExit ended its script, with a code that was not seen.
+    exit_unknown: bool = False
+    # The signal that ended it after its script had finished.
+    late_signal: int | None = None
+    # It had destroyed its groups before any exception came.
+    left_in_order: bool = False
 
 
 @dataclass(eq=False)
@@ -84,6 +98,8 @@ class Trace:
     earlier: totals.Totals = field(default_factory=dict)
     earlier_counts: dict[Channel, int] = field(default_factory=dict)
     all_counts: bool = True
+    # False for a dump that leaves open whether the job had more ranks.
+    size_known: bool = True
 
     def call(self, index: Any) -> Call:
         rows = self.rows
