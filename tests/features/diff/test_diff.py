@@ -175,3 +175,18 @@ def test_a_dtensor_along_its_replicated_dimensions(lab, shape, placements, drift
         f"x.to_local().add_({drift} * (rank == 3))"
     )
     assert lab.diff("x").layout.title.text == headline
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import random; x = random.Random(rank == 0)",
+        "x = torch.nn.Linear(1, 1, bias=False); x.weight.data.zero_()\n"
+        "x.register_buffer('table', torch.tensor([rank == 0]), persistent=False)",
+        "import dataclasses\nBox = dataclasses.make_dataclass('Box', ['t'], slots=True)\n"
+        "x = Box(torch.tensor([1 + 1e-6 * (rank == 0)]))",
+    ],
+    ids=["random state", "unsaved buffer", "slots"],
+)
+def test_a_difference_that_no_repr_or_state_dict_shows(compare, code):
+    assert diff_figure("x", compare(code)).layout.title.text == "x differs on rank 0"

@@ -2,7 +2,9 @@
 
 import enum
 import inspect
+import random
 import re
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import torch
 from rankbook._rank.values import is_dtensor
 
 MOST_LEAVES = 20_000
+_STANDARD = sys.stdlib_module_names
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
 
@@ -111,13 +114,33 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         value = {"shape": str(value.shape), "indices": sparse.indices(), "values": sparse.values()}
     elif isinstance(value, torch.Generator):
         value = {"state": value.get_state()}
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        value = {"state": value.getstate()}
     elif inspect.ismodule(value) or inspect.isroutine(value):
         return []
     elif callable(getattr(value, "state_dict", None)):
-        value = value.state_dict()
+        value = _state_of(value)
     elif hasattr(value, "__array__"):
         return [("", np.asarray(value).tolist())]
     if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
-    items = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    items = value if isinstance(value, Mapping) else _attributes(value)
     return [(f".{key}" if isinstance(key, str) else f"[{key!r}]", items[key]) for key in items]
+
+
+def _state_of(value: Any) -> Any:
+    """A module's `state_dict` leaves out the buffers that are not persistent."""
+    state = value.state_dict()
+    if not isinstance(value, torch.nn.Module):
+        return state
+    # A wrapper may take its own name out of the keys.
+    saved = {key.rpartition(".")[2] for key in state}
+    return {**state, **{k: b for k, b in value.named_buffers() if k.split(".")[-1] not in saved}}
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Also those in `__slots__`, except in the standard library, which keeps caches there."""
+    own = (c for c in type(value).__mro__ if c.__module__.split(".")[0] not in _STANDARD)
+    slots = [n for c in own for n, each in vars(c).items() if inspect.ismemberdescriptor(each)]
+    filled = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **(filled if hasattr(value, "__slots__") else {})}
