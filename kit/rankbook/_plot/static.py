@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +13,8 @@ from rankbook._plot.theme import PLOTLY_MIME
 WIDTH = 900
 HEIGHT = 450
 NO_PICTURE = "Open this notebook in JupyterLab to see the figure."
+# A picture is drawn from SVG, which as XML cannot hold these.
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def add_pictures(notebook: dict[str, Any]) -> str | None:
@@ -42,10 +45,11 @@ def add_pictures(notebook: dict[str, Any]) -> str | None:
 
 async def _draw(bundles: list[dict[str, Any]]) -> str | None:
     try:
+        import PIL  # noqa: F401
         from kaleido import Kaleido, errors
-        from PIL import Image
     except ImportError as error:
         return f"Pictures need {error.name}: pip install kaleido pillow"
+    problem = None
     try:
         # Chrome calls home when it starts. A proxy that accepts nothing keeps it on this machine.
         with socket.socket() as dead_end:
@@ -53,20 +57,38 @@ async def _draw(bundles: list[dict[str, Any]]) -> str | None:
             proxy = f"127.0.0.1:{dead_end.getsockname()[1]}"
             async with Kaleido(mathjax=False, proxy_server=proxy) as chrome:
                 for bundle in bundles:
-                    figure = {key: bundle[PLOTLY_MIME][key] for key in ("data", "layout")}
-                    size = {
-                        "width": figure["layout"].get("width", WIDTH),
-                        "height": figure["layout"].get("height", HEIGHT),
-                    }
-                    full = await chrome.calc_fig(figure, {"format": "png", **size})
-                    small = io.BytesIO()
-                    picture = Image.open(io.BytesIO(full)).convert("RGB")
-                    picture.quantize(method=Image.Quantize.MAXCOVERAGE).save(
-                        small, "png", optimize=True
-                    )
-                    bundle["image/png"] = base64.b64encode(small.getvalue()).decode()
+                    try:
+                        bundle["image/png"] = await _picture(chrome, bundle[PLOTLY_MIME])
+                    except (errors.BrowserClosedError, TimeoutError):
+                        raise
+                    except Exception as error:
+                        problem = f"A figure has no picture, since drawing it failed ({error!r})."
     except errors.ChromeNotFoundError:
         return "Pictures need Chrome or Chromium. Install one, or set BROWSER_PATH to yours."
-    except (errors.BrowserClosedError, errors.BrowserFailedError, TimeoutError) as error:
+    # The notebook is worth more than its pictures, whatever went wrong with them.
+    except Exception as error:
         return f"Chrome could not draw the pictures ({error!r}). Check that it starts."
-    return None
+    return problem
+
+
+async def _picture(chrome: Any, plot: dict[str, Any]) -> str:
+    from PIL import Image
+
+    figure = {key: _drawable(plot[key]) for key in ("data", "layout")}
+    size = {
+        "width": figure["layout"].get("width", WIDTH),
+        "height": figure["layout"].get("height", HEIGHT),
+    }
+    full = await chrome.calc_fig(figure, {"format": "png", **size})
+    small = io.BytesIO()
+    picture = Image.open(io.BytesIO(full)).convert("RGB")
+    picture.quantize(method=Image.Quantize.MAXCOVERAGE).save(small, "png", optimize=True)
+    return base64.b64encode(small.getvalue()).decode()
+
+
+def _drawable(value: Any) -> Any:
+    if isinstance(value, str):
+        return _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", value)
+    if isinstance(value, dict):
+        return {key: _drawable(item) for key, item in value.items()}
+    return [_drawable(item) for item in value] if isinstance(value, list) else value

@@ -1,8 +1,11 @@
 """Decides which finding a report is about, and readies the cells for it."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
+from rankbook._core.feature import Feature
+from rankbook._core.options import CellOptions
 from rankbook._core.records import CellResult, Kind
 from rankbook._features import FEATURES
 from rankbook._features.report import source
@@ -46,12 +49,13 @@ def choose(history: History, about: CellResult | Symptom | None, prelude: list[E
         # What the ranks printed is compared as a whole, so it has to end with that cell.
         entries = entries if symptom else entries[: entries.index(subject) + 1]
     cells = list(prelude)
-    index, notes = -1, []
+    index = -1
+    notes: list[str] = []
     for entry in entries:
         cell = dataclasses.replace(entry)
         failure = entry.failure
         if entry in results:
-            cell.displays = _displays(entry, results[entry])
+            cell.displays = _displays(entry, results[entry], notes)
         stopped = any(found.error == STOPPED for found in entry.symptoms)
         cell.timeout = (entry.timeout or PATIENCE) if stopped else None
         if entry is subject:
@@ -100,7 +104,8 @@ def _is_slip(entry: Entry, subject: Entry | None, last: bool) -> bool:
     return errors <= {*_TYPOS} and not last
 
 
-def _displays(entry: Entry, result: CellResult) -> list[dict[str, Any]]:
+def _displays(entry: Entry, result: CellResult, notes: list[str]) -> list[dict[str, Any]]:
+    """Adds to `notes` a sentence for each figure that cannot be drawn."""
     pictures = dict.fromkeys(data["image/png"] for data in displayed(result) if "image/png" in data)
     bundles = [
         {"image/png": picture}
@@ -109,8 +114,16 @@ def _displays(entry: Entry, result: CellResult) -> list[dict[str, Any]]:
     ]
     leaks = any(found.kind == Kind.LEAK for found in result.findings)
     options = dataclasses.replace(entry.options, memory=entry.options.memory or leaks)
-    figures = (feature.figure(result, options) for feature in FEATURES)
-    bundles += [figure._repr_mimebundle_() for figure in figures if figure is not None]
-    if not result.ok and (grid := call_grid(result)):
-        bundles.append(grid)
+    drawings = [partial(_figure, feature, result, options) for feature in FEATURES]
+    for draw in drawings if result.ok else [*drawings, partial(call_grid, result)]:
+        try:
+            bundles += filter(None, [draw()])
+        # The report is worth more than any of its figures.
+        except Exception as error:
+            notes.append(f"A figure of {entry.name} could not be drawn ({type(error).__name__}).")
     return bundles
+
+
+def _figure(feature: Feature, result: CellResult, options: CellOptions) -> dict[str, Any] | None:
+    figure = feature.figure(result, options)
+    return None if figure is None else figure._repr_mimebundle_()
