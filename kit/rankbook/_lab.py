@@ -311,6 +311,7 @@ class Lab:
         title: str | None = None,
         expected: str | None = None,
         include: Iterable[Any] = (),
+        env: str | Iterable[str] = (),
         verify: bool = False,
         overwrite: bool = False,
         about: CellResult | None = None,
@@ -318,6 +319,7 @@ class Lab:
         """Write a bug report: a notebook that replays, a plain script, and text for an issue.
 
         `include` names local modules to carry along. `verify` runs the script under torchrun.
+        `env` names variables of `start(env=...)` whose values are no secret, and are to be carried.
         `about` is the result of the cell to report, in place of the failure that still stands.
         Returns an account of what was written, scrubbed and left out.
         """
@@ -330,6 +332,7 @@ class Lab:
                 title=title,
                 expected=expected,
                 include=include,
+                env=env,
                 verify=verify,
                 overwrite=overwrite,
                 about=about,

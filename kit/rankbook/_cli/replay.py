@@ -9,7 +9,12 @@ from rankbook._features.report import environment
 from rankbook._features.report.record import Record
 from rankbook._features.report.replay.program import read
 from rankbook._features.report.replay.runner import Run, open_runner
-from rankbook._features.report.replay.verdict import check_needs, difference, environment_table
+from rankbook._features.report.replay.verdict import (
+    check_needs,
+    difference,
+    environment_table,
+    lacking,
+)
 from rankbook._features.report.scrub import Scrubber
 
 
@@ -26,6 +31,8 @@ def run(args: Namespace) -> int:
     replay_options.get_consent(program, args)
     record, start = program.record, replay_options.start_arguments(program, args)
     say(f"Looking for: {record.finding or 'the same printed output'}")
+    for sentence in lacking(record):
+        say(sentence)
     outcomes = []
     with open_runner(program) as runner:
         for number in range(1, args.repeat + 1):
@@ -35,8 +42,10 @@ def run(args: Namespace) -> int:
                 say(f"Run {number} of {args.repeat}: {verdict}")
         assert runner.session
         plan = runner.session.cluster.plan
-        here = environment.facts(environment.gather(runner.session, thorough=False), plan)
-    say(f"\n{environment_table(record.environment, Scrubber([], {})(here))}\n")
+        places = environment.gather(runner.session, thorough=False)
+    here, ours = environment.facts(places, plan), environment.set_by_sandbox(places[0].env)
+    then = {name: value for name, value in record.environment.items() if name not in ours}
+    say(f"\n{environment_table(then, Scrubber([], {})(here))}\n")
     return _conclude(record, outcomes)
 
 
@@ -54,5 +63,7 @@ def _conclude(record: Record, outcomes: list[Run]) -> int:
         say(f"{found.message}\n")
     rate = f" in {len(hits)} of {runs} runs ({len(hits) / runs:.0%})" if runs > 1 else ""
     same = f"the same {record.finding}" if record.finding else "every rank printed the same"
+    if not record.finding and any("SCRUBBED_" in text for text in record.printed.values()):
+        same += ", apart from the scrubbed text, which was not checked"
     say(f"Reproduced{rate}: {same}.")
     return 0

@@ -38,13 +38,14 @@ def configure(parser: ArgumentParser) -> None:
     add("--strict", action="store_true", help="fail on a warning too")
     add("--report", metavar="bug.ipynb", help="write a bug report if there is a finding")
     add("--overwrite", action="store_true", help="replace that report")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("--report-env", metavar="NAME", help="carry this --env value in that report", **many)
 
     add = parser.add_argument_group("as for rankbook.start").add_argument
     add("-n", "--ranks", type=terminal.count, metavar="N", help="default: one a device, or 4")
     add("--backend", type=terminal.name, help="such as gloo or nccl")
     add("--device", type=terminal.name, help="such as cpu, cuda or cuda:2,cuda:3")
     add("--seed", type=int, metavar="N", help="rank r is seeded with N + r")
-    many: dict[str, Any] = {"action": "append", "default": []}
     add("--env", type=_variable, metavar="NAME=VALUE", help="set it on the ranks", **many)
     add("--no-watch", dest="watch", action="store_false", help="record and diagnose nothing")
     add("--ignore", metavar="KIND", help="turn these warnings off, such as leak,hazard", **many)
@@ -88,9 +89,11 @@ def run(args: Namespace) -> int:
         # Whatever can be wrong without ranks is found before they are started.
         cell = script_cell(script_line(args.script, args.arguments), CellOptions.of(**options))
         if args.report:
+            from rankbook._features.report.variables import asked_for
             from rankbook._features.report.write import targets
 
             targets(args.report, args.overwrite, "--overwrite")
+            asked_for(args.report_env, dict(args.env))
         lists = {name: ",".join(given[name]) for name in ("ignore", "preload")}
         start: dict[str, Any] = {name: given[name] for name in _START} | lists
         # As under `python train.py`, a module beside the script can be preloaded.
@@ -140,8 +143,17 @@ def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
     if not result.findings:
         return
     if args.report:
+        from rankbook._features.report.write import write_report
+
         try:
-            account = lab.report(args.report, overwrite=args.overwrite, about=result)
+            account = write_report(
+                lab._session,
+                args.report,
+                env=args.report_env,
+                overwrite=args.overwrite,
+                about=result,
+                switch="--report-env {}",
+            )
         except (OSError, RuntimeError, ValueError) as error:
             account = f"No report was written: {error}"
         say(f"\n{account}", sys.stderr)

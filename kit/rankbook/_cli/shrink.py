@@ -11,6 +11,7 @@ from rankbook._core.text import plural
 from rankbook._features.report.model import FOLDER
 from rankbook._features.report.replay.program import read
 from rankbook._features.report.replay.runner import open_runner
+from rankbook._features.report.replay.verdict import lacking
 from rankbook._features.report.shrink.search import Search
 from rankbook._features.report.write import targets, write_report
 
@@ -50,7 +51,7 @@ def run(args: Namespace) -> int:
     replay_options.get_consent(program, args)
     # Fail now, rather than after the search.
     output.parent.mkdir(parents=True, exist_ok=True)
-    say(f"Looking for: {program.record.finding}")
+    say("\n".join([f"Looking for: {program.record.finding}", *lacking(program.record)]))
     with open_runner(program) as runner:
         search = Search(
             runner, replay_options.start_arguments(program, args), args.timeout, args.budget
@@ -85,6 +86,9 @@ def _write(search: Search, output: Path, overwrite: bool) -> str:
         title=record.title if record.title != record.finding.headline else None,
         expected=record.expected,
         include=[search.runner.folder / FOLDER / file.partition("/")[0] for file in kept],
+        # What the first report carried is shared already.
+        env=list(program.start.get("env") or ()),
+        withheld=record.withheld,
         overwrite=overwrite,
         about=search.found,
         # Without what the search added for its own sake.

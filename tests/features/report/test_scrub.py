@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 
 from rankbook._features.report.scrub import Scrubber
@@ -111,3 +114,24 @@ def test_the_account_does_not_repeat_a_token():
     scrubber = Scrubber([], {})
     scrubber("hf_" + "aBcD" * 8)
     assert scrubber.account() == ['token "hf_a…", now SCRUBBED_1']
+
+
+CORPUS = runpy.run_path(str(Path(__file__).with_name("corpus") / "measure.py"))
+
+
+def test_every_secret_of_the_corpus_goes():
+    cases = list(CORPUS["cases"]("tuning-secrets"))
+    assert len(cases) > 100
+    # Half of a secret is too much.
+    assert [
+        text for text, secret in cases if any(h in scrub(text, text) for h in halves(secret))
+    ] == []
+
+
+def halves(secret):
+    size = max(len(secret) // 2, 6)
+    return secret[:size], secret[-size:]
+
+
+def test_the_ordinary_lines_of_the_corpus_stay():
+    assert CORPUS["false_hits"](CORPUS["ours"], "tuning") == []

@@ -9,12 +9,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._core.devices import DEVICE_TYPES, Plan, versions
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import alike, ranks_label
+from rankbook._features.report import variables
 
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
@@ -34,6 +36,8 @@ class Place(NamedTuple):
     facts: dict[str, str]
     path: list[str]
     account: str
+    # All its environment variables, for the scrubber alone.
+    env: dict[str, str]
 
 
 def look(device: str, thorough: bool) -> Place:
@@ -52,8 +56,17 @@ def look(device: str, thorough: bool) -> Place:
         # After an error on the device, its runtime may refuse even this.
         with contextlib.suppress(RuntimeError):
             facts["accelerator"] = torch.get_device_module(device).get_device_name(device)
-    facts |= {name: value for name, value in sorted(os.environ.items()) if _VARIABLE.match(name)}
-    return Place(platform.node(), device, facts, list(sys.path), _account() if thorough else "")
+    env = dict(os.environ)
+    for name in sorted(filter(_VARIABLE.match, env.keys() - set_by_sandbox(env))):
+        facts[name] = env[name] if variables.is_harmless(name, env[name]) else "<withheld>"
+    text = _account() if thorough else ""
+    return Place(platform.node(), device, facts, list(sys.path), text, env)
+
+
+def set_by_sandbox(env: Mapping[str, str]) -> set[str]:
+    """The variables that point into the scratch folder of a replay. They are rankbook's own."""
+    folder = env.get("RANKBOOK_SANDBOX")
+    return {name for name, value in env.items() if folder and value.startswith(folder)}
 
 
 @functools.cache

@@ -116,3 +116,5 @@ class Report:
     missing: list[str]
     # Those of the sentences that are about one variable, module or file, each after its name.
     named: list[tuple[str, str]]
+    # The environment variables that the ranks were started with, and whose values it lacks.
+    withheld: list[str]

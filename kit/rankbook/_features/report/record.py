@@ -26,6 +26,8 @@ class Record(NamedTuple):
     environment: dict[str, str]
     # For a sentence of `missing`, the variable, module or file that it is about.
     names: dict[str, str]
+    # The environment variables whose values it lacks.
+    withheld: tuple[str, ...] = ()
 
     def is_finding(self, found: Symptom) -> bool:
         return self.finding is not None and found.key == self.finding.key
@@ -53,6 +55,7 @@ def dumps(report: Report) -> str:
         "missing": report.missing,
         "missing_names": {sentence: name for name, sentence in report.named},
         "environment": report.facts,
+        "withheld_env": report.withheld,
     }
     return json.dumps(fields, indent=1, ensure_ascii=False)
 
@@ -87,4 +90,5 @@ def load(fields: dict[str, Any]) -> Record:
         environment=texts("environment"),
         # Without the key, any sentence may be about what a smaller program still needs.
         names=texts("missing_names") if "missing_names" in fields else dict.fromkeys(missing, ""),
+        withheld=tuple(map(str, fields.get("withheld_env", ()))),
     )

@@ -6,7 +6,7 @@ import re
 
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 from rankbook._core.records import Kind
-from rankbook._features.report import evidence, source
+from rankbook._features.report import evidence, source, variables
 from rankbook._features.report.model import NO_DEBUGGER, STOPPED, Entry, Report
 
 # The least number of seconds that a collective waits.
@@ -75,11 +75,18 @@ def script(report: Report, command: str) -> tuple[str, list[str]]:
     if "rankbook" in source.imports(body):
         notes.append("The script imports rankbook, as a cell did.")
     # In the first two lines, Python would take "decoding: x" in a title for the file's encoding.
-    heading = f"# Run with: {command}\n#\n# {report.title}"
+    comments = [f"Run with: {command}", "", report.title]
+    comments += ["", variables.lacking(report.withheld)] if report.withheld else []
+    heading = "\n".join(f"# {_printable(line)}".rstrip() for line in comments)
     future = "\n".join(dict.fromkeys(_FUTURE.findall(body)))
     ending = "if dist.is_initialized():\n    dist.destroy_process_group()\n"
     parts = [heading, future, *_setup(report, body), _FUTURE.sub("", body), ending]
     return "\n\n".join(filter(None, parts)), notes
+
+
+def _printable(text: str) -> str:
+    """Python refuses a null character even in a comment."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _cell(report: Report, index: int, notes: list[str]) -> str:

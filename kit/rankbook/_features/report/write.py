@@ -19,7 +19,7 @@ from rankbook._core.devices import Plan
 from rankbook._core.protocol import Settings, check_directory
 from rankbook._core.records import CellError, CellResult, wrapped
 from rankbook._core.text import plural
-from rankbook._features.report import environment, files, markdown, selection, source
+from rankbook._features.report import environment, files, markdown, selection, source, variables
 from rankbook._features.report.history import History
 from rankbook._features.report.model import FOLDER, NO_DEBUGGER, Entry, Report, Symptom
 from rankbook._features.report.notebook import notebook
@@ -74,20 +74,24 @@ def write_report(
     title: str | None = None,
     expected: str | None = None,
     include: Iterable[Any] = (),
+    env: str | Iterable[str] = (),
     verify: bool = False,
     overwrite: bool = False,
     about: CellResult | CellError | Symptom | None = None,
     missing: Iterable[tuple[str, str]] = (),
+    withheld: Iterable[str] = (),
     settings: Settings | None = None,
+    switch: str = 'env=["{}"]',
 ) -> str:
-    """`about` chooses the finding, `missing` adds to what the report says that it lacks, and
-    `settings` stand in for the session's."""
+    """`about` chooses the finding, `missing` and `withheld` add to what the report says that it
+    lacks, and `settings` stand in for the session's. `switch` is how the user would type `env`."""
     history, plan = session.state(History), session.cluster.plan
     settings = settings or session.settings
     about = about.result if isinstance(about, CellError) else about
     with _briefly():
         paths = targets(path, overwrite)
         _check_subject(history, about)
+        asked = variables.asked_for(env, settings.env)
     # This also waits for --noblock cells, whose findings belong in the report.
     places = environment.gather(session, thorough=True)
     search = [*history.search_path(), *places[0].path]
@@ -109,7 +113,15 @@ def write_report(
         for name in lost
     ]
     notes += [sentence for _, sentence in named]
-    start = _start(settings, plan)
+    carried = {
+        name: value
+        for name, value in settings.env.items()
+        if name in asked or variables.is_harmless(name, value)
+    }
+    private = {name: os.environ.get(name, "") for name in withheld}
+    private |= {name: value for name, value in settings.env.items() if name not in carried}
+    notes += [variables.lacking(private)] if private else []
+    start = _start(settings, plan, carried)
     texts = [*(cell.code for cell in cells), *(text for _, text in modules), *kept.values()]
     if any(map(_BREAKS.search, texts)):
         start["env"] = start["env"] | NO_DEBUGGER
@@ -131,19 +143,53 @@ def write_report(
         environment=environment.account(places, plan),
         missing=list(dict.fromkeys(filter(None, notes))),
         named=named,
+        withheld=list(private),
     )
-    scrub = Scrubber([*(cell.code for cell in cells), *(text for _, text in modules)], settings.env)
+    scrub = _scrubber(raw, places, private, [carried[name] for name in asked])
     report = scrub(raw)
-    report.missing += _changed_by_scrubbing(raw, report)
+    # A name stays, even where it is another variable's value.
+    report.withheld = raw.withheld
+    report.missing += _changed_by_scrubbing(raw, report) + _drop_pictures(report, scrub)
     lines, warnings = _save(report, paths, scrub, verify)
     lines[2:2] = choice.reasons
     warnings += [f"`{name}` has been edited. It is carried as it failed." for name in restored]
     warnings += [
-        f"`{word}` is a name in the code, so it was not scrubbed." for word in scrub.spared
+        f"`{word}` is a word of the code, so it was not scrubbed." for word in scrub.spared
     ]
+    if names := [name for name in private if name in settings.env]:
+        warnings.append(f"To carry a value that is no secret, pass {switch.format(names[0])}.")
     lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
     lines += _section("Warnings:", [*report.missing, *warnings])
     return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _scrubber(
+    raw: Report, places: list[environment.Place], private: dict[str, str], asked: list[str]
+) -> Scrubber:
+    start = raw.start
+    words = [start["backend"], start["device"], *start.get("ignore", ()), *start.get("preload", ())]
+    found = [symptom for cell in raw.cells for symptom in cell.symptoms]
+    words += [word for each in found for word in (each.kind, each.op, each.error)]
+    code = [*(cell.code for cell in raw.cells), *(text for _, text in raw.modules)]
+    scrub = Scrubber(code, {}, words=words, kept=asked)
+    for name, value in private.items():
+        scrub.withhold(name, value)
+    for place in places:
+        scrub.add_environment(place.env)
+    # An argument is known for a secret by the option before it.
+    scrub([shlex.join(cell.script.argv[1:]) for cell in raw.cells if cell.script])
+    return scrub
+
+
+def _drop_pictures(report: Report, scrub: Scrubber) -> list[str]:
+    """Those that the user's code drew, if it had a secret at hand: pixels cannot be scrubbed."""
+    drawn = [cell for cell in report.cells if any("image/png" in data for data in cell.displays)]
+    reads = bool(report.withheld) and any(re.search("environ|getenv", code) for code in scrub.code)
+    if not drawn or not (reads or any(scrub.kinds[value] == "token" for value in scrub.removed)):
+        return []
+    for cell in drawn:
+        cell.displays = [data for data in cell.displays if "image/png" not in data]
+    return ["Pictures that the code displayed are left out, since they could show a secret."]
 
 
 def _references(cells: list[Entry]) -> Iterator[tuple[str, str]]:
@@ -191,9 +237,9 @@ def _prelude(history: History, settings: Settings, plan: Plan) -> list[Entry]:
     ]
 
 
-def _start(settings: Settings, plan: Plan) -> dict[str, Any]:
+def _start(settings: Settings, plan: Plan, env: dict[str, str]) -> dict[str, Any]:
     start = {"ranks": len(plan.devices), "backend": plan.backend, "device": plan.device}
-    start |= {"seed": settings.seed, "env": settings.env}
+    start |= {"seed": settings.seed, "env": env}
     if not settings.watch:
         start["watch"] = False
     lists = {"ignore": settings.ignore, "preload": settings.preload}

@@ -1,6 +1,7 @@
 """Compares a run with the report."""
 
 import difflib
+import os
 import re
 import textwrap
 
@@ -8,6 +9,7 @@ from rankbook._core.terminal import CannotRunError
 from rankbook._core.text import columns
 from rankbook._features.report.record import Record
 from rankbook._features.report.replay.runner import Run
+from rankbook._features.report.scrub import Scrubber
 
 MAX_DIFF_LINES = 20
 
@@ -24,18 +26,45 @@ def difference(record: Record, outcome: Run) -> str:
         return "The program ran to its end without that finding."
     for rank in sorted({*record.printed, *outcome.printed}):
         texts = (printed.get(rank, "") for printed in (record.printed, outcome.printed))
-        then, now = (re.sub(r"\b0x[0-9a-f]{6,}", "0x…", text).splitlines() for text in texts)
+        then, now = (_comparable(text, record) for text in texts)
         if lines := list(difflib.unified_diff(then, now, "report", "here", n=1, lineterm="")):
             return "\n  ".join([f"Rank {rank} printed something else:", *lines[:MAX_DIFF_LINES]])
     return ""
 
 
+def _comparable(output: str, record: Record) -> list[str]:
+    """Scrubbed alike, whichever release wrote the report, and without what differs by chance."""
+    scrub = Scrubber([], {})
+    for name in record.withheld:
+        scrub.withhold(name, os.environ.get(name, ""))
+    output = re.sub(r"(?<=SCRUBBED_)\d+", "…", scrub(output))
+    return re.sub(r"\b0x[0-9a-f]{6,}", "0x…", output).splitlines()
+
+
+def lacking(record: Record) -> list[str]:
+    """What there is to say about the environment variables that the report withholds."""
+    unset = [name for name in record.withheld if name not in os.environ]
+    taken = [name for name in record.withheld if name in os.environ]
+    opening = "The report lacks the values of these environment variables"
+    sentences = {
+        f"{opening}: {', '.join(unset)}. If the code needs one, set it in this shell.": unset,
+        f"{opening}, so they are taken from this shell: {', '.join(taken)}.": taken,
+    }
+    return [sentence for sentence, names in sentences.items() if names]
+
+
 def check_needs(record: Record, outcome: Run) -> None:
-    """A run that lacked a module or a file says nothing about the bug."""
+    """A run that lacked a module, a file or a variable says nothing about the bug."""
+    unset = [name for name in record.withheld if name not in os.environ]
     for found in outcome.symptoms:
-        if found.error in ("ModuleNotFoundError", "FileNotFoundError") and not record.is_other(
-            found
-        ):
+        if record.is_other(found):
+            continue
+        if name := next((name for name in unset if f"KeyError: {name!r}" in found.headline), ""):
+            raise CannotRunError(
+                f"The report cannot run here. It lacks the value of {name}, which the code reads.\n"
+                "Set that variable in this shell."
+            )
+        if found.error in ("ModuleNotFoundError", "FileNotFoundError"):
             raise CannotRunError(
                 f"The report cannot run here. {found.headline}\n"
                 "Install what it needs, or put it beside the report."
