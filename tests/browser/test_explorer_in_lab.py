@@ -10,6 +10,8 @@ expect.set_options(timeout=60_000)
 
 PICTURES = """() => [...jupyterapp.shell.currentWidget.content.model.cells][0].outputs.toJSON()
     .filter(output => output.data?.["image/png"]).length === 2"""
+MARKED_AS_OLD = """() => [...document.querySelectorAll(".rankbook-status b")].some(status =>
+    status.checkVisibility() && getComputedStyle(status, "::before").content.includes("earlier"))"""
 
 
 def counting(start, stop, step=1):
@@ -82,6 +84,61 @@ def test_what_was_on_screen_at_the_save_is_there_on_reopening(open_notebook):
     assert "widget" not in reopened.inner_text()
     page, _ = HTMLExporter().from_filename(notebook.path)
     assert page.count('src="data:image/png') == 2
+
+
+def seen(notebook, selector):
+    return notebook.output(0).locator(selector).filter(visible=True)
+
+
+def expect_redraw(notebook, op):
+    seen(notebook, "select").first.select_option(op)
+    expect(seen(notebook, ".gtitle").first).to_contain_text(op)
+    expect(seen(notebook, ".rankbook-status b")).to_contain_text(["Equals the expected result"])
+    expect(seen(notebook, ".jp-RenderedHTML pre")).to_contain_text([f"dist.{op}("])
+    expect(seen(notebook, ".jp-RenderedPlotly")).to_have_count(2)
+    assert not notebook.page.evaluate(MARKED_AS_OLD)
+
+
+def expect_no_kernel(notebook):
+    expect(seen(notebook, "select")).to_have_count(0)
+    notebook.page.wait_for_function(MARKED_AS_OLD)
+
+
+def test_it_redraws_after_a_reload_and_shows_when_its_kernel_is_gone(open_notebook):
+    notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
+    page = notebook.page
+    notebook.run_all()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    expect_redraw(notebook, "all_gather")
+
+    # The file still holds the all_reduce.
+    page.reload()
+    expect(seen(notebook, ".gtitle").first).to_contain_text("all_gather")
+    expect_redraw(notebook, "broadcast")
+
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    notebook.command("docmanager:open", path=notebook.path.name)
+    expect_redraw(notebook, "scatter")
+
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect_no_kernel(notebook)
+    page.reload()
+    page.wait_for_function("window.jupyterapp")
+    notebook.wait_idle()
+    expect_no_kernel(notebook)
+
+
+def test_it_shows_that_its_kernel_was_shut_down(open_notebook):
+    notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
+    notebook.run_all()
+    expect_redraw(notebook, "all_gather")
+    context = "jupyterapp.shell.currentWidget.sessionContext"
+    notebook.page.evaluate(f"{context}.shutdown()")
+    expect_no_kernel(notebook)
+    notebook.page.evaluate(f"async () => {{ await {context}.changeKernel({{name: 'python3'}}) }}")
+    notebook.wait_idle()
+    expect_no_kernel(notebook)
 
 
 def test_an_export_that_no_front_end_saw_draws_its_figures(browser, tmp_path):

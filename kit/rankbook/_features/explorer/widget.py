@@ -1,5 +1,6 @@
 """The explorer: at each change of a control, run the choice and redraw."""
 
+import atexit
 import html
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import ipywidgets as widgets
 
 from rankbook._core.devices import Option
 from rankbook._core.ops import OPS
-from rankbook._features.explorer import listing, sessions
+from rankbook._features.explorer import listing, page, sessions
 from rankbook._features.explorer.choice import ChoiceError, choose
 from rankbook._features.explorer.controls import Controls
 from rankbook._features.explorer.run import Drawing, run
@@ -18,21 +19,22 @@ from rankbook._plot.markup import BAD, GOOD, headline
 from rankbook._plot.theme import Figure
 
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
-_NO_CONTROLS = "Run this cell to get the explorer's controls."
-# Without its kernel, JupyterLab puts a bare error in the place of a widget.
-_DEAD = ".jp-OutputArea:has(.rankbook-status) .jp-OutputArea-output.lm-Panel:not(:has(*))"
-_STYLE = (
-    f"<style>{_DEAD} {{visibility: hidden; white-space: nowrap}} {_DEAD}::before "
-    f'{{visibility: visible; font-style: italic; content: "{_NO_CONTROLS}"}}</style>'
-)
 _PARTS = ("status", "figure", "code", "memory")
+_UNSAVED = "The page was reloaded. To save new results with the notebook, run this cell again."
+
+
+def _front_end() -> str | None:
+    """The connection whose message the kernel is handling. A reloaded page has a new one."""
+    shell = notebook()
+    return shell.kernel.get_parent().get("header", {}).get("session") if shell else None
 
 
 class Explorer(widgets.VBox):  # type: ignore[misc]
     """The controls, and what they last ran.
 
     A notebook does not save widgets, so below a cell the results are ordinary outputs, which are
-    rewritten in place. Only inside another widget are they widgets themselves.
+    rewritten in place. A front end can do that only to outputs that it saw arrive. After a reload,
+    and inside another widget, the results are therefore widgets themselves.
     """
 
     def __init__(self, values: dict[str, Any], options: Sequence[Option]) -> None:
@@ -44,8 +46,13 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         # Plain figures in an Output: a FigureWidget would put megabytes of script in the notebook.
         self._inner = {part: widgets.Output() for part in _PARTS}
         self._rows = self._controls.rows()
+        self._unsaved = widgets.HTML(f"<i>{_UNSAVED}</i>")
+        # The front ends that were sent the ordinary outputs.
+        self._shown_to: set[str | None] = set()
         children = [*self._rows, *self._inner.values()]
         super().__init__(children, layout={"max_width": f"{WIDTH + 4}px"})
+        self.add_class(page.EXPLORER)
+        atexit.register(self._disconnect)
         self._refresh()
 
     def __repr__(self) -> str:
@@ -61,24 +68,29 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         if not (shell := notebook()):
             print(repr(self))
             return
+        self._shown_to.add(_front_end())
         self.children = self._rows
-        for output in self._inner.values():
-            output.close()
-        self._inner = {}
+        self.remove_class(page.REDRAWN)
         view = self._repr_mimebundle_()[_WIDGET_MIME]
-        publish({"text/plain": _NO_CONTROLS, _WIDGET_MIME: view})
+        publish({"text/plain": page.NO_CONTROLS, _WIDGET_MIME: view})
         for part in _PARTS:
             result = self._results[part]
             bundle = result._output() if isinstance(result, Figure) else result
             shell.display_pub.publish(bundle, transient={"display_id": self.model_id + part})
 
+    def get_state(self, key: Any = None, drop_defaults: bool = False) -> Any:
+        """A page that has just been loaded asks for the whole state of every widget."""
+        if key is None and self._shown_to and _front_end() not in self._shown_to:
+            self.children = [*self._rows, *self._inner.values(), self._unsaved]
+            self.add_class(page.REDRAWN)
+        return super().get_state(key, drop_defaults)
+
     def _show(self, part: str, result: Bundle | Figure | None) -> None:
         result = self._results[part] = {} if result is None else result
         bundle = result._repr_mimebundle_() if isinstance(result, Figure) else result
-        if self._inner:
-            output = {"output_type": "display_data", "data": bundle, "metadata": {}}
-            self._inner[part].outputs = (output,) if bundle else ()
-        else:
+        output = {"output_type": "display_data", "data": bundle, "metadata": {}}
+        self._inner[part].outputs = (output,) if bundle else ()
+        if self._shown_to:
             transient = {"display_id": self.model_id + part}
             notebook().display_pub.publish(bundle, transient=transient, update=True)
 
@@ -87,7 +99,11 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         # ipywidgets also closes a widget that is collected, and another may need the lab by then.
         if self.comm is not None:
             sessions.release()
+            atexit.unregister(self._disconnect)
         super().close()
+
+    def _disconnect(self) -> None:
+        self.add_class(page.DISCONNECTED)
 
     def _refresh(self) -> None:
         values = self._controls.chosen()
@@ -120,5 +136,6 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _say(self, message: str, colour: str = "inherit") -> None:
         self._message, summary = message, OPS[self._controls["op"].value].summary
         lines = f"{html.escape(summary)}<br>{headline(message, colour)}"
-        page = f"{_STYLE}<div class='rankbook-status' style='line-height:1.7'>{lines}</div>"
-        self._show("status", {"text/plain": f"{summary}\n{message}", "text/html": page})
+        status = f"<div class='{page.STATUS}' style='line-height:1.7'>{lines}</div>"
+        styled = page.style(len(_PARTS)) + status
+        self._show("status", {"text/plain": f"{summary}\n{message}", "text/html": styled})
