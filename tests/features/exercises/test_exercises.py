@@ -111,6 +111,24 @@ def test_a_teacher_s_own_exercise(rules, complaint):
     assert complaint in str(check(total, **SUM, **rules))
 
 
+def test_zeros_do_not_pass_for_small_numbers():
+    small = {
+        "inputs": lambda rank, _: [torch.tensor([1e-7, 3e-7]) * (rank + 1)],
+        "expected": lambda given, _: sum(given),
+    }
+    assert check("total", lambda x: dist.all_reduce(x) or x, **small)
+    assert not check("total", torch.zeros_like, **small)
+
+
+def test_rounding_is_allowed_where_large_inputs_cancel():
+    assert check(
+        "nothing",
+        lambda x: x + 0.7 - 0.7 - x,
+        inputs=lambda *_: [torch.linspace(0, 1, 50)],
+        expected=lambda *_: torch.zeros(50),
+    )
+
+
 def test_a_rule_tells_isend_from_send():
     def swap(start):
         def answer(x):

@@ -48,12 +48,32 @@ def show_arguments(arguments: tuple[Any, ...]) -> str:
     return shorten(", ".join(map(show, arguments)), _WIDTH)
 
 
-def compare(got: Any, expected: Any) -> tuple[str, str, str]:
-    """Both as text, and how they differ; nothing if they do not. None expects nothing."""
+def compare(got: Any, expected: Any, given: float = 1.0) -> tuple[str, str, str]:
+    """Both as text, and how they differ; nothing if they do not. None expects nothing.
+
+    `given` is the `magnitude` of the inputs. Among small numbers the absolute tolerance shrinks, or
+    zeros would pass for any of them.
+    """
     got, expected = _plain(got), _plain(expected)
     if expected is None:
         return show(got), "anything", ""
-    return show(got), show(expected), _difference(got, expected)
+    scale = min(max(given, magnitude(expected)) or 1.0, 1.0)
+    return show(got), show(expected), _difference(got, expected, scale)
+
+
+def magnitude(value: Any) -> float:
+    """The largest finite float in a value, without its sign."""
+    if isinstance(value, torch.nn.Module):
+        value = value.state_dict()
+    if isinstance(value, list | tuple | dict):
+        return max(map(magnitude, value.values() if isinstance(value, dict) else value), default=0)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "fc":
+        return 0.0
+    value = _plain(value)
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+        sizes = value.to_dense().to(torch.complex128).abs().nan_to_num(0, 0)
+        return float(sizes.max()) if sizes.numel() else 0.0
+    return abs(value) if isinstance(value, float) and math.isfinite(value) else 0.0
 
 
 def _plain(value: Any) -> Any:
@@ -74,7 +94,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _difference(got: Any, expected: Any) -> str:
+def _difference(got: Any, expected: Any, scale: float) -> str:
     kinds: list[Any] = [torch.Tensor, numbers.Real, type(expected)]
     if not isinstance(got, next(kind for kind in kinds if isinstance(expected, kind))):
         return f"type {type(got).__name__}, not {type(expected).__name__}"
@@ -85,21 +105,21 @@ def _difference(got: Any, expected: Any) -> str:
     if isinstance(expected, dict):
         if got.keys() != expected.keys():
             return f"keys {show(list(got))}, not {show(list(expected))}"
-        each = ((key, _difference(got[key], item)) for key, item in expected.items())
+        each = ((key, _difference(got[key], item, scale)) for key, item in expected.items())
         return next((f"item {key!r}: {text}" for key, text in each if text), "")
     if isinstance(expected, torch.Tensor):
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return f"{describe(got)}, not {describe(expected)}"
-        return _elements(got, expected)
+        return _elements(got, expected, scale)
     if isinstance(expected, float):
-        return "" if math.isclose(got, expected, rel_tol=1e-4, abs_tol=1e-5) else "differs"
+        return "" if math.isclose(got, expected, rel_tol=1e-4, abs_tol=1e-5 * scale) else "differs"
     return "" if got == expected else "differs"
 
 
-def _elements(got: torch.Tensor, expected: torch.Tensor) -> str:
+def _elements(got: torch.Tensor, expected: torch.Tensor, scale: float) -> str:
     if expected.is_floating_point() or expected.is_complex():
         tolerance = _TOLERANCE.get(expected.dtype, 1e-4)
-        wrong = ~torch.isclose(got, expected, tolerance, tolerance / 10, equal_nan=True)
+        wrong = ~torch.isclose(got, expected, tolerance, tolerance / 10 * scale, equal_nan=True)
     else:
         wrong = got != expected
     if not wrong.any():

@@ -18,7 +18,12 @@ import torch.distributed as dist
 from rankbook._core import wire
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import RANK_NAMES, Outcome
-from rankbook._features.exercises.on_rank.compare import compare, describe, show_arguments
+from rankbook._features.exercises.on_rank.compare import (
+    compare,
+    describe,
+    magnitude,
+    show_arguments,
+)
 from rankbook._features.exercises.on_rank.course import EXERCISES
 from rankbook._features.exercises.on_rank.exercise import Exercise
 from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, Rules
@@ -52,6 +57,9 @@ class _Try:
     expected: Any
     # What the first argument held as it was given, since an answer may put new tensors in a list.
     first: Any
+    # The magnitude of all the ranks' inputs.
+    size: float
+    device: torch.device
     returned: Any = None
     functions: _Functions = field(default_factory=_Functions)
 
@@ -101,7 +109,10 @@ def prepare(
         with agent.interruptible(), _seeded(0):
             expected = exercise.expected(copy.deepcopy(given), rank)
         first = _holders(arguments[0]) if arguments else None
-        _tries.append(_Try(agent.watcher, exercise, function, arguments, expected, first))
+        size, device = magnitude(given), torch.device(agent.device)
+        _tries.append(
+            _Try(agent.watcher, exercise, function, arguments, expected, first, size, device)
+        )
         limits = {key: getattr(exercise, key) for key in LIMITS}
         limits = {key: limit(given) if callable(limit) else limit for key, limit in limits.items()}
         limits = {key: float(limit) for key, limit in limits.items() if limit is not None}
@@ -133,6 +144,12 @@ def _seeded(seed: int | None) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def _device_generator_kept(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def _inputs(make: Callable[[int, int], Any], size: int) -> list[list[Any]]:
@@ -181,7 +198,7 @@ def attempt(number: int) -> None:
     watcher = this.watcher
     watcher.observers += [this.functions]
     try:
-        with _seeded(None):
+        with _seeded(None), _device_generator_kept(this.device):
             this.returned = this.function(*this.arguments)
     finally:
         watcher.observers = [each for each in watcher.observers if each is not this.functions]
@@ -191,7 +208,7 @@ def judge(namespace: dict[str, Any], number: int) -> tuple[Row, dict[int, set[st
     """This rank's row, less what it was given, and the functions behind its calls."""
     this = _tries[number]
     got, remark = _result(this)
-    row = Row("", *compare(got, this.expected))
+    row = Row("", *compare(got, this.expected, this.size))
     if not (row.difference or isinstance(got, kind := this.exercise.returns)):
         row = row._replace(difference=f"type {type(got).__name__}, not {kind.__name__}")
     return row._replace(remark=remark if row.difference else ""), this.functions.by_seq
@@ -202,7 +219,7 @@ def _result(this: _Try) -> tuple[Any, str]:
     in_place, first = this.exercise.in_place, this.arguments[0] if this.arguments else None
 
     def right(value: Any) -> bool:
-        return not compare(value, this.expected)[2]
+        return not compare(value, this.expected, this.size)[2]
 
     if in_place:
         remark = "The task says in place, so “got” is what the first argument holds afterwards."
