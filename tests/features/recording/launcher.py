@@ -5,6 +5,7 @@ its ranks torchrun's variables and a store, ends them all once one has failed, p
 SIGINT on to them, and writes its exit code into a file.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -30,9 +31,15 @@ def fork():
     return pid
 
 
+def reap(*_):
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def serve():
     """Returns in a launcher, with its job."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, reap)
     for line in sys.stdin:
         if not (pid := fork()):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -228,6 +228,8 @@ def save(folder, ranks, as_json=False):
 
 DONE = entry(0, "nccl:all_reduce", 1)
 OPEN = entry(1, "nccl:all_reduce", 2, "started")
+UNEVEN = [entry(0, "nccl:_broadcast_oop", 1, "scheduled", line=11)] * 2
+UNEVEN += [entry(0, "nccl:ALLGATHER_coalesced", 1, line=11)]
 
 
 def message(number, name, state):
@@ -266,6 +268,12 @@ def batch(state, *names):
         pytest.param(
             [[DONE, message(1, "recv 0<-1", "started")], [DONE]], [("hang", (1,), 11)], id="recv"
         ),
+        pytest.param(
+            [[entry(0, "nccl:scatter", 1, output_sizes=own)] for own in ([[1024]] * 2, [[0]])],
+            [],
+            id="scatter",
+        ),
+        pytest.param([[*UNEVEN, OPEN], UNEVEN], [("hang", (1,), 12)], id="after an uneven call"),
         pytest.param([batch("completed", "send 0->1"), [DONE]], [], id="batch"),
         pytest.param(
             [batch("started", "send 0->1", "recv 0<-1"), batch("started", "recv 1<-0")],
@@ -291,6 +299,24 @@ def test_gloo_lists_no_members_of_a_subgroup(tmp_path, skipping):
         data = dump([] if rank == skipping else own, {"": []})
         (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(data))
     assert summary(read_recording(tmp_path)) == [("hang", (1,), 12)] * bool(skipping)
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [([0, 1], 0), ([0], 3), ([0, 2], 3)])
+def test_gloo_does_not_give_the_size_of_the_job(tmp_path, explain, ranks, expected):
+    for rank in ranks:
+        data = dump([entry(0, "gloo:all_reduce", 1, "scheduled", retired=True)], {"": []})
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(data))
+    code, text = explain(tmp_path)
+    assert (code, f"whether the job had a rank above {ranks[-1]}" in text) == (expected, True)
+
+
+@pytest.mark.parametrize(("retired", "outcome"), [(True, "ok"), (False, "incomplete")])
+def test_gloo_marks_a_call_as_ended_a_moment_late(tmp_path, retired, outcome):
+    save(
+        tmp_path,
+        [[entry(0, "gloo:all_reduce", 1, "scheduled", retired=r)] for r in (False, retired)],
+    )
+    assert read_recording(tmp_path).outcome == outcome
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

@@ -41,9 +41,15 @@ def judge_dumps(traces: Mapping[int, Trace]) -> Verdict:
     if not verdict.findings:
         verdict.doubts = _unended(traces, scene) or _unseen(traces, states)
         verdict.all_well = (
-            "No failure shows in the dumps: the ranks' calls agree, and none waits for a peer.\n"
+            f"No failure shows in the dumps of {ranks_label(traces)}: their calls agree, and none "
+            "waits for a peer.\n"
             "Not checked: exceptions, crashes and whatever came after the dumps were written."
         )
+        if not all(trace.size_known for trace in traces.values()):
+            verdict.notes.append(
+                f"Not checked: whether the job had a rank above {max(traces)}, which left no dump. "
+                "These dumps do not give its size."
+            )
     return verdict
 
 
@@ -91,10 +97,19 @@ def _unended(traces: Mapping[int, Trace], scene: Scene) -> list[str]:
     rows = {
         rank: (f"{{was}} in {call_label(call)} on {group_label(call)}", scene.line(call))
         for rank, trace in traces.items()
-        for call in trace.calls(trace.having(Status.OPEN)[:1])
+        for call in trace.calls(trace.having(Status.OPEN)[:20])[::-1]
+        if not _is_being_retired(call, traces)
     }
     headline = "A hang is not proved: these calls had not ended, but no dump shows a rank missing."
     return ["\n".join([headline, *table(rows)])] if rows else []
+
+
+def _is_being_retired(call: Call, traces: Mapping[int, Trace]) -> bool:
+    """gloo marks a call as ended only after the script has gone on from it."""
+    if call.device != "cpu":
+        return False
+    copies = [traces[rank].find(call._slot) if rank in traces else None for rank in call.members]
+    return all(copies) and any(copy and copy.end for copy in copies)
 
 
 def _unseen(traces: Mapping[int, Trace], states: deadlock.States) -> list[str]:
@@ -116,11 +131,8 @@ def _unseen(traces: Mapping[int, Trace], states: deadlock.States) -> list[str]:
             f"The dump of {ranks_label(behind)} lacks calls that the others made. It may only "
             "have been written earlier."
         )
-    if not all(trace.size_known for trace in traces.values()):
-        doubts.append(
-            "These dumps do not say how many ranks the job had, and gloo lists a call that has "
-            f"failed as ended. A rank above {max(traces)} may have died without a dump."
-        )
+    if len(traces) == 1 and not traces[min(traces)].size_known:
+        doubts.append("There is only one dump, and it does not say how many ranks the job had.")
     if first := next((c for c in newest if c.group != "default" and _may_lack(c, newest)), None):
         doubts.append(
             f"{group_label(first).capitalize()} made only one call, and gloo does not list its "

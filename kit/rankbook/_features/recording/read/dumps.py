@@ -48,6 +48,8 @@ _DTYPES = {
     "UInt64": ("uint64", 8),
 }
 _PEER = re.compile(r" \d+ ?(?:->|<-) ?(\d+)$")
+# The last two close the pieces of an uneven call.
+_ENDS_OF_BATCHES = ":coalesced", ":ALLGATHER_coalesced", ":REDUCE_SCATTER_coalesced"
 _NOWHERE = "", 0, False
 
 
@@ -138,11 +140,13 @@ class _Reader:
             key = group[0], seq, entry.get("p2p_seq_id")
             if key != batch_key:
                 batch, batch_key = [], key
-            if name.endswith(":coalesced"):
+            if name.endswith(_ENDS_OF_BATCHES):
                 for row in batch:
                     row[4] = end
                 continue
-            sizes = entry["output_sizes" if "scatter" in name.lower() else "input_sizes"]
+            # NCCL's scatter records its inputs and outputs swapped.
+            by_output = "scatter" in name.lower() and name != "nccl:scatter"
+            sizes = entry["output_sizes" if by_output else "input_sizes"]
             sizes = sizes or (entry["output_sizes"] if ":recv" in name else ())
             dtypes = entry.get("input_dtypes") or entry.get("output_dtypes") or ("",)
             frames = entry.get("frames")
