@@ -15,9 +15,16 @@ KIT = Path(rankbook.__file__).parent
 TREES = {path: ast.parse(path.read_text()) for path in KIT.rglob("*.py")}
 PYTHONS = {"_replace", "_asdict", "_getframe", "_fields", "_exit", "_current_frames"}
 PYTHONS |= {"_set_running_loop", "_args", "_target"}
-# Their absence is caught where they are used: see `reset_fsdp`.
+# They belong to instances. Their absence is caught where they are used, in `recovery/repairs.py`.
 FSDP = {"_get_fsdp_state", "_unsharded_param", "_training_state", "_comm_ctx", "_device_handle"}
 FSDP |= {"_fsdp_param_group", "_fsdp_param_groups", "_is_root", "_state_ctx", "_module_info"}
+FSDP |= {"_all_gather_result", "_all_handles", "_all_fsdp_states", "_exec_order_data", "_params"}
+FSDP |= {"_post_backward_callback_queued", "_post_backward_called", "_post_forward_index"}
+FSDP |= {"_ran_pre_backward_hook", "_needs_pre_backward_unshard", "_needs_pre_forward_unshard"}
+FSDP |= {"_prefetched", "_use_orig_params", "_use_sharded_grad_views"}
+FSDP |= {"_uses_param_mixed_precision", "_free_low_precision_sharded_param"}
+DDP = {"_join_config", "_comm_hooks", "_has_rebuilt_buckets"}
+DDP |= {"_static_graph_delay_allreduce_enqueued"}
 TRAIN = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 for _ in range(3): model(torch.full((1, 2), float(rank))).sum().backward()
@@ -43,7 +50,7 @@ def test_every_private_name_is_in_compat_and_probed():
     for path, tree in TREES.items():
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         private = {name for name in used if re.fullmatch(r"_[^_]\w*", name)} - allowed
-        assert private <= (probed | FSDP if path.parent.name == "compat" else set()), path
+        assert private <= (probed | FSDP | DDP if path.parent.name == "compat" else set()), path
 
 
 def lacking(tmp_path, monkeypatch, code):
@@ -71,7 +78,7 @@ def test_a_failed_probe_turns_off_one_feature(feature, tmp_path, monkeypatch, ca
 def test_a_correct_program_is_not_blamed_for_a_name_that_is_gone(tmp_path, monkeypatch, capsys):
     code = (
         "del torch._C._current_graph_task_id, torch.distributed._register_builtin_comm_hook\n"
-        "del torch.nn.parallel.DistributedDataParallel._update_process_group\n"
+        "del torch.nn.parallel.DistributedDataParallel._remove_autograd_hooks\n"
         "from torch.distributed.fsdp import FSDPModule, fully_shard"
     )
     with lacking(tmp_path, monkeypatch, code) as lab:
@@ -81,10 +88,13 @@ def test_a_correct_program_is_not_blamed_for_a_name_that_is_gone(tmp_path, monke
         code = """
             from older_torch import FSDPModule, fully_shard
             sharded = fully_shard(torch.nn.Linear(2, 2))
-            del FSDPModule._get_fsdp_state
-            if rank: dist.barrier()
+            FSDPModule.reset_iter_state = lambda self: self._gone
+            if rank: (sharded if {} else model)(torch.ones(1, 2)).sum().backward()
             """
-        assert "kept. Shard any FSDP2 model again" in fails(lab, code, "hang").message
+        for sharded, name in enumerate(["model", "sharded"]):
+            text = f"`{name}` was in the middle of an iteration when a cell failed, and could not"
+            assert text in fails(lab, code.format(sharded), "hang").message
+            assert text in fails(lab, f"{name}(torch.ones(1, 2))", "error", on=1).message
 
 
 def test_a_patch_must_be_listed_and_the_manual_has_the_list():

@@ -220,6 +220,64 @@ class Connected(NamedTuple):
     remarks: list[str]
 
 
+class ModelState(NamedTuple):
+    """A DDP model, an FSDP model or a pipeline on one rank, after a failure."""
+
+    # The same on every member. Sharded models of one shape have one key.
+    key: tuple[Any, ...]
+    # An expression for it in a cell, or "".
+    name: str
+    # Where it stands between its passes, which must be the same on every member.
+    phase: tuple[Any, ...]
+    # The failure came inside one of its passes.
+    midway: bool
+    # A count that the members must agree on again, such as a communication hook's iteration.
+    count: int = 0
+    has_gradients: bool = False
+    optimizers: tuple[str, ...] = ()
+    # For a DDP model that the failed cell used: the ranks that should hold equal parameters.
+    replicas: tuple[int, ...] = ()
+    used: bool = False
+    checksum: int | None = None
+    # Its ranks may make different numbers of steps.
+    uneven: bool = False
+
+
+class OptimizerState(NamedTuple):
+    """An optimizer on one rank, after a failure."""
+
+    # The steps that it completed in the failed cell. None if the rank did not run that cell.
+    steps: int | None
+    # The failure came inside a step.
+    torn: bool
+    # The rank made a call on the way to its last step.
+    communicated: bool
+    # "none", "stepped" if a step has used them, "whole", or "partial".
+    gradients: str
+    # The failed cell changed them, or made a step.
+    used: bool
+    # Each scheduler's name and `last_epoch`.
+    schedulers: dict[str, int]
+    # Its state and its parameters are the same on every member of a DDP model's group.
+    copyable: bool
+    # It has shards, and also parameters of which other ranks hold copies.
+    mixed: bool
+
+
+class Survey(NamedTuple):
+    models: list[ModelState]
+    optimizers: dict[str, OptimizerState]
+    # The names of the gradient scalers.
+    scalers: list[str]
+
+
+class Repair(NamedTuple):
+    # By key: the models to reset, and the count that their members agree on.
+    resets: dict[tuple[Any, ...], int]
+    # The optimizers whose parameters must not be used until they are loaded again.
+    spoiled: list[str]
+
+
 class Vitals(NamedTuple):
     machine: str
     pid: int
@@ -281,6 +339,8 @@ class Outcome:
     broken: bool = False
     # Calls made in this job are still waiting for peers.
     unfinished: bool = False
+    # The job was a cell that used a model or an optimizer, which a failure may leave out of step.
+    trained: bool = False
     # What the device computed after a call that is being aborted, if it has such a call.
     suspects: list[str] | None = None
     calls: list[Call] = field(default_factory=list)

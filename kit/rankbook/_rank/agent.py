@@ -47,6 +47,7 @@ from rankbook._rank.output import Capture
 from rankbook._rank.recovery.descriptors import Reserve
 from rankbook._rank.recovery.groups import Groups
 from rankbook._rank.recovery.models import Models
+from rankbook._rank.recovery.orphans import Orphans
 from rankbook._rank.recovery.stopping import Stopper
 from rankbook._rank.watch import thread_state
 from rankbook._rank.watch.device_clock import DeviceClock
@@ -82,6 +83,7 @@ class Agent:
         watcher = self.watcher = Watcher(spec["rank"], self.groups)
         self.watching = spec["watch"] and supports("watch")
         self.models = Models(watcher)
+        self.orphans = Orphans(self.groups)
         self.streams: Streams | None = None
         backend = BACKENDS[spec["backend"]]
         # The kit sets the rank's device, and binds no group to it.
@@ -94,7 +96,8 @@ class Agent:
                 watcher.clock.watch_captures()
                 self.streams = Streams(watcher.clock)
                 watcher.observers = [watcher.clock, self.streams]
-        self.stopper = Stopper(watcher, self.streams if backend.recovery == "abort" else None)
+        aborting = self.streams if backend.recovery == "abort" else None
+        self.stopper = Stopper(watcher, aborting, self.models.steps)
         self.frames = Frames(self.namespace, self.names)
         self.confirm = self.frames.confirmed.append
         self.reruns = Reruns(self.namespace, self.names)
@@ -214,12 +217,12 @@ class Agent:
         asyncio._set_running_loop(None)
         try:
             watcher.start_job()
-            self.models.steps.clear()
             self.frames.settle()
             self._follow(job.place)
             if _is_cell(job):
                 self.reserve.fill()
-            outcome.value = job.function(self, outcome, *job.args)
+            with self._noting_models(job, outcome):
+                outcome.value = job.function(self, outcome, *job.args)
         except BaseException as error:
             outcome.raised = outcome.raised or self.explain(error)
             if _is_cell(job):
@@ -233,6 +236,14 @@ class Agent:
             outcome.raised, outcome.stopped = None, True
         outcome.broken = watcher.broken or not dist.is_initialized()
         return outcome
+
+    @contextlib.contextmanager
+    def _noting_models(self, job: Job, outcome: Outcome) -> Iterator[None]:
+        if noting := self.watching and _is_cell(job):
+            self.models.begin_cell(job.id, self.namespace)
+        yield
+        if noting:
+            outcome.trained = self.models.end_cell(outcome)
 
     def _follow(self, place: tuple[str, list[str]]) -> None:
         """Follow the notebook's directory and path when they change, not when the rank's do."""
@@ -259,6 +270,7 @@ class Agent:
     def explain(self, error: BaseException) -> Raised:
         self.stopper.armed = False
         self.reserve.release()
+        self.models.note_failure(error)
         raised = errors.explain(error)
         # What follows a failure that its caller did not hear of comes from that failure.
         transport = raised.transport or bool(self.watcher.failure)

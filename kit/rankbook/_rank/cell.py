@@ -151,8 +151,6 @@ def _gather(agent: Agent, outcome: Outcome, observers: dict[str, Observer]) -> N
     # Reading a device's memory behind an unfinished call could wait for ever.
     readable = not (agent.streams and (watcher.broken or (raised and outcome.unfinished)))
     outcome.records = {name: each.record(raised, readable) for name, each in observers.items()}
-    if raised is None:
-        agent.models.settle()
     if agent.watching:
         agent.groups.sweep()
     outcome.outputs = agent.capture.take()

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rankbook._core.feature import Feature
-from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome
+from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome, Repair, Survey
 from rankbook._core.records import Channel
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import probes, tensors
+from rankbook._rank.recovery import repairs
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
 
 T = TypeVar("T")
@@ -39,14 +40,27 @@ def connect(
             raise DeviceStuckError("a call that cannot be aborted is still on the device")
         agent.streams.forget()
     agent.watcher.reset(epoch)
+    agent.orphans.announce()
     agent.groups.rebuild(epoch, subgroups, count)
     for handle, known in agent.groups.known.items():
         _offer(agent, known.group, handle)
     agent.watcher.broken = False
-    remarks = agent.models.reset()
+    remarks = agent.orphans.refuse(agent.namespace)
     for observer in agent.installed.values():
         observer.rebuilt()
     return Connected(True, lacking, remarks)
+
+
+def survey(agent: Agent, _: Outcome, failed: set[int]) -> Survey:
+    """What state the jobs `failed` have left this rank's models in."""
+    # Reading a device's memory behind an unfinished call could wait for ever.
+    readable = not (agent.streams and agent.streams.unfinished())
+    return repairs.survey(agent.models, agent.namespace, failed, readable)
+
+
+def repair(agent: Agent, _: Outcome, orders: Repair) -> list[str]:
+    """Returns remarks on what could not be kept."""
+    return repairs.carry_out(agent.models, agent.namespace, orders)
 
 
 def _offer(agent: Agent, group: Group, handle: object) -> None:

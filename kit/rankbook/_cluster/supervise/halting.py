@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rankbook._cluster.supervise import recovery
 from rankbook._cluster.supervise.ledger import Ledger
+from rankbook._cluster.supervise.repair import repair_models
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.records import Finding, Kind
 from rankbook._core.text import file_label, ranks_label
@@ -38,7 +39,7 @@ def fail(
     abandoned = _stop(ledger, culprits[0], findings, blocked, listen, grace)
     gone, deaths = {*ledger.deaths, *abandoned}, dict(ledger.deaths)
     outcomes = [outcome for task in ledger.tasks for outcome in task.outcomes.values()]
-    remarks = [remark]
+    remarks, jobs = [remark], [task.job.id for task in ledger.tasks]
     if abandoned:
         remarks.append(f"{ranks_label(abandoned).capitalize()} did not stop in time.")
     if (
@@ -58,12 +59,14 @@ def fail(
             for rank, outcome in task.outcomes.items()
             if outcome.suspects is not None
         }
-        account, more = recovery.recover(ledger.cluster, gone, cut, suspects)
+        account, more = recovery.recover(ledger.cluster, gone, cut, suspects, jobs)
         remarks.append(account)
         deaths |= more
     else:
         ledger.cluster.send(ledger.cluster.ranks, "resume")
-        remarks.append("Your variables are kept.")
+        trained = any(outcome.trained for outcome in outcomes)
+        advice = repair_models(ledger.cluster, jobs) if trained else []
+        remarks.append("\n".join(["Your variables are kept.", *advice]))
     if late := {rank: death for rank, death in deaths.items() if rank not in scene.deaths}:
         findings += failures.diagnose(Scene(scene.cell, scene.sent_to, deaths=late))[0]
         scene.deaths = deaths

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from rankbook._cluster.cluster import Cluster, ClusterError, StuckError
+from rankbook._cluster.supervise.repair import repair_models
 from rankbook._core.protocol import Death, Registry
 from rankbook._core.text import alike, ranks_label
 from rankbook._diagnose.scene import agree
@@ -22,11 +23,16 @@ def restart(cluster: Cluster) -> None:
 
 
 def recover(
-    cluster: Cluster, gone: Collection[int], partial: Names, suspects: Names
+    cluster: Cluster,
+    gone: Collection[int],
+    partial: Names,
+    suspects: Names,
+    failed: Collection[int] = (),
 ) -> tuple[str, dict[int, Death]]:
     """Replace the ranks that are `gone` and rebuild the groups. No rank may be in a job.
 
-    Returns what became of the variables, and the other ranks that died meanwhile.
+    `failed` are the jobs that were under way. Returns what became of the variables, and the other
+    ranks that died meanwhile.
     """
     gone, deaths, failures, why = {*gone}, dict[int, Death](), 0, ""
     while True:
@@ -52,9 +58,8 @@ def recover(
             cluster.check_alive()
             why = str(error)
         else:
-            return " ".join(
-                [_account(cluster, gone, partial) + _doubts(suspects), *remarks]
-            ), deaths
+            account = _account(cluster, gone, partial) + _doubts(suspects)
+            return "\n".join([account, *remarks, *repair_models(cluster, failed)]), deaths
 
 
 def _heal(cluster: Cluster) -> list[str]:

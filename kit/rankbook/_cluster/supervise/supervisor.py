@@ -121,7 +121,9 @@ class Supervisor:
             outcomes = task.outcomes.values()
             raised = any(outcome.raised for outcome in outcomes)
             self.poller.restart()
-            if self.ledger.deaths or any(o.broken or (raised and o.unfinished) for o in outcomes):
+            # Models are repaired on all ranks at once, so no rank may be in another job.
+            unsettled = raised and any(o.unfinished or o.trained for o in outcomes)
+            if self.ledger.deaths or unsettled or any(o.broken for o in outcomes):
                 fail(self.ledger, [task], self.ledger.scene(task))
                 continue
             scene = self.ledger.scene(task)

@@ -1,6 +1,7 @@
 """What shows where a thread is in a model's forward or backward pass."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -25,6 +26,33 @@ def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: call it at the end, after those of DDP and FSDP."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
+
+
+def next_node_number() -> int:
+    """Every node that this thread has made so far has a lower number."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def feeds_from_before(accumulators: list[Any], number: int) -> bool:
+    """From inside a backward pass: whether it reaches one of these through an older node."""
+    roots = [
+        getattr(output, "grad_fn", None) or getattr(output, "node", None)
+        # On an accelerator, the thread that started the pass is another one.
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_code.co_name == BACKWARD
+        for output in frame.f_locals[frame.f_code.co_varnames[0]]
+    ]
+    wanted, waiting = {*accumulators}, [*filter(None, roots)]
+    seen = {*waiting}
+    while waiting:
+        node = waiting.pop()
+        following = {each for each, _ in node.next_functions if each}
+        if following & wanted and node._sequence_nr() < number:
+            return True
+        waiting += following - seen
+        seen |= following
+    return False
 
 
 def mark_functions(mark: Callable[[FrameType], object]) -> None:

@@ -20,6 +20,7 @@ _C, _C10D, _GROUP = (
     "torch.distributed.ProcessGroup",
 )
 _GLOO = "torch.distributed.ProcessGroupGloo"
+_DDP, _REDUCER = "torch.nn.parallel.DistributedDataParallel", "torch.distributed.Reducer"
 NEEDS = {
     "watch": Need(
         "The watcher is off: this torch lacks the hooks it needs. Cells run, but calls are not "
@@ -73,7 +74,11 @@ NEEDS = {
     ),
     "DDP repair": Need(
         "A DDP model must be wrapped again after a failure: this torch cannot reset one.",
-        "torch.nn.parallel.DistributedDataParallel._update_process_group",
+        f"""{_DDP}._ddp_init_helper {_DDP}._build_params_for_reducer {_DDP}._remove_autograd_hooks
+        {_DDP}._build_debug_param_to_name_mapping {_DDP}._get_ddp_logging_data
+        {_DDP}._register_builtin_comm_hook {_REDUCER}._set_static_graph
+        {_REDUCER}._set_mixed_precision_param_dtype {_REDUCER}._set_optimizer_in_backward
+        torch.autograd._get_sequence_nr torch.autograd.graph.Node._sequence_nr""",
     ),
     "DDP's own hooks": Need("", "torch.distributed._register_builtin_comm_hook"),
     "DataLoader": Need("", "torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL"),

@@ -21,6 +21,8 @@ FSDP_BUFFERS = "_fsdp_collectives.py"
 # How the methods begin in which DTensor tries an operator on fake tensors of the whole shape.
 SHAPE_TRIAL = "_propagate_tensor_meta"
 _buckets: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+# By reducer: how many forward passes with gradients its model has begun.
+forwards: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Unit(NamedTuple):
@@ -65,8 +67,9 @@ def watch_buckets(describe: Callable[[list[torch.Tensor]], Any]) -> None:
     rebuild = reducer_class._rebuild_buckets
 
     def rebuilding(reducer: Any) -> Any:
+        forwards[reducer] = forwards.get(reducer, 0) + 1
         if (rebuilt := rebuild(reducer)) or reducer not in _buckets:
-            _buckets[reducer] = {at.data_ptr(): describe(held) for at, held in _layout(reducer)}
+            _buckets[reducer] = {at.data_ptr(): describe(held) for at, held in layout(reducer)}
         return rebuilt
 
     hide_from_dynamo(rebuilding)
@@ -75,10 +78,10 @@ def watch_buckets(describe: Callable[[list[torch.Tensor]], Any]) -> None:
 
 def buffers(reducer: Any) -> list[torch.Tensor]:
     """The buckets of a DDP model, which C++ holds out of the collector's sight."""
-    return [buffer for buffer, _ in _layout(reducer)] if reducer and supports("buckets") else []
+    return [buffer for buffer, _ in layout(reducer)] if reducer and supports("buckets") else []
 
 
-def _layout(reducer: Any) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
+def layout(reducer: Any) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
     """The reducer shows its buckets only by making zeros like each, which is not let happen."""
     from rankbook._rank.compat.modes import NoZeros
 

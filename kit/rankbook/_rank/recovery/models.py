@@ -1,20 +1,26 @@
-"""Keeps track of DDP models and optimizer steps as they are made: scanning the heap is slow."""
+"""Keeps track of what each cell does with models and optimizers, in case it fails."""
 
 import functools
 import sys
+import traceback
 import weakref
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rankbook._core.protocol import Outcome
 from rankbook._rank import stacks
-from rankbook._rank.compat import meshes, parallel
+from rankbook._rank.compat import autograd, meshes, parallel, reducers, tensors
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.recovery import steps
+from rankbook._rank.recovery.suspects import state_of
 from rankbook._rank.watch.watcher import Watcher
+
+# The functions of torch's in which a model or a pipeline's schedule is `self`.
+_PASSES = {autograd.MODULE_CALL, "forward", "step", "eval"}
+_SHARDING = ("torch.distributed.fsdp", "torch.distributed.pipelining")
 
 
 @dataclass
@@ -22,14 +28,20 @@ class _Tracked:
     key: tuple[Any, ...]
     members: tuple[int, ...]
     place: tuple[str, int]
-    settled: bool = False
 
 
 class Models:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self.ddp: weakref.WeakKeyDictionary[Any, _Tracked] = weakref.WeakKeyDictionary()
-        self.steps: Counter[int] = Counter()
+        self.steps = steps.Steps(watcher)
+        # The job of the last cell, and the marks of the DDP models and optimizers before it.
+        self.job = 0
+        self._marks: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        # Until the next repair: the ids of the modules and schedules inside which a cell failed.
+        self.midway: set[int] = set()
+        # The last cell failed while gradients were being computed or sent.
+        self.in_backward = False
 
     def install(self) -> None:
         watcher, construct = self.watcher, DistributedDataParallel.__init__
@@ -43,34 +55,52 @@ class Models:
                 key = (watcher.guard.epoch, known.group.name, watcher.counts[known.channel])
                 self.ddp[model] = _Tracked(key, known.group.members, stacks.place(sys._getframe()))
 
-        def stepped(optimizer: Any, *_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.steps[id(optimizer)] += 1
-                watcher.step = max(watcher.step, self.steps[id(optimizer)])
-
         patch("torch.nn.parallel.DistributedDataParallel", "__init__", tracked)
-        register_optimizer_step_post_hook(stepped)
+        self.steps.install()
         parallel.watch_builtin_hooks()
 
-    def reset(self) -> list[str]:
-        """Bring every model back from the middle of an iteration. Returns remarks on any left."""
-        for model in list(self.ddp):
-            if model.process_group in self.watcher.groups.known:
-                parallel.reset_ddp(model)
-        remarks = []
-        if not parallel.reset_fsdp():
-            remarks.append("Shard any FSDP2 model again: this torch cannot reset one.")
-        doubtful = [
-            tracked
-            for model, tracked in list(self.ddp.items())
-            if model.static_graph and not tracked.settled and parallel.has_run_backward(model)
-        ]
-        for tracked in doubtful:
-            tracked.settled = True
-        text = "If the static_graph DDP model was stopped in its first iteration, wrap it again."
-        return [*remarks, text] if doubtful else remarks
+    def begin_cell(self, job: int, namespace: dict[str, Any]) -> None:
+        self.job, self.in_backward = job, False
+        self.steps.begin_cell()
+        kinds = torch.optim.Optimizer, DistributedDataParallel
+        named = [value for value in list(namespace.values()) if issubclass(type(value), kinds)]
+        owners = {*self.ddp, *self.steps.tallies, *named}
+        self._marks = weakref.WeakKeyDictionary({owner: _mark(owner) for owner in owners})
 
-    def settle(self) -> None:
-        """A cell has run to its end, so no model is in the middle of its first iteration."""
-        for model, tracked in list(self.ddp.items()):
-            tracked.settled = tracked.settled or parallel.has_run_backward(model)
+    def used(self, owner: Any) -> bool:
+        """Whether the last cell made or used this DDP model or optimizer."""
+        tally = self.steps.tallies.get(owner)
+        return bool(tally and tally.steps) or self._marks.get(owner) != _mark(owner)
+
+    def note_failure(self, error: BaseException) -> None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            code = frame.f_code
+            if code.co_name == autograd.BACKWARD:
+                self.in_backward = True
+            elif code.co_name in _PASSES and stacks.owner(code.co_filename) != "user":
+                self.midway.add(id(frame.f_locals.get("self")))
+
+    def end_cell(self, outcome: Outcome) -> bool:
+        """Whether a failure of the cell, on any rank, calls for a look at this rank's models."""
+        owners = {*self.ddp, *self._marks}
+        if outcome.raised or self.watcher.broken:
+            lost = [call for call in outcome.calls if call.end is None]
+            # DDP's C++ does not hear that a broadcast has failed, and goes on.
+            if self.in_backward or any(call._via.library == "DDP" for call in lost):
+                self.midway |= {id(owner) for owner in owners if self.used(owner)}
+        shards = any(name in sys.modules for name in _SHARDING)
+        libraries = {call._via.library for call in outcome.calls}
+        return bool(
+            self.watcher.step
+            or (shards and (self.midway or self.in_backward or any(libraries)))
+            or any(id(owner) in self.midway or self.used(owner) for owner in owners)
+        )
+
+
+def _mark(owner: Any) -> object:
+    """What changes when a DDP model makes a pass, or the gradients of either kind are written."""
+    is_model = isinstance(owner, DistributedDataParallel)
+    held = owner.parameters() if is_model else steps.parameters(owner)
+    with tensors.plain_functions():
+        gradients = [state_of(parameter.grad) for parameter in held]
+    return gradients, is_model and reducers.progress(owner)

@@ -8,17 +8,21 @@ import time
 from collections.abc import Iterator
 
 from rankbook._rank.compat import loaders
+from rankbook._rank.recovery.steps import Steps
 from rankbook._rank.watch.pending_call import Stopped
 from rankbook._rank.watch.streams import Streams
 from rankbook._rank.watch.watcher import Watcher
 
+# Seconds for which a stop lets an optimizer finish its step, half of which nothing could undo.
+STEP_GRACE = 3.0
+
 
 class Stopper:
-    def __init__(self, watcher: Watcher, aborting: Streams | None) -> None:
+    def __init__(self, watcher: Watcher, aborting: Streams | None, steps: Steps) -> None:
         """`aborting` are the device's streams, if a stop will abort the calls on them."""
-        self.watcher, self.aborting = watcher, aborting
+        self.watcher, self.aborting, self.steps = watcher, aborting, steps
         self.armed = self._cut = False
-        self._next_signal = self._unwound = 0.0
+        self._next_signal = self._unwound = self._step_deadline = 0.0
         self._until_resumed = contextlib.ExitStack()
 
     def note_losses(self) -> bool:
@@ -29,6 +33,7 @@ class Stopper:
     def brace(self) -> None:
         """From now on every call raises, and so does every wait in Python."""
         self._next_signal, self._unwound = 0.0, time.monotonic() + 1
+        self._step_deadline = time.monotonic() + STEP_GRACE
         self._until_resumed.enter_context(loaders.impatient())
         self.watcher.stopping.set()
 
@@ -50,6 +55,11 @@ class Stopper:
             watcher.groups.cut()
             watcher.waits.cancel()
 
+    def _lets_step_end(self) -> bool:
+        """Not on a device whose calls are being aborted, where the step would use wrong values."""
+        lost = self.aborting and self.aborting.lost
+        return not lost and time.monotonic() < self._step_deadline and self.steps.stop_after_step()
+
     def resume(self) -> None:
         self._cut = False
         self._until_resumed.close()
@@ -65,7 +75,7 @@ class Stopper:
             # A stop that is already unwinding must not be cut short by another.
             unwinding = isinstance(sys.exception(), Stopped) and time.monotonic() < self._unwound
             committed = threading.get_ident() in self.watcher.waits.committed
-            if self.armed and not (committed or unwinding):
+            if self.armed and not (committed or unwinding or self._lets_step_end()):
                 raise Stopped
 
         signal.signal(signal.SIGINT, on_signal)

@@ -45,7 +45,7 @@ class Suspects(Observer):
         scope, seen = self.scope, self.seen
         with tensors.plain_functions():
             for name in self.words & scope.keys():
-                state = _state(scope.get(name))
+                state = state_of(scope.get(name))
                 if state is None:
                     seen.pop(name, None)
                 elif name not in seen or seen[name][0] != state:
@@ -59,7 +59,7 @@ class Suspects(Observer):
         return [*stepped, *sorted(names)][:MAX_NAMES]
 
 
-def _state(value: Any, depth: int = 2) -> object:
+def state_of(value: Any, depth: int = 2) -> object:
     """What changes when a tensor in `value` is written or replaced. None if it holds none."""
     if isinstance(value, torch.Tensor):
         local = tensors.local_part(value)
@@ -69,10 +69,10 @@ def _state(value: Any, depth: int = 2) -> object:
     if not depth:
         return None
     if isinstance(value, torch.nn.Module):
-        return _state(next(value.parameters(), None))
+        return state_of(next(value.parameters(), None))
     if type(value) in (list, tuple, dict) and value:
         items = value.values() if isinstance(value, dict) else value
         # A long one is taken to grow at its end.
-        states = [_state(item, depth - 1) for item, _ in zip(reversed(items), range(16))]  # noqa: B905
+        states = [state_of(item, depth - 1) for item, _ in zip(reversed(items), range(16))]  # noqa: B905
         return (len(value), states) if any(states) else None
     return None

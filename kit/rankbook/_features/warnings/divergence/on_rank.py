@@ -14,14 +14,11 @@ from torch.nn import Module
 from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._features.warnings.divergence import Replica
-from rankbook._rank import stacks
+from rankbook._rank import checksums, stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import parallel, tensors
 from rankbook._rank.watch import modules
 
-# Elements of each parameter that go into its checksum, evenly spaced.
-SAMPLED = 1 << 14
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Parameters = dict[str, torch.Tensor]
 
 
@@ -68,7 +65,7 @@ class Replicas(Observer):
             sums = before
             # A write through `.data` leaves the version alone, so small models are always read.
             if version != old_version or agent.watcher.seq or len(parameters) <= 64:
-                sums = _checksums(parameters)
+                sums = checksums.read(parameters)
             self.last[model] = version, sums
             name = next((name for name, value in agent.namespace.items() if value is model), "")
             found.append(
@@ -84,7 +81,9 @@ class Replicas(Observer):
         if dimensions := _dimensions(parameters):
             place = stacks.outermost_place(sys._getframe())
             idle = {*model.modules()}.isdisjoint(modules._running(sys._getframe()))
-            self.meshed[model] = _Meshed(place, _sums(_locals(parameters)), dimensions, idle)
+            self.meshed[model] = _Meshed(
+                place, checksums.queue(_locals(parameters)), dimensions, idle
+            )
 
     def _along_meshes(self) -> list[Replica]:
         agent, found = self.agent, []
@@ -107,7 +106,7 @@ class Replicas(Observer):
                 # Its groups were destroyed, or it was sharded anew.
                 del self.meshed[model]
                 continue
-            sums = _checksums(_locals(parameters))
+            sums = checksums.read(_locals(parameters))
             if met.idle and not met.last:
                 met.last = {name: int(total) for name, total in met.before.items()}
             changed, met.version, met.last = sums != met.last, version, sums
@@ -172,19 +171,3 @@ def _copies(
             parts[next(prefix for prefix in prefixes if prefix not in mixed)].append(name)
     totals = {part: hash(tuple(int(before[n]) for n in names)) for part, names in parts.items()}
     return declared, {name: totals[part] for part, names in parts.items() for name in names}
-
-
-def _checksums(parameters: Parameters) -> dict[str, int]:
-    return {name: int(total) for name, total in _sums(parameters).items()}
-
-
-def _sums(parameters: Parameters) -> Parameters:
-    """Sums of bit patterns: exact in any order of addition. None waits for a device."""
-    sums = {}
-    with tensors.unobserved():
-        for name, parameter in parameters.items():
-            values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
-            # An odd stride does not fall into step with the rows.
-            values = values.detach().reshape(-1)[:: values.numel() // SAMPLED | 1]
-            sums[name] = values.view(_INTEGERS[values.element_size()]).sum()
-    return sums

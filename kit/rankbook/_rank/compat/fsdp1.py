@@ -1,0 +1,90 @@
+"""The state of a `FullyShardedDataParallel` model between and within iterations.
+
+These names belong to instances, which no probe can see beforehand.
+"""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def is_sharded(module: object) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    # Its constructor may have raised.
+    return kind is not None and issubclass(type(module), kind) and "_is_root" in vars(module)
+
+
+def is_root(module: Any) -> bool:
+    """False until its first forward pass."""
+    return bool(module._is_root)
+
+
+def shards(root: Any) -> list[torch.Tensor]:
+    """What an optimizer may hold."""
+    flat = [handle.flat_param for handle in root._all_handles]
+    return [*flat, *(original for each in flat for original in each._params or ())]
+
+
+def members(module: Any) -> set[int]:
+    groups = filter(None, [module.process_group, getattr(module, "_inter_node_pg", None)])
+    return {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+
+
+def has_replicas(root: Any) -> bool:
+    return any(word in root.sharding_strategy.name for word in ("HYBRID", "NO_SHARD"))
+
+
+def phase(root: Any) -> tuple[object, ...]:
+    """Empty between iterations."""
+    forwards = len(root._exec_order_data.handles_post_forward_order)
+    return (forwards,) if forwards else ()
+
+
+def is_midway(root: Any) -> bool:
+    states = [state.training_state for state in root._all_fsdp_states]
+    states += [handle._training_state for handle in root._all_handles]
+    return root._post_backward_callback_queued or any(state.name != "IDLE" for state in states)
+
+
+def unreduced(root: Any) -> list[torch.Tensor]:
+    """The gradients that a backward pass has put aside."""
+    found = [getattr(handle.flat_param, "_saved_grad_shard", None) for handle in root._all_handles]
+    return [gradient for gradient in found if gradient is not None]
+
+
+def accumulators(root: Any) -> list[Any]:
+    """The nodes at which the forward passes so far have left the hooks that reduce gradients."""
+    hooks = [getattr(h.flat_param, "_post_backward_hook_state", ()) for h in root._all_handles]
+    return [node for hook in hooks for node in hook[:-1]]
+
+
+def reset(root: Any) -> None:
+    """Bring the model back from the middle of an iteration."""
+    for state in root._all_fsdp_states:
+        state.training_state = type(state.training_state).IDLE
+    for handle in root._all_handles:
+        _reset_handle(handle)
+    root._post_backward_callback_queued = False
+    root._exec_order_data.handles_post_forward_order.clear()
+    root._exec_order_data.current_order_index = 0
+
+
+def _reset_handle(handle: Any) -> None:
+    flat = handle.flat_param
+    handle._training_state = type(handle._training_state).IDLE
+    handle._ran_pre_backward_hook = handle._prefetched = False
+    handle._needs_pre_backward_unshard = handle._needs_pre_forward_unshard = False
+    handle._post_forward_index, flat._post_backward_called = None, False
+    if hook := vars(flat).pop("_post_backward_hook_state", None):
+        hook[-1].remove()
+    gradient, flat.grad = vars(flat).pop("_saved_grad_shard", flat.grad), None
+    # FSDP takes a buffer that has memory for one that is filled, also if its all_gather failed.
+    handle.reshard(handle.uses_sharded_strategy)
+    if handle._uses_param_mixed_precision:
+        handle._free_low_precision_sharded_param()
+    if gradient is not None and (gradient.shape, gradient.device) == (flat.shape, flat.device):
+        flat.grad = gradient.to(flat.dtype)
+    if handle._use_orig_params:
+        handle._use_sharded_grad_views()

@@ -1,0 +1,48 @@
+"""The state of a pipeline's schedule between and within steps.
+
+These names belong to instances, which no probe can see beforehand.
+"""
+
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+# What only a step under way holds, in a schedule and in its stages.
+_UNDER_WAY = {
+    *("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages"),
+    *("backward_counter", "fwd_cache", "bwd_cache", "output_chunks", "backward_state", "dw_runner"),
+}
+
+
+def schedule_class() -> type | None:
+    module = sys.modules.get("torch.distributed.pipelining.schedules")
+    return getattr(module, "_PipelineSchedule", None)
+
+
+def stages(schedule: Any) -> list[Any]:
+    """None if its constructor raised."""
+    own = vars(schedule)
+    return [own["_stage"]] if "_stage" in own else list(own.get("_stages", ()))
+
+
+def members(schedule: Any) -> set[int]:
+    return {*dist.get_process_group_ranks(stages(schedule)[0].group or dist.group.WORLD)}
+
+
+def _flags(schedule: Any) -> list[str]:
+    """They say that the stages have exchanged their shapes: for forward, and then for backward."""
+    return [name for name in vars(schedule) if name.endswith("_initialized")]
+
+
+def exchanges(schedule: Any) -> int:
+    return sum(getattr(schedule, name) for name in _flags(schedule))
+
+
+def reset(schedule: Any, agreed_exchanges: int) -> None:
+    """Bring it back from the middle of a step. An exchange that a rank has missed is made again."""
+    for part in (schedule, *stages(schedule)):
+        for name in vars(part).keys() & _UNDER_WAY:
+            getattr(part, name).clear()
+    for name in _flags(schedule)[agreed_exchanges:]:
+        setattr(schedule, name, False)

@@ -1,0 +1,95 @@
+"""Finds a rank's models, optimizers and schedules, and what a cell would call them.
+
+It looks through the whole heap, which is quick enough after a failure and too slow for every cell.
+"""
+
+import contextlib
+import gc
+import types
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
+
+from rankbook._rank.compat import pipelines
+
+# How far the search for names goes: in steps from a variable, in objects, and in each container.
+DEPTH, OBJECTS, ITEMS = 4, 20_000, 256
+_CLOSED = type, types.ModuleType, types.FunctionType, torch.Tensor, torch.optim.Optimizer
+
+
+class Inventory(NamedTuple):
+    modules: list[Any]
+    ddp: list[Any]
+    schedules: list[Any]
+    optimizers: list[Any]
+    schedulers: list[Any]
+    scalers: list[Any]
+    # By id: the shortest expression, such as `trainer.optimizers[0]`.
+    names: dict[int, str]
+
+    def name(self, value: object) -> str:
+        return self.names.get(id(value), "")
+
+
+def take(namespace: dict[str, Any]) -> Inventory:
+    schedule = pipelines.schedule_class()
+    bases = torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, schedule
+    kinds = {kind for base in bases if base for kind in _subclasses(base)}
+    found = [value for value in gc.get_objects() if type(value) in kinds]
+
+    def of(base: type | None) -> list[Any]:
+        return [value for value in found if base and isinstance(value, base)]
+
+    # An object whose constructor raised is kept alive by the traceback.
+    return Inventory(
+        [module for module in of(torch.nn.Module) if "_modules" in vars(module)],
+        [model for model in of(DistributedDataParallel) if "_comm_hooks" in vars(model)],
+        [each for each in of(schedule) if pipelines.stages(each)],
+        of(torch.optim.Optimizer),
+        [each for each in of(LRScheduler) if {"optimizer", "last_epoch"} <= vars(each).keys()],
+        of(torch.amp.GradScaler),
+        _names(namespace, {*map(id, found)}) if found else {},
+    )
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    yield base
+    for kind in type.__subclasses__(base):
+        yield from _subclasses(kind)
+
+
+def _names(namespace: dict[str, Any], wanted: set[int]) -> dict[int, str]:
+    # The variables that IPython keeps, such as `_`, come last.
+    variables = sorted(namespace.items(), key=lambda item: item[0].startswith("_"))
+    waiting = deque((name, value, 0) for name, value in variables if name.isidentifier())
+    names, seen = dict[int, str](), set[int]()
+    while waiting and len(seen) < OBJECTS:
+        name, value, depth = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if id(value) in wanted:
+            names[id(value)] = name
+        if depth < DEPTH and not issubclass(type(value), _CLOSED):
+            waiting += [(name + way, part, depth + 1) for way, part in _parts(value)]
+    return names
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    """None of the user's code is run."""
+    if type(value) in (list, tuple):
+        return [(f"[{at}]", item) for at, item in enumerate(value[:ITEMS])]
+    if type(value) is dict:
+        items = list(islice(value.items(), ITEMS))
+        return [(f"[{key!r}]", item) for key, item in items if type(key) in (str, int)]
+    with contextlib.suppress(AttributeError, TypeError):
+        own = dict(object.__getattribute__(value, "__dict__"))
+        if issubclass(type(value), torch.nn.Module):
+            own |= own.pop("_modules", {})
+        return [(f".{key}", item) for key, item in own.items() if str(key).isidentifier()]
+    return []

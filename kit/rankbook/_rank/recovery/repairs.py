@@ -1,0 +1,214 @@
+"""After a failure: says what state this rank's models are in, and resets those that it is told to.
+
+Only the notebook can decide, because a model must be reset on all of its ranks or on none.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from rankbook._core.protocol import ModelState, OptimizerState, Repair, Survey
+from rankbook._rank import checksums
+from rankbook._rank.compat import fsdp1, fsdp2, parallel, pipelines, reducers, tensors
+from rankbook._rank.recovery import inventory, refusals, steps
+from rankbook._rank.recovery.inventory import Inventory
+from rankbook._rank.recovery.models import Models
+
+SPOILED = (
+    "A failure left the ranks of this model at different optimizer steps, so its replicated "
+    "parameters differ between them. Load a checkpoint into the model and its optimizer on all "
+    "ranks, or build them again."
+)
+POWER_SGD = (
+    "PowerSGD has lost its error feedback, and makes two iterations without compression before it "
+    "starts again."
+)
+
+
+class _Model(NamedTuple):
+    owner: Any
+    state: ModelState
+    parameters: list[torch.Tensor]
+    # The gradients that are in no parameter's `grad`.
+    aside: list[torch.Tensor]
+    # It takes the agreed count, and returns remarks.
+    reset: Callable[[int], list[str]]
+
+
+def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable: bool) -> Survey:
+    found, ran = inventory.take(namespace), models.job in failed
+    optimizers = {name: each for each in found.optimizers if (name := found.name(each))}
+    held = {name: {*map(id, steps.parameters(each))} for name, each in optimizers.items()}
+    everything, states = list(_models(models, found)), []
+    copyable: set[int] = set()
+    for owner, plain, parameters, aside, _ in everything:
+        own = {*map(id, parameters)}
+        state = plain._replace(
+            optimizers=tuple(sorted(name for name in held if held[name] & own)),
+            has_gradients=bool(aside) or _has_gradients(parameters, readable),
+        )
+        if state.replicas:
+            copyable |= own
+            values = {str(at): p for at, p in enumerate(parameters) if tensors.has_storage(p)}
+            checksum = hash(tuple(checksums.read(values).values())) if readable else None
+            state = state._replace(used=ran and models.used(owner), checksum=checksum)
+        states.append(state)
+    in_step = any(id(schedule) in models.midway for schedule in found.schedules)
+    mixed = {
+        id(parameter)
+        for model in everything
+        if fsdp1.is_sharded(model.owner) and fsdp1.has_replicas(model.owner)
+        for parameter in model.parameters
+    }
+
+    def describe(name: str, optimizer: Any) -> OptimizerState:
+        parameters = steps.parameters(optimizer)
+        tally = models.steps.tallies.get(optimizer, steps.Tally())
+        if not _has_gradients(parameters, readable):
+            gradients = "none"
+        elif tally.gradient == steps.last_gradient(optimizer):
+            gradients = "stepped"
+        else:
+            gradients = "partial" if in_step or models.in_backward else "whole"
+        # ZeroRedundancyOptimizer keeps each rank's shard of the state in another optimizer.
+        wraps = any(isinstance(part, torch.optim.Optimizer) for part in vars(optimizer).values())
+        return OptimizerState(
+            steps=tally.steps if ran else None,
+            torn=ran and id(optimizer) in models.steps.under_way,
+            communicated=tally.communicated,
+            gradients=gradients,
+            used=ran and models.used(optimizer),
+            schedulers=_schedulers(found, optimizer),
+            copyable=held[name] <= copyable and not wraps,
+            mixed=bool(held[name] & mixed) or _mixes(parameters),
+        )
+
+    scalers = [found.name(each) for each in found.scalers if found.name(each) and each.is_enabled()]
+    return Survey(states, {name: describe(name, o) for name, o in optimizers.items()}, scalers)
+
+
+def carry_out(models: Models, namespace: dict[str, Any], orders: Repair) -> list[str]:
+    remarks: list[str] = []
+    if orders.resets or orders.spoiled:
+        found = inventory.take(namespace)
+        for model in list(_models(models, found)):
+            if model.state.key in orders.resets:
+                remarks += _reset(model, orders.resets[model.state.key])
+        for optimizer in found.optimizers:
+            if found.name(optimizer) in orders.spoiled:
+                _refuse_parameters(found, steps.parameters(optimizer))
+    models.midway.clear()
+    return remarks
+
+
+def _reset(model: _Model, count: int) -> list[str]:
+    try:
+        return model.reset(count)
+    except Exception as error:
+        name = f"`{model.state.name}`" if model.state.name else "A model"
+        text = (
+            f"{name} was in the middle of an iteration when a cell failed, and could not be reset "
+            f"({error}). Build it again on all ranks."
+        )
+        if isinstance(model.owner, torch.nn.Module):
+            refusals.refuse_forward(model.owner, text)
+        else:
+            model.owner.step = refusals.Refusal(text)
+        return [text]
+
+
+def _refuse_parameters(found: Inventory, parameters: list[torch.Tensor]) -> None:
+    held = {*map(id, parameters)}
+    users = [module for module in found.modules if held & {*map(id, module.parameters())}]
+    refusals.refuse_until_loaded(users, parameters, SPOILED)
+
+
+def _models(models: Models, found: Inventory) -> Iterator[_Model]:
+    for model in found.ddp:
+        if known := models.watcher.groups.known.get(model.process_group):
+            yield _ddp(models, model, found.name(model), known.group.members)
+    for module in found.modules:
+        for library in (fsdp1, fsdp2):
+            if library.is_sharded(module) and (root := _fsdp(models, library, module, found)):
+                yield root
+    for schedule in found.schedules:
+        stages = pipelines.stages(schedule)
+        if (stages[0].group or dist.group.WORLD) in models.watcher.groups.known:
+            yield _pipeline(models, schedule, found.name(schedule))
+
+
+def _ddp(models: Models, model: Any, name: str, members: tuple[int, ...]) -> _Model:
+    def reset(iteration: int) -> list[str]:
+        remarks = [POWER_SGD] * reducers.compresses(model)
+        refusals.refuse_old_graphs(model, refusals.accumulators(reducers.renew(model, iteration)))
+        return remarks
+
+    parameters, tracked = list(model.parameters()), models.ddp.get(model)
+    shapes = tuple(tuple(each.shape) for each in reducers.replicated(model).values())
+    alike = len(shapes) == len(parameters) and not parallel.averages_elsewhere(model)
+    state = ModelState(
+        # A copy of a model was not seen being wrapped.
+        ("DDP", members, tracked.key if tracked else name, hash(shapes)),
+        name,
+        reducers.phase(model),
+        midway=id(model) in models.midway,
+        count=reducers.iteration(model),
+        replicas=members if alike else (),
+        uneven=reducers.joins(model),
+    )
+    return _Model(model, state, parameters, [], reset)
+
+
+def _fsdp(models: Models, library: Any, module: Any, found: Inventory) -> _Model | None:
+    def reset(_: int) -> list[str]:
+        nodes = fsdp1.accumulators(module) if library is fsdp1 else []
+        library.reset(module)
+        refusals.refuse_old_graphs(module, nodes)
+        return []
+
+    name, midway = found.name(module), any(id(part) in models.midway for part in module.modules())
+    # The parameters' shapes may differ between ranks, and depend on what is gathered.
+    key = "FSDP", tuple(key for key, _ in module.named_modules())
+    try:
+        if not library.is_root(module):
+            # It may be the root on a rank that got as far as the first forward pass.
+            return None
+        state = ModelState(key, name, library.phase(module), midway or library.is_midway(module))
+        return _Model(module, state, library.shards(module), library.unreduced(module), reset)
+    except AttributeError:
+        # This torch has other names. The reset will fail too, and the model then raises.
+        return _Model(module, ModelState(key, name, (), midway), [], [], reset)
+
+
+def _pipeline(models: Models, schedule: Any, name: str) -> _Model:
+    def reset(exchanges: int) -> list[str]:
+        pipelines.reset(schedule, exchanges)
+        return []
+
+    stages, count = pipelines.stages(schedule), pipelines.exchanges(schedule)
+    key = "pipeline", tuple(sorted(pipelines.members(schedule))), stages[0].num_stages, name
+    state = ModelState(key, name, (count,), id(schedule) in models.midway, count)
+    parameters = [parameter for stage in stages for parameter in stage.submod.parameters()]
+    return _Model(schedule, state, parameters, [], reset)
+
+
+def _has_gradients(parameters: list[torch.Tensor], readable: bool) -> bool:
+    """Those that were set to zero do not count."""
+    gradients = [tensors.local_part(p.grad) for p in parameters if p.grad is not None]
+    return any(not (readable and tensors.has_storage(each)) or each.any() for each in gradients)
+
+
+def _mixes(parameters: list[torch.Tensor]) -> bool:
+    """Whether some are DTensors, and some are not sharded along every dimension of their mesh."""
+    placed = [getattr(parameter, "placements", ()) for parameter in parameters]
+    return any(placed) and not all(own and not any(p.is_replicate() for p in own) for own in placed)
+
+
+def _schedulers(found: Inventory, optimizer: Any) -> dict[str, int]:
+    """Without those that another one steps."""
+    own = [each for each in found.schedulers if each.optimizer is optimizer and found.name(each)]
+    lists = [part for each in own for part in vars(each).values() if type(part) in (list, tuple)]
+    inner = {id(item) for items in lists for item in items}
+    return {found.name(each): each.last_epoch for each in own if id(each) not in inner}

@@ -1,0 +1,81 @@
+"""Counts each optimizer's steps in a cell."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from rankbook._rank.compat import tensors
+from rankbook._rank.recovery.suspects import state_of
+from rankbook._rank.watch.pending_call import Stopped
+from rankbook._rank.watch.watcher import Watcher
+
+
+@dataclass
+class Tally:
+    steps: int = 0
+    # The watcher's progress at the last step, and whether that had grown since the step before.
+    progress: int = 0
+    communicated: bool = False
+    # The `last_gradient` that the last step used.
+    gradient: object = None
+
+
+def parameters(optimizer: Any) -> list[torch.Tensor]:
+    groups = vars(optimizer).get("param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def last_gradient(optimizer: Any) -> object:
+    """The state of the gradient that a backward pass is likely to write first."""
+    for group in reversed(vars(optimizer).get("param_groups", ())):
+        for parameter in reversed(group["params"]):
+            if parameter.grad is not None:
+                return state_of(parameter.grad)
+    return None
+
+
+class Steps:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.tallies: weakref.WeakKeyDictionary[Any, Tally] = weakref.WeakKeyDictionary()
+        # The ids of the optimizers that are in a step. One may call another.
+        self.under_way: set[int] = set()
+        self._stop_after = False
+
+    def install(self) -> None:
+        register_optimizer_step_pre_hook(self._before)
+        register_optimizer_step_post_hook(self._after)
+
+    def begin_cell(self) -> None:
+        self.under_way, self._stop_after = set(), False
+        for tally in self.tallies.values():
+            tally.steps = 0
+
+    def stop_after_step(self) -> bool:
+        """False if no step is under way."""
+        self._stop_after = bool(self.under_way)
+        return self._stop_after
+
+    def _before(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.under_way.add(id(optimizer))
+
+    def _after(self, optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        watcher, tally = self.watcher, self.tallies.setdefault(optimizer, Tally())
+        tally.steps += 1
+        tally.communicated, tally.progress = watcher.progress > tally.progress, watcher.progress
+        with tensors.plain_functions():
+            tally.gradient = last_gradient(optimizer)
+        watcher.step = max(watcher.step, tally.steps)
+        self.under_way.discard(id(optimizer))
+        if self._stop_after and not self.under_way:
+            self._stop_after = False
+            raise Stopped

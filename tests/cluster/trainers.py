@@ -1,0 +1,289 @@
+"""One small network under each kind of parallelism, with a place to fail at each point of a step.
+
+It runs on the ranks. The loop clears its gradients last, so that any which a failure leaves count.
+"""
+
+import contextlib
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp, pipelining
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor, parallel
+
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+MESH = init_device_mesh("cpu", (SIZE,))
+WIDTH, ROWS = 6, 24
+# The point at which this rank is to fail next, and how often it is first to pass there.
+armed = {}
+
+
+def reach(point):
+    if point in armed:
+        armed[point] -= 1
+        if armed[point] < 0:
+            armed.clear()
+            raise ZeroDivisionError(point)
+
+
+class Block(nn.Module):
+    def __init__(self, fails):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.fails = fails
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        if self.fails:
+            reach("in forward")
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: reach("in backward"))
+        return x + self.down(hidden) * getattr(self, "scale", 1)
+
+
+def network(blocks=3, buffer=False, unused=False):
+    torch.manual_seed(1)
+    net = nn.Sequential(*(Block(fails=at == 1) for at in range(blocks)))
+    if buffer:
+        net[0].register_buffer("scale", torch.full((WIDTH,), 0.5))
+    if unused:
+        net[1].spare = nn.Linear(2, 2)
+    return net
+
+
+def batch(step):
+    return torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(step))
+
+
+def loss_of(output, _=None):
+    return output.square().mean()
+
+
+def optimizer_of(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+
+class Trainer:
+    tolerance, microbatches = 1e-5, 1
+
+    def __init__(self, net):
+        self.plain = copy.deepcopy(net)
+        self.model = self.wrap(net)
+        self.optimizer, self.plain_optimizer = optimizer_of(self.model), optimizer_of(self.plain)
+        self.optimizer.register_step_post_hook(self._count)
+        self.steps = self.plain_steps = 0
+
+    def _count(self, *_):
+        self.steps += 1
+
+    def rows(self, step):
+        return batch(step).chunk(SIZE)[RANK]
+
+    def without_sync(self):
+        return self.model.no_sync()
+
+    def passes(self, step):
+        *early, last = self.rows(step).chunk(self.microbatches)
+        for rows in early:
+            with self.without_sync():
+                (loss_of(self.model(rows)) / self.microbatches).backward()
+        loss = loss_of(self.model(last)) / self.microbatches
+        reach("before backward")
+        loss.backward()
+
+    def arm(self, point):
+        armed[point] = self.microbatches - 1 if point.startswith("in ") else 0
+
+    def iterate(self, step):
+        reach("before forward")
+        self.passes(step)
+        reach("before step")
+        self.optimizer.step()
+        reach("after step")
+        self.optimizer.zero_grad()
+
+    def train_plain(self, steps):
+        for step in range(self.plain_steps, steps):
+            loss_of(self.plain(batch(step))).backward()
+            self.plain_optimizer.step()
+            self.plain_optimizer.zero_grad()
+        self.plain_steps = steps
+
+    def whole(self):
+        state = self.model.state_dict()
+        return {
+            name.removeprefix("module."): each.full_tensor() if isinstance(each, DTensor) else each
+            for name, each in state.items()
+        }
+
+    def load_checkpoint(self):
+        """The single process's parameters, and no momentum on either side."""
+        saved, state = self.plain.state_dict(), self.model.state_dict()
+        for name, own in state.items():
+            state[name] = saved[name.removeprefix("module.")].clone()
+            if isinstance(own, DTensor):
+                state[name] = distribute_tensor(state[name], own.device_mesh, own.placements)
+        self.model.load_state_dict(state)
+        self.optimizer.state.clear()
+        self.plain_optimizer.state.clear()
+
+    def error_after_three_more(self, done, load):
+        self.train_plain(done)
+        if load:
+            self.load_checkpoint()
+        for step in range(done, done + 3):
+            self.iterate(step)
+        self.train_plain(done + 3)
+        expected = self.plain.state_dict()
+        errors = [(own - expected[name]).abs().max() for name, own in self.whole().items()]
+        return torch.stack(errors).max().item() / self.tolerance
+
+
+class DDP(Trainer):
+    def __init__(self, net=None, hook=None, tolerance=1e-5, microbatches=1, **options):
+        self.options, self.tolerance, self.microbatches = options, tolerance, microbatches
+        super().__init__(net or network())
+        if hook:
+            hook(self.model)
+
+    def wrap(self, net):
+        return nn.parallel.DistributedDataParallel(net, **self.options)
+
+
+class FSDP1(Trainer):
+    def __init__(self, microbatches=1, **options):
+        self.options, self.microbatches = options, microbatches
+        super().__init__(network())
+
+    def wrap(self, net):
+        return fsdp.FullyShardedDataParallel(
+            net,
+            auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: module in list(net)[1:]),
+            device_id=torch.device("cpu"),
+            **self.options,
+        )
+
+    def whole(self):
+        with self.model.summon_full_params(self.model):
+            return {name: each.clone() for name, each in self.model.named_parameters()}
+
+    def load_checkpoint(self):
+        with self.model.summon_full_params(self.model), torch.no_grad():
+            for name, each in self.model.named_parameters():
+                each.copy_(self.plain.get_parameter(name))
+        self.optimizer.state.clear()
+        self.plain_optimizer.state.clear()
+
+
+class FSDP2(Trainer):
+    def __init__(self, microbatches=1, **options):
+        self.options, self.microbatches = options, microbatches
+        super().__init__(network())
+
+    def wrap(self, net):
+        for module in (*net[1:], net):
+            fsdp.fully_shard(module, mesh=MESH, **self.options)
+        return net
+
+    @contextlib.contextmanager
+    def without_sync(self):
+        self.model.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self.model.set_requires_gradient_sync(True)
+
+
+class TensorParallel(Trainer):
+    def wrap(self, net):
+        plan = {"*.up": parallel.ColwiseParallel(), "*.down": parallel.RowwiseParallel()}
+        return parallel.parallelize_module(net, MESH, plan)
+
+    def rows(self, step):
+        return batch(step)
+
+
+class Pipeline(Trainer):
+    microbatches = 4
+
+    def __init__(self, kind, each=1):
+        self.kind, self.each = kind, each
+        super().__init__(network(SIZE * each))
+
+    def wrap(self, net):
+        own = nn.ModuleDict({str(at): net[at] for at in range(RANK, len(net), SIZE)})
+        stages = []
+        for at, block in own.items():
+            block.fails = True
+            stages.append(pipelining.PipelineStage(block, int(at), len(net), torch.device("cpu")))
+        given = stages if self.each > 1 else stages[0]
+        self.schedule = self.kind(given, self.microbatches, loss_fn=loss_of)
+        return own
+
+    def arm(self, point):
+        """A schedule has no point between its passes, so that one is a later microbatch."""
+        armed.update({"in forward": 2} if point == "before backward" else {point: 0})
+
+    def passes(self, step):
+        losses = []
+        if RANK == 0:
+            self.schedule.step(batch(step))
+        elif RANK == SIZE - 1:
+            self.schedule.step(target=batch(step), losses=losses)
+            assert len(losses) == self.microbatches
+        else:
+            self.schedule.step()
+
+
+def python_hook(hook, state=lambda: None):
+    # torch refuses its bf16 hook by name on any backend but NCCL.
+    return lambda model: model.register_comm_hook(
+        state(), lambda state, bucket: hook(state, bucket)
+    )
+
+
+def builtin_hook(name):
+    return lambda model: model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name))
+
+
+def power_sgd():
+    """At full rank it loses nothing, so that one process can be compared with it."""
+    return powerSGD_hook.PowerSGDState(
+        None, matrix_approximation_rank=WIDTH, start_powerSGD_iter=2, min_compression_rate=0
+    )
+
+
+SMALL = 200 / 2**20
+KINDS = {
+    "ddp": DDP,
+    "static graph": lambda: DDP(network(unused=True), static_graph=True),
+    "unused parameters": lambda: DDP(network(unused=True), find_unused_parameters=True),
+    "bucket views": lambda: DDP(gradient_as_bucket_view=True),
+    "small buckets": lambda: DDP(bucket_cap_mb=SMALL),
+    "buffers": lambda: DDP(network(buffer=True)),
+    "no_sync": lambda: DDP(microbatches=2),
+    "all options": lambda: DDP(
+        network(buffer=True), static_graph=True, gradient_as_bucket_view=True, bucket_cap_mb=SMALL
+    ),
+    "builtin hook": lambda: DDP(hook=builtin_hook("ALLREDUCE")),
+    "builtin fp16 hook": lambda: DDP(hook=builtin_hook("FP16_COMPRESS"), tolerance=5e-4),
+    "python hook": lambda: DDP(hook=python_hook(default_hooks.allreduce_hook)),
+    "fp16 hook": lambda: DDP(hook=python_hook(default_hooks.fp16_compress_hook), tolerance=5e-4),
+    "bf16 hook": lambda: DDP(hook=python_hook(default_hooks.bf16_compress_hook), tolerance=3e-3),
+    "PowerSGD": lambda: DDP(
+        hook=python_hook(powerSGD_hook.powerSGD_hook, power_sgd), tolerance=1e-4
+    ),
+    "fsdp1": FSDP1,
+    "fsdp1 original parameters": lambda: FSDP1(
+        2, use_orig_params=True, sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP
+    ),
+    "fsdp2": FSDP2,
+    "fsdp2 accumulation": lambda: FSDP2(2, reshard_after_forward=False),
+    "tensor parallel": lambda: TensorParallel(network()),
+    "gpipe": lambda: Pipeline(pipelining.ScheduleGPipe),
+    "1f1b": lambda: Pipeline(pipelining.Schedule1F1B),
+    "interleaved": lambda: Pipeline(pipelining.ScheduleInterleaved1F1B, each=2),
+}
