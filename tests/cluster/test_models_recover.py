@@ -1,6 +1,7 @@
 """A recovery leaves models right: after it, the ranks compute what one process does."""
 
 import itertools
+import os
 from pathlib import Path
 
 import pytest
@@ -22,8 +23,7 @@ SHARDED_KINDS = [
 # Only with a third rank can one peer get through a collective in which another is left waiting.
 ON_THREE = {"ddp", "static graph", "1f1b"}
 IMPORT = f"""
-import runpy, warnings
-warnings.simplefilter("ignore")
+import os, runpy, signal, threading, time
 if "trainers" not in globals():
     trainers = runpy.run_path({str(Path(__file__).with_name("trainers.py"))!r})
 """
@@ -31,7 +31,7 @@ FAIL = """
 trainer = trainers["KINDS"][{kind!r}]()
 for step in range(3):
     if step == {iteration} and rank in {ranks}:
-        trainer.arm({point!r})
+        trainer.arm({point!r}, {fault})
     trainer.iterate(step)
 """
 
@@ -67,7 +67,7 @@ def goes_on_as_one_process(lab, kind, message):
 
 
 def recovers(lab, kind, iteration, point, ranks):
-    code = FAIL.format(kind=kind, iteration=iteration, point=point, ranks=ranks)
+    code = FAIL.format(kind=kind, iteration=iteration, point=point, ranks=ranks, fault="")
     message = failure(lab, code)
     assert "ZeroDivisionError" in message
     assert "our variables are kept" in message
@@ -111,3 +111,193 @@ def test_each_rank_fails_at_each_point(labs, subtests, kind, iteration):
 )
 def test_a_rank_fails(labs, kind, iteration, point, ranks):
     recovers(prepared(labs(3 if kind in ON_THREE else 2)), kind, iteration, point, ranks)
+
+
+def press_stop():
+    """The rank presses the button itself, and stays where it is until it is stopped."""
+    return f"lambda _: (os.kill({os.getpid()}, signal.SIGINT), time.sleep(100))"
+
+
+@pytest.mark.parametrize(
+    ("kind", "point", "fault", "headline"),
+    [
+        ("ddp", "before forward", press_stop, "Interrupted"),
+        ("fsdp2", "in backward", press_stop, "Interrupted"),
+        ("static graph", "before step", lambda: "lambda _: threading.Event().wait()", "Hang"),
+        ("fsdp1", "in forward", lambda: "lambda _: dist.recv(torch.ones(1), 0)", "Hang"),
+    ],
+)
+def test_the_stop_button_and_hangs(labs, kind, point, fault, headline):
+    lab = prepared(labs(3 if kind in ON_THREE else 2))
+    last = [lab.world_size - 1]
+    code = FAIL.format(kind=kind, iteration=1, point=point, ranks=last, fault=fault())
+    message = failure(lab, code)
+    assert headline in message
+    goes_on_as_one_process(lab, kind, message)
+
+
+def test_a_stop_lets_an_optimizer_finish_its_step(labs):
+    lab = prepared(labs(2))
+    code = f"""
+        trainer = trainers["KINDS"]["tensor parallel"]()
+        stopped = []
+        def until_signalled(*_):
+            if not stopped:
+                handler = signal.getsignal(signal.SIGINT)
+                signal.signal(signal.SIGINT, lambda *args: (handler(*args), stopped.append(1)))
+                dist.barrier()
+                if rank: os.kill({os.getpid()}, signal.SIGINT)
+            while rank and not stopped: time.sleep(0.01)
+            stopped.append(1)
+        trainer.optimizer.register_step_pre_hook(until_signalled)
+        for step in range(3): trainer.iterate(step)
+        """
+    message = failure(lab, code)
+    assert lab["trainer.steps"] == [1, 1]
+    goes_on_as_one_process(lab, "tensor parallel", message)
+
+
+def test_models_that_lost_a_rank_raise_and_say_what_to_do(labs):
+    lab = labs(2)
+    kinds = "ddp", "fsdp1", "fsdp2", "tensor parallel", "gpipe"
+    passes(prepared(lab), f"old = {{kind: trainers['KINDS'][kind]() for kind in {kinds}}}")
+    passes(lab, "for each in old.values(): each.iterate(0)\nalone = torch.nn.Linear(2, 2)")
+    message = failure(lab, "if rank: os._exit(1)")
+    assert "A model that included rank 1 now raises when it is used." in message
+    for kind in kinds:
+        message = failure(lab, f"old[{kind!r}].iterate(1)", on=0)
+        assert "has been replaced since (rank 1)" in message
+        assert "again on all ranks" in message
+    passes(lab, "alone(torch.ones(2)).sum().backward()", on=0)
+    code = """
+        module = trainers["network"]() if rank else old["ddp"].model.module
+        trainer = trainers["DDP"](module)
+        if not rank: trainer.plain = trainers["network"]()
+        trainer.plain.load_state_dict(module.state_dict())
+        trainer.plain_optimizer = trainers["optimizer_of"](trainer.plain)
+        assert trainer.error_after_three_more(0, load=False) < 1
+        old = None
+        """
+    passes(prepared(lab), code)
+
+
+ADAM = """
+torch.manual_seed(0)
+def build(wrap):
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Linear(3, 2))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+def train(model, optimizer, scheduler, rows, steps, stop=lambda step, point: None):
+    for step in steps:
+        optimizer.zero_grad()
+        model(rows + step).square().mean().backward()
+        if by_hand and model is not plain[0]:
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad.div_(world_size))
+        stop(step, "optimizer")
+        optimizer.step()
+        stop(step, "scheduler")
+        scheduler.step()
+x = torch.randn(world_size, 4, 3)
+plain = build(lambda module: module)
+model, optimizer, scheduler = build(
+    (lambda module: module) if by_hand else torch.nn.parallel.DistributedDataParallel
+)
+"""
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize(("step", "point"), [(0, "optimizer"), (1, "scheduler")])
+def test_the_advice_covers_the_optimizer_and_its_scheduler(labs, by_hand, step, point):
+    lab = labs(2)
+    passes(lab, f"by_hand = {by_hand}\n{ADAM}")
+    stop = f"lambda *at: 1 / (rank or at != {(step, point)})"
+    message = failure(lab, f"train(model, optimizer, scheduler, x[rank], range(2), {stop})")
+    assert f"a step apart: `{point}` made" in message
+    follow(lab, message)
+    code = f"""
+        train(model, optimizer, scheduler, x[rank], range({step} + 1, 5))
+        train(*plain, x, range(5))
+        torch.testing.assert_close([*model.parameters()], [*plain[0].parameters()])
+        """
+    passes(lab, code)
+
+
+TRAIN = "train(model, optimizer, scheduler, x[rank], range({}))\n"
+TOGETHER = {
+    "a mistake after the loop": TRAIN.format(2) + "assert rank",
+    "a hang after the loop": TRAIN.format(2) + "if rank: dist.barrier()",
+    "uneven inputs": "with model.join(): " + TRAIN.format("2 + rank") + "1 / 0",
+    "each rank trains its own": "train(*plain, x[rank], range(2 + 3 * rank))\n1 / 0",
+    "each trains its own, one step more": "train(*plain, x[rank], range(2 + rank))\n1 / 0",
+    "gradients of an earlier cell": "if rank: dist.barrier()",
+}
+
+
+@pytest.mark.parametrize("case", TOGETHER)
+def test_no_advice_where_nothing_is_apart(labs, case):
+    lab = labs(2)
+    passes(lab, f"by_hand = False\n{ADAM}\nmodel(x[rank]).sum().backward()")
+    after = failure(lab, TOGETHER[case]).partition("variables are kept.")[2]
+    assert after == '\nTo write a bug report: lab.report("bug.ipynb")'
+
+
+def test_replicas_that_were_updated_by_hand(labs):
+    lab = labs(2)
+    passes(lab, f"by_hand = False\n{ADAM}\ndel optimizer, scheduler")
+    code = """
+        model(x[rank]).sum().backward()
+        assert rank == 0
+        for parameter in model.parameters(): parameter.data -= parameter.grad
+        """
+    message = failure(lab, code)
+    assert "The replicas of `model` differ between rank 0 and rank 1." in message
+    follow(lab, message)
+    first, second = lab["model.module.weight.tolist()"]
+    assert first == second != lab["plain[0].weight.tolist()"][0]
+
+
+@pytest.mark.parametrize("kind", ["unused parameters", "fsdp1", "fsdp2"])
+def test_a_forward_pass_from_before_the_failure(labs, kind):
+    lab = prepared(labs(2))
+    forward = "loss = trainers['loss_of'](trainer.model(trainer.rows({})))\n"
+    finish = "loss.backward(); trainer.optimizer.step(); trainer.optimizer.zero_grad()\n"
+    passes(lab, f"trainer = trainers['KINDS'][{kind!r}]()\n" + forward.format(0))
+    failure(lab, "if rank: dist.barrier()")
+    passes(lab, finish + "assert trainer.error_after_three_more(1, load=False) < 1")
+    failure(lab, forward.format(4) + "if rank: trainer.model(torch.ones(1, 1))")
+    # FSDP2 keeps all that the backward pass needs in the graph.
+    if kind != "fsdp2":
+        assert "Run the forward pass again." in failure(lab, finish)
+        passes(lab, forward.format(4))
+    passes(lab, finish + "assert trainer.error_after_three_more(5, load=False) < 1")
+
+
+def test_shards_that_cannot_be_evened_out_raise_until_they_are_loaded(labs):
+    lab = prepared(labs(2))
+    code = """
+        trainer = trainers["KINDS"]["tensor parallel"]()
+        if rank: handle = trainer.model[0].up.weight.register_hook(lambda _: 1 / 0)
+        trainer.iterate(0)
+        """
+    message = failure(lab, code)
+    assert "The model raises until you load a checkpoint" in message
+    passes(lab, "if rank: handle.remove()")
+    assert "Load a checkpoint into the model" in failure(lab, "trainer.iterate(1)")
+    goes_on_as_one_process(lab, "tensor parallel", message)
+
+
+def test_a_device_that_stepped_past_an_aborted_call_is_not_copied_from(labs):
+    lab = labs(2, "queued")
+    passes(lab, "by_hand = False\n" + ADAM.replace("torch.optim.Adam(", "torch.optim.SGD("))
+    passes(lab, TRAIN.format(2))
+    message = failure(lab, "assert rank == 0\n" + TRAIN.format("2, 3"))
+    assert "copies the state of rank 1" in message
+    follow(lab, message)
+    code = """
+        train(*plain, x, range(4))
+        torch.testing.assert_close([*model.parameters()], [*plain[0].parameters()])
+        """
+    passes(lab, TRAIN.format("2, 4"))
+    passes(lab, code)

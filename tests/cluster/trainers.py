@@ -21,12 +21,20 @@ WIDTH, ROWS = 6, 24
 armed = {}
 
 
+def divide(point):
+    raise ZeroDivisionError(point)
+
+
+# What it does there.
+faults = [divide]
+
+
 def reach(point):
     if point in armed:
         armed[point] -= 1
         if armed[point] < 0:
             armed.clear()
-            raise ZeroDivisionError(point)
+            faults[-1](point)
 
 
 class Block(nn.Module):
@@ -70,6 +78,8 @@ class Trainer:
     tolerance, microbatches = 1e-5, 1
 
     def __init__(self, net):
+        armed.clear()
+        del faults[1:]
         self.plain = copy.deepcopy(net)
         self.model = self.wrap(net)
         self.optimizer, self.plain_optimizer = optimizer_of(self.model), optimizer_of(self.plain)
@@ -94,8 +104,12 @@ class Trainer:
         reach("before backward")
         loss.backward()
 
-    def arm(self, point):
-        armed[point] = self.microbatches - 1 if point.startswith("in ") else 0
+    def arm(self, point, fault=divide):
+        armed.update(self.visits(point))
+        faults.append(fault)
+
+    def visits(self, point):
+        return {point: self.microbatches - 1 if point.startswith("in ") else 0}
 
     def iterate(self, step):
         reach("before forward")
@@ -223,9 +237,9 @@ class Pipeline(Trainer):
         self.schedule = self.kind(given, self.microbatches, loss_fn=loss_of)
         return own
 
-    def arm(self, point):
+    def visits(self, point):
         """A schedule has no point between its passes, so that one is a later microbatch."""
-        armed.update({"in forward": 2} if point == "before backward" else {point: 0})
+        return {"in forward": 2} if point == "before backward" else {point: 0}
 
     def passes(self, step):
         losses = []

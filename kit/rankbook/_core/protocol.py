@@ -250,6 +250,8 @@ class OptimizerState(NamedTuple):
     steps: int | None
     # The failure came inside a step.
     torn: bool
+    # The device made a step after a call of the model's that was then aborted.
+    tainted: bool
     # The rank made a call on the way to its last step.
     communicated: bool
     # "none", "stepped" if a step has used them, "whole", or "partial".
@@ -274,8 +276,8 @@ class Survey(NamedTuple):
 class Repair(NamedTuple):
     # By key: the models to reset, and the count that their members agree on.
     resets: dict[tuple[Any, ...], int]
-    # The optimizers whose parameters must not be used until they are loaded again.
-    spoiled: list[str]
+    # By optimizer: why its parameters must not be used until they are loaded again.
+    spoiled: dict[str, str]
 
 
 class Vitals(NamedTuple):

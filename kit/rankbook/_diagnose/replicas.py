@@ -19,7 +19,15 @@ class Advice:
     code: list[str] = field(default_factory=list)
     # The optimizers whose steps the advice has dealt with, and those that nothing can even out.
     settled: set[str] = field(default_factory=set)
-    spoiled: list[str] = field(default_factory=list)
+    spoiled: dict[str, str] = field(default_factory=dict)
+
+    def spoil(self, optimizer: str, why: str) -> None:
+        self.spoiled[optimizer] = why
+        self.settled.add(optimizer)
+        self.sentences.append(
+            f"{why} The model raises until you load a checkpoint into it on all ranks, or build it "
+            "again."
+        )
 
     def lines(self) -> list[str]:
         if not self.code:
@@ -56,12 +64,23 @@ def advise(surveys: Surveys, reset: Collection[Key]) -> Advice:
         for name in model.optimizers
     }
     for name, states in optimizers.items():
-        if name in staged or not all(state.copyable for state in states.values()):
+        copyable = name not in staged and all(state.copyable for state in states.values())
+        tainted = [rank for rank, state in states.items() if state.tainted]
+        if tainted and not (copyable and _has_sound_replicas(name, tainted, surveys)):
+            why = f"`{name}` stepped on {ranks_label(tainted)} after a call that was aborted"
+            advice.spoil(name, f"{why}, so its parameters are wrong there.")
+        elif not copyable:
             _catch_up(advice, name, states, surveys)
-    for by_rank in models.values():
+    # An earlier wrapper of the same module may live on without a name.
+    for by_rank in sorted(models.values(), key=lambda each: not each[min(each)][0].name):
         _copy(advice, {rank: own[0] for rank, own in by_rank.items() if len(own) == 1}, surveys)
     _clear(advice, optimizers, [models[key] for key in reset], surveys)
     return advice
+
+
+def _has_sound_replicas(optimizer: str, tainted: list[int], surveys: Surveys) -> bool:
+    models = [model for rank in tainted for model in surveys[rank].models]
+    return all({*m.replicas} - {*tainted} for m in models if optimizer in m.optimizers)
 
 
 def _by_key(surveys: Surveys) -> dict[Key, dict[int, list[ModelState]]]:
@@ -122,17 +141,12 @@ def _catch_up(
 
 def _give_up(advice: Advice, name: str, states: Mapping[int, OptimizerState], text: str) -> None:
     if any(state.mixed for state in states.values()):
-        advice.spoiled.append(name)
-        text += (
-            " Its replicated parameters now differ, so the model raises until you load a "
-            "checkpoint into it on all ranks, or build it again."
-        )
+        advice.spoil(name, f"{text} The replicated parameters now differ.")
     else:
-        text += (
-            " That cannot be undone, so a part of the model lacks one update. For an exact result, "
-            "load a checkpoint on all ranks."
+        advice.sentences.append(
+            f"{text} That cannot be undone, so a part of the model lacks one update. For an exact "
+            "result, load a checkpoint on all ranks."
         )
-    advice.sentences.append(text)
 
 
 def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) -> None:
@@ -159,7 +173,7 @@ def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) ->
         text = f"differ between {' and '.join(map(ranks_label, sums.values()))}"
     else:
         return
-    whole = {rank: not any(each.torn for each in own[rank]) for rank in states}
+    whole = {rank: not any(each.torn or each.tainted for each in own[rank]) for rank in states}
     source = max(states, key=lambda r: (whole[r], steps.get(r, 0), epochs.get(r, 0), -r))
     text = f"The replicas of {model} {text}."
     if not all(state.name == first.name != "" for state in states.values()):

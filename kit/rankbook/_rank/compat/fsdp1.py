@@ -75,7 +75,8 @@ def _reset_handle(handle: Any) -> None:
     flat = handle.flat_param
     handle._training_state = type(handle._training_state).IDLE
     handle._ran_pre_backward_hook = handle._prefetched = False
-    handle._needs_pre_backward_unshard = handle._needs_pre_forward_unshard = False
+    # A backward pass through an old graph must not read the parameters that are freed below.
+    handle._needs_pre_backward_unshard, handle._needs_pre_forward_unshard = True, False
     handle._post_forward_index, flat._post_backward_called = None, False
     if hook := vars(flat).pop("_post_backward_hook_state", None):
         hook[-1].remove()

@@ -40,7 +40,10 @@ def take(namespace: dict[str, Any]) -> Inventory:
     schedule = pipelines.schedule_class()
     bases = torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, schedule
     kinds = {kind for base in bases if base for kind in _subclasses(base)}
-    found = [value for value in gc.get_objects() if type(value) in kinds]
+    named = _named(namespace, kinds)
+    # The collector does not list what the user's `gc.freeze()` has put aside.
+    alive = [*(value for value in gc.get_objects() if type(value) in kinds), *named.values()]
+    found = list({id(value): value for value in alive}.values())
 
     def of(base: type | None) -> list[Any]:
         return [value for value in found if base and isinstance(value, base)]
@@ -53,7 +56,7 @@ def take(namespace: dict[str, Any]) -> Inventory:
         of(torch.optim.Optimizer),
         [each for each in of(LRScheduler) if {"optimizer", "last_epoch"} <= vars(each).keys()],
         of(torch.amp.GradScaler),
-        _names(namespace, {*map(id, found)}) if found else {},
+        {id(value): name for name, value in named.items()},
     )
 
 
@@ -63,21 +66,21 @@ def _subclasses(base: type) -> Iterator[type]:
         yield from _subclasses(kind)
 
 
-def _names(namespace: dict[str, Any], wanted: set[int]) -> dict[int, str]:
+def _named(namespace: dict[str, Any], kinds: set[type]) -> dict[str, Any]:
     # The variables that IPython keeps, such as `_`, come last.
     variables = sorted(namespace.items(), key=lambda item: item[0].startswith("_"))
     waiting = deque((name, value, 0) for name, value in variables if name.isidentifier())
-    names, seen = dict[int, str](), set[int]()
+    named, seen = dict[str, Any](), set[int]()
     while waiting and len(seen) < OBJECTS:
         name, value, depth = waiting.popleft()
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if id(value) in wanted:
-            names[id(value)] = name
+        if type(value) in kinds:
+            named[name] = value
         if depth < DEPTH and not issubclass(type(value), _CLOSED):
             waiting += [(name + way, part, depth + 1) for way, part in _parts(value)]
-    return names
+    return named
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:

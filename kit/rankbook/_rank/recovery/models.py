@@ -42,6 +42,8 @@ class Models:
         self.midway: set[int] = set()
         # The last cell failed while gradients were being computed or sent.
         self.in_backward = False
+        # In the last cell, the device made a step after a model's call that was then aborted.
+        self.tainted = False
 
     def install(self) -> None:
         watcher, construct = self.watcher, DistributedDataParallel.__init__
@@ -60,7 +62,7 @@ class Models:
         parallel.watch_builtin_hooks()
 
     def begin_cell(self, job: int, namespace: dict[str, Any]) -> None:
-        self.job, self.in_backward = job, False
+        self.job, self.in_backward, self.tainted = job, False, False
         self.steps.begin_cell()
         kinds = torch.optim.Optimizer, DistributedDataParallel
         named = [value for value in list(namespace.values()) if issubclass(type(value), kinds)]
@@ -85,6 +87,9 @@ class Models:
         owners = {*self.ddp, *self._marks}
         if outcome.raised or self.watcher.broken:
             lost = [call for call in outcome.calls if call.end is None]
+            self.tainted = outcome.suspects is not None and any(
+                call._via.library and call._step < self.watcher.step for call in lost
+            )
             # DDP's C++ does not hear that a broadcast has failed, and goes on.
             if self.in_backward or any(call._via.library == "DDP" for call in lost):
                 self.midway |= {id(owner) for owner in owners if self.used(owner)}

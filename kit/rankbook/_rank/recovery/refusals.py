@@ -39,19 +39,19 @@ def refuse_until_loaded(
     def versions() -> list[int]:
         return [tensors.version(part) for p in parameters for part in (p, tensors.local_part(p))]
 
-    def lift(*_: Any) -> None:
-        for handle in handles:
-            handle.remove()
+    def note_load(*_: Any) -> None:
+        before.clear()
 
     def check(*_: Any) -> None:
         if versions() == before:
             raise RuntimeError(message)
-        lift()
+        for handle in handles:
+            handle.remove()
 
     tensors.hide_from_dynamo(check)
     before = versions()
     handles = [module.register_forward_pre_hook(check, prepend=True) for module in modules]
-    handles += [module.register_load_state_dict_post_hook(lift) for module in modules]
+    handles += [module.register_load_state_dict_post_hook(note_load) for module in modules]
 
 
 def accumulators(parameters: list[torch.Tensor]) -> list[Any]:

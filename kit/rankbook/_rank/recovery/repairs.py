@@ -16,11 +16,6 @@ from rankbook._rank.recovery import inventory, refusals, steps
 from rankbook._rank.recovery.inventory import Inventory
 from rankbook._rank.recovery.models import Models
 
-SPOILED = (
-    "A failure left the ranks of this model at different optimizer steps, so its replicated "
-    "parameters differ between them. Load a checkpoint into the model and its optimizer on all "
-    "ranks, or build them again."
-)
 POWER_SGD = (
     "PowerSGD has lost its error feedback, and makes two iterations without compression before it "
     "starts again."
@@ -77,6 +72,7 @@ def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable
         return OptimizerState(
             steps=tally.steps if ran else None,
             torn=ran and id(optimizer) in models.steps.under_way,
+            tainted=ran and models.tainted and tally.steps > 0,
             communicated=tally.communicated,
             gradients=gradients,
             used=ran and models.used(optimizer),
@@ -97,8 +93,8 @@ def carry_out(models: Models, namespace: dict[str, Any], orders: Repair) -> list
             if model.state.key in orders.resets:
                 remarks += _reset(model, orders.resets[model.state.key])
         for optimizer in found.optimizers:
-            if found.name(optimizer) in orders.spoiled:
-                _refuse_parameters(found, steps.parameters(optimizer))
+            if why := orders.spoiled.get(found.name(optimizer)):
+                _refuse_parameters(found, steps.parameters(optimizer), why)
     models.midway.clear()
     return remarks
 
@@ -119,10 +115,14 @@ def _reset(model: _Model, count: int) -> list[str]:
         return [text]
 
 
-def _refuse_parameters(found: Inventory, parameters: list[torch.Tensor]) -> None:
+def _refuse_parameters(found: Inventory, parameters: list[torch.Tensor], why: str) -> None:
     held = {*map(id, parameters)}
     users = [module for module in found.modules if held & {*map(id, module.parameters())}]
-    refusals.refuse_until_loaded(users, parameters, SPOILED)
+    text = (
+        f"This model cannot be used as an earlier failure has left it. {why} Load a checkpoint "
+        "into the model and its optimizer on all ranks, or build them again."
+    )
+    refusals.refuse_until_loaded(users, parameters, text)
 
 
 def _models(models: Models, found: Inventory) -> Iterator[_Model]:
