@@ -14,11 +14,12 @@ POINTS += "before step", "after step"
 DDP_KINDS = [
     *("ddp", "static graph", "unused parameters", "bucket views", "small buckets", "buffers"),
     *("no_sync", "all options", "builtin hook", "builtin fp16 hook", "python hook", "fp16 hook"),
-    *("bf16 hook", "PowerSGD"),
+    *("bf16 hook", "PowerSGD", "local SGD", "skip unused", "bucket list", "no broadcasts"),
+    "delayed all_reduce",
 ]
 SHARDED_KINDS = [
     *("fsdp1", "fsdp1 original parameters", "fsdp2", "fsdp2 accumulation", "tensor parallel"),
-    *("gpipe", "1f1b", "interleaved"),
+    *("gpipe", "1f1b", "interleaved", "ZeRO"),
 ]
 # Only with a third rank can one peer get through a collective in which another is left waiting.
 ON_THREE = {"ddp", "static graph", "1f1b"}
@@ -57,9 +58,12 @@ def follow(lab, message):
 
 def goes_on_as_one_process(lab, kind, message):
     steps = lab["trainer.steps"]
-    assert ("a step apart" in message) == (len({*steps}) > 1), (steps, message)
+    torn = "the failure came inside" in message
+    assert ("a step apart" in message) == (len({*steps}) > 1 or torn), (steps, message)
     load = "load a checkpoint" in message
     assert not (load and kind in DDP_KINDS), message
+    if load:
+        assert "Load a checkpoint into the model" in failure(lab, "trainer.passes(0)")
     follow(lab, message)
     result = run(lab, f"error = trainer.error_after_three_more({max(steps)}, {load})")
     assert not result.findings, f"{message}\n\n{result.findings[0].message}"
@@ -71,8 +75,13 @@ def recovers(lab, kind, iteration, point, ranks):
     message = failure(lab, code)
     assert "ZeroDivisionError" in message
     assert "our variables are kept" in message
-    # Only a rank that needs nothing more from the one that failed can step without it.
-    assert "load a checkpoint" not in message or not point.endswith("step"), message
+    # A rank that fails after its backward pass can make up for the step. ZeRO's step makes calls.
+    if point.endswith("step") and kind != "ZeRO":
+        assert "load a checkpoint" not in message, message
+    if point == "after step" and len(ranks) == lab.world_size:
+        # The ranks are together, and have only the loop's last line left, as one process would.
+        assert RUN not in message, message
+        passes(lab, "trainer.optimizer.zero_grad()")
     goes_on_as_one_process(lab, kind, message)
 
 
@@ -100,6 +109,7 @@ def test_each_rank_fails_at_each_point(labs, subtests, kind, iteration):
         ("no_sync", 1, "in forward", [0]),
         ("builtin fp16 hook", 1, "in backward", [1]),
         ("PowerSGD", 2, "after step", [1]),
+        ("ZeRO", 2, "before step", [1]),
         ("fsdp1", 1, "in backward", [1]),
         ("fsdp1 original parameters", 0, "in forward", [0]),
         ("fsdp2", 2, "before step", [1]),
@@ -284,8 +294,34 @@ def test_shards_that_cannot_be_evened_out_raise_until_they_are_loaded(labs):
     message = failure(lab, code)
     assert "The model raises until you load a checkpoint" in message
     passes(lab, "if rank: handle.remove()")
-    assert "Load a checkpoint into the model" in failure(lab, "trainer.iterate(1)")
     goes_on_as_one_process(lab, "tensor parallel", message)
+
+
+@pytest.mark.parametrize(
+    "overlap",
+    [
+        "model._register_fused_optim(torch.optim.SGD, 0.1)",
+        "_apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {'lr': 0.1})",
+    ],
+)
+def test_a_model_that_steps_during_backward_raises_until_it_is_wrapped_again(labs, overlap):
+    lab = prepared(labs(2))
+    code = f"""
+        from torch.distributed.optim import _apply_optimizer_in_backward
+        trainer = trainers["DDP"](bucket_cap_mb=trainers["SMALL"])
+        model = trainer.model
+        {overlap}
+        for step in range(3):
+            if step == 2 and rank: trainer.arm("in backward")
+            trainer.passes(step)
+        """
+    assert "may have made a part of a step" in failure(lab, code)
+    assert "Build it again on all ranks." in failure(lab, "trainer.passes(3)")
+    code = """
+        trainer.model = trainer.wrap(model.module)
+        trainer.passes(3)
+        """
+    passes(lab, code)
 
 
 def test_a_device_that_stepped_past_an_aborted_call_is_not_copied_from(labs):

@@ -10,8 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp, pipelining
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    default_hooks,
+    post_localSGD_hook,
+    powerSGD_hook,
+)
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, distribute_tensor, parallel
 
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -82,9 +87,12 @@ class Trainer:
         del faults[1:]
         self.plain = copy.deepcopy(net)
         self.model = self.wrap(net)
-        self.optimizer, self.plain_optimizer = optimizer_of(self.model), optimizer_of(self.plain)
+        self.optimizer, self.plain_optimizer = self.optimize(), optimizer_of(self.plain)
         self.optimizer.register_step_post_hook(self._count)
         self.steps = self.plain_steps = 0
+
+    def optimize(self):
+        return optimizer_of(self.model)
 
     def _count(self, *_):
         self.steps += 1
@@ -165,6 +173,30 @@ class DDP(Trainer):
 
     def wrap(self, net):
         return nn.parallel.DistributedDataParallel(net, **self.options)
+
+
+class Delayed(DDP):
+    def wrap(self, net):
+        return nn.parallel.DistributedDataParallel(
+            net,
+            delay_all_reduce_named_params=list(net[2].named_parameters("2")),
+            param_to_hook_all_reduce=net[0].up.weight,
+        )
+
+    def passes(self, step):
+        super().passes(step)
+        # torch never waits for the delayed all_reduce, and gloo's barrier does.
+        dist.barrier()
+
+
+class ZeRO(DDP):
+    def optimize(self):
+        parameters = self.model.parameters()
+        return ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.05, momentum=0.9)
+
+    def load_checkpoint(self):
+        super().load_checkpoint()
+        self.optimizer.optim.state.clear()
 
 
 class FSDP1(Trainer):
@@ -270,7 +302,14 @@ def power_sgd():
     )
 
 
+def local_sgd():
+    """The ranks reduce their gradients for as long as a test goes on."""
+    return post_localSGD_hook.PostLocalSGDState(None, None, start_localSGD_iter=100)
+
+
 SMALL = 200 / 2**20
+# In torch 2.13, DDP's `mixed_precision` needs an accelerator, the quantization hooks raise on gloo,
+# and `batched_powerSGD_hook` raises once it compresses.
 KINDS = {
     "ddp": DDP,
     "static graph": lambda: DDP(network(unused=True), static_graph=True),
@@ -282,6 +321,15 @@ KINDS = {
     "all options": lambda: DDP(
         network(buffer=True), static_graph=True, gradient_as_bucket_view=True, bucket_cap_mb=SMALL
     ),
+    "skip unused": lambda: DDP(
+        network(unused=True), find_unused_parameters=True, skip_all_reduce_unused_params=True
+    ),
+    "bucket list": lambda: DDP(bucket_cap_mb_list=[SMALL, 3 * SMALL], batched_grad_copy=True),
+    "no broadcasts": lambda: DDP(
+        network(buffer=True), forward_sync_buffers=False, init_sync=False, device_mesh=MESH
+    ),
+    "delayed all_reduce": Delayed,
+    "ZeRO": ZeRO,
     "builtin hook": lambda: DDP(hook=builtin_hook("ALLREDUCE")),
     "builtin fp16 hook": lambda: DDP(hook=builtin_hook("FP16_COMPRESS"), tolerance=5e-4),
     "python hook": lambda: DDP(hook=python_hook(default_hooks.allreduce_hook)),
@@ -290,6 +338,7 @@ KINDS = {
     "PowerSGD": lambda: DDP(
         hook=python_hook(powerSGD_hook.powerSGD_hook, power_sgd), tolerance=1e-4
     ),
+    "local SGD": lambda: DDP(hook=python_hook(post_localSGD_hook.post_localSGD_hook, local_sgd)),
     "fsdp1": FSDP1,
     "fsdp1 original parameters": lambda: FSDP1(
         2, use_orig_params=True, sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP

@@ -262,8 +262,8 @@ class OptimizerState(NamedTuple):
     schedulers: dict[str, int]
     # Its state and its parameters are the same on every member of a DDP model's group.
     copyable: bool
-    # It has shards, and also parameters of which other ranks hold copies.
-    mixed: bool
+    # Its parameters are DTensors, or belong to a DDP model, an FSDP model or a pipeline.
+    distributed: bool
 
 
 class Survey(NamedTuple):

@@ -56,15 +56,8 @@ def advise(surveys: Surveys, reset: Collection[Key]) -> Advice:
     for rank, survey in surveys.items():
         for name, state in survey.optimizers.items():
             optimizers[name][rank] = state
-    staged = {
-        name
-        for survey in surveys.values()
-        for model in survey.models
-        if model.key[0] == "pipeline"
-        for name in model.optimizers
-    }
     for name, states in optimizers.items():
-        copyable = name not in staged and all(state.copyable for state in states.values())
+        copyable = all(state.copyable for state in states.values())
         tainted = [rank for rank, state in states.items() if state.tainted]
         if tainted and not (copyable and _has_sound_replicas(name, tainted, surveys)):
             why = f"`{name}` stepped on {ranks_label(tainted)} after a call that was aborted"
@@ -140,12 +133,12 @@ def _catch_up(
 
 
 def _give_up(advice: Advice, name: str, states: Mapping[int, OptimizerState], text: str) -> None:
-    if any(state.mixed for state in states.values()):
-        advice.spoil(name, f"{text} The replicated parameters now differ.")
+    if any(state.distributed for state in states.values()):
+        advice.spoil(name, text)
     else:
+        # Nothing proves that plain parameters on different ranks belong to one model.
         advice.sentences.append(
-            f"{text} That cannot be undone, so a part of the model lacks one update. For an exact "
-            "result, load a checkpoint on all ranks."
+            f"{text} If the ranks train one model, load a checkpoint into it on all of them."
         )
 
 

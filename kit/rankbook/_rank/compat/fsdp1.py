@@ -32,10 +32,6 @@ def members(module: Any) -> set[int]:
     return {rank for group in groups for rank in dist.get_process_group_ranks(group)}
 
 
-def has_replicas(root: Any) -> bool:
-    return any(word in root.sharding_strategy.name for word in ("HYBRID", "NO_SHARD"))
-
-
 def phase(root: Any) -> tuple[object, ...]:
     """Empty between iterations."""
     forwards = len(root._exec_order_data.handles_post_forward_order)

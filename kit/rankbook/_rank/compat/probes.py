@@ -77,7 +77,7 @@ NEEDS = {
         f"""{_DDP}._ddp_init_helper {_DDP}._build_params_for_reducer {_DDP}._remove_autograd_hooks
         {_DDP}._build_debug_param_to_name_mapping {_DDP}._get_ddp_logging_data
         {_DDP}._register_builtin_comm_hook {_REDUCER}._set_static_graph
-        {_REDUCER}._set_mixed_precision_param_dtype {_REDUCER}._set_optimizer_in_backward
+        {_REDUCER}._set_mixed_precision_param_dtype
         torch.autograd._get_sequence_nr torch.autograd.graph.Node._sequence_nr""",
     ),
     "DDP's own hooks": Need("", "torch.distributed._register_builtin_comm_hook"),

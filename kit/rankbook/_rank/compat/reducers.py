@@ -15,6 +15,8 @@ from rankbook._rank.compat.probes import supports
 # PowerSGD keeps these by bucket, so it cannot compress until the buckets have their last layout.
 _BY_BUCKET = ("error_dict", "p_memory_dict", "q_memory_dict")
 _PASSES_TO_LAST_LAYOUT = 2
+# The modules whose communication hooks also make the optimizer's step, bucket by bucket.
+_STEPPING = ("optimizer_overlap_hooks", "ddp_zero_hook")
 
 
 def progress(model: Any) -> tuple[object, ...]:
@@ -78,6 +80,10 @@ def renew(model: Any, agreed_iteration: int) -> list[torch.Tensor]:
     parameters, sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)
     model._remove_autograd_hooks()
+    if any(
+        str(getattr(hook, "__module__", "")).endswith(_STEPPING) for hook, _ in model._comm_hooks
+    ):
+        raise NotImplementedError("its communication hook may have made a part of a step")
     model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets, model.require_forward_param_sync = False, True
     model._join_config = model._join_config.construct_disabled_join_config()
@@ -93,8 +99,6 @@ def renew(model: Any, agreed_iteration: int) -> list[torch.Tensor]:
         model.register_comm_hook(state, hook)
     if model.mixed_precision is not None:
         model.reducer._set_mixed_precision_param_dtype(model.mixed_precision.param_dtype)
-    if hook_name and any(hasattr(each, "_in_backward_optimizers") for each in parameters):
-        model.reducer._set_optimizer_in_backward()
     for state in _counting_states(model):
         state.iter = agreed_iteration
         if hasattr(state, "start_powerSGD_iter"):

@@ -51,12 +51,8 @@ def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable
             state = state._replace(used=ran and models.used(owner), checksum=checksum)
         states.append(state)
     in_step = any(id(schedule) in models.midway for schedule in found.schedules)
-    mixed = {
-        id(parameter)
-        for model in everything
-        if fsdp1.is_sharded(model.owner) and fsdp1.has_replicas(model.owner)
-        for parameter in model.parameters
-    }
+    known = {id(p) for each in everything for p in each.parameters}
+    parts = {id(p) for each in everything if each.state.key[0] != "DDP" for p in each.parameters}
 
     def describe(name: str, optimizer: Any) -> OptimizerState:
         parameters = steps.parameters(optimizer)
@@ -77,8 +73,10 @@ def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable
             gradients=gradients,
             used=ran and models.used(optimizer),
             schedulers=_schedulers(found, optimizer),
-            copyable=held[name] <= copyable and not wraps,
-            mixed=bool(held[name] & mixed) or _mixes(parameters),
+            copyable=held[name] <= copyable and not (wraps or held[name] & parts),
+            distributed=any(
+                id(each) in known or hasattr(each, "placements") for each in parameters
+            ),
         )
 
     scalers = [found.name(each) for each in found.scalers if found.name(each) and each.is_enabled()]
@@ -198,12 +196,6 @@ def _has_gradients(parameters: list[torch.Tensor], readable: bool) -> bool:
     """Those that were set to zero do not count."""
     gradients = [tensors.local_part(p.grad) for p in parameters if p.grad is not None]
     return any(not (readable and tensors.has_storage(each)) or each.any() for each in gradients)
-
-
-def _mixes(parameters: list[torch.Tensor]) -> bool:
-    """Whether some are DTensors, and some are not sharded along every dimension of their mesh."""
-    placed = [getattr(parameter, "placements", ()) for parameter in parameters]
-    return any(placed) and not all(own and not any(p.is_replicate() for p in own) for own in placed)
 
 
 def _schedulers(found: Inventory, optimizer: Any) -> dict[str, int]:
