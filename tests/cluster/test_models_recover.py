@@ -91,7 +91,9 @@ def recovers(lab, kind, iteration, point, ranks):
 def test_each_rank_fails_at_each_point(labs, subtests, kind, iteration):
     lab = prepared(labs(3 if kind in ON_THREE else 2))
     everyone = list(range(lab.world_size))
-    for point, ranks in itertools.product(POINTS, [*([rank] for rank in everyone), everyone]):
+    # Where all ranks fail at once, no group is rebuilt.
+    failing = [[rank] for rank in everyone] + [everyone] * (iteration == 1)
+    for point, ranks in itertools.product(POINTS, failing):
         with subtests.test(point=point, ranks=ranks):
             recovers(lab, kind, iteration, point, ranks)
 

@@ -286,9 +286,10 @@ class Pipeline(Trainer):
 
 def python_hook(hook, state=lambda: None):
     # torch refuses its bf16 hook by name on any backend but NCCL.
-    return lambda model: model.register_comm_hook(
-        state(), lambda state, bucket: hook(state, bucket)
-    )
+    def renamed(state, bucket):
+        return hook(state, bucket)
+
+    return lambda model: model.register_comm_hook(state(), renamed)
 
 
 def builtin_hook(name):
