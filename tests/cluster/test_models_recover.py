@@ -255,6 +255,79 @@ def test_no_advice_where_nothing_is_apart(labs, case):
     assert after == '\nTo write a bug report: lab.report("bug.ipynb")'
 
 
+def test_ranks_that_stop_in_different_frames_agree_on_names(labs):
+    lab = prepared(labs(2))
+    code = """
+        def update(own_optimizer):
+            assert rank == 0
+            own_optimizer.step()
+        trainer = trainers["KINDS"]["fsdp2"]()
+        trainer.passes(0)
+        update(trainer.optimizer)
+        """
+    goes_on_as_one_process(lab, "fsdp2", failure(lab, code))
+
+
+def test_an_optimizer_that_no_variable_holds(labs):
+    lab = prepared(labs(2))
+    code = """
+        trainer = trainers["KINDS"]["fsdp2"]()
+        step = torch.optim.SGD(trainer.model.parameters()).step
+        del trainer.optimizer
+        trainer.passes(0)
+        assert rank == 0
+        step()
+        """
+    message = failure(lab, code)
+    assert "the optimizer of `trainer.model` made 1 step on rank 0 and 0 steps on rank 1" in message
+    assert "load a checkpoint" in message
+
+
+def test_an_optimizer_behind_a_wrapper(labs):
+    """Accelerate's wrapper is an `Optimizer` that only passes calls on, and schedulers hold it."""
+    lab = labs(2)
+    code = """
+        class Wrapper(torch.optim.Optimizer):
+            def __init__(self, inner): self.inner = inner
+            param_groups = property(lambda self: self.inner.param_groups)
+            def step(self): self.inner.step()
+            def zero_grad(self): self.inner.zero_grad()
+        optimizer = Wrapper(optimizer)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        """
+    passes(lab, f"by_hand = False\n{ADAM}")
+    passes(lab, code)
+    stop = "lambda *at: 1 / (rank or at != (1, 'optimizer'))"
+    message = failure(lab, f"train(model, optimizer, scheduler, x[rank], range(2), {stop})")
+    assert "for _part in [model, optimizer.inner, scheduler]:" in message
+    follow(lab, message)
+    code = """
+        train(*plain, x, range(4))
+        torch.testing.assert_close([*model.parameters()], [*plain[0].parameters()])
+        assert "_part" not in globals()
+        """
+    passes(lab, TRAIN.format("2, 4"))
+    passes(lab, code)
+
+
+def test_a_model_that_cannot_be_checked_raises(labs):
+    lab = labs(2)
+    code = """
+        class Opaque(torch.optim.lr_scheduler.ExponentialLR):
+            def __getattribute__(self, name):
+                if name == "last_epoch" and "closed" in vars(self): raise OSError("closed")
+                return super().__getattribute__(name)
+        scheduler = Opaque(optimizer, 0.5)
+        if rank: scheduler.closed = True
+        model(x[rank]).sum().backward()
+        assert rank
+        """
+    passes(lab, f"by_hand = False\n{ADAM}")
+    assert "The models on rank 1 were not checked (OSError: closed)" in failure(lab, code)
+    passes(lab, "del scheduler")
+    assert "could not be checked after an earlier failure" in failure(lab, "model(x[rank])")
+
+
 def test_replicas_that_were_updated_by_hand(labs):
     lab = labs(2)
     passes(lab, f"by_hand = False\n{ADAM}\ndel optimizer, scheduler")

@@ -235,6 +235,8 @@ class ModelState(NamedTuple):
     count: int = 0
     has_gradients: bool = False
     optimizers: tuple[str, ...] = ()
+    # The failed cell's steps on it, by named optimizers or others. None if the rank did not run it.
+    steps: int | None = None
     # For a DDP model that the failed cell used: the ranks that should hold equal parameters.
     replicas: tuple[int, ...] = ()
     used: bool = False

@@ -67,6 +67,7 @@ def advise(surveys: Surveys, reset: Collection[Key]) -> Advice:
     # An earlier wrapper of the same module may live on without a name.
     for by_rank in sorted(models.values(), key=lambda each: not each[min(each)][0].name):
         _copy(advice, {rank: own[0] for rank, own in by_rank.items() if len(own) == 1}, surveys)
+        _unnamed(advice, by_rank)
     _clear(advice, optimizers, [models[key] for key in reset], surveys)
     return advice
 
@@ -167,7 +168,10 @@ def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) ->
     else:
         return
     whole = {rank: not any(each.torn or each.tainted for each in own[rank]) for rank in states}
-    source = max(states, key=lambda r: (whole[r], steps.get(r, 0), epochs.get(r, 0), -r))
+    source = max(
+        states, key=lambda r: (whole[r], steps.get(r) or states[r].steps or 0, epochs.get(r, 0), -r)
+    )
+    advice.settled.update(names)
     text = f"The replicas of {model} {text}."
     if not all(state.name == first.name != "" for state in states.values()):
         advice.sentences.append(
@@ -185,10 +189,27 @@ def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) ->
         f"for _part in [{', '.join(parts)}]:",
         "    _state = [_part.state_dict()]",
         f"    dist.broadcast_object_list(_state, src={source}{group})",
-        "    _part.load_state_dict(_state.pop())",
+        "    _part.load_state_dict(_state[0])",
+        "del _part, _state",
     ]
     advice.code += code if everyone else _only_on(states, code)
-    advice.settled.update(names)
+
+
+def _unnamed(advice: Advice, by_rank: Mapping[int, list[ModelState]]) -> None:
+    """An optimizer may be in a closure, or a local of a function that has returned on some rank."""
+    states = [state for own in by_rank.values() for state in own]
+    counts = {rank: {s.steps for s in own if s.steps is not None} for rank, own in by_rank.items()}
+    steps = {rank: max(own) for rank, own in counts.items() if own}
+    if not steps or max(steps.values()) - min(steps.values()) != 1:
+        return
+    if any(state.uneven or advice.settled & {*state.optimizers} for state in states):
+        return
+    model = f"`{states[0].name}`" if states[0].name else "a model"
+    load = "" if states[0].replicas else ", and load a checkpoint into the model"
+    advice.sentences.append(
+        f"The ranks are a step apart: {_counts(f'the optimizer of {model}', steps)}. No variable "
+        f"holds that optimizer on all of them, so build it again everywhere{load}."
+    )
 
 
 def _clear(
@@ -207,7 +228,10 @@ def _clear(
         if any(state.used for state in states.values()) and kinds != {"stepped"}:
             holders[name] = {rank for rank, state in states.items() if state.gradients != "none"}
     for by_rank in reset:
-        for rank, model in ((rank, model) for rank, own in by_rank.items() for model in own):
+        # Sharded models of one shape are reset together, even those that the cell did not use.
+        every = [(rank, model) for rank, own in by_rank.items() for model in own]
+        disturbed = {model.name for _, model in every if model.midway or model.phase}
+        for rank, model in (each for each in every if each[1].name in disturbed):
             own_name = [model.name] if model.name and model.key[0] != "pipeline" else []
             for name in model.optimizers or own_name:
                 present[name].add(rank)

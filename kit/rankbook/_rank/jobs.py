@@ -10,7 +10,7 @@ from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome,
 from rankbook._core.records import Channel
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import probes, tensors
-from rankbook._rank.recovery import repairs
+from rankbook._rank.recovery import inventory, repairs
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
 
 T = TypeVar("T")
@@ -55,12 +55,21 @@ def survey(agent: Agent, _: Outcome, failed: set[int]) -> Survey:
     """What state the jobs `failed` have left this rank's models in."""
     # Reading a device's memory behind an unfinished call could wait for ever.
     readable = not (agent.streams and agent.streams.unfinished())
-    return repairs.survey(agent.models, agent.namespace, failed, readable)
+    return repairs.survey(agent.models, _inventory(agent), failed, readable)
 
 
 def repair(agent: Agent, _: Outcome, orders: Repair) -> list[str]:
     """Returns remarks on what could not be kept."""
-    return repairs.carry_out(agent.models, agent.namespace, orders)
+    return repairs.carry_out(agent.models, _inventory(agent), orders)
+
+
+def refuse_models(agent: Agent, _: Outcome) -> None:
+    repairs.refuse_all(_inventory(agent))
+
+
+def _inventory(agent: Agent) -> inventory.Inventory:
+    frames = agent.frames
+    return inventory.take(agent.namespace, [*frames.failure.hidden, *frames.latest.hidden])
 
 
 def _offer(agent: Agent, group: Group, handle: object) -> None:

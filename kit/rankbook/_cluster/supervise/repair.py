@@ -24,32 +24,33 @@ def repair_models(cluster: Cluster, failed: Collection[int]) -> list[str]:
     if not cluster.watching:
         return []
     outcomes = _run(cluster, jobs.survey, {*failed})
-    if trouble := _trouble(cluster, outcomes):
+    if trouble := _refuse_on_error(cluster, outcomes):
         return trouble
     surveys = {rank: outcome.value for rank, outcome in sorted(outcomes.items())}
     resets = replicas.resets(surveys)
     advice = replicas.advise(surveys, resets)
     outcomes = _run(cluster, jobs.repair, Repair(resets, advice.spoiled))
-    if trouble := _trouble(cluster, outcomes):
+    if trouble := _refuse_on_error(cluster, outcomes):
         return trouble
     remarks = {remark for outcome in outcomes.values() for remark in outcome.value}
     return [*sorted(remarks), *advice.lines()]
 
 
-def _run(cluster: Cluster, function: Callable[..., Any], argument: object) -> dict[int, Outcome]:
-    job = Job(next(cluster.tokens), function, (argument,), place())
+def _run(cluster: Cluster, function: Callable[..., Any], *arguments: object) -> dict[int, Outcome]:
+    job = Job(next(cluster.tokens), function, arguments, place())
     outcomes: dict[int, Outcome]
     outcomes = cluster.ask(list(cluster.engines), "submit", job, timeout=TIMEOUT, strict=False)
     cluster.send([rank for rank, o in outcomes.items() if o.raised or o.broken], "resume")
     return outcomes
 
 
-def _trouble(cluster: Cluster, outcomes: Mapping[int, Outcome]) -> list[str]:
+def _refuse_on_error(cluster: Cluster, outcomes: Mapping[int, Outcome]) -> list[str]:
     errors = {rank: o.raised.text.strip() for rank, o in outcomes.items() if o.raised}
     errors |= dict.fromkeys({*cluster.engines} - {*outcomes}, "there was no answer")
     if not errors:
         return []
+    _run(cluster, jobs.refuse_models)
     return [
-        f"The models on {ranks_label(errors)} were not checked ({errors[min(errors)]}). If this "
-        "cell used a DDP model, an FSDP model or a pipeline, build that again on all ranks."
+        f"The models on {ranks_label(errors)} were not checked ({errors[min(errors)]}). Build "
+        "every DDP model, FSDP model and pipeline again on all ranks."
     ]

@@ -7,7 +7,7 @@ import contextlib
 import gc
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from rankbook._rank.compat import pipelines
 
 # How far the search for names goes: in steps from a variable, in objects, and in each container.
 DEPTH, OBJECTS, ITEMS = 4, 20_000, 256
-_CLOSED = type, types.ModuleType, types.FunctionType, torch.Tensor, torch.optim.Optimizer
+_CLOSED = type, types.ModuleType, types.FunctionType, torch.Tensor
 
 
 class Inventory(NamedTuple):
@@ -29,18 +29,26 @@ class Inventory(NamedTuple):
     optimizers: list[Any]
     schedulers: list[Any]
     scalers: list[Any]
-    # By id: the shortest expression, such as `trainer.optimizers[0]`.
+    # By id: an expression, such as `trainer.optimizers[0]`.
     names: dict[int, str]
 
     def name(self, value: object) -> str:
         return self.names.get(id(value), "")
 
 
-def take(namespace: dict[str, Any]) -> Inventory:
+def take(namespace: dict[str, Any], lent: Sequence[str] = ()) -> Inventory:
+    """`lent` are the variables that come from stopped frames, outermost first."""
     schedule = pipelines.schedule_class()
     bases = torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, schedule
     kinds = {kind for base in bases if base for kind in _subclasses(base)}
-    named = _named(namespace, kinds)
+    # A name should mean the same on every rank, and the ranks stop in different frames. The
+    # variables that IPython keeps, such as `_`, come last.
+    own = [name for name in namespace if name not in lent and name.isidentifier()]
+    hidden = [name for name in own if name.startswith("_")]
+    tiers = [name for name in own if name not in hidden], *([name] for name in lent), hidden
+    named, seen = dict[str, Any](), {id(namespace)}
+    for tier in tiers:
+        named |= _named({name: namespace.get(name) for name in tier}, kinds, seen)
     # The collector does not list what the user's `gc.freeze()` has put aside.
     alive = [*(value for value in gc.get_objects() if type(value) in kinds), *named.values()]
     found = list({id(value): value for value in alive}.values())
@@ -53,11 +61,16 @@ def take(namespace: dict[str, Any]) -> Inventory:
         [module for module in of(torch.nn.Module) if "_modules" in vars(module)],
         [model for model in of(DistributedDataParallel) if "_comm_hooks" in vars(model)],
         [each for each in of(schedule) if pipelines.stages(each)],
-        of(torch.optim.Optimizer),
+        [each for each in of(torch.optim.Optimizer) if _has_parameters(each)],
         [each for each in of(LRScheduler) if {"optimizer", "last_epoch"} <= vars(each).keys()],
         of(torch.amp.GradScaler),
         {id(value): name for name, value in named.items()},
     )
+
+
+def _has_parameters(value: object) -> bool:
+    """Whether it is an optimizer, and does not just stand in for one, as Accelerate's does."""
+    return issubclass(type(value), torch.optim.Optimizer) and "param_groups" in vars(value)
 
 
 def _subclasses(base: type) -> Iterator[type]:
@@ -66,19 +79,17 @@ def _subclasses(base: type) -> Iterator[type]:
         yield from _subclasses(kind)
 
 
-def _named(namespace: dict[str, Any], kinds: set[type]) -> dict[str, Any]:
-    # The variables that IPython keeps, such as `_`, come last.
-    variables = sorted(namespace.items(), key=lambda item: item[0].startswith("_"))
-    waiting = deque((name, value, 0) for name, value in variables if name.isidentifier())
-    named, seen = dict[str, Any](), set[int]()
-    while waiting and len(seen) < OBJECTS:
+def _named(variables: dict[str, Any], kinds: set[type], seen: set[int]) -> dict[str, Any]:
+    waiting = deque((name, value, 0) for name, value in variables.items())
+    named, most = dict[str, Any](), len(seen) + OBJECTS
+    while waiting and len(seen) < most:
         name, value, depth = waiting.popleft()
         if id(value) in seen:
             continue
         seen.add(id(value))
         if type(value) in kinds:
             named[name] = value
-        if depth < DEPTH and not issubclass(type(value), _CLOSED):
+        if depth < DEPTH and not (issubclass(type(value), _CLOSED) or _has_parameters(value)):
             waiting += [(name + way, part, depth + 1) for way, part in _parts(value)]
     return named
 

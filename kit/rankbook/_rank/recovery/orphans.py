@@ -57,14 +57,14 @@ class Orphans:
 
         for model in found.ddp:
             if text := message(model, _ddp_members, _WRAP):
-                refusals.refuse_forward(model, text)
+                refusals.refuse(model, text)
                 refusals.refuse_old_graphs(model, refusals.accumulators(_trainable(model)))
         for module in found.modules:
             if text := message(module, _shard_holders, _SHARD):
-                refusals.refuse_forward(module, text)
+                refusals.refuse(module, text)
         for schedule in found.schedules:
             if text := message(schedule, pipelines.members, _STAGE):
-                schedule.step = refusals.Refusal(text)
+                refusals.refuse(schedule, text)
         remark = (
             f"A model that included {ranks_label(new)} now raises when it is used. "
             "Build it again on all ranks."

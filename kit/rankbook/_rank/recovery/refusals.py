@@ -27,8 +27,12 @@ class Refusal:
         raise RuntimeError(self.message)
 
 
-def refuse_forward(module: torch.nn.Module, message: str) -> None:
-    module.register_forward_pre_hook(Refusal(message), prepend=True)
+def refuse(owner: Any, message: str) -> None:
+    """A module or a pipeline's schedule raises from now on."""
+    if isinstance(owner, torch.nn.Module):
+        owner.register_forward_pre_hook(Refusal(message), prepend=True)
+    else:
+        owner.step = owner.eval = Refusal(message)
 
 
 def refuse_until_loaded(

@@ -12,13 +12,17 @@ import torch.distributed as dist
 from rankbook._core.protocol import ModelState, OptimizerState, Repair, Survey
 from rankbook._rank import checksums
 from rankbook._rank.compat import fsdp1, fsdp2, parallel, pipelines, reducers, tensors
-from rankbook._rank.recovery import inventory, refusals, steps
+from rankbook._rank.recovery import refusals, steps
 from rankbook._rank.recovery.inventory import Inventory
 from rankbook._rank.recovery.models import Models
 
 POWER_SGD = (
     "PowerSGD has lost its error feedback, and makes two iterations without compression before it "
     "starts again."
+)
+UNCHECKED = (
+    "This model could not be checked after an earlier failure, so its gradients might be wrong. "
+    "Build it again on all ranks."
 )
 
 
@@ -32,8 +36,8 @@ class _Model(NamedTuple):
     reset: Callable[[int], list[str]]
 
 
-def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable: bool) -> Survey:
-    found, ran = inventory.take(namespace), models.job in failed
+def survey(models: Models, found: Inventory, failed: set[int], readable: bool) -> Survey:
+    ran = models.job in failed
     optimizers = {name: each for each in found.optimizers if (name := found.name(each))}
     held = {name: {*map(id, steps.parameters(each))} for name, each in optimizers.items()}
     everything, states = list(_models(models, found)), []
@@ -42,6 +46,9 @@ def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable
         own = {*map(id, parameters)}
         state = plain._replace(
             optimizers=tuple(sorted(name for name in held if held[name] & own)),
+            steps=max((models.steps.by_parameter.get(at, 0) for at in own), default=0)
+            if ran
+            else None,
             has_gradients=bool(aside) or _has_gradients(parameters, readable),
         )
         if state.replicas:
@@ -83,16 +90,14 @@ def survey(models: Models, namespace: dict[str, Any], failed: set[int], readable
     return Survey(states, {name: describe(name, o) for name, o in optimizers.items()}, scalers)
 
 
-def carry_out(models: Models, namespace: dict[str, Any], orders: Repair) -> list[str]:
+def carry_out(models: Models, found: Inventory, orders: Repair) -> list[str]:
     remarks: list[str] = []
-    if orders.resets or orders.spoiled:
-        found = inventory.take(namespace)
-        for model in list(_models(models, found)):
-            if model.state.key in orders.resets:
-                remarks += _reset(model, orders.resets[model.state.key])
-        for optimizer in found.optimizers:
-            if why := orders.spoiled.get(found.name(optimizer)):
-                _refuse_parameters(found, steps.parameters(optimizer), why)
+    for model in list(_models(models, found)):
+        if model.state.key in orders.resets:
+            remarks += _reset(model, orders.resets[model.state.key])
+    for optimizer in found.optimizers:
+        if why := orders.spoiled.get(found.name(optimizer)):
+            _refuse_parameters(found, steps.parameters(optimizer), why)
     models.midway.clear()
     return remarks
 
@@ -106,11 +111,14 @@ def _reset(model: _Model, count: int) -> list[str]:
             f"{name} was in the middle of an iteration when a cell failed, and could not be reset "
             f"({error}). Build it again on all ranks."
         )
-        if isinstance(model.owner, torch.nn.Module):
-            refusals.refuse_forward(model.owner, text)
-        else:
-            model.owner.step = refusals.Refusal(text)
+        refusals.refuse(model.owner, text)
         return [text]
+
+
+def refuse_all(found: Inventory) -> None:
+    sharded = [each for each in found.modules if fsdp1.is_sharded(each) or fsdp2.is_sharded(each)]
+    for owner in (*found.ddp, *sharded, *found.schedules):
+        refusals.refuse(owner, UNCHECKED)
 
 
 def _refuse_parameters(found: Inventory, parameters: list[torch.Tensor], why: str) -> None:
@@ -200,7 +208,12 @@ def _has_gradients(parameters: list[torch.Tensor], readable: bool) -> bool:
 
 def _schedulers(found: Inventory, optimizer: Any) -> dict[str, int]:
     """Without those that another one steps."""
-    own = [each for each in found.schedulers if each.optimizer is optimizer and found.name(each)]
+    own = [
+        each
+        for each in found.schedulers
+        if found.name(each)
+        and getattr(each.optimizer, "param_groups", None) is optimizer.param_groups
+    ]
     lists = [part for each in own for part in vars(each).values() if type(part) in (list, tuple)]
     inner = {id(item) for items in lists for item in items}
     return {found.name(each): each.last_epoch for each in own if id(each) not in inner}

@@ -46,6 +46,8 @@ class Steps:
         self.tallies: weakref.WeakKeyDictionary[Any, Tally] = weakref.WeakKeyDictionary()
         # The ids of the optimizers that are in a step. One may call another.
         self.under_way: set[int] = set()
+        # The cell's steps by the id of each group's first parameter, which outlives an optimizer.
+        self.by_parameter: dict[int, int] = {}
         self._stop_after = False
 
     def install(self) -> None:
@@ -53,7 +55,7 @@ class Steps:
         register_optimizer_step_post_hook(self._after)
 
     def begin_cell(self) -> None:
-        self.under_way, self._stop_after = set(), False
+        self.under_way, self.by_parameter, self._stop_after = set(), {}, False
         for tally in self.tallies.values():
             tally.steps = 0
 
@@ -71,6 +73,8 @@ class Steps:
             return
         watcher, tally = self.watcher, self.tallies.setdefault(optimizer, Tally())
         tally.steps += 1
+        for group in vars(optimizer).get("param_groups", ()):
+            self.by_parameter |= dict.fromkeys(map(id, group["params"][:1]), tally.steps)
         tally.communicated, tally.progress = watcher.progress > tally.progress, watcher.progress
         with tensors.plain_functions():
             tally.gradient = last_gradient(optimizer)
