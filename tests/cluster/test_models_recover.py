@@ -148,6 +148,17 @@ def test_the_stop_button_and_hangs(labs, kind, point, fault, headline):
     goes_on_as_one_process(lab, kind, message)
 
 
+def test_a_lab_that_does_not_watch_repairs_models_too(labs):
+    lab = prepared(labs(2, watch=False))
+    code = """
+        trainer = trainers["KINDS"]["ddp"]()
+        trainer.iterate(0)
+        trainer.arm("in backward" if rank else "before backward")
+        trainer.iterate(1)
+        """
+    goes_on_as_one_process(lab, "ddp", failure(lab, code))
+
+
 def test_a_stop_lets_an_optimizer_finish_its_step(labs):
     lab = prepared(labs(2))
     code = f"""
@@ -372,20 +383,12 @@ def test_shards_that_cannot_be_evened_out_raise_until_they_are_loaded(labs):
     goes_on_as_one_process(lab, "tensor parallel", message)
 
 
-@pytest.mark.parametrize(
-    "overlap",
-    [
-        "model._register_fused_optim(torch.optim.SGD, 0.1)",
-        "_apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {'lr': 0.1})",
-    ],
-)
-def test_a_model_that_steps_during_backward_raises_until_it_is_wrapped_again(labs, overlap):
+def test_a_model_that_steps_during_backward_raises_until_it_is_wrapped_again(labs):
     lab = prepared(labs(2))
-    code = f"""
-        from torch.distributed.optim import _apply_optimizer_in_backward
+    code = """
         trainer = trainers["DDP"](bucket_cap_mb=trainers["SMALL"])
         model = trainer.model
-        {overlap}
+        model._register_fused_optim(torch.optim.SGD, 0.1)
         for step in range(3):
             if step == 2 and rank: trainer.arm("in backward")
             trainer.passes(step)

@@ -239,7 +239,7 @@ class Agent:
 
     @contextlib.contextmanager
     def _noting_models(self, job: Job, outcome: Outcome) -> Iterator[None]:
-        if noting := self.watching and _is_cell(job):
+        if noting := _is_cell(job):
             self.models.begin_cell(job.id, self.namespace)
         yield
         if noting:

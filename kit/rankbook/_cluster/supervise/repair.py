@@ -21,8 +21,6 @@ TIMEOUT = 60.0
 
 def repair_models(cluster: Cluster, failed: Collection[int]) -> list[str]:
     """No rank may be in a job. Returns lines on what the user has to do, if anything."""
-    if not cluster.watching:
-        return []
     outcomes = _run(cluster, jobs.survey, {*failed})
     if trouble := _refuse_on_error(cluster, outcomes):
         return trouble

@@ -97,7 +97,8 @@ class Models:
         libraries = {call._via.library for call in outcome.calls}
         return bool(
             self.watcher.step
-            or (shards and (self.midway or self.in_backward or any(libraries)))
+            or self.in_backward
+            or (shards and (self.midway or any(libraries)))
             or any(id(owner) in self.midway or self.used(owner) for owner in owners)
         )
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rankbook._core.protocol import ModelState, OptimizerState, Repair, Survey
 from rankbook._rank import checksums
-from rankbook._rank.compat import fsdp1, fsdp2, parallel, pipelines, reducers, tensors
+from rankbook._rank.compat import fsdp1, fsdp2, parallel, pipelines, reducers, tensors, world
 from rankbook._rank.recovery import refusals, steps
 from rankbook._rank.recovery.inventory import Inventory
 from rankbook._rank.recovery.models import Models
@@ -132,16 +132,18 @@ def _refuse_parameters(found: Inventory, parameters: list[torch.Tensor], why: st
 
 
 def _models(models: Models, found: Inventory) -> Iterator[_Model]:
+    groups = world.registered()
     for model in found.ddp:
-        if known := models.watcher.groups.known.get(model.process_group):
-            yield _ddp(models, model, found.name(model), known.group.members)
+        if model.process_group in groups:
+            members = tuple(dist.get_process_group_ranks(model.process_group))
+            yield _ddp(models, model, found.name(model), members)
     for module in found.modules:
         for library in (fsdp1, fsdp2):
             if library.is_sharded(module) and (root := _fsdp(models, library, module, found)):
                 yield root
     for schedule in found.schedules:
         stages = pipelines.stages(schedule)
-        if (stages[0].group or dist.group.WORLD) in models.watcher.groups.known:
+        if (stages[0].group or dist.group.WORLD) in groups:
             yield _pipeline(models, schedule, found.name(schedule))
 
 
@@ -159,7 +161,8 @@ def _ddp(models: Models, model: Any, name: str, members: tuple[int, ...]) -> _Mo
         ("DDP", members, tracked.key if tracked else name, hash(shapes)),
         name,
         reducers.phase(model),
-        midway=id(model) in models.midway,
+        # Nothing says whether a backward pass reached a model that is not tracked.
+        midway=id(model) in models.midway or (models.in_backward and not tracked),
         count=reducers.iteration(model),
         replicas=members if alike else (),
         uneven=reducers.joins(model),
