@@ -231,8 +231,8 @@ class ModelState(NamedTuple):
     phase: tuple[Any, ...]
     # The failure came inside one of its passes.
     midway: bool
-    # A count that the members must agree on again, such as a communication hook's iteration.
-    count: int = 0
+    # What the members must agree on again: a hook's iteration, or a pipeline's shape exchanges.
+    iteration: int = 0
     has_gradients: bool = False
     optimizers: tuple[str, ...] = ()
     # The failed cell's steps on it, by named optimizers or others. None if the rank did not run it.
@@ -276,7 +276,7 @@ class Survey(NamedTuple):
 
 
 class Repair(NamedTuple):
-    # By key: the models to reset, and the count that their members agree on.
+    # By key: the models to reset, and the `iteration` that their members agree on.
     resets: dict[tuple[Any, ...], int]
     # By optimizer: why its parameters must not be used until they are loaded again.
     spoiled: dict[str, str]

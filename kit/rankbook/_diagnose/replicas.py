@@ -36,7 +36,7 @@ class Advice:
 
 
 def resets(surveys: Surveys) -> dict[Key, int]:
-    """The models to reset, each with the lowest count that one of its ranks has reached.
+    """The models to reset, each with the lowest `iteration` that one of its ranks has reached.
 
     A model that stands at the same point between two passes on every rank is left alone, so that
     a later cell can go on from there.
@@ -46,7 +46,7 @@ def resets(surveys: Surveys) -> dict[Key, int]:
         states = [state for own in by_rank.values() for state in own]
         phases = {frozenset(s.phase for s in own if s.phase) for own in by_rank.values()}
         if len(phases) > 1 or any(state.midway for state in states):
-            found[key] = min(state.count for state in states)
+            found[key] = min(state.iteration for state in states)
     return found
 
 

@@ -30,7 +30,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def next_node_number() -> int:
     """Every node that this thread has made so far has a lower number."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch.autograd._get_sequence_nr())
 
 
 def feeds_from_before(accumulators: list[Any], number: int) -> bool:

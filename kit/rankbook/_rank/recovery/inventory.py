@@ -75,7 +75,8 @@ def _has_parameters(value: object) -> bool:
 
 def _subclasses(base: type) -> Iterator[type]:
     yield base
-    for kind in type.__subclasses__(base):
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in kinds:
         yield from _subclasses(kind)
 
 

@@ -32,7 +32,8 @@ class Orphans:
     def announce(self) -> None:
         """Before the groups are built, so that every peer knows of this process afterwards."""
         if not self._announced:
-            self.groups.store.append(_JOINED, f"{self.groups.spec['rank']} ")
+            store: Any = self.groups.store
+            store.append(_JOINED, f"{self.groups.spec['rank']} ")
             self._announced = True
 
     def refuse(self, namespace: dict[str, Any]) -> list[str]:

@@ -32,7 +32,7 @@ class _Model(NamedTuple):
     parameters: list[torch.Tensor]
     # The gradients that are in no parameter's `grad`.
     aside: list[torch.Tensor]
-    # It takes the agreed count, and returns remarks.
+    # It takes the agreed `iteration`, and returns remarks.
     reset: Callable[[int], list[str]]
 
 
@@ -163,7 +163,7 @@ def _ddp(models: Models, model: Any, name: str, members: tuple[int, ...]) -> _Mo
         reducers.phase(model),
         # Nothing says whether a backward pass reached a model that is not tracked.
         midway=id(model) in models.midway or (models.in_backward and not tracked),
-        count=reducers.iteration(model),
+        iteration=reducers.iteration(model),
         replicas=members if alike else (),
         uneven=reducers.joins(model),
     )
