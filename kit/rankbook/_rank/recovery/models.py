@@ -97,7 +97,8 @@ class Models:
         libraries = {call._via.library for call in outcome.calls}
         return bool(
             self.watcher.step
-            or self.in_backward
+            # A lab that does not watch knows no groups, and tracks no models.
+            or (self.in_backward and (shards or not self.watcher.groups.known))
             or (shards and (self.midway or any(libraries)))
             or any(id(owner) in self.midway or self.used(owner) for owner in owners)
         )
