@@ -44,6 +44,7 @@ def test_a_hang_stays_a_hang(tmp_path, hang, name):
     assert [f.kind for f in after.findings] == ["hang"], after
     assert after.findings[0].message == before.findings[0].message
     assert float(re.search(r"had waited for up to ([\d.]+) s", repr(after))[1]) >= 1.5
+    assert "idle" not in "".join(after.timeline().layout.yaxis.ticktext)
     bars = [bar for bar in after.timeline().data if bar.name == "rank 0 waiting"]
     assert bars[0].x[-1] >= (1.5 if "(s)" in after.timeline().layout.xaxis.title.text else 1500)
 

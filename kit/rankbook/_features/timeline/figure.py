@@ -69,8 +69,9 @@ def timeline_figure(
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + 10
     lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
     height = len(ranks) * (max(lane_height, row_height * _rows(drawn)) + 18 * bool(shown))
-    idle = _idle_shares(result)
     judged = result.calls if judged is None else judged
+    hung = until and any(call.end is None for call in judged)
+    idle = {} if hung else _idle_shares(result, judged)
     verdict = captions.bold(SHARED_NOTE) if result._shared else _verdict(judged)
     return figure(
         bars,
@@ -103,11 +104,11 @@ def timeline_figure(
     )
 
 
-def _idle_shares(result: CellResult) -> dict[int, str]:
+def _idle_shares(result: CellResult, calls: list[Call]) -> dict[int, str]:
     """For the stages of a pipeline, whose bubble this is."""
-    if not any(call.op == "recv" for call in result.calls) or result.dropped:
+    if not any(call.op == "recv" for call in calls) or result.dropped:
         return {}
-    busy, elapsed = busy_times(result.calls, result._passes)
+    busy, elapsed = busy_times(calls, result._passes)
     return {rank: f"<br>{1 - own / elapsed:.0%} idle " for rank, own in busy.items() if elapsed}
 
 
