@@ -116,6 +116,7 @@ def test_each_rank_fails_at_each_point(labs, subtests, kind, iteration):
         ("fsdp1 original parameters", 0, "in forward", [0]),
         ("fsdp2", 2, "before step", [1]),
         ("fsdp2 accumulation", 1, "in backward", [0, 1]),
+        ("fsdp2 accumulation", 1, "before backward", [0, 1]),
         ("tensor parallel", 1, "before step", [0]),
         ("1f1b", 0, "in backward", [0]),
         ("interleaved", 1, "before backward", [1]),

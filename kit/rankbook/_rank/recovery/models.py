@@ -44,6 +44,8 @@ class Models:
         self.in_backward = False
         # In the last cell, the device made a step after a model's call that was then aborted.
         self.tainted = False
+        # The libraries that made calls in the last cell.
+        self.libraries: set[str] = set()
 
     def install(self) -> None:
         watcher, construct = self.watcher, DistributedDataParallel.__init__
@@ -94,12 +96,12 @@ class Models:
             if self.in_backward or any(call._via.library == "DDP" for call in lost):
                 self.midway |= {id(owner) for owner in owners if self.used(owner)}
         shards = any(name in sys.modules for name in _SHARDING)
-        libraries = {call._via.library for call in outcome.calls}
+        self.libraries = {call._via.library for call in outcome.calls if call._via.library}
         return bool(
             self.watcher.step
             # A lab that does not watch knows no groups, and tracks no models.
             or (self.in_backward and (shards or not self.watcher.groups.known))
-            or (shards and (self.midway or any(libraries)))
+            or (shards and (self.midway or self.libraries))
             or any(id(owner) in self.midway or self.used(owner) for owner in owners)
         )
 

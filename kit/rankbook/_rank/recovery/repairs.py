@@ -49,6 +49,8 @@ def survey(models: Models, found: Inventory, failed: set[int], readable: bool) -
             steps=max((models.steps.by_parameter.get(at, 0) for at in own), default=0)
             if ran
             else None,
+            # No `zero_grad` clears what an unfinished accumulation has put aside.
+            midway=plain.midway or bool(aside and ran and "FSDP" in models.libraries),
             has_gradients=bool(aside) or _has_gradients(parameters, readable),
         )
         if state.replicas:
