@@ -153,6 +153,8 @@ class Trainer:
         self.plain_optimizer.state.clear()
 
     def error_after_three_more(self, done, load):
+        # A stage may have been stopped before it came to its own failure.
+        armed.clear()
         self.train_plain(done)
         if load:
             self.load_checkpoint()
