@@ -144,3 +144,11 @@ def after_sending(lab, name, act, nth=1):
 
     with mock.patch.object(cluster, "send", sending):
         yield
+
+
+def files_in(folder):
+    """All that a run could change there."""
+    return {
+        path: (path.lstat().st_mode, path.lstat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in folder.rglob("*")
+    }

@@ -36,17 +36,18 @@ def pytest_generate_tests(metafunc):
             quick = headers(path)["expect"].startswith(FAILURES)
             quick |= mode == "gloo" or (mode == "queued" and path.parent.name == "correct")
             if "run" in headers(path):
-                quick = mode == "gloo" and path.stem in QUICK_AUDITS
+                quick = mode == "gloo"
                 if not chosen and mode != "gloo" and path.stem not in QUICK_AUDITS:
                     continue
             marks = [] if chosen or quick else [pytest.mark.slow]
-            marks += [] if chosen or mode == "gloo" else [pytest.mark.broad]
+            long = mode != "gloo" or ("run" in headers(path) and path.stem not in QUICK_AUDITS)
+            marks += [pytest.mark.broad] if long and not chosen else []
             label = name(path) if chosen or mode == "gloo" else f"{name(path)}-{mode}"
             cases.append(pytest.param(path, mode, id=label, marks=marks))
     metafunc.parametrize(("path", "mode"), cases)
 
 
-def test_case(path, mode, labs):
+def test_case(path, mode, labs, tmp_path, monkeypatch):
     code, header = path.read_text("utf-8-sig"), headers(path)
     for key, why in header.items():
         if key.startswith("not on ") and {mode, IMITATES.get(mode)} & {*re.findall(r"\w+", key)}:
@@ -60,7 +61,8 @@ def test_case(path, mode, labs):
 
     options = {}
     if "run" in header:
-        # The twin would first run every earlier case.
+        # The twin would copy the checkout, and first run every earlier case.
+        monkeypatch.chdir(tmp_path)
         lab.restart()
         lab.run("keepsake = rank + 100")
         options = {"audit": header["run"].removeprefix("audit").strip() or True}
@@ -70,6 +72,10 @@ def test_case(path, mode, labs):
         result = lab.run(code, check=False, timeout=120, **options)
 
     expected = header["expect"].split(" or ")
+    outcome = "match" if expected == ["ok"] else "differ"
+    assert result.audit_outcome == (header.get("outcome", outcome) if options else None), (
+        result.audit
+    )
     if expected == ["ok"]:
         assert result.findings == [], result.findings[0].message
         assert result.ok

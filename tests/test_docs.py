@@ -7,7 +7,7 @@ import pytest
 from helpers import Kernel
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 START = """
 import rankbook
 if "lab" not in globals() or lab.world_size != 4:

@@ -69,6 +69,24 @@ def test_exit_codes(run, line, expected, words):
     assert (code, words in text) == (expected, True), text
 
 
+@pytest.mark.broad
+@pytest.mark.parametrize(
+    ("name", "expected", "words"),
+    [("mean", 0, "agree"), ("total", 1, "2 times"), ("absent", 3, "Not checked")],
+)
+def test_an_audits_outcome_is_the_exit_code(run, tmp_path, name, expected, words):
+    with (tmp_path / "train.py").open("w") as file:
+        file.write(TRAIN.replace("dist.destroy", "total, mean = x, x / dist.get_world_size()\n#"))
+    code, text = run(f"-n 2 --compare {name} train.py")
+    assert (code, words in text) == (expected, True), text
+
+
+@pytest.mark.broad
+def test_each_rank_has_a_hash_seed_of_its_own(run, tmp_path):
+    (tmp_path / "train.py").write_text("print('hash', hash('a'))")
+    assert len(set(re.findall(r"hash (\S+)", run("-n 3 train.py")[1]))) == 3
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -1,4 +1,4 @@
-"""Forked ranks agree on the order of a set, where ranks under torchrun would not."""
+"""Under torchrun, each rank iterates over a set of strings in an order of its own."""
 
 import pytest
 from helpers import passes, run
@@ -26,14 +26,26 @@ def test_which_loops_count(over, unordered):
         assert loop_over_a_set(f"{source}\ncall()", {3}, NAMES) == 0
 
 
-def test_it_is_said_once_and_is_no_finding(labs, capsys):
+def test_a_loop_on_whose_order_both_seeds_agree_is_remarked_on_once(labs, capsys):
     for times in (1, 0):
-        passes(labs(2), BY_SET)
+        passes(labs(2), BY_SET.replace("ord(name)", "1"))
         assert capsys.readouterr().err.count("PYTHONHASHSEED") == times
 
 
-@pytest.mark.slow
-def test_hash_seeds_of_their_own_expose_the_bug():
-    with rankbook.Lab(2, device="cpu", seed=5, env={"PYTHONHASHSEED": " Random"}) as lab:
-        assert run(lab, BY_SET).findings[0].kind == "mismatch"
-        assert lab["__import__('os').environ['PYTHONHASHSEED']"] == ["5", "6"]
+def test_a_lab_has_two_hash_seeds_which_expose_the_bug_and_outlast_a_crash(labs):
+    lab = labs(4)
+    assert run(lab, BY_SET).findings[0].kind == "mismatch"
+    first, second, *_ = hashes = lab["hash('a')"]
+    assert first != second
+    assert hashes == [first, second] * 2
+    assert lab["__import__('os').environ.get('PYTHONHASHSEED')"] == [None] * 4
+    run(lab, "if rank in (1, 2): __import__('os')._exit(1)")
+    assert lab["hash('a')"] == hashes
+
+
+@pytest.mark.broad
+@pytest.mark.parametrize(("value", "seeds"), [(" Random", ["5", "6", "7"]), (3, ["3"] * 3)])
+def test_the_user_can_ask_for_a_hash_seed_each_or_one_for_all(value, seeds):
+    with rankbook.Lab(3, device="cpu", seed=5, env={"PYTHONHASHSEED": value}) as lab:
+        assert lab["__import__('os').environ['PYTHONHASHSEED']"] == seeds
+        assert len(set(lab["hash('a')"])) == len(set(seeds))

@@ -96,7 +96,7 @@ def _next_message(lab: Any, monitor: Any, also: int | None = None) -> Any:
 
 
 def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
-    forkserver = ForkServer(welcome["preload"], welcome["env"], address=None)
+    forkserver = ForkServer(welcome["preload"], welcome["env"], welcome["hash_seeds"], address=None)
     probed = False
     try:
         if problem := requirements.unmet():

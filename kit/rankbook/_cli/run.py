@@ -1,5 +1,6 @@
 """`rankbook run`."""
 
+import os
 import re
 import shlex
 import sys
@@ -15,7 +16,7 @@ from rankbook._cluster.scripts import script_cell, script_line
 from rankbook._cluster.supervise.task import Task
 from rankbook._core import terminal
 from rankbook._core.options import CellOptions
-from rankbook._core.records import FAILURES, CellResult, wrapped
+from rankbook._core.records import DIFFER, FAILURES, INCOMPLETE, CellResult, wrapped
 from rankbook._core.terminal import CannotRunError, say
 from rankbook._lab import Lab
 
@@ -29,7 +30,10 @@ _IN_A_SHELL = {
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "It exits with 0, with 1 for a failure, and with 2 if it cannot run the script."
+    parser.epilog = (
+        "It exits with 0, with 1 for a failure or an audit that differs, with 2 if it cannot run "
+        "the script, and with 3 if an audit could not tell."
+    )
     add = parser.add_argument
     add("script", help="train.py, or train.py:worker for a script that would call mp.spawn")
     add("arguments", nargs=REMAINDER, metavar="ARGS", help="the script's own")
@@ -98,7 +102,9 @@ def run(args: Namespace) -> int:
         start: dict[str, Any] = {name: given[name] for name in _START} | lists
         # As under `python train.py`, a module beside the script can be preloaded.
         sys.path.append(str(Path(cell.file).parent))
-        with Lab(env=dict(args.env), **start) as lab:
+        # As under torchrun, each rank orders sets in its own way, unless the user has fixed a seed.
+        hashes = {} if os.environ.get("PYTHONHASHSEED") else {"PYTHONHASHSEED": "random"}
+        with Lab(env=hashes | dict(args.env), **start) as lab:
             session = lab._session
             task = session.send(cell, args.targets, timeout=args.timeout)
             result = session.collect(
@@ -107,7 +113,9 @@ def run(args: Namespace) -> int:
             _conclude(lab, result, args)
     except (ClusterError, TypeError, ValueError) as error:
         raise CannotRunError(_for_a_shell(str(error))) from None
-    return int(not result.ok or (args.strict and bool(result.findings)))
+    if not result.ok or result.audit_outcome == DIFFER or (args.strict and result.findings):
+        return 1
+    return 3 if result.audit_outcome == INCOMPLETE else 0
 
 
 class _Terminal(CellView):

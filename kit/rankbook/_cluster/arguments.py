@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rankbook._cluster import limits
-from rankbook._cluster.forkserver import forks
+from rankbook._cluster.forkserver import forks, hashes_apart
 from rankbook._core import network
 from rankbook._core.feature import Feature
 from rankbook._core.protocol import Settings
@@ -55,8 +55,9 @@ def settings(
     variables = {str(name): str(value) for name, value in (env or {}).items()}
     if "PYTHONHASHSEED" in variables:
         variables["PYTHONHASHSEED"] = variables["PYTHONHASHSEED"].strip().lower()
+    sharing = forks() and not hashes_apart(variables)
     return Settings(
-        None if ranks is None else limits.check_ranks(ranks, forks(variables), machines),
+        None if ranks is None else limits.check_ranks(ranks, sharing, machines),
         backend,
         None if device is None else ",".join(map(str, devices)),
         seed,

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster import limits, requirements
-from rankbook._cluster.forkserver import ForkServer, forks, place
+from rankbook._cluster.forkserver import ForkServer, forks, hash_seeds, hashes_apart, place
 from rankbook._cluster.placement import Placement
 from rankbook._core import devices, network
 from rankbook._core.protocol import (
@@ -92,7 +92,12 @@ class Cluster:
         packages = (sys.modules[type(feature).__module__] for feature in settings.features)
         modules = [f"{p.__name__}.on_rank" for p in packages if hasattr(p, "__path__")]
         self.forkserver = ForkServer(
-            settings.preload, settings.env, settings.address, shared, [*filter(find_spec, modules)]
+            settings.preload,
+            settings.env,
+            hash_seeds(settings),
+            settings.address,
+            shared,
+            [*filter(find_spec, modules)],
         )
         try:
             self._start(progress)
@@ -120,7 +125,8 @@ class Cluster:
         self.plan = self.placement.plan
         self.ranks = tuple(range(len(self.plan.devices)))
         if settings.ranks is None:
-            limits.check_ranks(len(self.ranks), forks(), settings.machines, self._free)
+            sharing = forks() and not hashes_apart(settings.env)
+            limits.check_ranks(len(self.ranks), sharing, settings.machines, self._free)
         self._store = settings.address, self._await_service("store")
         self.await_machines(progress)
         progress(f"starting {len(self.ranks)} engines")

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.requirements import pip
-from rankbook._core.protocol import ServerSpec, working_directory
+from rankbook._confine import FOLDER_VARIABLE
+from rankbook._core.protocol import ServerSpec, Settings, working_directory
 from rankbook._core.wire import JsonLines
 
 # -P keeps a file such as the user's own random.py from shadowing what the helper imports. The
@@ -26,14 +27,31 @@ _BOOT = (
 
 
 def hashes_apart(env: Mapping[str, object]) -> bool:
-    """Whether each rank is to have a hash seed of its own, which a forked one cannot."""
+    """Whether each rank is to have a hash seed of its own."""
     return {**os.environ, **env}.get("PYTHONHASHSEED") == "random"
 
 
-def forks(env: Mapping[str, object] | None = None) -> bool:
+def hash_seed(settings: Settings, rank: int) -> int | None:
+    """None where the user has fixed one for all ranks, which then holds under torchrun too.
+
+    Each seed costs a fork server, so by default the ranks alternate between two. They follow from
+    the lab's seed, so that a report replays with the same orders of sets.
+    """
+    if hashes_apart(settings.env):
+        return (settings.seed + rank) % 2**32
+    fixed = (os.environ | settings.env).get("PYTHONHASHSEED")
+    return None if fixed else (settings.seed + (rank % 2 if forks() else rank)) % 2**32
+
+
+def hash_seeds(settings: Settings) -> list[int]:
+    """Those that this machine is known to need, before its devices are counted."""
+    ranks = range(settings.ranks // settings.machines if settings.ranks else 2)
+    seeds = (hash_seed(settings, rank) for rank in ranks)
+    return list(dict.fromkeys(seed for seed in seeds if seed is not None))
+
+
+def forks() -> bool:
     """Forking after torch is loaded is safe on Linux only."""
-    if hashes_apart(env or {}):
-        return False
     default = "fork" if sys.platform == "linux" else "spawn"
     return os.environ.get("RANKBOOK_START_METHOD", default).strip().lower() == "fork"
 
@@ -47,6 +65,7 @@ class ForkServer:
         self,
         preload: Sequence[str],
         env: dict[str, str],
+        seeds: Sequence[int],
         address: str | None,
         shared: bool = False,
         modules: Sequence[str] = (),
@@ -56,7 +75,9 @@ class ForkServer:
         # Each rank sets its own share of the cores. Until then, no library starts a pool.
         own_threads = "OMP_NUM_THREADS" not in env
         env.setdefault("OMP_NUM_THREADS", "1")
-        self.folder = Path(tempfile.mkdtemp(prefix="rankbook-"))
+        if seeds:
+            env["PYTHONHASHSEED"] = str(seeds[0])
+        self.folder = Path(tempfile.mkdtemp(prefix="rankbook-", dir=env.get(FOLDER_VARIABLE)))
         # Still readable after the helper has removed the folder.
         self._log = (self.folder / "helper.log").open("a+", errors="replace")
         self._process = subprocess.Popen(
@@ -82,7 +103,8 @@ class ForkServer:
             modules=modules,
             address=address,
             shared=shared,
-            fork=forks(env),
+            fork=forks(),
+            hash_seeds=seeds,
             own_threads=own_threads,
             pip=pip(),
         )

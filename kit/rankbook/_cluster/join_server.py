@@ -19,6 +19,7 @@ import zmq
 from zmq.utils import z85
 
 from rankbook._cluster import limits
+from rankbook._cluster.forkserver import hash_seeds
 from rankbook._core.devices import Machine
 from rankbook._core.protocol import Settings
 from rankbook._core.text import plural
@@ -126,7 +127,8 @@ class JoinServer:
         else:
             self.guests[free[0]] = guest
             welcome = {"preload": self.settings.preload, "env": self.settings.env, "note": note}
-            self._send(guest.identity, welcome | {"number": free[0]})
+            own = {"number": free[0], "hash_seeds": hash_seeds(self.settings)[:2]}
+            self._send(guest.identity, welcome | own)
 
     def launch(self, launcher: Any, folder: str) -> None:
         """Have an ipyparallel engine launcher run `rankbook join` once for each other machine."""

@@ -12,8 +12,9 @@ from rankbook._core.text import bytes_label
 
 MAX_RANKS = 128
 _MIB = 2**20
-# Measured with a CPU build of torch, and rounded up. Forked ranks share most of their pages.
-_SHARED, _FORKED, _SPAWNED = 400 * _MIB, 64 * _MIB, 256 * _MIB
+# Measured with a CPU build of torch, and rounded up. Forked ranks share most of their pages
+# with one of two fork servers.
+_SHARED, _FORKED, _SPAWNED = 600 * _MIB, 64 * _MIB, 256 * _MIB
 
 
 def _cgroup(*names: str) -> list[int]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankbook._cluster.forkserver import hashes_apart
+from rankbook._cluster.forkserver import hash_seed, hashes_apart
 from rankbook._core import devices
 from rankbook._core.protocol import Group, Seat, Settings
 
@@ -65,8 +65,7 @@ class Placement:
             "TORCHELASTIC_MAX_RESTARTS": 0,
         }
         if hashes_apart(settings.env):
-            # Drawn from the lab's seed, so that a report replays with the same orders.
-            env["PYTHONHASHSEED"] = (settings.seed + rank) % 2**32
+            env["PYTHONHASHSEED"] = hash_seed(settings, rank)
         if self.plan.shared:
             backend = devices.BACKENDS[self.plan.backend]
             defaults |= backend.sharing
@@ -79,6 +78,7 @@ class Placement:
             "device": self.plan.devices[rank],
             "backend": self.plan.backend,
             "seed": settings.seed,
+            "hash_seed": hash_seed(settings, rank),
             "watch": settings.watch,
             "store": store,
             "env": {name: str(value) for name, value in env.items()},

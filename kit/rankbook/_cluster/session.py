@@ -6,7 +6,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 
 from rankbook._cluster import arguments, screen
 from rankbook._cluster.cell_view import CellView
@@ -61,14 +61,18 @@ def new_cell(code: str, options: CellOptions) -> Cell:
     return Cell(code, f"{CELL_PREFIX} {next(_cell_numbers)}>", options, screen=screen.locate(code))
 
 
+class Companion(Protocol):
+    def stop(self) -> None: ...
+
+
 class Session:
     def __init__(self, settings: Settings, *, quiet: bool = False) -> None:
         self.settings, self.quiet = settings, quiet
         self._client: ipyparallel.Client | None = None
         self.last: Task | None = None
         self.last_shown: Task | None = None
-        # A smaller lab that a feature keeps ready beside this one, and which stops with it.
-        self.companion: Session | None = None
+        # What a feature keeps ready beside this lab, and which stops with it.
+        self.companion: Companion | None = None
         self._idle: threading.Timer | None = None
         self._start()
 
@@ -138,6 +142,8 @@ class Session:
     ) -> Task:
         for feature in self.settings.features:
             feature.check(self, cell, arguments.targets(on, self.world_size))
+        for feature in self.settings.features:
+            feature.prepare(self, cell)
         if cell.script is None:
             remember_cell(cell.file, cell.code, cell.screen)
         task = self._submit(cells.run, (cell,), on, block)

@@ -80,6 +80,9 @@ class Feature:
     def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
         """In the notebook: raise ValueError if the cell cannot be run as it is asked for."""
 
+    def prepare(self, session: Session, cell: Cell) -> None:
+        """In the notebook: the cell is about to be sent, and jobs may be sent ahead of it."""
+
     def install(self, agent: Agent) -> Observer | None:
         """On a watched rank, once: an observer of every cell."""
 

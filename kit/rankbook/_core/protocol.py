@@ -70,6 +70,8 @@ class ServerSpec(TypedDict):
     # Other machines take part, so messages are encrypted.
     shared: bool
     fork: bool
+    # Its own, and then those for which it starts another fork server at once.
+    hash_seeds: Sequence[int]
     # The user has not set OMP_NUM_THREADS.
     own_threads: bool
     # What the user types to reach pip.
@@ -86,6 +88,7 @@ class Seat(TypedDict):
     device: str
     backend: str
     seed: int
+    hash_seed: int | None
     watch: bool
     store: tuple[str, int]
     # Variables that are always set, and those that give way to the user's.

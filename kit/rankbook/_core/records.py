@@ -28,6 +28,7 @@ class Kind(StrEnum):
     SUSPECT = "suspect"
 
 
+MATCH, DIFFER, INCOMPLETE = "match", "differ", "incomplete"
 INTERRUPTED, TIMED_OUT = "interrupted", "timed out"
 # The exception with which `q` in a debugger ends a cell.
 QUIT = "BdbQuit"
@@ -325,6 +326,8 @@ class CellResult:
     dropped: int = 0
     peak: dict[int, dict[str, int]] = field(default_factory=dict)
     audit: str = ""
+    # "match", "differ" or "incomplete", for a cell that was audited.
+    audit_outcome: str | None = None
     _code: str = ""
     _seconds: float = 0.0
     _errors: list[Deviation] = field(default_factory=list)

@@ -30,7 +30,7 @@ def start(
         device: A device type, such as "cpu" or "cuda", or a list of particular devices.
         seed: Rank r is seeded with `seed + r`. Without one, it is drawn and kept as `lab.seed`.
         env: Environment variables for the ranks, on top of `os.environ`. With
-            {"PYTHONHASHSEED": "random"} each rank orders sets of strings in its own way.
+            {"PYTHONHASHSEED": "random"} each rank has its own hash seed, and not one of two.
         watch: False leaves torch untouched: no calls are recorded and no hang is diagnosed.
         ignore: Warnings to turn off: "hazard", "nonfinite", "divergence" or "leak".
         preload: Modules to import once for all ranks, such as "torch._dynamo".

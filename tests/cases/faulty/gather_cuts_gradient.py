@@ -1,6 +1,7 @@
 # world_size: 2
 # expect: suspect
 # run: audit
+# outcome: match
 # says: gradient
 # ranks: any
 # cause: all_gather returns the keys without their graph, so the contrastive loss trains only the query side.

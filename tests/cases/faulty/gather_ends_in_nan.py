@@ -1,6 +1,7 @@
 # world_size: 2
 # expect: suspect
 # run: audit result
+# outcome: match
 # says: NaN
 # ranks: any
 # cause: The last class has no samples, so its score is 0 / 0 when it is gathered.

@@ -1,5 +1,6 @@
 # world_size: 2
 # run: audit
+# outcome: match
 # expect: suspect
 # ranks: any
 # says: plain all_gather

@@ -19,6 +19,11 @@ def mine(tensor, dim=0):
 """
 
 
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def fresh():
     """`fresh(2)` is a restarted lab, so that its twin has no earlier cells to run."""

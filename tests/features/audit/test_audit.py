@@ -14,7 +14,7 @@ from rankbook._core.flags import parse
 from rankbook._core.options import CellOptions
 from rankbook._features.audit import run
 
-slow = pytest.mark.slow
+broad = pytest.mark.broad
 SUMMED = """\
 torch.manual_seed(0)
 model = torch.nn.Linear(8, 4)
@@ -28,11 +28,6 @@ for batch in torch.randn(3, 16, 8):
 """
 AVERAGED = SUMMED.replace("parameter.grad)", "parameter.grad.div_(world_size))")
 PLAIN = "import torch\nrank, world_size = 0, 1\n" + SUMMED.replace("dist.all_reduce", "id")
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +88,7 @@ def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_twin(labs, monkey
     assert lab[patched] == before
 
 
-@slow
+@broad
 def test_the_ranks_end_with_the_numbers_of_a_plain_run(fresh):
     lab = fresh()
     lab.run(AVERAGED)
@@ -102,7 +97,7 @@ def test_the_ranks_end_with_the_numbers_of_a_plain_run(fresh):
     assert lab["model.weight.tolist(), torch.rand(1).item()"] == plain
 
 
-@slow
+@broad
 def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
     (tmp_path / "scale.txt").write_text("3")
     (tmp_path / "out").mkdir()
@@ -119,18 +114,18 @@ def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
     assert [torch.load(name) for name in ("model.pt", "absolute.pt")] == [2, 2]
 
 
-@slow
+@broad
 @pytest.mark.parametrize(
     "save", ["open({!r}, 'w').write(mark)", "open('new', 'w').write(mark); os.replace('new', {!r})"]
 )
-def test_the_twin_stops_short_of_a_checkpoint_by_an_absolute_path(audit, tmp_path, save):
+def test_the_twin_leaves_a_checkpoint_by_an_absolute_path_alone(audit, tmp_path, save):
     path = tmp_path / "checkpoint"
     code = f"import os\n{AVERAGED}mark = str(world_size)\nif rank == 0: {save.format(str(path))}"
     assert "over 3 steps" in audit(code).audit
     assert path.read_text() == "2"
 
 
-@slow
+@broad
 @pytest.mark.parametrize(
     ("alone", "says"),
     [
@@ -150,7 +145,7 @@ def test_a_twin_that_fails_is_explained_and_costs_nothing(fresh, alone, says):
     assert lab["x.item()"] == [1, 1]
 
 
-@slow
+@broad
 def test_an_interrupt_ends_the_twin_and_not_the_lab(fresh):
     lab, stop = fresh(), f"os.kill({os.getpid()}, {int(signal.SIGINT)})"
     with pytest.raises(KeyboardInterrupt):
@@ -158,14 +153,14 @@ def test_an_interrupt_ends_the_twin_and_not_the_lab(fresh):
     assert lab["x"] == [5, 5]
 
 
-@slow
+@broad
 def test_only_the_first_steps_are_kept(audit):
     result = audit(AVERAGED.replace("randn(3,", "randn(300,"), steps=4)
     assert "over the first 4 steps" in result.audit
     assert {each.step for each in result._errors} == {1, 2, 3, 4}
 
 
-@slow
+@broad
 def test_a_report_carries_the_audit_and_its_reference(fresh, tmp_path, capsys):
     (tmp_path / "plain.py").write_text(PLAIN)
     lab = fresh()
@@ -184,7 +179,7 @@ def test_a_report_carries_the_audit_and_its_reference(fresh, tmp_path, capsys):
     assert "model.bias =" in printed
 
 
-@slow
+@broad
 def test_a_script_from_a_shell(tmp_path, capsys):
     start = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
     start += "rank, world_size = dist.get_rank(), dist.get_world_size()\n"

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.broad
 
 BLOCK = """
 class Block(nn.Module):
@@ -209,6 +209,7 @@ def test_it_agrees(audit, name):
     result = audit(BLOCK + textwrap.dedent(AGREE[name]))
     assert not result.findings, result.said
     assert re.fullmatch(r"Audit: The ranks agree with one process.*\.", result.audit)
+    assert result.audit_outcome == "match"
 
 
 @pytest.mark.parametrize("name", ENDS)
@@ -216,10 +217,11 @@ def test_what_rightly_differs_ends_the_comparison(audit, name):
     says, code = ENDS[name]
     result = audit(BLOCK + code)
     assert not result.findings, result.said
-    assert re.search(f"ends at step 1, which is no fault: .*{says}", result.audit), result.audit
+    assert re.search(f"Not checked, because .*{says}", result.audit), result.audit
+    assert result.audit_outcome == "incomplete"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_thirty_steps_of_adam(audit, dtype, seed):
     code = f"torch.manual_seed({seed}); train(DDP(make().to(torch.{dtype})), 30)"
@@ -282,9 +284,21 @@ schedule = Schedule1F1B(PipelineStage(model, rank, 2, device), 4, loss, scale_gr
     reference = f"{start}model = whole{loop.format('loss(model(x), y).backward()')}"
     result = audit(code, reference=reference)
     assert [str(found.kind) for found in result.findings] == ([] if scaled else ["parity"])
-    assert (
-        "agree with the reference: 25 gradients" if scaled else "exactly 4 times"
-    ) in result.said
+    says = "agree with the reference.*: 25 gradients" if scaled else "exactly 4 times"
+    assert re.search(says, result.said)
+
+
+@pytest.mark.parametrize(("times", "outcome"), [("1", "match"), ("world_size", "incomplete")])
+def test_a_schedule_that_the_twin_was_given_is_no_match(audit, times, outcome):
+    code = f"""
+data = torch.randn(32, 4)
+loader = DataLoader(data, batch_size=4, sampler=DistributedSampler(data))
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, len(loader))
+for x in loader:
+    step(model(x).square().mean())
+    for _ in range({times}): schedule.step()"""
+    result = audit(LINEAR + code)
+    assert result.audit_outcome == outcome, result.said
 
 
 def test_training_goes_on_from_an_earlier_cell(fresh):
@@ -326,7 +340,7 @@ def test_named_values_agree(audit, name):
     seed = "" if "unseeded" in name else "torch.manual_seed(0)\n"
     result = audit(seed + VALUES[name], audit="result")
     assert not result.findings, result.said
-    assert "agree with one process: result" in result.audit
+    assert re.search("agree with one process.*: result", result.audit)
 
 
 def test_a_value_that_is_drawn_on_each_rank_is_no_fault(audit):

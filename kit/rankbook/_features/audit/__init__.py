@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rankbook._core.feature import CellEnd, Feature, Observer
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
-from rankbook._core.records import CellResult, Finding, Kind
+from rankbook._core.records import INCOMPLETE, CellResult, Finding, Kind
 
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
@@ -29,6 +29,13 @@ class Audit(Feature):
 
             check(session, cell.options, ranks)
 
+    def prepare(self, session: Session, cell: Cell) -> None:
+        # A reference run has this feature alone, and is not audited in its turn.
+        if cell.options.audit and len(session.settings.features) > 1:
+            from rankbook._features.audit.run import prepare
+
+            prepare(session)
+
     def observe(self, agent: Agent, cell: Cell) -> Observer | None:
         if not cell.options.audit:
             return None
@@ -41,15 +48,17 @@ class Audit(Feature):
         result.audit = f"step {value}"
 
     def conclude(self, end: CellEnd) -> list[Finding]:
-        if end.options.audit and end.failed:
-            end.result.audit = "Audit: nothing was compared, since the cell failed."
+        if end.options.audit:
+            end.result.audit_outcome = INCOMPLETE
+            if end.failed:
+                end.result.audit = "Audit: Not checked, because the cell failed."
         return []
 
     def follow_up(self, session: Session, task: Task) -> None:
-        if task.cell.options.audit and task.result.ok and not task.result.audit:
-            from rankbook._features.audit.run import audit
+        if task.cell.options.audit:
+            from rankbook._features.audit.run import follow_up
 
-            audit(session, task)
+            follow_up(session, task)
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         if not result._errors:

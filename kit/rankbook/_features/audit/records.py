@@ -158,9 +158,11 @@ class Log:
     # For the twin: it was given joined batches, or other settings for its optimizer.
     joined: bool = False
     resettled: bool = False
+    # By optimizer group, the ranks' learning rate and its own at each step with joined batches.
+    rates: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
     # The step, from 1, at which it ran out of joined batches.
     starved: int = 0
-    # Why it was stopped after some training and before its end.
+    # The error with which it stopped after some training and before its end.
     stopped: str = ""
     # Why its results cannot be held against the ranks'.
     doubt: str = ""
@@ -195,6 +197,8 @@ class Orders:
     views: dict[int, dict[int, Axes]] = field(default_factory=dict)
     given: dict[int, Given] = field(default_factory=dict)
     joints: dict[int, Joint] = field(default_factory=dict)
+    # For a loader whose batches will be joined: the ranks' length, by its own.
+    lengths: dict[int, int] = field(default_factory=dict)
     # For each step, by piece, the settings of the ranks' optimizer.
     settings: list[dict[int, dict[str, Any]]] = field(default_factory=list)
     # The relative size of the noise that stands for rounding, with a sign, and its seed.

@@ -10,15 +10,17 @@ from rankbook._cluster.cluster import ClusterError
 from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session
 from rankbook._cluster.supervise.task import Task
+from rankbook._confine.sandbox import NoConfinementError
 from rankbook._core.options import CellOptions
 from rankbook._core.records import CellError
 from rankbook._core.text import plural
 from rankbook._features.audit import parity
+from rankbook._features.audit.files import FilesBefore
 from rankbook._features.audit.lineup import Array, Lineup, line_up
 from rankbook._features.audit.measure import Evidence, Row, noise_size, training_rows
 from rankbook._features.audit.records import Joint, Log, Orders
 from rankbook._features.audit.sightings import Ending
-from rankbook._features.audit.twin import Twin, TwinError, fetch, open_twin
+from rankbook._features.audit.twin import Twin, TwinError, fetch, keep_files, open_twin
 from rankbook._features.audit.values import value_rows
 from rankbook._features.audit.verdict import Verdict
 from rankbook._plot.display import Live
@@ -38,7 +40,29 @@ def check(session: Session, options: CellOptions, ranks: tuple[int, ...]) -> Non
         script_cell(options.reference)
 
 
-def audit(session: Session, task: Task) -> None:
+class _Pending:
+    """What the lab holds from the start of an audited cell to the end of its audit."""
+
+    before: FilesBefore | None = None
+
+
+def prepare(session: Session) -> None:
+    before = session.state(_Pending).before = FilesBefore()
+    keep_files(session, before)
+
+
+def follow_up(session: Session, task: Task) -> None:
+    pending = session.state(_Pending)
+    before, pending.before = pending.before, None
+    if before:
+        try:
+            if task.result.ok:
+                _audit(session, task, before)
+        finally:
+            before.scratch.remove()
+
+
+def _audit(session: Session, task: Task, before: FilesBefore) -> None:
     logs: list[Log] = [task.outcomes[rank].records.pop("Audit") for rank in task.ranks]
     verdict, live = Verdict(task, logs), Live()
 
@@ -47,13 +71,15 @@ def audit(session: Session, task: Task) -> None:
 
     try:
         if verdict.has_work():
-            with open_twin(session, task, say) as twin:
+            with open_twin(session, task, before, say) as twin:
                 fetch(session, twin.store)
                 _compare(twin, verdict)
     except (TwinError, ClusterError, CellError, OSError) as error:
-        verdict.notes.append(f"Nothing was compared, because {error}")
+        verdict.not_checked(f"Not checked, because {error}")
+    except NoConfinementError as error:
+        verdict.not_checked(f"Not checked. {error}")
     except KeyboardInterrupt:
-        verdict.notes.append("It was interrupted, and nothing was compared.")
+        verdict.not_checked("Not checked, because it was interrupted.")
         raise
     finally:
         live.show({})
@@ -85,7 +111,7 @@ def _compare(twin: Twin, verdict: Verdict) -> None:
         rows = training_rows(evidence) + value_rows(evidence, verdict.entitled())
         if _is_settled(evidence, rows, verdict.code):
             break
-    verdict.judge(evidence, rows)
+    verdict.judge(evidence, rows, twin.doubt)
 
 
 def _stored_eps(logs: list[Log]) -> float:
@@ -116,13 +142,20 @@ def _orders(
             found[tensor] = step.settings.get(number, {})
     # A twin that accumulates over more batches has the global batch already.
     accumulates = scouts[process].steps[0].fetched > max(log.steps[0].fetched for log in logs)
+    joints = {} if accumulates else _joints(logs, process, len(scouts))
+    lengths = {
+        own.length: joint.length
+        for number, own in enumerate(scouts[process].rounds)
+        if (joint := joints.get(number)) and joint.length and own.length
+    }
     return dataclasses.replace(
         first,
         steps=options.steps,
         finish=bool(options.compare),
         views=lineup.views[process],
         given=lineup.given[process],
-        joints={} if accumulates else _joints(logs, process, len(scouts)),
+        joints=joints,
+        lengths=lengths,
         settings=settings,
     )
 

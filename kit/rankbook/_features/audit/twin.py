@@ -1,11 +1,11 @@
-"""The twin: a smaller lab in a temporary folder, which runs the earlier cells and then the one."""
+"""The twin: a smaller lab in a sandbox, which runs the earlier cells and then the one."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import shutil
-import tempfile
+import errno
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session
 from rankbook._cluster.supervise.task import Task
+from rankbook._confine.sandbox import Sandbox
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import CELL_PREFIX, Cell, Settings, working_directory
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, Finding
 from rankbook._core.remote import RemoteModule
+from rankbook._core.text import file_label
 from rankbook._features.audit import Audit
-from rankbook._features.audit.folder import mirror
+from rankbook._features.audit.files import FilesBefore, Reads
 from rankbook._features.audit.records import Log, Orders
 from rankbook._features.report import source
 from rankbook._features.report.history import History
@@ -34,6 +36,12 @@ else:
 # The twin gets this many seconds for a cell, and this many times the ranks' seconds together.
 PATIENCE, SLOWER = 30.0, 4
 IDLE_MINUTES = 5
+# Seconds by which a cell may outlast the time that is recorded for it.
+SLACK = 0.05
+_CONFINED = (
+    "A reference run cannot reach the network. Native code and shell commands in it can write "
+    "only to the working directory, by relative paths."
+)
 _FEATURES = (Audit(),)
 
 
@@ -41,26 +49,42 @@ class TwinError(Exception):
     """Its text says what happened to the twin."""
 
 
+class _SmallLab:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.sandbox = settings, Sandbox("an audit's reference run")
+        confined = dataclasses.replace(settings, env=self.sandbox.environment(settings.env))
+        self.session = Session(confined, quiet=True)
+
+    def stop(self) -> None:
+        self.session.stop()
+        self.sandbox.remove()
+
+
 @contextlib.contextmanager
-def _small_lab(lab: Session, settings: Settings) -> Iterator[Session]:
+def _small_lab(lab: Session, settings: Settings) -> Iterator[_SmallLab]:
     """A fix is usually audited again, so a twin that holds no device is kept, emptied."""
-    session, lab.companion = lab.companion, None
-    if session and (session.cluster.lost or session.stopped or session.settings != settings):
-        session.stop()
-        session = None
-    session = session or Session(settings, quiet=True)
+    kept, lab.companion = lab.companion, None
+    if isinstance(kept, _SmallLab) and kept.settings == settings and not kept.session.cluster.lost:
+        small = kept
+    else:
+        if kept:
+            kept.stop()
+        small = _SmallLab(settings)
     try:
-        yield session
-        if session.device == "cpu":
-            session.restart()
-            lab.companion = session
+        yield small
+        if small.session.device == "cpu":
+            small.sandbox.reset()
+            small.session.restart()
+            lab.companion = small
     finally:
-        if lab.companion is not session:
-            session.stop()
+        if lab.companion is not small:
+            small.stop()
 
 
 @contextlib.contextmanager
-def open_twin(lab: Session, task: Task, say: Callable[[str], None]) -> Iterator[Twin]:
+def open_twin(
+    lab: Session, task: Task, before: FilesBefore, say: Callable[[str], None]
+) -> Iterator[Twin]:
     size, plan = task.cell.options.against, lab.cluster.plan
     settings = dataclasses.replace(
         lab.settings,
@@ -76,9 +100,12 @@ def open_twin(lab: Session, task: Task, say: Callable[[str], None]) -> Iterator[
         features=_FEATURES,
     )
     say("starting the twin")
-    folder = tempfile.TemporaryDirectory(prefix="rankbook-")
-    with folder as name, _small_lab(lab, settings) as session:
-        yield Twin(lab, task, session, Path(name).resolve(), say)
+    with _small_lab(lab, settings) as small:
+        yield Twin(lab, task, small, before, say)
+
+
+def keep_files(lab: Session, before: FilesBefore) -> None:
+    lab.call(jobs.keep_files_in, before.view.folder)
 
 
 def fetch(session: Session, folder: Path) -> None:
@@ -91,18 +118,24 @@ def fetch(session: Session, folder: Path) -> None:
 
 class Twin:
     def __init__(
-        self, lab: Session, task: Task, session: Session, folder: Path, say: Callable[[str], None]
+        self,
+        lab: Session,
+        task: Task,
+        small: _SmallLab,
+        before: FilesBefore,
+        say: Callable[[str], None],
     ) -> None:
-        self.lab, self.task, self.session, self.say = lab, task, session, say
-        self.store, self.folder = folder / "values", folder / "work"
+        self.lab, self.task, self.before, self.say = lab, task, before, say
+        self.session, self.sandbox = small.session, small.sandbox
+        self.store = before.scratch.path / "values"
         self.store.mkdir()
         history = lab.state(History)
         history.settle(but=task.result)
         self.entry = history.known[task.result]
         self.earlier = history.entries[: history.entries.index(self.entry)]
-        # A file's time comes from a coarser clock, which lags.
-        self.span = history.entries[0].began - 0.05, self.entry.began + task.result._seconds + 0.05
-        self.home = Path(working_directory())
+        self.since = min(entry.began for entry in history.entries if entry.began)
+        # Why a difference from the ranks may be none of the program's.
+        self.doubt = ""
         self.runs, self.limit, self.timed_out = 0, 0.0, False
         # The earlier cells that the ranks got through and the twin did not.
         self.stumbles: list[str] = []
@@ -119,26 +152,36 @@ class Twin:
 
     def _run(self, orders: list[Orders], purpose: str) -> list[Log]:
         self.runs, self.timed_out = self.runs + 1, False
-        self._prepare_folder()
-        self.session.on_agent(jobs.reset, str(self.folder), str(self.home), self.span)
+        self.sandbox.reset(self.before.view)
+        reads = Reads(self.before, self.sandbox.folder / "file-uses")
+        self.session.on_agent(jobs.reset, working_directory(), str(reads.journal), self.since)
         self.stumbles = []
         for number, entry in enumerate(self.earlier, 1):
             self._replay(entry, f"{purpose}: earlier cell {number} of {len(self.earlier)}")
+            if path := reads.of_earlier_cell(entry.began, entry.began + entry.elapsed + SLACK):
+                # What it saved from there on is of no use, and the ranks' own files are.
+                self.sandbox.reset(self.before.view)
+                reads.own.clear()
+                if not self.entry.script:
+                    self.doubt = f"an earlier cell read {file_label(path)}, which has changed since"
         self.session.on_agent(jobs.instruct, orders)
         task = self._wait(self._cell(), None, self.entry, purpose)
+        if path := reads.of_audited_cell(self.entry.began):
+            raise TwinError(
+                f"the reference run needs {file_label(path)} as it was before the cell, and that "
+                "is gone. rankbook keeps a copy of a file that Python, torch.save or safetensors "
+                "is about to change, but this one was changed in another way, or is too large. "
+                "For the audit, save to another path than the one that you resume from."
+            )
         outcomes = [task.outcomes.get(rank) for rank in task.ranks]
         logs: list[Log] = [o.records["Audit"] for o in outcomes if o and "Audit" in o.records]
         enough = [log.stopped or (log.went_on and not orders[0].finish) for log in logs]
-        if not task.result.ok and not (len(logs) == len(outcomes) and all(enough)):
+        if self.timed_out or (
+            not task.result.ok and not (len(logs) == len(outcomes) and all(enough))
+        ):
             raise TwinError(self._account(task.result.findings[0]))
         fetch(self.session, self.store)
         return logs
-
-    def _prepare_folder(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        entries = [*self.earlier, self.entry]
-        texts = [f"{entry.code} {entry.script} {entry.options.reference}" for entry in entries]
-        mirror(self.home, self.folder, " ".join(texts), entries[0].began, self.entry.began)
 
     def _replay(self, entry: Entry, purpose: str) -> None:
         size = self.session.world_size
@@ -154,28 +197,21 @@ class Twin:
         if not (ranks and code.strip()):
             return
         file = entry.file if entry.script else f"{CELL_PREFIX} {id(entry)} of the twin>"
-        cell = self._moved(Cell(code, file, PLAIN, script=entry.script))
+        cell = Cell(code, file, PLAIN, script=entry.script)
         result = self._wait(cell, ranks, entry, purpose).result
         if not result.ok and not entry.failure:
             self.stumbles.append(result.findings[0].message.partition("\n")[0])
+            if _was_refused(result.findings[0].message) and not self.entry.script:
+                self.doubt = f"an earlier cell could not run to its end. {_CONFINED.rstrip('.')}"
 
     def _cell(self) -> Cell:
         cell, given = self.task.cell, self.task.cell.options
         options = CellOptions(audit=True, compare=given.compare)
         if given.reference_script:
-            return self._moved(script_cell(given.reference, options))
+            return script_cell(given.reference, options)
         if given.reference:
             return Cell(given.reference, f"{CELL_PREFIX} of the reference>", options)
-        return self._moved(cell._replace(options=options))
-
-    def _moved(self, cell: Cell) -> Cell:
-        """A script may write beside itself, so the twin runs its copy, if it has all of those."""
-        path = Path(cell.file)
-        if cell.script and path.is_relative_to(self.home):
-            copy = self.folder / path.relative_to(self.home)
-            if copy.exists() and copy.parent.resolve().is_relative_to(self.folder):
-                return cell._replace(file=str(copy))
-        return cell
+        return cell._replace(options=options)
 
     def _wait(self, cell: Cell, ranks: list[int] | None, entry: Entry, purpose: str) -> Task:
         def listen(task: Task, _: list[str]) -> None:
@@ -194,16 +230,23 @@ class Twin:
         return task
 
     def _account(self, finding: Finding) -> str:
-        message = finding._bare().replace(f"{self.folder}/", "")
+        message = finding._bare().replace(self.sandbox.view.root, "")
         lines = [f"  {line}" for line in message.splitlines()]
         what = f"did not end in {self.limit:.0f} s" if self.timed_out else "failed"
         size = self.session.world_size
         lines.insert(0, f"the twin, with a world_size of {size}, {what}.")
         if self.stumbles:
             lines.append(f"An earlier cell had failed on it too: {self.stumbles[0]}")
-        if not self.task.cell.options.reference:
+        if _was_refused(message):
+            lines.append(_CONFINED)
+        elif not self.task.cell.options.reference:
             lines.append(
                 "If the program cannot run on fewer ranks, give plain code or a script for the "
                 "twin as reference= (--reference), or a larger twin as against= (--against)."
             )
         return "\n".join(lines)
+
+
+def _was_refused(error: str) -> bool:
+    """Native code has its own types of exception, but quotes the system."""
+    return f"[Errno {errno.EACCES}]" in error or os.strerror(errno.EACCES) in error

@@ -1,10 +1,11 @@
 """Weighs an audit's evidence, and puts its findings and its account into the cell's result."""
 
+import math
 import re
 from collections.abc import Container
 
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.records import Deviation, Finding, Kind
+from rankbook._core.records import DIFFER, INCOMPLETE, MATCH, Deviation, Finding, Kind
 from rankbook._core.text import line_label, listed, plural, ranks_label
 from rankbook._features.audit import parity, sightings
 from rankbook._features.audit.measure import BLIND, Evidence, Row
@@ -27,11 +28,17 @@ class Verdict:
         self.parting = parity.unequal_replicas(logs)
         self.notes: list[str] = []
         self.values_agree: bool | None = None
+        # Something was found to agree, and something that should have been compared was not.
+        self.agreed = self.gaps = False
+
+    def not_checked(self, *notes: str) -> None:
+        self.notes += notes
+        self.gaps |= bool(notes)
 
     def has_work(self) -> bool:
         if any(log.pieces or log.values for log in self.logs):
             return self.parting is None
-        self.notes.append("Nothing was compared, since the cell used no model and trained nothing.")
+        self.not_checked("Not checked, because the cell used no model and trained nothing.")
         self.notes += self._missing([]) or ['Name a result, as in audit="loss" or --compare loss.']
         return False
 
@@ -47,8 +54,9 @@ class Verdict:
         models = {tuple(piece.digest for piece in log.pieces.values()) for log in self.logs}
         return len(models) > 1 and any(call.op == "recv" for call in self.result.calls)
 
-    def judge(self, evidence: Evidence, rows: list[Row]) -> None:
-        ending, doubt = None, _doubt(evidence)
+    def judge(self, evidence: Evidence, rows: list[Row], doubt: str) -> None:
+        """`doubt` is a reason, if there is one, not to put a difference down to the program."""
+        ending, doubt = None, doubt or _doubt(evidence)
         blind = parity.blind_from(rows)
         rows = [row for row in rows if blind is None or (row.step < blind and row.kind != VALUE)]
         if copies := parity.seeds(evidence):
@@ -87,42 +95,57 @@ class Verdict:
                 for row in sharp
                 if row.off and row.kind == VALUE
             ]
+            self.agreed = bool(self.notes)
             sharp = [row for row in sharp if not row.off]
             told = {row.label for row in rows if row.tolerance <= BLIND or row.off}
             lost = list(dict.fromkeys(row.label for row in rows if row.label not in told))
-            said = [self._agreement(evidence, sharp)] if sharp else []
-            said += [f"Lost in rounding, and so not compared: {listed(lost, 4)}."] if lost else []
-            if said:
-                self.notes.insert(0, " ".join(said))
-            elif not (ending or self.notes):
-                self.notes.append(self._untrained(evidence))
+            if sharp:
+                self.agreed = True
+                self.notes.insert(0, self._agreement(evidence, sharp))
+            elif not (ending or lost or self.notes):
+                self._untrained(evidence)
+            # Some gradients are zero but for rounding, such as that of attention's key bias.
+            if sharp and lost and not any(row.kind == VALUE and row.label in lost for row in rows):
+                self.notes[0] += f" Lost in rounding, and so not compared: {listed(lost, 4)}."
+            elif lost:
+                self.not_checked(f"Not checked, because rounding hides them: {listed(lost, 4)}.")
         self.result._errors = [
             Deviation(row.step + 1, row.kind, row.label, row.error, row.tolerance, row.off)
             for row in sharp
         ]
         if ending:
             place = f"\n  {self._line(ending.place)}" * bool(ending.place[1])
-            self.notes.append(
-                f"The comparison ends at step {ending.step + 1}, which is no fault: "
-                f"{ending.reason}.{place}\n{ending.advice}"
+            since = f" from step {ending.step + 1} on" * bool(ending.step)
+            self.not_checked(
+                f"Not checked{since}, because {ending.reason}.{place}\n{ending.advice}"
             )
-        elif (
-            not self.parting and len(counts := {_updates(self.logs), _updates(evidence.twins)}) > 1
-        ):
-            ours = _updates(self.logs)
-            self.notes.append(
-                f"The ranks took {plural(ours, 'step')}, and the twin {max(counts - {ours})}."
-            )
-            self.notes += [
-                f"It stopped, as {log.stopped}." for log in evidence.twins if log.stopped
-            ]
-        self.notes += self._missing(evidence.twins)
+        elif not self.parting:
+            self._check_course(evidence.twins)
+        self.not_checked(*self._missing(evidence.twins))
         lineup = evidence.lineup
         for pieces, whose in (([p for _, p in lineup.strays], "ranks'"), (lineup.extras, "twin's")):
             if pieces:
                 self.notes.append(
-                    f"Not lined up, and so not compared: the {whose} {_labels(pieces)}."
+                    f"Not checked, for lack of a match: the {whose} {_labels(pieces)}."
                 )
+                self.gaps |= any(p.kind == PARAMETER and (p.used or p.optimized) for p in pieces)
+
+    def _check_course(self, twins: list[Log]) -> None:
+        """The tensors agree as far as they were compared. Did both runs take the same steps?"""
+        ours, theirs = _updates(self.logs), _updates(twins)
+        if ours != theirs:
+            self.not_checked(
+                f"Not checked from step {min(ours, theirs) + 1} on, because the ranks took "
+                f"{plural(ours, 'step')}, and the twin {theirs}."
+            )
+        errors = dict.fromkeys(log.stopped for log in twins if log.stopped)
+        self.notes += [f"The twin then stopped with {error}" for error in errors]
+        if not all(_proportional(rates) for log in twins for rates in log.rates.values()):
+            self.not_checked(
+                "Not checked: the learning rate schedule. The twin's has another shape, so it was "
+                "given the ranks' rates. Check that the schedule is stepped as often as its "
+                "length assumes."
+            )
 
     def _agreement(self, evidence: Evidence, rows: list[Row]) -> str:
         names = {kind: {row.label: row.key for row in rows if row.kind == kind} for kind in _NOUNS}
@@ -140,29 +163,39 @@ class Verdict:
             f"where rounding explains {amount(worst.tolerance)}"
         )
         twin = evidence.twins[0]
-        given = ", given the ranks' batches joined" + " and their learning rates" * twin.resettled
+        copied = any(each.parts for found in evidence.lineup.given for each in found.values())
+        taken = ["first weights"] * copied + ["batches joined"] * twin.joined
+        taken += ["learning rates"] * (twin.joined and twin.resettled)
+        given = f", given the ranks' {_and(taken)}" if taken else ""
         return (
-            f"The ranks agree with {self.twin}{given * twin.joined}: {', and '.join(what)}, "
+            f"The ranks agree with {self.twin}{given}: {', and '.join(what)}, "
             f"{close if worst.error else 'exactly'}."
         )
 
-    def _untrained(self, evidence: Evidence) -> str:
+    def _untrained(self, evidence: Evidence) -> None:
         states = [state for _, theirs, state in sightings.outputs(evidence, 0) if theirs]
         log = self.logs[0]
         stepped = [step for step in log.steps if {"backward", "update"} <= step.places.keys()]
-        if stepped and not any(step.settings for each in self.logs for step in each.steps):
-            return (
-                "Nothing was trained, since the optimizer holds none of the parameters that the "
-                f"model uses.\n  {self._line(stepped[0].places['update'])}\nMake the optimizer "
-                "after the model is sharded, or its parameters are otherwise replaced."
-            )
-        if self.options.compare or not states:
-            return "Nothing was compared."
         advice = 'To compare a result, name it, as in audit="loss" or --compare loss.'
-        if "off" in states or states[-1] != "same":
-            return f"The cell trained nothing, and its outputs differ from the twin's. {advice}"
-        outputs = f"The outputs of {plural(len(states), 'module')}"
-        return f"{outputs} agree with {self.twin}, and nothing was trained. {advice}"
+        if stepped and not any(step.settings for each in self.logs for step in each.steps):
+            self.not_checked(
+                "Not checked: nothing was trained, since the optimizer holds none of the "
+                f"parameters that the model uses.\n  {self._line(stepped[0].places['update'])}\n"
+                "Make the optimizer after the model is sharded, or its parameters are otherwise "
+                "replaced."
+            )
+        elif self.options.compare or not states:
+            self.not_checked("Not checked, because the two runs have no tensor in common.")
+        elif "off" in states or states[-1] != "same":
+            self.not_checked(
+                "Not checked: the cell trained nothing, and its outputs differ from the twin's, "
+                f"which may be intended. {advice}"
+            )
+        else:
+            self.agreed, outputs = True, f"The outputs of {plural(len(states), 'module')}"
+            self.notes.append(
+                f"{outputs} agree with {self.twin}, and nothing was trained. {advice}"
+            )
 
     def _missing(self, twins: list[Log]) -> list[str]:
         notes = []
@@ -170,11 +203,11 @@ class Verdict:
             for logs, where in ((self.logs, "the ranks"), (twins, "the twin")):
                 if logs and not any(key.startswith(name) for log in logs for key in log.values):
                     why = logs[0].missing.get(name, "it is None")
-                    notes.append(f"`{name}` could not be read on {where}: {why}.")
+                    notes.append(f"Not checked: `{name}` could not be read on {where}: {why}.")
                     break
         ours, theirs = ({key for log in logs for key in log.values} for logs in (self.logs, twins))
         if ours and theirs and ours != theirs and not notes:
-            notes.append(f"Only one side has {listed(sorted(ours ^ theirs), 4)}.")
+            notes.append(f"Not checked: only one side has {listed(sorted(ours ^ theirs), 4)}.")
         return notes
 
     def _line(self, place: Place) -> str:
@@ -200,6 +233,8 @@ class Verdict:
         if self.parting:
             self.notes.insert(0, f"The ranks do not compute what {self.twin} does.")
             self.notes[0] = self.notes[0].replace("ranks does", "ranks do")
+        complete = self.agreed and not self.gaps
+        self.result.audit_outcome = DIFFER if self.parting else MATCH if complete else INCOMPLETE
         self.result.audit = "Audit: " + "\n".join(self.notes)
 
     def _assignment(self, what: str) -> Place:
@@ -239,6 +274,12 @@ def _starved(evidence: Evidence, row: Row) -> str:
     if late or (twin.starved and twin.starved <= row.step + 1):
         return "the global batches differ, since no more of the ranks' batches could be joined"
     return ""
+
+
+def _proportional(rates: list[tuple[float, float]]) -> bool:
+    """A learning rate is often scaled by the number of ranks, which keeps its schedule's shape."""
+    ours, theirs = max(rates)
+    return all(math.isclose(a * theirs, b * ours, rel_tol=1e-4) for a, b in rates)
 
 
 def _updates(logs: list[Log]) -> int:

@@ -12,11 +12,13 @@ from pathlib import Path
 
 from rankbook._cluster.forkserver import forks
 from rankbook._cluster.limits import cores
+from rankbook._confine.sandbox import Sandbox
 from rankbook._features.plan.job import Job, Outcome
 
 # -P keeps a file such as the user's own random.py from shadowing what the server imports.
 _BOOT = (
     f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
+    "from rankbook._confine import sandbox; sandbox.enter(); "
     "from rankbook._features.plan.on_rank.server import serve; serve({}, {}, {})"
 )
 _ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -24,7 +26,7 @@ _ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 class _Server:
     def __init__(self) -> None:
-        self.origin = _origin()
+        self.origin, self.sandbox = _origin(), Sandbox("a plan")
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
@@ -34,7 +36,7 @@ class _Server:
                 stdout=self.log,
                 stderr=self.log,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _ENV,
+                env=self.sandbox.environment(os.environ | _ENV),
                 # Jupyter interrupts the kernel's whole process group.
                 start_new_session=True,
             )
@@ -46,6 +48,7 @@ class _Server:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
+            self.sandbox.remove()
         with self.log:
             self.log.seek(0)
             return self.log.read().decode(errors="replace")[-2000:]
@@ -75,8 +78,12 @@ def run(jobs: list[Job]) -> list[dict[int, Outcome]]:
             stop()
         server = _server = _server or _Server()
         try:
+            # Each plan starts from the user's files, and not from what the last one wrote.
+            server.sandbox.reset()
+            server.sandbox.view.copy_ahead(jobs[0].folder or tempfile.gettempdir())
             server.connection.send(jobs)
             answer: str | list[dict[int, Outcome]] = server.connection.recv()
+            server.sandbox.reset()
         except (EOFError, OSError):
             raise RuntimeError(f"The plan's process ended unexpectedly.\n{stop()}") from None
         except BaseException:

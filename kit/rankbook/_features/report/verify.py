@@ -3,17 +3,25 @@
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from rankbook._confine.sandbox import NoConfinementError, Sandbox
 from rankbook._core import network
 from rankbook._core.devices import BACKENDS
 
 MAX_LINES = 120
+# Python runs this as it starts, in torchrun and in each rank.
+_SITECUSTOMIZE = f"""\
+import sys
+sys.path.append({str(Path(__file__).parents[3])!r})
+from rankbook._confine import sandbox
+sandbox.enter()
+"""
 # A store that torchrun opens listens on every interface, whatever address it is given. But it
 # shares a multi-tenant store that its process already has on that port, so this opens one first.
 _TORCHRUN = f"""\
 import socket, sys
+assert "rankbook._confine.sandbox" in sys.modules, "The script could not be confined."
 from torch.distributed import TCPStore
 from torch.distributed.run import main
 
@@ -33,15 +41,27 @@ def on_loopback() -> dict[str, str]:
 
 def verify(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     """How it ended, and what it printed. It runs in an empty folder, so what is missing shows."""
+    try:
+        sandbox = Sandbox("the report's script")
+    except NoConfinementError as error:
+        return "was not run", str(error)
+    try:
+        return _run(sandbox, script, name, ranks, limit)
+    finally:
+        sandbox.remove()
+
+
+def _run(sandbox: Sandbox, script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
+    folder, boot = sandbox.folder / "work", sandbox.folder / "boot"
+    for path, text in ((folder / name, script), (boot / "sitecustomize.py", _SITECUSTOMIZE)):
+        path.parent.mkdir()
+        path.write_text(text, encoding="utf-8")
     # torchrun takes its options from PET_* variables too, and they could choose another store.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PET_")}
-    env = {"OMP_NUM_THREADS": "1"} | inherited | on_loopback()
+    env = sandbox.environment({"OMP_NUM_THREADS": "1"} | inherited | on_loopback())
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(boot), env.get("PYTHONPATH")]))
     command = [sys.executable, "-c", _TORCHRUN, f"--nproc-per-node={ranks}", name]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-    ):
-        Path(folder, name).write_text(script, encoding="utf-8")
+    with (sandbox.folder / "log").open("w+", errors="replace") as log:
         process = subprocess.Popen(
             command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )

@@ -1,4 +1,7 @@
-"""Everything that the kit replaces in a rank's process, and why. Nothing is patched otherwise."""
+"""Everything that the kit replaces in a rank's process, and why.
+
+The file calls of audits and of confined runs are listed in `_confine/file_calls.py` instead.
+"""
 
 import pkgutil
 from contextlib import AbstractContextManager
@@ -57,7 +60,6 @@ PATCHES = {
     ),
     "torch.utils.data.DistributedSampler": ("__iter__", "During --audit: epochs are counted."),
     f"{_DIST}.tensor.DTensor": ("from_local", "During --audit: replicas are compared."),
-    "torch": ("save", "In an audit's twin: it writes only into its own folder."),
     "threading.Thread": ("start", "A library's thread is known by the line that started it."),
     "torch.amp.GradScaler": ("scale update", "A scaler expects overflow, which is no warning."),
     "torch.UntypedStorage": ("resize_", "During --memory: FSDP frees parameters this way."),

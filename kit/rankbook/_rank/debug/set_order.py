@@ -1,4 +1,4 @@
-"""Remarks on calls that are made in the order of a set, which forked ranks happen to agree on."""
+"""Remarks on calls that are made in the order of a set, on which two hash seeds may agree."""
 
 import ast
 import contextlib
@@ -33,8 +33,8 @@ def remark(cell: Cell, calls: Iterable[Call], namespace: dict[str, Any]) -> None
                 print(
                     "These calls are made in the order of a set.\n"
                     f"  {line_label(file, loop, cell.file)}\n"
-                    "The lab's ranks share a hash seed, but under torchrun each orders strings in "
-                    "its own way.\nLoop over sorted(...), or see what happens with "
+                    "The lab's ranks have two hash seeds, but under torchrun each orders strings "
+                    "in its own way.\nLoop over sorted(...), or see what happens with "
                     'rankbook.start(..., env={"PYTHONHASHSEED": "random"}).',
                     file=sys.stderr,
                 )

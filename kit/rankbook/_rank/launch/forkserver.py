@@ -2,6 +2,9 @@
 
 It reads commands from stdin and writes events to stdout, one JSON object a line. It must not
 touch a device or start a thread, or forking would be unsafe.
+
+A forked process keeps its parent's hash seed. For each further seed, the first fork server starts
+a second one, and passes commands and events on.
 """
 
 import contextlib
@@ -17,8 +20,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from rankbook._confine import sandbox
 from rankbook._core.protocol import BOARD_BYTES, ServerSpec, working_directory
 from rankbook._core.remote import Remote, RemoteModule
 from rankbook._core.wire import JsonLines
@@ -32,8 +36,21 @@ _engine = RemoteModule("rankbook._rank.launch.engine")
 _SWEEP = 'read _; kill -s KILL -- "-$0"; sleep 0.2; rm -rf -- "$1"'
 
 
+class Second(NamedTuple):
+    """A fork server with another hash seed."""
+
+    process: "subprocess.Popen[bytes]"
+    output: int
+    lines: JsonLines
+    # Its stderr, which is of interest only if it ends.
+    log: int
+
+
 class ForkServer:
-    def __init__(self, settings: ServerSpec) -> None:
+    def __init__(self, settings: ServerSpec, board: int | None) -> None:
+        """A second fork server is given the first one's `board`."""
+        self.first = board is None
+        self.seconds: dict[int, Second] = {}
         self.settings = settings
         self.children: dict[int, str] = {}
         # Kept so that subprocess does not reap them before `reap` does.
@@ -42,14 +59,20 @@ class ForkServer:
         os.dup2(2, 1)
         self.wake, self.waker = os.pipe()
         self.files: dict[int, Files] = {}
+        self.board = nameless_file() if board is None else board
+        self.private = [self.events, self.wake, self.waker]
+        if settings["hash_seeds"]:
+            del os.environ["PYTHONHASHSEED"]
+        if not self.first:
+            return
         # Written out now, since a page that finds no room when it is first touched is a SIGBUS.
-        self.board = nameless_file()
         if not hasattr(os, "memfd_create"):
             os.write(self.board, bytes(BOARD_BYTES))
-        watched, self.lifeline = os.pipe()
+        watched, lifeline = os.pipe()
         command = ["/bin/sh", "-c", _SWEEP, str(os.getpid()), settings["folder"]]
         self.sweeper = subprocess.Popen(command, stdin=watched, start_new_session=True)
         os.close(watched)
+        self.private.append(lifeline)
 
     def serve(self) -> None:
         os.set_blocking(self.waker, False)
@@ -61,11 +84,16 @@ class ForkServer:
         signal.signal(signal.SIGALRM, lambda *_: self.end_if_orphaned())
         signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
         self.find_footing()
+        for seed in self.settings["hash_seeds"][1:] if self.settings["fork"] else ():
+            self.start_second(seed)
         self.warm_up()
         lines = JsonLines()
         while True:
             self.reap()
-            ready, _, _ = select.select([0, self.wake], [], [])
+            pipes = {each.output: each for each in self.seconds.values()}
+            ready, _, _ = select.select([0, self.wake, *pipes], [], [])
+            for pipe in pipes.keys() & ready:
+                self.relay(pipes[pipe])
             if self.wake in ready:
                 os.read(self.wake, 4096)
             if 0 in ready:
@@ -77,9 +105,9 @@ class ForkServer:
     def warm_up(self) -> None:
         # Importing the debugger would cost every start 0.1 s, and an engine cannot use it.
         sys.modules["debugpy"] = None  # type: ignore[assignment]
-        self.load("ipyparallel.controller.app")
         # A machine that has joined a lab runs only ranks.
         if self.settings["address"]:
+            self.load("ipyparallel.controller.app")
             self.launch("controller", _services.controller, {})
         for module in ("launch.engine", "cell", "jobs", "values"):
             self.load(f"rankbook._rank.{module}")
@@ -97,7 +125,8 @@ class ForkServer:
         gc.freeze()
         if self.settings["address"]:
             self.launch("store", _services.store, {})
-        self.launch("probe", _services.probe, {})
+        if self.first:
+            self.launch("probe", _services.probe, {})
 
     def load(self, module: str) -> None:
         if self.settings["fork"]:
@@ -108,9 +137,44 @@ class ForkServer:
             for pid, name in self.children.items():
                 if name == command["kill"]:
                     os.kill(pid, signal.SIGKILL)
+            for second in self.seconds.values():
+                _send(second.process, command)
+            return
+        self.find_footing()
+        seed = command["hash_seed"]
+        if self.settings["fork"] and seed not in (None, *self.settings["hash_seeds"][:1]):
+            second = self.seconds.get(seed) or self.start_second(seed)
+            _send(second.process, command | {"folder": self.settings["folder"]})
         else:
-            self.find_footing()
             self.launch(command["name"], _engine.serve, command, Files.new())
+
+    def start_second(self, seed: int) -> Second:
+        log = nameless_file()
+        process = subprocess.Popen(
+            [sys.executable, *sys.orig_argv[1:]],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            bufsize=0,
+            pass_fds=[self.board],
+            env=os.environ | {"PYTHONHASHSEED": str(seed)},
+        )
+        assert process.stdin
+        assert process.stdout
+        self.private += [log, process.stdin.fileno(), process.stdout.fileno()]
+        own = {"parent": os.getpid(), "address": None, "hash_seeds": [seed], "board": self.board}
+        _send(process, {**self.settings, **own})
+        self.seconds[seed] = Second(process, process.stdout.fileno(), JsonLines(), log)
+        return self.seconds[seed]
+
+    def relay(self, second: Second) -> None:
+        data = os.read(second.output, 1 << 16)
+        for event in second.lines.feed(data):
+            self.tell(**event)
+        if not data:
+            os.write(2, os.pread(second.log, 1 << 20, 0))
+            self.tell(name="helper", code=second.process.wait())
+            self.end()
 
     def find_footing(self) -> None:
         """An engine needs a working directory and the lab's folder, and either may be deleted."""
@@ -126,23 +190,26 @@ class ForkServer:
         spec: Any = {**self.settings, **own, "function": [function.module, function.name]}
         spec |= {"files": files, "board": self.board}
         if not self.settings["fork"]:
+            seed = (
+                {} if spec.get("hash_seed") is None else {"PYTHONHASHSEED": str(spec["hash_seed"])}
+            )
             process = subprocess.Popen(
                 [sys.executable, *sys.orig_argv[1:]],
                 stdin=subprocess.PIPE,
                 stderr=files.stderr if files else None,
                 pass_fds=[self.board, *(files or ())],
-                env=os.environ | spec.get("env", {}),
+                env=os.environ | seed | spec.get("env", {}),
             )
             assert process.stdin
             with process.stdin:
-                process.stdin.write(json.dumps(spec).encode() + b"\n")
+                _send(process, spec)
             self.spawned.append(process)
             pid = process.pid
         elif (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
-            for descriptor in (self.events, self.wake, self.waker, self.lifeline):
+            for descriptor in self.private:
                 os.close(descriptor)
             for others in self.files.values():
                 others.close()
@@ -181,15 +248,30 @@ class ForkServer:
             signal.signal(number, lambda *_: None)
         # A child that is still alive could write a file after the folder has been emptied.
         with contextlib.suppress(OSError):
+            for second in self.seconds.values():
+                second.process.terminate()
             for pid in self.children:
                 os.kill(pid, signal.SIGKILL)
             for pid in self.children:
                 os.waitpid(pid, 0)
+        if not self.first:
+            os._exit(1)
+        for second in self.seconds.values():
+            # Not Popen.wait: this may be a signal's handler, inside a call that holds its lock.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(second.process.pid, 0)
         shutil.rmtree(self.settings["folder"], ignore_errors=True)
         self.sweeper.kill()
         self.sweeper.wait()
         # The group also holds the controller's heart monitor and whatever the ranks started.
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _send(process: "subprocess.Popen[bytes]", command: Command) -> None:
+    """The end of a process that no longer reads is heard of by another way."""
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(command).encode() + b"\n")
 
 
 def _become(spec: Any) -> NoReturn:
@@ -205,11 +287,12 @@ def _become(spec: Any) -> NoReturn:
 
 def main() -> None:
     faulthandler.enable()
+    sandbox.enter()
     # Unbuffered, so that the commands after the first line stay in the pipe for `serve`.
     spec = json.loads(open(0, "rb", buffering=0, closefd=False).readline())  # noqa: SIM115
     if "function" in spec:
         _become(spec)
-    forkserver = ForkServer(spec)
+    forkserver = ForkServer(spec, spec.get("board"))
     try:
         forkserver.serve()
     except BaseException as error:

@@ -1,55 +1,49 @@
-"""Keeps the twin from writing over what the ranks wrote outside its folder."""
+"""A rank keeps a copy of each file before it changes it. The reference run notes what it reads."""
 
+import contextlib
+import json
 import os
-import sys
 from pathlib import Path
-from typing import Any
 
-import torch
+from rankbook._confine import file_calls
+from rankbook._confine.view import CHANGES, Use, View, within
 
-from rankbook._rank.compat.patches import patch
-
-# Python's audit events that destroy a file, each with the place of its path among the arguments.
-_DESTROYS = {"open": 0, "os.rename": 1, "os.remove": 0, "os.truncate": 0, "shutil.rmtree": 0}
-_CACHES = ("__pycache__", ".cache", "torchinductor_", ".triton")
-_save = torch.save
-_folder, _span = Path(), (0.0, 0.0)
-# Why the current cell was stopped.
-refused: list[str] = []
+# What must be copied so that the real call leaves the view as it was.
+_TO_KEEP = {Use.WRITE: Use.UPDATE, Use.REMOVE: Use.MOVE}
+# For the next audited cell on a rank of the lab: the folder of the view in which it keeps files.
+keep_in = ""
 
 
-class WouldOverwrite(BaseException):
-    """No `except Exception` of the program's may go on to write the rest of a checkpoint."""
+def keeping() -> contextlib.AbstractContextManager[object]:
+    view, caches = View(keep_in), _caches()
 
-    __module__ = "builtins"
+    def keep(path: str, use: Use) -> None:
+        if use in CHANGES and not within(path, *caches):
+            # The user's run goes on whatever happens. A file that was not kept is noticed later.
+            with contextlib.suppress(OSError):
+                view.locate(path, _TO_KEEP.get(use, use))
 
-
-def confine(folder: str, span: tuple[float, float]) -> None:
-    """The ranks ran between those two times."""
-    global _folder, _span
-    if not any(_span):
-        sys.addaudithook(_heard)
-        patch("torch", "save", _save_inside)
-    _folder, _span = Path(folder), span
-
-
-def _save_inside(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(f, str | os.PathLike):
-        if not Path(f).parent.resolve().is_relative_to(_folder):
-            f = _folder / Path(f).name
-        if Path(f).is_symlink():
-            Path(f).unlink()
-    _save(value, f, *args, **kwargs)
+    # A rank that is confined itself, or is on another machine, cannot write there.
+    usable = keep_in and file_calls.view is None and Path(keep_in).is_dir()
+    return file_calls.listening(keep) if usable else contextlib.nullcontext()
 
 
-def _heard(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _DESTROYS or (event == "open" and not arguments[2] & os.O_TRUNC):
-        return
-    if not isinstance(given := arguments[_DESTROYS[event]], str | bytes | os.PathLike):
-        return
-    path = Path(os.fsdecode(given)).resolve()
-    if path.is_relative_to(_folder) or any(part.startswith(_CACHES) for part in path.parts):
-        return
-    if (path.is_file() or path.is_dir()) and _span[0] <= path.stat().st_mtime <= _span[1]:
-        refused.append(f"it would have written over {path}")
-        raise WouldOverwrite(f"{refused[-1]}. Give the program a relative path.")
+def note_uses(journal: str, since: float) -> None:
+    """Of the files that have changed since that time. A loader's workers write to it too."""
+    caches = _caches()
+
+    def note(path: str, use: Use) -> None:
+        with contextlib.suppress(OSError):
+            changed = os.path.isfile(path) and Path(path).stat().st_ctime >= since  # noqa: PTH113
+            if changed and not within(path, str(Path(journal).parent), *caches, "/proc", "/sys"):
+                with Path(journal).open("a") as file:
+                    file.write(json.dumps([path, use.name]) + "\n")
+
+    file_calls.listener = note
+
+
+def _caches() -> list[str]:
+    """What a run downloads to these is no part of its state, and the reference run needs it too."""
+    variables = "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME"
+    folders = ["~/.cache", *filter(None, map(os.environ.get, variables))]
+    return [str(Path(folder).expanduser().resolve()) for folder in folders]

@@ -27,7 +27,11 @@ def take(_: dict[str, Any], known: set[str]) -> dict[str, bytes]:
     return found
 
 
-def reset(agent: Agent, _: Outcome, folder: str, home: str, span: tuple[float, float]) -> None:
+def keep_files_in(_: dict[str, Any], folder: str) -> None:
+    files.keep_in = folder
+
+
+def reset(agent: Agent, _: Outcome, home: str, journal: str, since: float) -> None:
     """On the twin. For most programs it is as good as a restart, and it saves their imports."""
     if not _first_names:
         _first_names.update(agent.namespace)
@@ -35,7 +39,7 @@ def reset(agent: Agent, _: Outcome, folder: str, home: str, span: tuple[float, f
     agent.reruns.changes.undo()
     agent.namespace.clear()
     agent.namespace.update(_first_names)
-    os.chdir(folder)
+    os.chdir(home)
     sys.path[:] = [entry or home for entry in sys.path]
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
@@ -43,7 +47,7 @@ def reset(agent: Agent, _: Outcome, folder: str, home: str, span: tuple[float, f
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
-    files.confine(folder, span)
+    files.note_uses(journal, since)
 
 
 def instruct(agent: Agent, _: Outcome, everyones: list[Orders]) -> None:

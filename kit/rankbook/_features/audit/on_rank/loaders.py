@@ -51,7 +51,10 @@ class Loaders:
             return _Batches(self, loader, inner, len(self.log.rounds) - 1)
 
         def size(loader: Any) -> int:
-            return self.lengths.get(id(loader)) or measure(loader)
+            own = measure(loader)
+            # A schedule is made from this length before the first batch is joined.
+            early = self.orders.lengths if self.orders and not self.updates else {}
+            return self.lengths.get(id(loader)) or early.get(own, own)
 
         def indices(sampler: Any) -> Iterator[int]:
             return self._epoch(sampler, sample(sampler))

@@ -38,7 +38,6 @@ class Enough(BaseException):
 class Recorder(Observer):
     def __init__(self, agent: Agent, options: CellOptions) -> None:
         reading.stash.clear()
-        files.refused.clear()
         self.watcher, self.names = agent.watcher, options.compare
         self.orders, twin.orders = twin.orders, None
         orders, log = self.orders, Log(steps=[Step()])
@@ -60,6 +59,7 @@ class Recorder(Observer):
         with (
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),
+            files.keeping(),
             self.loaders.watching(),
             Forward(self).watching(),
         ):
@@ -195,8 +195,8 @@ class Recorder(Observer):
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         with self.aside():
-            if raised and files.refused:
-                self._stop(files.refused[-1])
+            if raised and self.orders and not raised.kind.endswith(Enough.__name__):
+                self._stop(raised.text.partition("\n")[0])
             if self.recording and not raised:
                 self.weights.take_first_values()
                 if self.went_back and not self.weights.has_optimizer:

@@ -124,6 +124,9 @@ class TwinWeights(Weights):
             changed = {
                 key: group[key] for key in theirs if group.get(key, theirs[key]) != theirs[key]
             }
+            if "lr" in theirs and "lr" in group:
+                rates = self.log.rates.setdefault(id(group), [])
+                rates.append((float(theirs["lr"]), float(group["lr"])))
             undo.append((group, changed))
             group.update({key: theirs[key] for key in changed})
             self.log.resettled |= bool(changed)

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from rankbook._cluster.cluster import ClusterError
 from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session, new_cell
 from rankbook._cluster.supervise.task import Task
+from rankbook._confine.sandbox import NoConfinementError, Sandbox
 from rankbook._core.protocol import Cell
 from rankbook._core.records import INTERRUPTED
 from rankbook._core.terminal import CannotRunError
@@ -34,8 +34,10 @@ class Run(NamedTuple):
 class Runner:
     """Each run begins in an emptied folder, so that none profits from what another wrote."""
 
-    def __init__(self, program: Program, beside: Path, folder: Path) -> None:
-        self.program, self.beside, self.folder = program, beside, folder
+    def __init__(self, program: Program, beside: Path, sandbox: Sandbox) -> None:
+        self.program, self.beside, self.sandbox = program, beside, sandbox
+        self.folder = sandbox.folder / "work"
+        self.folder.mkdir()
         # Whether files beside the report are within reach.
         self.linking = True
         # The ranks of the last run, and the arguments that started them.
@@ -107,11 +109,12 @@ class Runner:
                 shutil.rmtree(entry)
             else:
                 entry.unlink()
+        self.sandbox.reset()
         (self.folder / FOLDER).mkdir()
         text = repr(self.program.steps)
         for entry in self.beside.iterdir() if self.linking else ():
             if entry.name in text and entry.name != FOLDER:
-                (self.folder / entry.name).symlink_to(entry)
+                (self.folder / entry.name).symlink_to(self.sandbox.view.copy_ahead(str(entry)))
         # `preload` may name one.
         for step in steps:
             if step.file in self.program.modules:
@@ -127,9 +130,10 @@ class Runner:
             self.session.restart()
             return self.session
         self.close()
-        quiet: dict[str, Any] = start | {"env": (start.get("env") or {}) | NO_DEBUGGER}
+        env = self.sandbox.environment((start.get("env") or {}) | NO_DEBUGGER)
+        confined: dict[str, Any] = start | {"env": env}
         try:
-            self.session, self._start = Session(settings(FEATURES, **quiet)), start
+            self.session, self._start = Session(settings(FEATURES, **confined)), start
         except (ValueError, TypeError) as error:
             hint = "Choose others with --backend, --device or --ranks."
             raise CannotRunError(f"The report's ranks cannot be started. {error}\n{hint}") from None
@@ -149,14 +153,18 @@ def _cell(step: Step) -> Cell:
 def open_runner(program: Program) -> Iterator[Runner]:
     """Files beside the report can be imported and read, as from the notebook."""
     beside, path = program.path.resolve().parent, list(sys.path)
-    with tempfile.TemporaryDirectory(prefix="rankbook-") as name, contextlib.chdir(name):
-        folder = Path(name).resolve()
-        sys.path[:] = [str(folder / FOLDER), str(folder), *path, str(beside)]
-        runner = Runner(program, beside, folder)
-        try:
+    try:
+        sandbox = Sandbox("a replay")
+    except NoConfinementError as error:
+        raise CannotRunError(str(error)) from None
+    runner = Runner(program, beside, sandbox)
+    sys.path[:] = [str(runner.folder / FOLDER), str(runner.folder), *path, str(beside)]
+    try:
+        with contextlib.chdir(runner.folder):
             yield runner
-        except ClusterError as error:
-            raise CannotRunError(str(error)) from None
-        finally:
-            runner.close()
-            sys.path[:] = path
+    except ClusterError as error:
+        raise CannotRunError(str(error)) from None
+    finally:
+        runner.close()
+        sandbox.remove()
+        sys.path[:] = path
