@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rankbook import _moved  # noqa: F401
 from rankbook._core.records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
 from rankbook._lab import Lab
 from rankbook._notebook.plan_magic import register as _register

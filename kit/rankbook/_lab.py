@@ -22,7 +22,6 @@ from rankbook._core.refusals import plain_methods
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import file_label, plural, ranks_label
 from rankbook._features import FEATURES
-from rankbook._features.report.history import History
 
 if TYPE_CHECKING:
     import ipyparallel
@@ -173,12 +172,12 @@ class Lab:
                 f"`{name}` cannot be sent to the ranks: {error}. Make it in a %%px cell instead."
             ) from None
         self._session.call(values.push, name, data)
-        self._session.state(History).pushed(name, value)
+        self._session.history.pushed(name, value)
 
     def show(self, name: str | None = None) -> Figure:
         """A tensor, mesh or list of numbers across the ranks, or else the last `--show` cell."""
-        from rankbook._features.show.collective import collective_figure
         from rankbook._features.show.shards import value_figure
+        from rankbook._views.tensors.collective import collective_figure
 
         if name is None:
             missing = 'No cell has run with --show yet. For a tensor, use lab.show("x").'
@@ -191,7 +190,7 @@ class Lab:
 
     def steps(self, name: str | None = None) -> Figure:
         """The sends and receives of the last `--show` cell, step by step, on the buffer `name`."""
-        from rankbook._features.show.steps import steps_figure
+        from rankbook._views.tensors.steps import steps_figure
 
         result = self._session.result(self._session.last_shown, "No cell has run with --show yet.")
         return self._dated(steps_figure(result, name), result)
@@ -222,7 +221,7 @@ class Lab:
 
         Those two draw one rank, by default that with the highest peak.
         """
-        from rankbook._features.memory.views import memory_view
+        from rankbook._views.memory.views import memory_view
 
         result = self._session.result(self._session.last, "No cell has run yet.")
         ranks = None if rank is None else arguments.targets(rank, self.world_size)
@@ -230,8 +229,8 @@ class Lab:
 
     def timeline(self, *, trace: str | Path | None = None) -> Figure:
         """The calls of the last cell on one clock. `trace` also writes them as a Chrome trace."""
-        from rankbook._features.timeline.figure import timeline_figure
-        from rankbook._features.timeline.trace import chrome_trace
+        from rankbook._views.timeline.figure import timeline_figure
+        from rankbook._views.timeline.trace import chrome_trace
 
         result = self._session.result(self._session.last, "No cell has run yet.")
         if trace is not None:
@@ -245,7 +244,7 @@ class Lab:
             by: Any of "mesh_dim", "module", "phase", "op" and "line". The first four by default.
             rank: By default, the first that ran the cell.
         """
-        from rankbook._features.traffic.figure import traffic_figure
+        from rankbook._views.traffic.figure import traffic_figure
 
         result = self._session.result(self._session.last, "No cell has run yet.")
         return traffic_figure(result, by, rank)

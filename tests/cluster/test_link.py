@@ -6,7 +6,7 @@ import pytest
 import zmq
 from jupyter_client.session import Session
 
-from rankbook._cluster.link import Link
+from rankbook._cluster.link import ControlLink
 from rankbook._core import wire
 from rankbook._core.protocol import REPLY, REQUEST
 
@@ -18,7 +18,7 @@ def ends():
         connection = {"key": "right", "signature_scheme": "hmac-sha256", "curve_serverkey": ""}
         connection |= {"pack": "json", "unpack": "json", "interface": "tcp://127.0.0.1"}
         pipe = os.pipe()
-        link = Link(connection | {"control": port, "registration": port}, pipe[0])
+        link = ControlLink(connection | {"control": port, "registration": port}, pipe[0])
         yield link, engine
         link.close()
         for end in pipe:

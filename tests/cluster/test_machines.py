@@ -18,7 +18,7 @@ from namespaces import FIRST, SECOND
 
 import rankbook
 from rankbook._cluster import join_server
-from rankbook._core.protocol import Settings
+from rankbook._cluster.settings import Settings
 
 pytestmark = pytest.mark.broad
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from rankbook._core.ops import OPS, Given, find_op
 from rankbook._features.explorer.choice import DTYPES, INEXACT
-from rankbook._features.show.collective import collective_figure
 from rankbook._plot.sheet import UNKNOWN
+from rankbook._views.tensors.collective import collective_figure
 
 COMBINE = {
     "SUM": operator.add,

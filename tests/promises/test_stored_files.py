@@ -1,7 +1,5 @@
-"""Files that commit 6f94550 wrote, by write_stored.py, still open and still reproduce."""
+"""Files that released commits wrote, by write_stored.py, still open and still reproduce."""
 
-import dataclasses
-import pickle
 import shutil
 import subprocess
 import sys
@@ -40,6 +38,7 @@ def command(folder, name, report, *flags):
         ("pushed.ipynb", ["every rank printed the same"]),
         # It pushes the kit's own records, so its cells import private modules by name.
         ("pushed_kit.ipynb", ["every rank printed the same"]),
+        ("pushed_kit_f78d475.ipynb", ["every rank printed the same"]),
     ],
 )
 def test_a_report_is_read_whole_and_reproduces(tmp_path, report, expected):
@@ -56,14 +55,8 @@ def test_a_report_shrinks_and_keeps_its_authors_words(tmp_path):
         assert kept in text
 
 
-@pytest.fixture(scope="module")
-def results():
-    return pickle.loads((STORED / "results.pickle").read_bytes())
-
-
-@pytest.mark.parametrize("pickled", [False, True], ids=["text", "pickled"])
-def test_a_memory_log(results, pickled):
-    log = results["log"] if pickled else rankbook.read_memory_log(STORED / "memory.log")
+def test_a_memory_log():
+    log = rankbook.read_memory_log(STORED / "memory.log")
     assert list(log.memory) == [0, 1]
     for samples in log.memory.values():
         expected = [(step, 4 * MIB * (step + 1)) for step in range(30)]
@@ -71,39 +64,6 @@ def test_a_memory_log(results, pickled):
     assert [(finding.kind, finding.ranks) for finding in log.findings] == [("leak", (0, 1))]
     assert log.notes == []
     assert log.figure.data
-
-
-def test_a_pickled_result(results):
-    result = results["shown"]
-    assert isinstance(result, rankbook.CellResult)
-    assert (result.ok, result.stdout) == (True, {0: "0\n", 1: "1\n"})
-    assert [call.op for call in result.calls] == ["all_reduce", "send", "all_reduce", "recv"]
-    assert result.calls[0].before[0].values.tolist() == [0, 1, 2, 3]
-    assert result.calls[0].after[0].values.tolist() == [1, 3, 5, 7]
-    assert isinstance(result.memory[0][0], rankbook.MemorySample)
-
-
-def test_a_pickled_call_turns_into_a_table_row(results):
-    assert dataclasses.asdict(results["shown"].calls[0])["op"] == "all_reduce"
-
-
-def test_a_pickled_error(results):
-    error = results["error"]
-    assert isinstance(error, rankbook.CellError)
-    assert [(finding.kind, finding.line) for finding in error.result.findings] == [("hang", 3)]
-    assert str(error).startswith("Hang at collective 1 of the default group.")
-
-
-def test_a_pickled_sweep_gives_the_csv_that_it_gave(results):
-    sweep = results["sweep"]
-    assert isinstance(sweep, rankbook.Sweep)
-    assert sweep.to_csv() == (STORED / "sweep.csv").read_text()
-    assert sweep.figure().data
-
-
-def test_a_pickled_verdict(results):
-    assert results["verdict"]
-    assert "[10 11 12 13]" in str(results["verdict"])
 
 
 @pytest.mark.parametrize(

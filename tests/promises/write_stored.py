@@ -1,12 +1,10 @@
 """Writes the files in stored/, with whichever rankbook is on the path.
 
-Those files came from commit 6f94550 and stand for what users hold, so they are never written again.
+Those files came from commit 6f94550, or from the commit in their name. They stand for what users
+hold, so they are never written again.
 For a later release, run `python write_stored.py` in an empty folder and add the files beside them.
 """
 
-import contextlib
-import io
-import pickle
 from pathlib import Path
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -104,30 +102,15 @@ def write_reports(shell, lab):
         print(lab.report(name))
 
 
-def write_results(lab):
+def write_log(lab):
     printed = lab.run(LEAK, memory=True).stdout
     lines = [f"[rank{r}]: {line}\n" for r, text in printed.items() for line in text.splitlines()]
     Path("memory.log").write_text("".join(lines))
-
-    results = {"log": rankbook.read_memory_log("memory.log")}
-    code = "x = torch.arange(4.0) + rank\ndist.all_reduce(x)\nprint(rank)\n"
-    code += "dist.send(x, 1) if rank == 0 else dist.recv(x, 0)"
-    results["shown"] = lab.run(code, show=True, memory=True)
-    try:
-        lab.run(HANG)
-    except rankbook.CellError as error:
-        results["error"] = error
-    results["sweep"] = lab.sweep("all_reduce", "1K..64K", warmup=1, repeats=3)
-    results["sweep"].to_csv("sweep.csv")
-    with contextlib.redirect_stdout(io.StringIO()):
-        lab.run("from rankbook.algorithms.solutions import average")
-        results["verdict"] = rankbook.check_exercise("average")
-    Path("results.pickle").write_bytes(pickle.dumps(results, protocol=5))
 
 
 if __name__ == "__main__":
     shell = InteractiveShell.instance()
     with rankbook.start(2, device="cpu", seed=0) as lab:
         shell.user_ns.update(rankbook=rankbook, lab=lab)
-        write_results(lab)
+        write_log(lab)
         write_reports(shell, lab)

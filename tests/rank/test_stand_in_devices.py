@@ -18,10 +18,10 @@ from rankbook._core.devices import BACKENDS, DEVICE_TYPES, choose
 from rankbook._core.protocol import State
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._diagnose import deadlock
-from rankbook._features.memory.on_rank import Sampler
-from rankbook._features.memory.on_rank.tracker import Tracker
 from rankbook._rank import clock
 from rankbook._rank.launch import services
+from rankbook._rank.memory.sampler import Sampler
+from rankbook._rank.memory.tracker import Tracker
 from rankbook._rank.recovery.waits import Waits
 from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.pending_call import PendingCall, Stopped

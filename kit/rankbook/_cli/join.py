@@ -13,7 +13,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from rankbook._cluster import join_server, requirements
-from rankbook._cluster.forkserver import ForkServer
+from rankbook._cluster.forkserver import ForkServerClient
 from rankbook._core import network
 
 
@@ -96,7 +96,9 @@ def _next_message(lab: Any, monitor: Any, also: int | None = None) -> Any:
 
 
 def _relay(lab: Any, monitor: Any, welcome: dict[str, Any]) -> None:
-    forkserver = ForkServer(welcome["preload"], welcome["env"], welcome["hash_seeds"], address=None)
+    forkserver = ForkServerClient(
+        welcome["preload"], welcome["env"], welcome["hash_seeds"], address=None
+    )
     probed = False
     try:
         if problem := requirements.unmet():

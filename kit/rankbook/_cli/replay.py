@@ -5,17 +5,18 @@ from argparse import ArgumentParser, Namespace
 from rankbook._cli import replay_options
 from rankbook._core import terminal
 from rankbook._core.terminal import say
+from rankbook._features import FEATURES
 from rankbook._features.report import environment
 from rankbook._features.report.record import Record
 from rankbook._features.report.replay.program import read
-from rankbook._features.report.replay.runner import Run, open_runner
+from rankbook._features.report.replay.runner import ReplayRun, open_runner
 from rankbook._features.report.replay.verdict import (
     check_needs,
     difference,
     environment_table,
     lacking,
 )
-from rankbook._features.report.scrub import Scrubber
+from rankbook._scrub.scrubber import Scrubber
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def run(args: Namespace) -> int:
     for sentence in lacking(record):
         say(sentence)
     outcomes = []
-    with open_runner(program) as runner:
+    with open_runner(program, FEATURES) as runner:
         for number in range(1, args.repeat + 1):
             outcomes.append(runner.run(program.steps, start, args.timeout, record.is_finding))
             if args.repeat > 1:
@@ -49,7 +50,7 @@ def run(args: Namespace) -> int:
     return _conclude(record, outcomes)
 
 
-def _conclude(record: Record, outcomes: list[Run]) -> int:
+def _conclude(record: Record, outcomes: list[ReplayRun]) -> int:
     runs = len(outcomes)
     hits = [outcome for outcome in outcomes if not difference(record, outcome)]
     if not hits:

@@ -93,8 +93,8 @@ def run(args: Namespace) -> int:
         # Whatever can be wrong without ranks is found before they are started.
         cell = script_cell(script_line(args.script, args.arguments), CellOptions.of(**options))
         if args.report:
-            from rankbook._features.report.variables import asked_for
             from rankbook._features.report.write import targets
+            from rankbook._scrub.variables import asked_for
 
             targets(args.report, args.overwrite, "--overwrite")
             asked_for(args.report_env, dict(args.env))

@@ -8,6 +8,7 @@ from rankbook._cli import replay_options
 from rankbook._core import terminal
 from rankbook._core.terminal import CannotRunError, say
 from rankbook._core.text import plural
+from rankbook._features import FEATURES
 from rankbook._features.report.model import FOLDER
 from rankbook._features.report.replay.program import read
 from rankbook._features.report.replay.runner import open_runner
@@ -52,7 +53,7 @@ def run(args: Namespace) -> int:
     # Fail now, rather than after the search.
     output.parent.mkdir(parents=True, exist_ok=True)
     say("\n".join([f"Looking for: {program.record.finding}", *lacking(program.record)]))
-    with open_runner(program) as runner:
+    with open_runner(program, FEATURES) as runner:
         search = Search(
             runner, replay_options.start_arguments(program, args), args.timeout, args.budget
         )

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rankbook._cluster import limits
+from rankbook._cluster.feature import Feature
 from rankbook._cluster.forkserver import forks, hashes_apart
+from rankbook._cluster.settings import Settings
 from rankbook._core import network
-from rankbook._core.feature import Feature
-from rankbook._core.protocol import Settings
 from rankbook._core.text import ranks_label
 
 _SPAN = re.compile(r"(\d+)[-–](\d+)")

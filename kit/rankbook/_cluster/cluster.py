@@ -13,8 +13,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster import limits, requirements
-from rankbook._cluster.forkserver import ForkServer, forks, hash_seeds, hashes_apart, place
+from rankbook._cluster.forkserver import ForkServerClient, forks, hash_seeds, hashes_apart, place
 from rankbook._cluster.placement import Placement
+from rankbook._cluster.settings import Settings
 from rankbook._core import devices, network
 from rankbook._core.protocol import (
     Connected,
@@ -24,7 +25,6 @@ from rankbook._core.protocol import (
     Group,
     Job,
     Outcome,
-    Settings,
     is_users,
 )
 from rankbook._core.records import wrapped
@@ -33,7 +33,7 @@ from rankbook._core.text import plural
 
 if TYPE_CHECKING:
     from rankbook._cluster.join_server import JoinServer
-    from rankbook._cluster.link import Link
+    from rankbook._cluster.link import ControlLink
     from rankbook._rank import jobs
 else:
     jobs = RemoteModule("rankbook._rank.jobs")
@@ -82,7 +82,7 @@ class Cluster:
         self.join_server: JoinServer | None = None
         self._epochs = itertools.count()
         self._inbox: list[Reply] = []
-        self._link: Link | None = None
+        self._link: ControlLink | None = None
         self._clocks_set = 0.0
         self._started = False
         # The ranks that have yet to answer for the first time.
@@ -91,7 +91,7 @@ class Cluster:
         shared = settings.machines > 1
         packages = (sys.modules[type(feature).__module__] for feature in settings.features)
         modules = [f"{p.__name__}.on_rank" for p in packages if hasattr(p, "__path__")]
-        self.forkserver = ForkServer(
+        self.forkserver = ForkServerClient(
             settings.preload,
             settings.env,
             hash_seeds(settings),
@@ -111,11 +111,11 @@ class Cluster:
         if problem := requirements.unmet():
             raise ClusterError(problem)
         from rankbook._cluster.join_server import JoinServer
-        from rankbook._cluster.link import Link
+        from rankbook._cluster.link import ControlLink
 
         settings = self.settings
         self.connection, self._engine_connection = self._await_service("controller")
-        self._link = Link(self.connection, self.forkserver.descriptor)
+        self._link = ControlLink(self.connection, self.forkserver.descriptor)
         if settings.machines > 1:
             self.join_server = JoinServer(settings.address, settings)
             if settings.launcher:
@@ -214,7 +214,7 @@ class Cluster:
         return next((rank for rank, name in self.engines.items() if name == engine), None)
 
     @property
-    def link(self) -> "Link":
+    def link(self) -> "ControlLink":
         assert self._link
         return self._link
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.requirements import pip
+from rankbook._cluster.settings import Settings
 from rankbook._confine import FOLDER_VARIABLE
-from rankbook._core.protocol import ServerSpec, Settings, working_directory
+from rankbook._core.protocol import ServerSpec, working_directory
 from rankbook._core.wire import JsonLines
 
 # -P keeps a file such as the user's own random.py from shadowing what the helper imports. The
@@ -60,7 +61,7 @@ def place() -> tuple[str, list[str]]:
     return working_directory(), [str(entry) for entry in sys.path]
 
 
-class ForkServer:
+class ForkServerClient:
     def __init__(
         self,
         preload: Sequence[str],

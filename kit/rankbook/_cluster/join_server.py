@@ -20,8 +20,8 @@ from zmq.utils import z85
 
 from rankbook._cluster import limits
 from rankbook._cluster.forkserver import hash_seeds
+from rankbook._cluster.settings import Settings
 from rankbook._core.devices import Machine
-from rankbook._core.protocol import Settings
 from rankbook._core.text import plural
 
 KEY_VARIABLE = "RANKBOOK_KEY"

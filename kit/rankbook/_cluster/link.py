@@ -15,7 +15,7 @@ from rankbook._core import wire
 from rankbook._core.protocol import REQUEST
 
 
-class Link:
+class ControlLink:
     def __init__(self, connection: dict[str, Any], also_wake_on: int) -> None:
         self.session = Session(
             key=connection["key"].encode(),

@@ -3,8 +3,9 @@
 from typing import Any
 
 from rankbook._cluster.forkserver import hash_seed, hashes_apart
+from rankbook._cluster.settings import Settings
 from rankbook._core import devices
-from rankbook._core.protocol import Group, Seat, Settings
+from rankbook._core.protocol import Group, Seat
 
 
 class Placement:

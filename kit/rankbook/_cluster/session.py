@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 from rankbook._cluster import arguments, screen
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.cluster import Cluster, ClusterError, PortTakenError
+from rankbook._cluster.history.history import History
+from rankbook._cluster.settings import Settings
 from rankbook._cluster.supervise import recovery
 from rankbook._cluster.supervise.supervisor import Supervisor
 from rankbook._cluster.supervise.task import Task
 from rankbook._core import devices
 from rankbook._core.options import PLAIN, CellOptions
-from rankbook._core.protocol import CELL_PREFIX, Cell, Settings
+from rankbook._core.protocol import CELL_PREFIX, Cell
 from rankbook._core.records import CellError, CellResult, Channel
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural, remember_cell
@@ -102,6 +104,7 @@ class Session:
 
     def _supervise(self) -> None:
         self.supervisor = Supervisor(self.cluster, vars(sys.modules["__main__"]))
+        self.history = History()
         self._states: dict[type, Any] = {}
         self._postpone_idle_stop()
 
@@ -150,8 +153,8 @@ class Session:
         task.result._watched = self.cluster.watching
         task.result._shared = self.cluster.plan.shared
         if not cell.scratch:
-            for feature in self.settings.features:
-                feature.sent(self, cell, task.result, timeout)
+            self.history.sent(cell, task.result, timeout=timeout, size=self.world_size)
+            task.on_failure = self.history.keep_modules
             self.last = task
             self.last_shown = task if cell.options.show else self.last_shown
         return task

@@ -177,7 +177,7 @@ class Option(NamedTuple):
     reason: str | None
 
 
-class Plan(NamedTuple):
+class DevicePlan(NamedTuple):
     device: str
     backend: str
     # One torch device string per rank.
@@ -222,7 +222,9 @@ def _obstacle(device: DeviceType, backend: str, machine: Machine) -> str | None:
     return " and ".join(reasons) or None
 
 
-def choose(ranks: int | None, backend: str | None, device: str | None, machine: Machine) -> Plan:
+def choose(
+    ranks: int | None, backend: str | None, device: str | None, machine: Machine
+) -> DevicePlan:
     """Fill in what the user left open, or say what is available and why the rest is not.
 
     `device` is a type, or particular devices such as "cuda:2,cuda:3".
@@ -248,7 +250,7 @@ def choose(ranks: int | None, backend: str | None, device: str | None, machine: 
             note += f"{chosen.device} devices, and there {'is' if count == 1 else 'are'} {count}."
         chosen = usable[0]
     if chosen.device == "cpu":
-        return Plan(
+        return DevicePlan(
             "cpu", chosen.backend, ("cpu",) * (ranks or len(picked) or DEFAULT_CPU_RANKS), note
         )
 
@@ -260,7 +262,7 @@ def choose(ranks: int | None, backend: str | None, device: str | None, machine: 
     wanted = backend is not None or count < len(indices)
     if shared and not (row.shares_devices or (row.host_variable and wanted)):
         raise ValueError(_too_few(chosen, ranks, count))
-    return Plan(chosen.device, chosen.backend, devices, SHARED_NOTE if shared else "", shared)
+    return DevicePlan(chosen.device, chosen.backend, devices, SHARED_NOTE if shared else "", shared)
 
 
 def _too_few(chosen: Option, ranks: int, count: int) -> str:

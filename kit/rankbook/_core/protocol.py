@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-from rankbook._core.feature import Feature
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._core.text import Screen
@@ -29,31 +28,13 @@ _INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 # A file of inductor's, wherever its cache is.
 GENERATED = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
+# In the ranks' environment, this keeps a breakpoint from waiting for a keyboard.
+NO_DEBUGGER = {"PYTHONBREAKPOINT": "0"}
+
 # The variables that every rank starts with.
 RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})
 
 Output = tuple[str, Any]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of `start`, checked."""
-
-    ranks: int | None
-    backend: str | None
-    device: str | None
-    seed: int
-    env: dict[str, str]
-    watch: bool
-    ignore: tuple[str, ...]
-    preload: tuple[str, ...]
-    machines: int = 1
-    # Where the other machines reach this one, and what starts `rankbook join` on them.
-    address: str = "127.0.0.1"
-    launcher: Any = None
-    idle_minutes: float = 0
-    # Those that are not ignored.
-    features: tuple[Feature, ...] = ()
 
 
 class ServerSpec(TypedDict):

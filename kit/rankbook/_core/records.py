@@ -170,13 +170,6 @@ class Call:
     _queued: bool = field(default=False, repr=False)
     _made: int = field(default=0, repr=False)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """An earlier release's pickle lacks the newer fields, and has words for `_via`."""
-        values = state[1]
-        if isinstance(words := values["_via"], str):
-            values["_via"] = Via(words.partition("{}")[0].strip(), backward="backward" in words)
-        self.__init__(**values)  # type: ignore[misc]
-
     @property
     def _parties(self) -> tuple[int, ...]:
         """The ranks that have a part in it."""
@@ -226,6 +219,8 @@ class MemorySample:
     _line: int = field(default=0, repr=False)
 
 
+# Of one rank in one cell.
+MAX_SAMPLES = 2000
 MEMORY_KINDS = ("parameters", "gradients", "optimizer", "activations", "communication", "other")
 
 
@@ -267,15 +262,15 @@ class LiveTensor(NamedTuple):
     line: int
 
 
-class Deviation(NamedTuple):
-    """How far one tensor was from an audit's twin at one step, relative to its length."""
+class Usage(NamedTuple):
+    """What one rank measured of its memory during a cell."""
 
-    step: int
-    kind: str
-    name: str
-    error: float
-    tolerance: float
-    off: bool
+    samples: list[MemorySample]
+    # Whether `allocated` counts tensors, rather than the whole heap.
+    exact: bool
+    capacity: int | None
+    largest: list[LiveTensor]
+    breakdown: Breakdown | None = None
 
 
 @dataclass
@@ -330,7 +325,8 @@ class CellResult:
     audit_outcome: str | None = None
     _code: str = ""
     _seconds: float = 0.0
-    _errors: list[Deviation] = field(default_factory=list)
+    # By the name of a feature: what only that feature reads, such as the data of its figure.
+    _records: dict[str, Any] = field(default_factory=dict)
     _file: str = ""
     _ranks: tuple[int, ...] = ()
     # What `memory` measures: a device type, "heap" for a CPU without --memory, or "log".
@@ -353,10 +349,6 @@ class CellResult:
     _marked: list[Call] = field(default_factory=list)
     # How each rank's part ended, when the cell failed: "finished", "raised", "died" and so on.
     _endings: dict[int, str] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle lacks the newer fields."""
-        vars(self).update(vars(CellResult()) | state)
 
     def __repr__(self) -> str:
         kinds = [str(finding.kind) for finding in self.findings]

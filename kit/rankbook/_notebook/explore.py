@@ -7,6 +7,7 @@ from rankbook._cluster.session import Session, current
 from rankbook._core.devices import Option
 from rankbook._core.ops import REDUCTIONS, find_op
 from rankbook._core.refusals import plainly
+from rankbook._features import FEATURES
 from rankbook._features.explorer import sessions
 from rankbook._features.explorer.choice import BUILT_IN, DTYPES, FILLS, algorithms, choose
 from rankbook._features.explorer.run import run
@@ -57,10 +58,10 @@ def explore(
     option = _pick_backend(session, backend, device)
     values |= {"backend": option, "ranks": session.world_size if ranks is None else ranks}
     if controls:
-        return Explorer(values, session.options())
+        return Explorer(values, session.options(), FEATURES)
     choice = choose(values)
     try:
-        return run(sessions.get(choice.ranks, option), choice).figure
+        return run(sessions.get(choice.ranks, option, FEATURES), choice).figure
     finally:
         sessions.release()
 

@@ -29,7 +29,7 @@ _ELLIPSIS = 16
 
 
 @dataclass
-class Entry:
+class TableEntry:
     """One rank's tensors in one column. `describe(k, index)` is an element's colour and hover."""
 
     tensors: list[Snapshot] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Entry:
 @dataclass
 class Column:
     title: str
-    entries: dict[int, Entry]
+    entries: dict[int, TableEntry]
     # Uninitialised memory holds very long numbers, which must not set the size of the cells.
     undefined: bool = False
 
@@ -166,7 +166,7 @@ def _arrange(columns: Sequence[Column], ranks: list[int], style: Style) -> Layou
     return Layout(style, boxes, [width_of(b) for b in boxes], heights)
 
 
-def _flow(entry: Entry, style: Style, limit: int) -> Box:
+def _flow(entry: TableEntry, style: Style, limit: int) -> Box:
     """Sets an entry's matrices side by side, like words, in lines of at most `limit` pixels."""
     box = Box()
     x = y = bottom = 0

@@ -19,14 +19,14 @@ from rankbook._plot.layout import (
     WIDTH,
     Box,
     Column,
-    Entry,
     Style,
+    TableEntry,
     corner,
     fit,
     length,
 )
 from rankbook._plot.numbers import short_number
-from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN, Cell, Sheet
+from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN, Sheet, Tile
 from rankbook._plot.theme import tint
 
 MAX_CELLS = 2400
@@ -96,7 +96,7 @@ def _add_headers(
 
 
 def _add_entry(
-    sheet: Sheet, entry: Entry, box: Box, left: int, style: Style, scale: _Scale
+    sheet: Sheet, entry: TableEntry, box: Box, left: int, style: Style, scale: _Scale
 ) -> None:
     for x, y, text in box.marks:
         sheet.label(left + x, sheet.height + y, muted(escape(text)))
@@ -110,7 +110,7 @@ def _add_entry(
                 text = "?"
             x = left + block.x + across * style.width
             y = sheet.height + block.y + down * style.height
-            cell = Cell(_fill(colour, value, scale), text, hover)
+            cell = Tile(_fill(colour, value, scale), text, hover)
             sheet.cell(x, y, style.width, style.height, cell)
 
 

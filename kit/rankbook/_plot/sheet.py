@@ -21,7 +21,7 @@ _CHOICE_HEIGHT, _CHOICES_IN_VIEW = 35, 6
 Trace = dict[str, Any]
 
 
-class Cell(NamedTuple):
+class Tile(NamedTuple):
     colour: str
     text: str
     hover: str
@@ -35,7 +35,7 @@ class Sheet:
         self.labels: list[tuple[int, int, str]] = []
         self.height = 0
 
-    def cell(self, left: int, top: int, width: int, height: int, cell: Cell) -> None:
+    def cell(self, left: int, top: int, width: int, height: int, cell: Tile) -> None:
         """The size includes the gap to its neighbours."""
         gap = 2 if height >= LINE else 1
         self.cells.append((left + (width - gap) // 2, top + 1, width - gap, height - gap, *cell))

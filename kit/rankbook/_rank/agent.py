@@ -22,7 +22,6 @@ import torch.distributed as dist
 from tornado.ioloop import IOLoop
 
 from rankbook._core.devices import BACKENDS
-from rankbook._core.feature import Feature, Observer
 from rankbook._core.protocol import (
     Cell,
     Job,
@@ -43,6 +42,7 @@ from rankbook._rank.debug.debugger import Console
 from rankbook._rank.debug.frames import Frames
 from rankbook._rank.debug.reloading import LocalModules
 from rankbook._rank.debug.reruns import Reruns
+from rankbook._rank.observer import Observer, RankFeature
 from rankbook._rank.output import Capture
 from rankbook._rank.recovery.descriptors import Reserve
 from rankbook._rank.recovery.groups import Groups
@@ -70,7 +70,7 @@ class Agent:
         self.queue: deque[tuple[Job, Reply]] = deque()
         self.job: Job | None = None
         self.place: tuple[str, list[str]] = "", []
-        self.features: Sequence[Feature] = ()
+        self.features: Sequence[RankFeature] = ()
         # By their features' names: the observers of every cell, and those of the running one.
         self.installed: dict[str, Observer] = {}
         self.observers: dict[str, Observer] = {}
@@ -112,7 +112,7 @@ class Agent:
         # IPython sets it, and libraries such as Lightning then refuse to run distributed.
         vars(sys).pop("ps1", None)
 
-    def install(self, features: Sequence[Feature]) -> None:
+    def install(self, features: Sequence[RankFeature]) -> None:
         self.features = features
         for feature in features if self.watching else ():
             if observer := feature.install(self):

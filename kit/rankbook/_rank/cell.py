@@ -9,13 +9,13 @@ from typing import Any
 
 from IPython.display import display
 
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import Cell, Outcome
 from rankbook._core.records import Call
 from rankbook._core.text import remember_cell
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.debug import script, set_order
+from rankbook._rank.observer import Observer
 from rankbook._rank.recovery.suspects import Suspects
 
 _VALUE = "__value_of_cell__"

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rankbook._core.feature import Feature
 from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome, Repair, Survey
 from rankbook._core.records import Channel
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import probes, tensors
+from rankbook._rank.observer import RankFeature
 from rankbook._rank.recovery import inventory, repairs
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
 
@@ -22,7 +22,7 @@ def connect(
     epoch: int,
     subgroups: list[Group],
     count: int,
-    features: Sequence[Feature],
+    features: Sequence[RankFeature],
 ) -> Connected:
     """Build the groups, anew if need be."""
     agent.reserve.release()

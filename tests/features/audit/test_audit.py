@@ -157,7 +157,7 @@ def test_an_interrupt_ends_the_twin_and_not_the_lab(fresh):
 def test_only_the_first_steps_are_kept(audit):
     result = audit(AVERAGED.replace("randn(3,", "randn(300,"), steps=4)
     assert "over the first 4 steps" in result.audit
-    assert {each.step for each in result._errors} == {1, 2, 3, 4}
+    assert {each.step for each in result._records["Audit"]} == {1, 2, 3, 4}
 
 
 @broad

@@ -16,7 +16,7 @@ from rankbook._core.ops import OPS
 from rankbook._features.healthcheck import rendezvous
 from rankbook._features.healthcheck.faults import fault
 from rankbook._features.healthcheck.spec import CheckError, Spec
-from rankbook._features.healthcheck.steps import State, Step, partner
+from rankbook._features.healthcheck.steps import CheckState, CheckStep, partner
 
 STAGES = ["devices", "rendezvous", "barrier", "machine groups", "ops", "pairs", "random"]
 # For checks that must not run out of time on a busy machine, and for those that must.
@@ -299,5 +299,5 @@ def test_each_pair_meets_once(ranks):
 
 
 def test_equal_random_numbers_fail():
-    states = {rank: State("done", number) for rank, number in enumerate([5, 7, 5])}
-    assert fault(Step("random"), states, Spec()).ranks == [0, 2]
+    states = {rank: CheckState("done", number) for rank, number in enumerate([5, 7, 5])}
+    assert fault(CheckStep("random"), states, Spec()).ranks == [0, 2]

@@ -4,19 +4,19 @@ from collections import Counter
 
 import pytest
 
+from rankbook._core.memory_ledger import MOMENTS, MemoryBlock, MemoryLedger
 from rankbook._core.records import MEMORY_KINDS
-from rankbook._features.memory.ledger import MOMENTS, Block, Ledger
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_kinds_that_are_learnt_late_count_from_the_start(seed):
-    chance, ledger = random.Random(seed), Ledger(itertools.count().__next__)
+    chance, ledger = random.Random(seed), MemoryLedger(itertools.count().__next__)
     ledger.begin()
     live, history = {}, [{}]
     for _ in range(6000):
         block = chance.choice(list(live)) if live else None
         if block is None or len(live) < chance.randrange(30):
-            block = Block(module=("model", str(chance.randrange(3))))
+            block = MemoryBlock(module=("model", str(chance.randrange(3))))
             live[block] = chance.randrange(1, 1000)
         elif chance.random() < 0.3:
             ledger.relabel(block, chance.choice(MEMORY_KINDS))

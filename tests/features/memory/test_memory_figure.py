@@ -4,8 +4,8 @@ import pytest
 
 from rankbook._core.records import Breakdown, CellResult, LiveTensor, MemorySample, Moment
 from rankbook._features.memory.curves import add_rank
-from rankbook._features.memory.figure import memory_figure
-from rankbook._features.memory.views import memory_view
+from rankbook._views.memory.figure import memory_figure
+from rankbook._views.memory.views import memory_view
 
 MIB = 2**20
 CELL = "<px cell of the memory figure>"

@@ -230,7 +230,7 @@ import functools
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from rankbook._features.memory.on_rank.tracker import Tracker
+from rankbook._rank.memory.tracker import Tracker
 
 dist.init_process_group("fake", rank=0, world_size={RANKS}, store=FakeStore())
 mesh = dist.init_device_mesh("cpu", ({RANKS},))

@@ -9,8 +9,8 @@ import rankbook
 from rankbook._cli import main
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.scripts import script_cell
+from rankbook._core.curves import Curve, Row
 from rankbook._features.plan import links, run
-from rankbook._features.sweep.curves import Curve, Row
 
 MESH = """
 from torch.distributed.device_mesh import init_device_mesh

@@ -1,9 +1,9 @@
 import weakref
 
+from rankbook._cluster.history import history
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
-from rankbook._features.report import history
 
 
 def run(log, text="", **flags):

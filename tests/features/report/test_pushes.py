@@ -12,7 +12,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankbook._features.report.pushes import MAX_ITEMS, assignment
+from rankbook._cluster.history.pushes import MAX_ITEMS, assignment
 
 
 def carried(value, name="value"):

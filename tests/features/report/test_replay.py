@@ -7,7 +7,7 @@ import pytest
 
 from rankbook._cli import main
 from rankbook._core.options import CellOptions
-from rankbook._features.report.replay.program import Step, read
+from rankbook._features.report.replay.program import ReplayStep, read
 
 # Every later release must replay this file as it is. As an .ipynb, ruff would reformat it.
 FORMAT_1 = Path(__file__).with_name("format-1.json")
@@ -104,17 +104,17 @@ def test_a_noblock_cell_that_outlasts_the_last_one_is_awaited(replay, edited):
     [
         (
             "%%px -t 0,1 --noblock --show --memory\nx",
-            Step("x", "", "", (0, 1), False, CellOptions(True, True)),
+            ReplayStep("x", "", "", (0, 1), False, CellOptions(True, True)),
         ),
-        ("%px -t 1 x", Step("x", ranks=(1,))),
-        ("%%writefile 'rankbook_files/a b.py'\nx\n", Step("x\n", file="a b.py")),
+        ("%px -t 1 x", ReplayStep("x", ranks=(1,))),
+        ("%%writefile 'rankbook_files/a b.py'\nx\n", ReplayStep("x\n", file="a b.py")),
         (
             "%pxrun --show rankbook_files/a.py:f -n 1",
-            Step("", script="rankbook_files/a.py:f -n 1", options=CellOptions(show=True)),
+            ReplayStep("", script="rankbook_files/a.py:f -n 1", options=CellOptions(show=True)),
         ),
-        ("%pxrun --timeout 30 a.py", Step("", script="a.py", timeout=30)),
-        ("%%px  # was cell [3]\nx", Step("x")),
-        ('lab.run(r"""x\n""", on=[1], timeout=30)', Step("x\n", ranks=(1,), timeout=30)),
+        ("%pxrun --timeout 30 a.py", ReplayStep("", script="a.py", timeout=30)),
+        ("%%px  # was cell [3]\nx", ReplayStep("x")),
+        ('lab.run(r"""x\n""", on=[1], timeout=30)', ReplayStep("x\n", ranks=(1,), timeout=30)),
     ],
 )
 def test_each_kind_of_cell_in_format_1(tmp_path, text, step):

@@ -14,7 +14,6 @@ from nbclient import NotebookClient
 import rankbook
 from rankbook._cli import main
 from rankbook._features.report import markdown
-from rankbook._features.report.history import History
 from rankbook._features.report.replay.program import read
 
 CASES = Path(__file__).parents[2] / "cases" / "faulty"
@@ -181,7 +180,7 @@ def test_what_it_refuses(lab):
 @pytest.mark.slow
 def test_a_report_from_two_machines_makes_its_own_local_group(lab, monkeypatch):
     lab.run("local_group, _ = dist.new_subgroups(1)")
-    lab._session.state(History).entries.clear()
+    lab._session.history.entries.clear()
     lab.run("x = torch.tensor(rank + 1)\ndist.all_reduce(x, group=local_group)\nprint(x)")
     with monkeypatch.context() as patch:
         patch.setattr(

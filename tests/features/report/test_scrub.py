@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rankbook._features.report.scrub import Scrubber
+from rankbook._scrub.scrubber import Scrubber
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,9 @@ import pytest
 
 import rankbook
 from rankbook._cli import main
-from rankbook._features.report import environment, variables
+from rankbook._features.report import environment
 from rankbook._features.report.replay.program import read
+from rankbook._scrub import variables
 
 MARK = "plum"
 SECRETS = {

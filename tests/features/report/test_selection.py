@@ -1,6 +1,6 @@
 import pytest
 
-from rankbook._features.report.model import STOPPED, Entry, Symptom
+from rankbook._cluster.history.entry import STOPPED, Entry, Symptom
 from rankbook._features.report.selection import standing
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import rankbook
 from rankbook._cli import main
-from rankbook._features.report.replay.program import Step, read
+from rankbook._features.report.replay.program import ReplayStep, read
 from rankbook._features.report.shrink import cuts
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
@@ -35,13 +35,17 @@ def test_statements(code, needed, expected):
     def test(steps):
         return all(any(text in step.code for step in steps) for text in needed)
 
-    assert cuts.drop_statements([Step(code)], test) == [Step(expected)]
+    assert cuts.drop_statements([ReplayStep(code)], test) == [ReplayStep(expected)]
 
 
 def test_a_cut_that_orphans_a_name_is_known_without_a_run():
-    steps = [Step("import math\nx = 1"), Step("print(math.pi, x, rank, never_set)")]
+    steps = [ReplayStep("import math\nx = 1"), ReplayStep("print(math.pi, x, rank, never_set)")]
     assert cuts.undefined(steps[1:], steps) == {"math", "x"}
-    steps = [Step("", file="parts/a.py"), Step("", file="b.py"), Step("from parts import a")]
+    steps = [
+        ReplayStep("", file="parts/a.py"),
+        ReplayStep("", file="b.py"),
+        ReplayStep("from parts import a"),
+    ]
     assert cuts.undefined(steps[2:], steps) == {"parts/a.py"}
 
 

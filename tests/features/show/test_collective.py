@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from rankbook._core.records import Call, Channel, Slot, Snapshot
-from rankbook._features.show.collective import collective_figure
 from rankbook._plot.layout import CHARACTER, WIDTH
 from rankbook._plot.numbers import short_number
 from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN
 from rankbook._plot.theme import rank_colour, tint
+from rankbook._views.tensors.collective import collective_figure
 
 
 def snapshot(values):

@@ -2,9 +2,9 @@ import pytest
 from helpers import passes, run
 
 from rankbook._diagnose.schedule import schedule
-from rankbook._features.show.collective import collective_figure
-from rankbook._features.show.steps import steps_figure
 from rankbook._plot.sheet import UNKNOWN
+from rankbook._views.tensors.collective import collective_figure
+from rankbook._views.tensors.steps import steps_figure
 
 DIGITS = "from rankbook.algorithms import *\nx = torch.full((4,), 10.0**rank, device=device)\n"
 NEIGHBOURS = "right, left = (rank + 1) % world_size, (rank - 1) % world_size\n"

@@ -10,10 +10,10 @@ from helpers import assert_healthy, eventually, fails, passes
 
 import rankbook
 from rankbook import Sweep
+from rankbook._core.curves import Curve, Row, labels
 from rankbook._core.devices import BACKENDS
 from rankbook._core.ops import OPS
 from rankbook._features.sweep.arguments import parse_sizes
-from rankbook._features.sweep.curves import Curve, Row, labels
 
 QUICK = {"warmup": 1, "repeats": 2}
 

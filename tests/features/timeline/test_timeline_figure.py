@@ -5,9 +5,9 @@ import pytest
 from helpers import passes
 
 from rankbook._core.records import Call, CellResult, Channel, Pass, Slot
-from rankbook._features.timeline.figure import CALLS_DRAWN, timeline_figure
-from rankbook._features.timeline.stragglers import find_straggler, spans
-from rankbook._features.timeline.trace import chrome_trace
+from rankbook._diagnose.stragglers import find_straggler, spans
+from rankbook._views.timeline.figure import CALLS_DRAWN, timeline_figure
+from rankbook._views.timeline.trace import chrome_trace
 
 
 def cell(*meetings):

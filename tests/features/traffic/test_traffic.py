@@ -2,7 +2,7 @@ import pytest
 from helpers import passes
 
 from rankbook._core.records import Call, CellResult
-from rankbook._features.traffic.figure import BARS, traffic_figure
+from rankbook._views.traffic.figure import BARS, traffic_figure
 
 
 def cell(*calls):

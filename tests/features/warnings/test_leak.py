@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rankbook._core.records import LiveTensor, MemorySample
-from rankbook._features.warnings.leak import find_leaks
+from rankbook._diagnose.leaks import find_leaks
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from rankbook._cluster.supervise import recovery
-from rankbook._cluster.supervise.ledger import Ledger
+from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.repair import repair_models
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.records import Finding, Kind
@@ -23,7 +23,7 @@ Listener = Callable[[Task, list[str]], None]
 
 
 def fail(
-    ledger: Ledger,
+    ledger: TaskLedger,
     culprits: list[Task],
     scene: Scene,
     *extra: Finding,
@@ -82,7 +82,7 @@ def fail(
 
 
 def _stop(
-    ledger: Ledger,
+    ledger: TaskLedger,
     task: Task,
     findings: list[Finding],
     blocked: set[int],

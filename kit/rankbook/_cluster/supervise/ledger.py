@@ -11,7 +11,7 @@ from rankbook._core.records import Call, Finding
 from rankbook._diagnose.scene import Scene
 
 
-class Ledger:
+class TaskLedger:
     def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
         self.cluster, self.notebook_names = cluster, notebook_names
         self.poller = Poller(cluster)

@@ -11,7 +11,7 @@ from rankbook._cluster.cluster import Cluster
 from rankbook._cluster.forkserver import place
 from rankbook._cluster.supervise.halting import GRACE, Listener, fail
 from rankbook._cluster.supervise.keyboard import Keyboard
-from rankbook._cluster.supervise.ledger import Ledger
+from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.protocol import Job
 from rankbook._core.records import Finding, Kind
@@ -29,7 +29,7 @@ BLIND = 3
 class Supervisor:
     def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
         self.cluster = cluster
-        self.ledger = Ledger(cluster, notebook_names)
+        self.ledger = TaskLedger(cluster, notebook_names)
         self.poller = self.ledger.poller
         self.keyboard = Keyboard(cluster)
         self._abandoned = 0.0

@@ -2,10 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from rankbook._core.feature import CellEnd, Feature
+from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.protocol import Cell, Job, Outcome, Output, State, Transcript
 from rankbook._core.records import FAILURES, QUIT, CellResult, Finding
 
@@ -29,6 +29,7 @@ class Task:
         self.done = False
         # Somebody waits for it, so no later job is meant to answer its calls.
         self.blocking = False
+        self.on_failure: Callable[[CellResult], None] = lambda _: None
 
     def write(self, rank: int, outputs: Iterable[Output]) -> None:
         for output in outputs:
@@ -63,6 +64,8 @@ class Task:
         result.dropped = sum(outcome.dropped for outcome in outcomes.values())
         result._earlier = {rank: outcome.earlier for rank, outcome in outcomes.items()}
         result._out_of_memory = any(o.raised and o.raised.out_of_memory for o in outcomes.values())
+        if failures:
+            self.on_failure(result)
         end = CellEnd(result, self.cell.options, outcomes, failed=bool(failures))
         warnings = [found for feature in self.features for found in feature.conclude(end)]
         if failures and self.cell.script and any(o.lent for o in outcomes.values()):

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
 from rankbook._core.records import INCOMPLETE, CellResult, Finding, Kind
+from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
@@ -39,9 +40,9 @@ class Audit(Feature):
     def observe(self, agent: Agent, cell: Cell) -> Observer | None:
         if not cell.options.audit:
             return None
-        from rankbook._features.audit.on_rank.recorder import Recorder
+        from rankbook._features.audit.on_rank.recorder import AuditObserver
 
-        return Recorder(agent, cell.options)
+        return AuditObserver(agent, cell.options)
 
     def progress(self, result: CellResult, rank: int, value: Any) -> None:
         """Only a twin reports any: the step that it has reached."""
@@ -61,8 +62,8 @@ class Audit(Feature):
             follow_up(session, task)
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
-        if not result._errors:
+        if not (deviations := result._records.get("Audit")):
             return None
         from rankbook._features.audit.figure import audit_figure
 
-        return audit_figure(result._errors)
+        return audit_figure(deviations)

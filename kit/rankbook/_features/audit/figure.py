@@ -3,9 +3,8 @@
 import math
 from collections import defaultdict
 
-from rankbook._core.records import Deviation
 from rankbook._features.audit.patterns import amount
-from rankbook._features.audit.records import GRADIENT, VALUE
+from rankbook._features.audit.records import GRADIENT, VALUE, Deviation
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted
 from rankbook._plot.theme import Figure, figure

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankbook._features.audit.records import PARAMETER, Axes, Given, Log, Piece, indexer
+from rankbook._features.audit.records import PARAMETER, Axes, Log, Piece, StartValues, indexer
 
 Array = NDArray[Any]
 Load = Callable[[str], Array]
@@ -31,7 +31,7 @@ class Lineup:
     # For each piece: the twin's process, the tensor there, and the view of it.
     spots: dict[Key, tuple[int, int, int]] = field(default_factory=dict)
     views: list[dict[int, dict[int, Axes]]] = field(default_factory=list)
-    given: list[dict[int, Given]] = field(default_factory=list)
+    given: list[dict[int, StartValues]] = field(default_factory=list)
     # What only the ranks have, what only the twin has, and that of which the ranks lack a part.
     strays: list[tuple[int, Piece]] = field(default_factory=list)
     extras: list[Piece] = field(default_factory=list)
@@ -246,7 +246,7 @@ class _Search:
 
         return [self.twin[n] for n, parts in self._holders().items() if not covered(n, parts)]
 
-    def given(self) -> dict[int, Given]:
+    def given(self) -> dict[int, StartValues]:
         """Where copies differ, the lowest rank's is written last."""
         found = {}
         for number, holders in self._holders().items():
@@ -267,7 +267,7 @@ class _Search:
             own = self.twin[number].kind != PARAMETER and len({p.digest for p, _ in holders}) > 1
             needed = not own and not all(spot.by_value for _, spot in holders)
             if needed or state:
-                found[number] = Given(values if needed else [], state)
+                found[number] = StartValues(values if needed else [], state)
         return found
 
 

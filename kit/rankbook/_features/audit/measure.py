@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankbook._features.audit.lineup import Lineup, Load
-from rankbook._features.audit.records import GRADIENT, Log, Piece, Sketch, Step, length
+from rankbook._features.audit.records import GRADIENT, Log, Piece, Sketch, StepLog, length
 
 # The tolerance is this many times what the noise did.
 MARGIN = 4
@@ -26,7 +26,7 @@ def noise_size(eps: float) -> float:
 
 
 @dataclass
-class Evidence:
+class Comparison:
     logs: list[Log]
     twins: list[Log]
     lineup: Lineup
@@ -51,7 +51,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Row:
+class TensorError:
     """One tensor at one step. Errors are relative to the length of the twin's."""
 
     step: int
@@ -113,9 +113,9 @@ def _projection(ours: Sketch, theirs: Sketch) -> float:
     return float(ours @ theirs / (theirs @ theirs))
 
 
-def training_rows(evidence: Evidence) -> list[Row]:
+def training_rows(evidence: Comparison) -> list[TensorError]:
     """By step: the gradients in the order of the backward pass, then the changes."""
-    rows: list[Row] = []
+    rows: list[TensorError] = []
     worst: dict[object, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
     for step in range(evidence.steps):
         gradients = _rows(evidence, step, "gradients")[::-1]
@@ -129,7 +129,7 @@ def training_rows(evidence: Evidence) -> list[Row]:
     return rows
 
 
-def _rows(evidence: Evidence, number: int, table: str) -> list[Row]:
+def _rows(evidence: Comparison, number: int, table: str) -> list[TensorError]:
     parts: dict[tuple[int, int], list[Part]] = defaultdict(list)
     steps = [log.steps[number] for log in evidence.logs]
     for (rank, piece), (process, tensor, view) in evidence.lineup.spots.items():
@@ -153,7 +153,9 @@ def _rows(evidence: Evidence, number: int, table: str) -> list[Row]:
                 shaken.append(np.concatenate([found[0][part.view] for part in own]))
         label = _label(whole, [evidence.logs[part.rank].pieces[part.number] for part in own])
         kind = GRADIENT if table == "gradients" else whole.kind
-        row = Row(number, kind, label, own, shaken, math.prod(whole.shape), (process, tensor))
+        row = TensorError(
+            number, kind, label, own, shaken, math.prod(whole.shape), (process, tensor)
+        )
         if table == "changes":
             # The change is a difference of two rounded values.
             lengths = evidence.twins[process].steps[number].lengths
@@ -170,7 +172,7 @@ def _label(whole: Piece, pieces: list[Piece]) -> str:
     return whole.label if same_code else pieces[0].label
 
 
-def _gradient(steps: list[Step], rank: int, piece: int) -> Sketch | None:
+def _gradient(steps: list[StepLog], rank: int, piece: int) -> Sketch | None:
     if piece not in steps[rank].partial:
         return steps[rank].gradients.get(piece)
     ranks, weight = steps[rank].partial[piece]
@@ -180,7 +182,7 @@ def _gradient(steps: list[Step], rank: int, piece: int) -> Sketch | None:
 
 
 def _set_tolerances(
-    rows: list[Row], noise: float, worst: dict[object, tuple[float, float]]
+    rows: list[TensorError], noise: float, worst: dict[object, tuple[float, float]]
 ) -> None:
     """One run is a small sample, so each tensor also goes by its own past and by the others."""
     if not rows:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankbook._core.text import listed, ranks_label
 from rankbook._features.audit import patterns, sightings
-from rankbook._features.audit.measure import BLIND, MARGIN, Evidence, Part, Row, distance
+from rankbook._features.audit.measure import BLIND, MARGIN, Comparison, Part, TensorError, distance
 from rankbook._features.audit.patterns import amount
 from rankbook._features.audit.records import (
     BUFFER,
@@ -21,7 +21,7 @@ from rankbook._features.audit.records import (
     Place,
     length,
 )
-from rankbook._features.audit.sightings import Ending, Entry
+from rankbook._features.audit.sightings import Ending, TracedTensor
 
 _NOWHERE = "", 0
 _SEEDS = (
@@ -65,7 +65,7 @@ def unequal_replicas(logs: list[Log]) -> Parting | None:
     return None
 
 
-def unequal_copies(evidence: Evidence, kind: str) -> tuple[Piece, list[tuple[int, Piece]]] | None:
+def unequal_copies(evidence: Comparison, kind: str) -> tuple[Piece, list[tuple[int, Piece]]] | None:
     """The first of the twin's tensors whose copies on the ranks began with different values."""
     views: dict[tuple[int, int, int], list[tuple[int, Piece]]] = defaultdict(list)
     for (rank, number), spot in sorted(evidence.lineup.spots.items()):
@@ -77,12 +77,12 @@ def unequal_copies(evidence: Evidence, kind: str) -> tuple[Piece, list[tuple[int
     return None
 
 
-def _gap(evidence: Evidence, copies: list[tuple[int, Piece]]) -> float:
+def _gap(evidence: Comparison, copies: list[tuple[int, Piece]]) -> float:
     first, *others = (evidence.load(p.digest).astype(float).reshape(-1) for _, p in copies)
     return max(distance(other, first) / (length(first) or length(other) or 1) for other in others)
 
 
-def seeds(evidence: Evidence, kind: str = PARAMETER) -> Parting | None:
+def seeds(evidence: Comparison, kind: str = PARAMETER) -> Parting | None:
     if not (found := unequal_copies(evidence, kind)):
         return None
     whole, copies = found
@@ -100,7 +100,7 @@ def seeds(evidence: Evidence, kind: str = PARAMETER) -> Parting | None:
     )
 
 
-def are_meant_as_copies(evidence: Evidence) -> bool:
+def are_meant_as_copies(evidence: Comparison) -> bool:
     """Or else each rank may have a model, a stage or an expert of its own."""
     found = unequal_copies(evidence, PARAMETER)
     assert found
@@ -118,7 +118,7 @@ def are_meant_as_copies(evidence: Evidence) -> bool:
     return bool(reduced or same_model)
 
 
-def first_off(evidence: Evidence, rows: list[Row]) -> Row | None:
+def first_off(evidence: Comparison, rows: list[TensorError]) -> TensorError | None:
     """Of one step's gradients, one that is more than scaled comes first: clipping spreads it."""
     off = [row for row in rows if row.off and not _made_good(evidence, row, rows)]
     if not off:
@@ -132,7 +132,7 @@ def first_off(evidence: Evidence, rows: list[Row]) -> Row | None:
     return max(own or telling[:1], key=lambda row: (row.size, row.label))
 
 
-def _made_good(evidence: Evidence, row: Row, rows: list[Row]) -> bool:
+def _made_good(evidence: Comparison, row: TensorError, rows: list[TensorError]) -> bool:
     """The difference is one of convention, and the program's result is the same."""
     if row.kind == VALUE:
         # Each rank's own loss, beside training that has been compared.
@@ -152,7 +152,9 @@ def _made_good(evidence: Evidence, row: Row, rows: list[Row]) -> bool:
     return not any(update.off for update in updates)
 
 
-def explain(evidence: Evidence, row: Row, rows: list[Row], code: str) -> Parting | Ending:
+def explain(
+    evidence: Comparison, row: TensorError, rows: list[TensorError], code: str
+) -> Parting | Ending:
     """What lies behind the first row that is off."""
     training, lineup = row.kind != VALUE, evidence.lineup
     found = sightings.before(evidence, row.step, training, code)
@@ -186,7 +188,7 @@ def explain(evidence: Evidence, row: Row, rows: list[Row], code: str) -> Parting
     return Parting(row.step, row.kind, what, how, row.ranks, place, cause, others)
 
 
-def _place(evidence: Evidence, row: Row, line: str) -> Place:
+def _place(evidence: Comparison, row: TensorError, line: str) -> Place:
     places = evidence.logs[row.ranks[0]].steps[row.step].places
     return places.get(line) or places.get("backward") or _NOWHERE
 
@@ -197,7 +199,7 @@ def _fused(step: int, place: Place) -> Ending:
     return Ending(step, reason, place, advice)
 
 
-def _input(entry: Entry) -> Parting:
+def _input(entry: TracedTensor) -> Parting:
     pool, seen = entry.pool, entry.pool.first
     if entry.pattern == "overlap":
         how = "is the same on every rank" if pool.are_copies() else "has the same rows twice"
@@ -210,7 +212,7 @@ def _input(entry: Entry) -> Parting:
     return Parting(entry.step, INPUT, what, how, tuple(pool.by_rank), seen.place, cause)
 
 
-def _output(entry: Entry) -> Parting:
+def _output(entry: TracedTensor) -> Parting:
     pool, theirs, seen = entry.pool, entry.theirs, entry.pool.first
     assert theirs
     ranks, what = tuple(pool.by_rank), f"the output of {theirs.first.label}"
@@ -219,7 +221,7 @@ def _output(entry: Entry) -> Parting:
     cause = "What came before it agrees, so look at that module and at what feeds it."
     if {each.shape for each in pool.by_rank.values()} == {theirs.first.shape}:
         parts = [Part(r, 0, 0, s.sketch, theirs.first.sketch) for r, s in pool.by_rank.items()]
-        row = Row(entry.step, "output", seen.label, parts, [], seen.count, tolerance=1e-3)
+        row = TensorError(entry.step, "output", seen.label, parts, [], seen.count, tolerance=1e-3)
         how = patterns.how_far(row)
         if "too large" in how:
             cause = "It is summed where it should be averaged, or counted over the wrong group."
@@ -234,7 +236,7 @@ def _output(entry: Entry) -> Parting:
     return Parting(entry.step, "output", what, how, ranks, seen.place, cause)
 
 
-def blind_from(rows: list[Row]) -> int | None:
+def blind_from(rows: list[TensorError]) -> int | None:
     """The first step at which the twin's own runs differ too much for a comparison."""
     steps: dict[int, list[bool]] = defaultdict(list)
     for row in rows:

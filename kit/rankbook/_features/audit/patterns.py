@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from rankbook._core.text import alike, ranks_label
-from rankbook._features.audit.measure import Evidence, Part, Row, distance, factor
+from rankbook._features.audit.measure import Comparison, Part, TensorError, distance, factor
 from rankbook._features.audit.records import GRADIENT, PARAMETER, VALUE, Sketch, length
 
 # A cause, and which of the step's lines it concerns.
@@ -31,14 +31,14 @@ def multiple(times: float, slack: float) -> str:
     return f"{times:.{3 + max(0, -int(math.log10(abs(times - 1) or 1)))}g} times the twin's"
 
 
-def scale(row: Row) -> float | None:
+def scale(row: TensorError) -> float | None:
     """A single number is a multiple of any other, so it must be a whole one."""
     times = factor(row.ours, row.theirs, row.tolerance)
     telling = times is not None and (row.size > 1 or "exactly" in multiple(times, row.tolerance))
     return times if telling else None
 
 
-def cause(evidence: Evidence, row: Row, peers: list[Row]) -> Cause:
+def cause(evidence: Comparison, row: TensorError, peers: list[TensorError]) -> Cause:
     """`peers` are all rows of the same kind and step."""
     found = _local_norm(row, peers) if row.kind == GRADIENT else None
     if row.kind == PARAMETER:
@@ -48,7 +48,7 @@ def cause(evidence: Evidence, row: Row, peers: list[Row]) -> Cause:
     )
 
 
-def _copies(row: Row) -> list[list[Part]]:
+def _copies(row: TensorError) -> list[list[Part]]:
     """Those that differ from each other."""
     views = defaultdict(list)
     for part in row.parts:
@@ -61,7 +61,7 @@ def _copies(row: Row) -> list[list[Part]]:
     ]
 
 
-def total_of_shares(row: Row) -> str:
+def total_of_shares(row: TensorError) -> str:
     """ "sum" or "mean", if that of the ranks' copies is the twin's."""
     if not (groups := _copies(row)) or any(p.ours.shape != p.theirs.shape for p in row.parts):
         return ""
@@ -73,7 +73,7 @@ def total_of_shares(row: Row) -> str:
     return ""
 
 
-def _share(row: Row) -> Cause | None:
+def _share(row: TensorError) -> Cause | None:
     if not (groups := _copies(row)):
         return None
     ranks = ranks_label(part.rank for part in groups[0])
@@ -90,7 +90,7 @@ def _share(row: Row) -> Cause | None:
     )
 
 
-def _local_norm(row: Row, peers: list[Row]) -> Cause | None:
+def _local_norm(row: TensorError, peers: list[TensorError]) -> Cause | None:
     by_rank: dict[int, list[tuple[Sketch, Sketch]]] = defaultdict(list)
     for part in (part for each in peers if each.tolerance < 0.5 for part in each.parts):
         by_rank[part.rank].append((part.ours, part.theirs))
@@ -111,7 +111,7 @@ def _local_norm(row: Row, peers: list[Row]) -> Cause | None:
     )
 
 
-def _scaled(evidence: Evidence, row: Row) -> Cause | None:
+def _scaled(evidence: Comparison, row: TensorError) -> Cause | None:
     if (times := scale(row)) is None:
         return None
     if abs(times) < 1e-6:
@@ -141,7 +141,7 @@ def _scaled(evidence: Evidence, row: Row) -> Cause | None:
     return "Look for a count, a norm or a weight that is taken over the wrong ranks.", "loss"
 
 
-def _loss(evidence: Evidence, row: Row) -> Cause | None:
+def _loss(evidence: Comparison, row: TensorError) -> Cause | None:
     theirs = evidence.twins[row.key[0]].steps[row.step].loss
     ours = [loss for log in evidence.logs if (loss := log.steps[row.step].loss) is not None]
     if row.kind != GRADIENT or theirs is None or not ours:
@@ -167,7 +167,7 @@ def _loss(evidence: Evidence, row: Row) -> Cause | None:
     )
 
 
-def _update(evidence: Evidence, row: Row) -> Cause:
+def _update(evidence: Comparison, row: TensorError) -> Cause:
     rank, step = row.ranks[0], evidence.twins[row.key[0]].steps[row.step]
     part = next(part for part in row.parts if part.rank == rank)
     own = evidence.logs[rank].steps[row.step]
@@ -192,7 +192,7 @@ def _short(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def how_far(row: Row) -> str:
+def how_far(row: TensorError) -> str:
     if row.kind == VALUE and row.ours.shape != row.theirs.shape:
         part = next(part for part in row.parts if part.ours.shape != part.theirs.shape)
         return f"has {part.ours.size:,} elements, and {part.theirs.size:,} in the twin"

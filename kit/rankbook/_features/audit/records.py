@@ -77,7 +77,7 @@ class Seen:
 
 
 @dataclass
-class Step:
+class StepLog:
     """From a forward pass to the first one after an update.
 
     The ranks key their tensors by a piece's number, and the twin by a view's.
@@ -141,7 +141,7 @@ class Value(NamedTuple):
 @dataclass
 class Log:
     pieces: dict[int, Piece] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StepLog] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
@@ -168,7 +168,7 @@ class Log:
     doubt: str = ""
 
 
-class Given(NamedTuple):
+class StartValues(NamedTuple):
     """What a tensor of the twin's starts from: parts, each with the digest of its values."""
 
     parts: list[tuple[Axes, str]]
@@ -195,7 +195,7 @@ class Orders:
     finish: bool = False
     # By piece: the parts to sketch, by the number of each view.
     views: dict[int, dict[int, Axes]] = field(default_factory=dict)
-    given: dict[int, Given] = field(default_factory=dict)
+    given: dict[int, StartValues] = field(default_factory=dict)
     joints: dict[int, Joint] = field(default_factory=dict)
     # For a loader whose batches will be joined: the ranks' length, by its own.
     lengths: dict[int, int] = field(default_factory=dict)
@@ -217,3 +217,14 @@ def indexer(axes: Axes, shape: tuple[int, ...]) -> tuple[Any, ...]:
 
 def length(sketch: Sketch) -> float:
     return float(np.linalg.norm(sketch))
+
+
+class Deviation(NamedTuple):
+    """How far one tensor was from an audit's twin at one step, relative to its length."""
+
+    step: int
+    kind: str
+    name: str
+    error: float
+    tolerance: float
+    off: bool

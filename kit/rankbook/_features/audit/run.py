@@ -17,12 +17,12 @@ from rankbook._core.text import plural
 from rankbook._features.audit import parity
 from rankbook._features.audit.files import FilesBefore
 from rankbook._features.audit.lineup import Array, Lineup, line_up
-from rankbook._features.audit.measure import Evidence, Row, noise_size, training_rows
+from rankbook._features.audit.measure import Comparison, TensorError, noise_size, training_rows
 from rankbook._features.audit.records import Joint, Log, Orders
 from rankbook._features.audit.sightings import Ending
 from rankbook._features.audit.twin import Twin, TwinError, fetch, keep_files, open_twin
 from rankbook._features.audit.values import value_rows
-from rankbook._features.audit.verdict import Verdict
+from rankbook._features.audit.verdict import AuditVerdict
 from rankbook._plot.display import Live
 
 # The sign and the seed of the noise in each run. Where a number lies on the edge of a decision,
@@ -64,7 +64,7 @@ def follow_up(session: Session, task: Task) -> None:
 
 def _audit(session: Session, task: Task, before: FilesBefore) -> None:
     logs: list[Log] = [task.outcomes[rank].records.pop("Audit") for rank in task.ranks]
-    verdict, live = Verdict(task, logs), Live()
+    verdict, live = AuditVerdict(task, logs), Live()
 
     def say(stage: str) -> None:
         live.show({"text/plain": f"Audit: {stage}"})
@@ -86,7 +86,7 @@ def _audit(session: Session, task: Task, before: FilesBefore) -> None:
         verdict.conclude(session.settings.ignore)
 
 
-def _compare(twin: Twin, verdict: Verdict) -> None:
+def _compare(twin: Twin, verdict: AuditVerdict) -> None:
     logs, options, size = verdict.logs, twin.task.cell.options, twin.session.world_size
 
     @functools.lru_cache(maxsize=256)
@@ -100,7 +100,7 @@ def _compare(twin: Twin, verdict: Verdict) -> None:
     orders = [_orders(first, process, logs, scouts, lineup, options) for process in range(size)]
     twins = twin.run(orders, "running the twin")
     noise = noise_size(max(log.eps for log in [*logs, *twins]) or _stored_eps(logs))
-    evidence = Evidence(logs, twins, lineup, load, noise)
+    evidence = Comparison(logs, twins, lineup, load, noise)
     trains = any("backward" in step.places for step in logs[0].steps)
     for sign, seed in TRIALS:
         noisy = [
@@ -121,7 +121,7 @@ def _stored_eps(logs: list[Log]) -> float:
     return max((piece.eps for piece in pieces), default=0)
 
 
-def _is_settled(evidence: Evidence, rows: list[Row], code: str) -> bool:
+def _is_settled(evidence: Comparison, rows: list[TensorError], code: str) -> bool:
     row = parity.first_off(evidence, rows)
     if row is None or row.error > max(0.05, 100 * row.tolerance):
         return True

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankbook._features.audit.measure import Evidence, distance, factor
+from rankbook._features.audit.measure import Comparison, distance, factor
 from rankbook._features.audit.records import DRAW, INPUT, OUTPUT, Log, Place, Seen, length
 
 # Data is the same to the last bit, so only the order of a sum comes into it.
@@ -71,7 +71,7 @@ class Ending(NamedTuple):
     advice: str
 
 
-class Entry(NamedTuple):
+class TracedTensor(NamedTuple):
     """The input or output at which a difference enters."""
 
     step: int
@@ -81,7 +81,9 @@ class Entry(NamedTuple):
     pattern: str = ""
 
 
-def before(evidence: Evidence, last: int, training: bool, code: str) -> Ending | Entry | None:
+def before(
+    evidence: Comparison, last: int, training: bool, code: str
+) -> Ending | TracedTensor | None:
     """What came first, of all that could explain a difference at the step `last`."""
     for step in range(last + 1):
         if found := _inputs(evidence, step, training, code) or _draws(evidence, step, training):
@@ -89,7 +91,7 @@ def before(evidence: Evidence, last: int, training: bool, code: str) -> Ending |
     return None
 
 
-def _unmatched(evidence: Evidence, step: int, kind: str) -> list[tuple[Pool, list[Pool]]]:
+def _unmatched(evidence: Comparison, step: int, kind: str) -> list[tuple[Pool, list[Pool]]]:
     theirs = list(pools(evidence.twins, step, kind).values())
 
     def matched(pool: Pool, other: Pool) -> bool:
@@ -108,12 +110,14 @@ def _unmatched(evidence: Evidence, step: int, kind: str) -> list[tuple[Pool, lis
     return [(pool, theirs) for pool in ours if not any(matched(pool, other) for other in theirs)]
 
 
-def _noises(evidence: Evidence, last: int) -> list[Pool]:
+def _noises(evidence: Comparison, last: int) -> list[Pool]:
     found = (pool for step in range(last + 1) for pool, _ in _unmatched(evidence, step, DRAW))
     return [pool for pool in found if pool.first.source == "noise"]
 
 
-def _inputs(evidence: Evidence, step: int, training: bool, code: str) -> Ending | Entry | None:
+def _inputs(
+    evidence: Comparison, step: int, training: bool, code: str
+) -> Ending | TracedTensor | None:
     for pool, candidates in _unmatched(evidence, step, INPUT):
         seen = pool.first
         if training and not seen.training:
@@ -130,11 +134,11 @@ def _inputs(evidence: Evidence, step: int, training: bool, code: str) -> Ending 
         theirs = next((other for other in alike if other.count == pool.count), None)
         noises = _noises(evidence, step)
         if theirs and not noises and _overlaps(pool, theirs):
-            return Entry(step, pool, theirs, "overlap")
+            return TracedTensor(step, pool, theirs, "overlap")
         if not (leading or seen.target or seen.floating):
             continue
         if theirs and not (leading or noises or _OWN_GENERATORS.search(code)):
-            return Entry(step, pool, theirs)
+            return TracedTensor(step, pool, theirs)
         if noises and (noises[-1].first.begun or theirs):
             return _noise_ending(step, noises[-1] if noises[-1].first.begun else noises[0])
         if theirs and evidence.twins[0].joined and not evidence.twins[0].starved:
@@ -179,7 +183,7 @@ def _noise_ending(step: int, pool: Pool) -> Ending:
     return Ending(step, f"{reason} other random numbers than in the twin", pool.first.place, advice)
 
 
-def _draws(evidence: Evidence, step: int, training: bool) -> Ending | None:
+def _draws(evidence: Comparison, step: int, training: bool) -> Ending | None:
     for pool, _ in _unmatched(evidence, step, DRAW):
         seen = pool.first
         if seen.source == "batch norm":
@@ -196,7 +200,7 @@ def _draws(evidence: Evidence, step: int, training: bool) -> Ending | None:
     return None
 
 
-def outputs(evidence: Evidence, step: int) -> list[tuple[Pool, Pool | None, str]]:
+def outputs(evidence: Comparison, step: int) -> list[tuple[Pool, Pool | None, str]]:
     """The ranks' outputs in the twin's order, each "same", a "share" of a sum, "off" or "alone"."""
     spots = evidence.lineup.spots
     if len({tuple(p.digest for p in log.pieces.values()) for log in evidence.twins}) > 1:
@@ -238,7 +242,7 @@ def _adds_up(pool: Pool, theirs: Pool, slack: float) -> bool:
     return bool(abs(pool.sums[0] - theirs.sums[0]) <= slack * math.sqrt(theirs.sums[2]))
 
 
-def first_output(evidence: Evidence, step: int, training: bool) -> Entry | None:
+def first_output(evidence: Comparison, step: int, training: bool) -> TracedTensor | None:
     """The first module whose output is off, and is not put right by a module around it."""
     found = [
         (pool, theirs, state)
@@ -254,9 +258,9 @@ def first_output(evidence: Evidence, step: int, training: bool) -> Entry | None:
             {*theirs.first.module[0]} <= {*t.first.module[0]} for t in around
         ):
             unreduced = share and pool.count > theirs.count and not pool.are_copies()
-            return share if unreduced else Entry(step, pool, theirs)
+            return share if unreduced else TracedTensor(step, pool, theirs)
         if state == "share":
-            share = share or Entry(step, pool, theirs, "share")
+            share = share or TracedTensor(step, pool, theirs, "share")
         elif state == "same":
             share = None
     # The program may add the shares up after the model, and then its loss is right.

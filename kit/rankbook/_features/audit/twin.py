@@ -10,21 +10,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rankbook._cluster.history.entry import STOPPED, Entry
 from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session
+from rankbook._cluster.settings import Settings
 from rankbook._cluster.supervise.task import Task
 from rankbook._confine.sandbox import Sandbox
+from rankbook._core import source
 from rankbook._core.options import PLAIN, CellOptions
-from rankbook._core.protocol import CELL_PREFIX, Cell, Settings, working_directory
+from rankbook._core.protocol import CELL_PREFIX, NO_DEBUGGER, Cell, working_directory
 from rankbook._core.records import INTERRUPTED, TIMED_OUT, Finding
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import file_label
 from rankbook._features.audit import Audit
 from rankbook._features.audit.files import FilesBefore, Reads
 from rankbook._features.audit.records import Log, Orders
-from rankbook._features.report import source
-from rankbook._features.report.history import History
-from rankbook._features.report.model import NO_DEBUGGER, STOPPED, Entry
 
 if TYPE_CHECKING:
     from rankbook._features.audit.on_rank import jobs
@@ -129,7 +129,7 @@ class Twin:
         self.session, self.sandbox = small.session, small.sandbox
         self.store = before.scratch.path / "values"
         self.store.mkdir()
-        history = lab.state(History)
+        history = lab.history
         history.settle(but=task.result)
         self.entry = history.known[task.result]
         self.earlier = history.entries[: history.entries.index(self.entry)]

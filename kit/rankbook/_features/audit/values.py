@@ -5,11 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankbook._features.audit.lineup import Array
-from rankbook._features.audit.measure import MARGIN, Evidence, Part, Row, distance, noise_size
+from rankbook._features.audit.measure import (
+    MARGIN,
+    Comparison,
+    Part,
+    TensorError,
+    distance,
+    noise_size,
+)
 from rankbook._features.audit.records import VALUE, Log, Sketch, Value, indexer
 
 
-def value_rows(evidence: Evidence, entitled: set[int]) -> list[Row]:
+def value_rows(evidence: Comparison, entitled: set[int]) -> list[TensorError]:
     """`entitled` are ranks that may be alone in holding the result, such as a reduce's root."""
     rows = []
     for name, theirs in _first(evidence.twins).items():
@@ -21,7 +28,7 @@ def value_rows(evidence: Evidence, entitled: set[int]) -> list[Row]:
         others = [_flat(_array(evidence, each)) for each in shaken if each]
         readings = []
         for parts in _readings(evidence, held, whole, entitled):
-            row = Row(
+            row = TensorError(
                 evidence.steps - 1,
                 VALUE,
                 name,
@@ -41,7 +48,7 @@ def _first(logs: list[Log]) -> dict[str, Value]:
     return {name: value for log in reversed(logs) for name, value in log.values.items()}
 
 
-def _array(evidence: Evidence, value: Value) -> Array:
+def _array(evidence: Comparison, value: Value) -> Array:
     if value.piece.digest:
         return evidence.load(value.piece.digest)
     return np.frombuffer(value.text.encode(), np.uint8)
@@ -53,7 +60,7 @@ def _flat(array: Array) -> Sketch:
 
 
 def _readings(
-    evidence: Evidence, held: dict[int, Value], whole: Array, entitled: set[int]
+    evidence: Comparison, held: dict[int, Value], whole: Array, entitled: set[int]
 ) -> Iterator[dict[int, Array]]:
     """Ways in which the ranks' values may make up the twin's, the most likely first."""
     arrays = {rank: _array(evidence, value) for rank, value in held.items()}

@@ -5,20 +5,29 @@ import re
 from collections.abc import Container
 
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.records import DIFFER, INCOMPLETE, MATCH, Deviation, Finding, Kind
+from rankbook._core.records import DIFFER, INCOMPLETE, MATCH, Finding, Kind
 from rankbook._core.text import line_label, listed, plural, ranks_label
 from rankbook._features.audit import parity, sightings
-from rankbook._features.audit.measure import BLIND, Evidence, Row
+from rankbook._features.audit.measure import BLIND, Comparison, TensorError
 from rankbook._features.audit.parity import Parting
 from rankbook._features.audit.patterns import amount, total_of_shares
-from rankbook._features.audit.records import BUFFER, GRADIENT, PARAMETER, VALUE, Log, Piece, Place
+from rankbook._features.audit.records import (
+    BUFFER,
+    GRADIENT,
+    PARAMETER,
+    VALUE,
+    Deviation,
+    Log,
+    Piece,
+    Place,
+)
 from rankbook._features.audit.sightings import Ending
 from rankbook._features.audit.suspects import suspects
 
 _NOUNS = {GRADIENT: "gradient", PARAMETER: "parameter", BUFFER: "buffer", VALUE: "value"}
 
 
-class Verdict:
+class AuditVerdict:
     def __init__(self, task: Task, logs: list[Log]) -> None:
         self.result, self.logs, self.options = task.result, logs, task.cell.options
         self.code = task.cell.code
@@ -54,7 +63,7 @@ class Verdict:
         models = {tuple(piece.digest for piece in log.pieces.values()) for log in self.logs}
         return len(models) > 1 and any(call.op == "recv" for call in self.result.calls)
 
-    def judge(self, evidence: Evidence, rows: list[Row], doubt: str) -> None:
+    def judge(self, evidence: Comparison, rows: list[TensorError], doubt: str) -> None:
         """`doubt` is a reason, if there is one, not to put a difference down to the program."""
         ending, doubt = None, doubt or _doubt(evidence)
         blind = parity.blind_from(rows)
@@ -87,7 +96,9 @@ class Verdict:
             self.values_agree = not any(row.off for row in values)
         self._account(evidence, rows, ending)
 
-    def _account(self, evidence: Evidence, rows: list[Row], ending: Ending | None) -> None:
+    def _account(
+        self, evidence: Comparison, rows: list[TensorError], ending: Ending | None
+    ) -> None:
         sharp = [row for row in rows if row.tolerance <= BLIND or row.off]
         if not self.parting:
             self.notes += [
@@ -109,7 +120,7 @@ class Verdict:
                 self.notes[0] += f" Lost in rounding, and so not compared: {listed(lost, 4)}."
             elif lost:
                 self.not_checked(f"Not checked, because rounding hides them: {listed(lost, 4)}.")
-        self.result._errors = [
+        self.result._records["Audit"] = [
             Deviation(row.step + 1, row.kind, row.label, row.error, row.tolerance, row.off)
             for row in sharp
         ]
@@ -147,7 +158,7 @@ class Verdict:
                 "length assumes."
             )
 
-    def _agreement(self, evidence: Evidence, rows: list[Row]) -> str:
+    def _agreement(self, evidence: Comparison, rows: list[TensorError]) -> str:
         names = {kind: {row.label: row.key for row in rows if row.kind == kind} for kind in _NOUNS}
         keys = {kind: {row.key for row in rows if row.kind == kind} for kind in _NOUNS}
         counts = [plural(len(keys[k]), _NOUNS[k]) for k in (GRADIENT, PARAMETER, BUFFER) if keys[k]]
@@ -172,7 +183,7 @@ class Verdict:
             f"{close if worst.error else 'exactly'}."
         )
 
-    def _untrained(self, evidence: Evidence) -> None:
+    def _untrained(self, evidence: Comparison) -> None:
         states = [state for _, theirs, state in sightings.outputs(evidence, 0) if theirs]
         log = self.logs[0]
         stepped = [step for step in log.steps if {"backward", "update"} <= step.places.keys()]
@@ -249,7 +260,7 @@ class Verdict:
         return self.result._file, lines[-1] if lines else 0
 
 
-def _doubt(evidence: Evidence) -> str:
+def _doubt(evidence: Comparison) -> str:
     """Why the twin may have begun with another model than the ranks'."""
     lineup = evidence.lineup
     strays = [piece for _, piece in lineup.strays if piece.kind == PARAMETER]
@@ -268,7 +279,7 @@ def _doubt(evidence: Evidence) -> str:
     return next((log.doubt for log in evidence.twins if log.doubt), "")
 
 
-def _starved(evidence: Evidence, row: Row) -> str:
+def _starved(evidence: Comparison, row: TensorError) -> str:
     twin = evidence.twins[0]
     late = row.kind == VALUE and twin.joined and twin.went_on
     if late or (twin.starved and twin.starved <= row.step + 1):

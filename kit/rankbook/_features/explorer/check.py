@@ -38,7 +38,7 @@ def read_check(stdout: str) -> Check:
 
 
 def print_check(choice: Choice, rank: int, device: Any, result: Any) -> None:
-    from rankbook._features.memory.on_rank import current
+    from rankbook._rank.memory.sampler import current
 
     left, sample = time.time(), {}
     # Not every torch lets the kit count a CPU's tensors.

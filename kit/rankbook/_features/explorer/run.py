@@ -11,12 +11,12 @@ from rankbook._core.records import FAILURES, CellResult, MemorySample
 from rankbook._core.text import plural, ranks_label
 from rankbook._features.explorer.check import Check, check_code, read_check
 from rankbook._features.explorer.choice import BUILT_IN, Choice, ChoiceError
-from rankbook._features.memory.figure import memory_figure
-from rankbook._features.show.collective import collective_figure
-from rankbook._features.show.steps import steps_figure
 from rankbook._plot.captions import announce
 from rankbook._plot.markup import BAD
 from rankbook._plot.theme import Figure
+from rankbook._views.memory.figure import memory_figure
+from rankbook._views.tensors.collective import collective_figure
+from rankbook._views.tensors.steps import steps_figure
 
 
 class Drawing(NamedTuple):

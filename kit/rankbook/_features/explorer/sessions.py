@@ -1,11 +1,13 @@
 """The lab for a choice: the user's where it fits, and otherwise a private one."""
 
+from collections.abc import Sequence
+
 from IPython.utils.capture import capture_output
 
 from rankbook._cluster.arguments import settings
+from rankbook._cluster.feature import Feature
 from rankbook._cluster.session import Session, current
 from rankbook._core.devices import Option
-from rankbook._features import FEATURES
 from rankbook._features.explorer.choice import ChoiceError
 
 # One for all explorers, so that running a cell again does not leave a lab behind each time.
@@ -25,7 +27,9 @@ def find(ranks: int, option: Option) -> Session | None:
     return None
 
 
-def get(ranks: int, option: Option, found: Session | None = None) -> Session:
+def get(
+    ranks: int, option: Option, features: Sequence[Feature], found: Session | None = None
+) -> Session:
     """What `find` has just `found` spares the ranks a second question."""
     global _private  # noqa: PLW0603
     session = found or find(ranks, option)
@@ -34,7 +38,7 @@ def get(ranks: int, option: Option, found: Session | None = None) -> Session:
     if session is None:
         # What a widget's callback displays would end up in JupyterLab's log.
         with capture_output():
-            session = _private = Session(settings(FEATURES, ranks, option.backend, option.device))
+            session = _private = Session(settings(features, ranks, option.backend, option.device))
     return session
 
 

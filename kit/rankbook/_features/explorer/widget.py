@@ -7,6 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from rankbook._cluster.feature import Feature
 from rankbook._core.devices import Option
 from rankbook._core.ops import OPS
 from rankbook._features.explorer import listing, page, sessions
@@ -37,7 +38,10 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     and inside another widget, the results are therefore widgets themselves.
     """
 
-    def __init__(self, values: dict[str, Any], options: Sequence[Option]) -> None:
+    def __init__(
+        self, values: dict[str, Any], options: Sequence[Option], features: Sequence[Feature]
+    ) -> None:
+        self._features = features
         self._controls = Controls(values, options, self._refresh)
         self._outcome: Drawing | None = None
         self._cells: list[str] = []
@@ -131,7 +135,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         ready = sessions.find(choice.ranks, option)
         self._cells = listing.cells(choice, option)
         self._say("Running…" if ready else f"Starting {option.backend} on {choice.ranks} ranks…")
-        return run(sessions.get(choice.ranks, option, ready), choice)
+        return run(sessions.get(choice.ranks, option, self._features, ready), choice)
 
     def _say(self, message: str, colour: str = "inherit") -> None:
         self._message, summary = message, OPS[self._controls["op"].value].summary

@@ -20,9 +20,9 @@ def main() -> None:
     os.dup2(2, 1)
     try:
         # Only now, since it loads torch, which may hang or print.
-        from rankbook._features.healthcheck.machine import Machine
+        from rankbook._features.healthcheck.machine import MachineCheck
 
-        Machine(Spec(**json.loads(sys.argv[1])), events).run()
+        MachineCheck(Spec(**json.loads(sys.argv[1])), events).run()
     except BaseException:
         traceback.print_exc()
     finally:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rankbook._core.devices import BACKENDS
 from rankbook._core.text import alike, ranks_label
 from rankbook._features.healthcheck.spec import Spec, machines_label
-from rankbook._features.healthcheck.steps import State, Step, partner
+from rankbook._features.healthcheck.steps import CheckState, CheckStep, partner
 
 # The likeliest cause first.
 _KINDS = ("vanished", "died", "silent", "absent", "raised", "waiting")
@@ -19,7 +19,7 @@ class Fault(NamedTuple):
     pairs: list[tuple[int, int]]
 
 
-def fault(step: Step, states: Mapping[int, State], spec: Spec) -> Fault | None:
+def fault(step: CheckStep, states: Mapping[int, CheckState], spec: Spec) -> Fault | None:
     """What went wrong in a step, with its first cause first. `ranks` are those at fault."""
     if step.stage == "random" and all(state.kind == "done" for state in states.values()):
         return _repeats(states)
@@ -48,7 +48,7 @@ def failed_pairs(pairs: list[tuple[int, int]]) -> str:
     return f"The exchange failed between {named}."
 
 
-def _repeats(states: Mapping[int, State]) -> Fault | None:
+def _repeats(states: Mapping[int, CheckState]) -> Fault | None:
     numbers = [state.value for state in states.values()]
     if same := [rank for rank, state in states.items() if numbers.count(state.value) > 1]:
         text = f"{ranks_label(same).capitalize()} drew a number that another rank drew too."
@@ -56,7 +56,7 @@ def _repeats(states: Mapping[int, State]) -> Fault | None:
     return None
 
 
-def _line(state: State, ranks: list[int], where: str, spec: Spec) -> str:
+def _line(state: CheckState, ranks: list[int], where: str, spec: Spec) -> str:
     who = ranks_label(ranks).capitalize()
     if spec.machines > 1:
         who += f" ({machines_label({rank // spec.ranks for rank in ranks})})"

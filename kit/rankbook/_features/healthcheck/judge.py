@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 from rankbook._features.healthcheck import faults
 from rankbook._features.healthcheck.spec import Attempt, Spec
-from rankbook._features.healthcheck.steps import State, Step, passed, steps
+from rankbook._features.healthcheck.steps import CheckState, CheckStep, passed, steps
 
 # Starting a process and opening a device can take far longer than any exchange.
 START_SECONDS = 60
@@ -82,7 +82,7 @@ class Judge:
     def _keys(self, *kinds: str) -> list[str]:
         return [f"{self.attempts}/{kind}/{rank}" for kind in kinds for rank in self.ranks]
 
-    def _step(self, index: int, step: Step) -> dict[int, State]:
+    def _step(self, index: int, step: CheckStep) -> dict[int, CheckState]:
         timeout = self.spec.timeout
         limit = max(timeout, START_SECONDS) if step.stage == "devices" else timeout
         self.publish("step", name=step.stage, seconds=limit)
@@ -99,12 +99,12 @@ class Judge:
             if state.kind not in ("absent", "waiting"):
                 continue
             if (machine := rank // self.spec.ranks) and f"machine/{machine}" in stale:
-                states[rank], self.lost_machine = State("vanished"), True
+                states[rank], self.lost_machine = CheckState("vanished"), True
             elif state.kind == "waiting" and f"{self.attempts}/beat/{rank}" in stale:
-                states[rank] = State("silent")
+                states[rank] = CheckState("silent")
         return states
 
-    def _look(self, index: int) -> tuple[dict[int, State], set[str]]:
+    def _look(self, index: int) -> tuple[dict[int, CheckState], set[str]]:
         """Where each rank is, and the heartbeats that have stood still for half the timeout."""
         hearts = self._keys("beat") + [f"machine/{m}" for m in range(1, self.spec.machines)]
         keys = self._keys("state", "exit") + hearts
@@ -120,7 +120,7 @@ class Judge:
             self.ranks, self._keys("state"), self._keys("exit"), strict=True
         ):
             step, *told = json.loads(values[state] or "[-1]")
-            states[rank] = State(*told) if step == index else State("absent")
+            states[rank] = CheckState(*told) if step == index else CheckState("absent")
             if values[end]:
-                states[rank] = State("died", int(values[end]))
+                states[rank] = CheckState("died", int(values[end]))
         return states, stale

@@ -27,7 +27,7 @@ from rankbook._features.healthcheck.spec import Attempt, CheckError, Spec
 from rankbook._rank.launch import services
 
 
-class Machine:
+class MachineCheck:
     def __init__(self, spec: Spec, events: int) -> None:
         self.spec, self.events = spec, events
         self.context: Any = multiprocessing.get_context("fork" if spec.fork else "spawn")
@@ -55,7 +55,7 @@ class Machine:
         process.start()
         return process
 
-    def _choose_devices(self) -> tuple[devices.Plan, dict[str, str]]:
+    def _choose_devices(self) -> tuple[devices.DevicePlan, dict[str, str]]:
         """The devices, and the versions of what drives them."""
         spec = self.spec
         self.tell("step", name="devices", seconds=max(spec.timeout, START_SECONDS))

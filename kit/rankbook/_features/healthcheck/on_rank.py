@@ -16,7 +16,7 @@ from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 from rankbook._core.ops import OPS
 from rankbook._features.healthcheck.spec import Attempt, Spec
 from rankbook._features.healthcheck.steps import partner, steps
-from rankbook._features.sweep.on_rank import count_wrong
+from rankbook._rank.op_check import count_wrong
 
 # Machine 0 keeps the time. A timeout of torch's would hide where the ranks were waiting.
 _FOREVER = timedelta(days=1)

@@ -7,7 +7,7 @@ from rankbook._core.ops import OPS
 from rankbook._core.text import plural
 
 
-class Step(NamedTuple):
+class CheckStep(NamedTuple):
     """Every rank finishes a step before any begins the next. A stage is one or more steps."""
 
     stage: str
@@ -15,20 +15,27 @@ class Step(NamedTuple):
     part: Any = None
 
 
-class State(NamedTuple):
+class CheckState(NamedTuple):
     """A rank in a step: absent, waiting, done, raised, died, silent or vanished."""
 
     kind: str
     value: Any = None
 
 
-def steps(ranks: int, only_pairs: bool) -> list[Step]:
-    joining = [Step("devices"), Step("rendezvous")]
-    pairs = [Step("pairs", number) for number in range(ranks)]
+def steps(ranks: int, only_pairs: bool) -> list[CheckStep]:
+    joining = [CheckStep("devices"), CheckStep("rendezvous")]
+    pairs = [CheckStep("pairs", number) for number in range(ranks)]
     if only_pairs:
         return joining + pairs
-    ops = [Step("ops", op.name) for op in OPS.values() if ranks >= op.min_ranks]
-    return [*joining, Step("barrier"), Step("machine groups"), *ops, *pairs, Step("random")]
+    ops = [CheckStep("ops", op.name) for op in OPS.values() if ranks >= op.min_ranks]
+    return [
+        *joining,
+        CheckStep("barrier"),
+        CheckStep("machine groups"),
+        *ops,
+        *pairs,
+        CheckStep("random"),
+    ]
 
 
 def partner(rank: int, number: int, ranks: int) -> int:
@@ -36,7 +43,7 @@ def partner(rank: int, number: int, ranks: int) -> int:
     return (number - rank) % ranks
 
 
-def passed(stage: str, states: Mapping[int, State], per_machine: int) -> str:
+def passed(stage: str, states: Mapping[int, CheckState], per_machine: int) -> str:
     ranks = len(states)
     details = {
         "devices": ", ".join(dict.fromkeys(str(state.value) for state in states.values())),

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
-from rankbook._core.records import Breakdown, CellResult, Finding, LiveTensor, MemorySample
+from rankbook._core.records import (
+    CellResult,
+    Finding,
+    Kind,
+    MemorySample,
+    Usage,
+)
+from rankbook._diagnose.leaks import find_leaks
 from rankbook._features.memory.curves import add_rank
+from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
     from rankbook._rank.agent import Agent
 
 
-class Usage(NamedTuple):
-    samples: list[MemorySample]
-    # Whether `allocated` counts tensors, rather than the whole heap.
-    exact: bool
-    capacity: int | None
-    largest: list[LiveTensor]
-    breakdown: Breakdown | None = None
-
-
 class Memory(Feature):
     def observe(self, agent: Agent, cell: Cell) -> Observer:
-        from rankbook._features.memory.on_rank import sampler_for
+        from rankbook._rank.memory.sampler import sampler_for
 
         return sampler_for(agent, cell)
 
@@ -48,6 +47,26 @@ class Memory(Feature):
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         if not ((options.memory or result._out_of_memory) and result.memory):
             return None
-        from rankbook._features.memory.figure import memory_figure
+        from rankbook._views.memory.figure import memory_figure
 
         return memory_figure(result)
+
+
+class Leak(Feature):
+    warning = Kind.LEAK
+
+    def conclude(self, end: CellEnd) -> list[Finding]:
+        result = end.result
+        usages: dict[int, Usage] = end.records(Memory)
+        samples = {rank: usage.samples for rank, usage in usages.items() if usage.samples}
+        # A loop that was stopped halfway leaves memory in no state to judge.
+        if not samples or (end.failed and not result._out_of_memory):
+            return []
+        return find_leaks(
+            samples,
+            capacity=min((u.capacity for u in usages.values() if u.capacity), default=None),
+            largest=result._largest,
+            cell=result._file,
+            exact=all(usage.exact for usage in usages.values()),
+            device=result._device,
+        )

@@ -4,10 +4,15 @@ from bisect import bisect_right
 from dataclasses import replace
 from itertools import pairwise
 
-from rankbook._core.records import MEMORY_KINDS, Breakdown, CellResult, MemorySample, Moment
-from rankbook._features.memory.ledger import thinned
-
-MAX_SAMPLES = 2000
+from rankbook._core.memory_ledger import thinned
+from rankbook._core.records import (
+    MAX_SAMPLES,
+    MEMORY_KINDS,
+    Breakdown,
+    CellResult,
+    MemorySample,
+    Moment,
+)
 
 
 def add_rank(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from rankbook._core.records import CellResult, Finding, MemorySample
 from rankbook._core.refusals import plainly
 from rankbook._core.text import plural, ranks_label
+from rankbook._diagnose.leaks import find_leaks
 from rankbook._features.memory.restarts import runs
-from rankbook._features.warnings.leak import find_leaks
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
@@ -63,7 +63,7 @@ def log_memory(iteration: int | None = None, *, unit: str = "MiB") -> None:
         raise ValueError(f'unit must be "MiB" or "GiB", not {unit!r}.')
     unit, size = units[unit.lower()]
     # Reading a log needs no torch.
-    from rankbook._features.memory.on_rank import current
+    from rankbook._rank.memory.sampler import current
 
     sample = current()
     figures = [
@@ -87,7 +87,7 @@ class MemoryLog:
     @property
     def figure(self) -> "Figure":
         # Ranks import this module for `log_memory`, and need no plotly.
-        from rankbook._features.memory.figure import memory_figure
+        from rankbook._views.memory.figure import memory_figure
 
         return memory_figure(CellResult(memory=self.memory, _device="log"), by_iteration=True)
 

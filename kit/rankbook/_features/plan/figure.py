@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._core.records import MEMORY_KINDS
 from rankbook._core.text import bytes_label, duration_label
-from rankbook._features.memory.figure import unit_for
-from rankbook._features.memory.kinds_figure import COLOURS
 from rankbook._features.plan.summary import by_dimension
 from rankbook._plot import captions
 from rankbook._plot.captions import bold, escape, shorten
 from rankbook._plot.theme import INK, MUTED, Figure, figure
+from rankbook._views.memory.figure import unit_for
+from rankbook._views.memory.kinds_figure import COLOURS
 
 if TYPE_CHECKING:
     from rankbook._features.plan.result import Plan
@@ -22,7 +22,7 @@ _TOP, _HEAD, _ROW, _AXIS = 40, 44, 22, 30
 _DIMENSIONS = "#117733", "#e69f00", "#332288", "#d55e00", "#44aa99", "#555555"
 
 
-class Panel(NamedTuple):
+class BarPanel(NamedTuple):
     heading: str
     # For each row, the parts of its bar.
     bars: list[Mapping[str, float]]
@@ -88,7 +88,7 @@ def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
     )
 
 
-def _panels(rows: list[tuple[Plan, int, str]]) -> list[Panel]:
+def _panels(rows: list[tuple[Plan, int, str]]) -> list[BarPanel]:
     peaks: list[Any] = [plan.peak[rank] for plan, rank, _ in rows]
     sent: list[Any] = [by_dimension(plan, rank, "wire_bytes") for plan, rank, _ in rows]
     times: list[Any] = [by_dimension(plan, rank, "seconds") for plan, rank, _ in rows]
@@ -96,13 +96,15 @@ def _panels(rows: list[tuple[Plan, int, str]]) -> list[Panel]:
     colours = {name: _DIMENSIONS[n % len(_DIMENSIONS)] for n, name in enumerate(names)}
     kinds = {kind: COLOURS[kind] for kind in MEMORY_KINDS}
     memory, wire, time = (max(sum(bar.values()) for bar in bars) for bars in (peaks, sent, times))
-    panels = [Panel("Peak memory of a rank, by kind", peaks, kinds, bytes_label, unit_for(memory))]
+    panels = [
+        BarPanel("Peak memory of a rank, by kind", peaks, kinds, bytes_label, unit_for(memory))
+    ]
     if wire:
         heading = "On a rank's wire in one step, by mesh dimension"
-        panels.append(Panel(heading, sent, colours, bytes_label, unit_for(wire)))
+        panels.append(BarPanel(heading, sent, colours, bytes_label, unit_for(wire)))
     if time:
         unit = ("s", 1) if time >= 1 else ("ms", 1e-3)
-        panels.append(Panel("Estimated time of that traffic", times, colours, _time, unit))
+        panels.append(BarPanel("Estimated time of that traffic", times, colours, _time, unit))
     return panels
 
 
@@ -110,7 +112,7 @@ def _time(seconds: float) -> str:
     return duration_label(seconds) if seconds else "none"
 
 
-def _trace(panel: Panel, part: str) -> dict[str, Any]:
+def _trace(panel: BarPanel, part: str) -> dict[str, Any]:
     sizes = [bar.get(part, 0) for bar in panel.bars]
     return {
         "type": "bar",

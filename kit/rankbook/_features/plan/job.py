@@ -13,7 +13,7 @@ MOST_RANKS = 128
 
 
 @dataclass(frozen=True)
-class Job:
+class PlanJob:
     cell: Cell
     world_size: int
     on: tuple[int, ...]
@@ -34,7 +34,7 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class PlanOutcome:
     calls: list[Call] = field(default_factory=list)
     breakdown: Breakdown | None = None
     stdout: str = ""

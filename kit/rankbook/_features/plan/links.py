@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rankbook._core.curves import Curve, Measured
 from rankbook._core.ops import OPS
 from rankbook._core.records import Call
-from rankbook._features.sweep.curves import Curve
-from rankbook._features.sweep.result import Sweep
 
 _USAGE = (
     'A link is a Sweep, or a latency and a bandwidth such as "5us, 50GB/s" or (5e-6, 50e9). '
@@ -85,7 +84,7 @@ def _bus_factor(op: str, p: int) -> float:
 
 def network(given: Any, per_machine: int) -> Network:
     borrowed = False
-    if isinstance(given, Sweep):
+    if isinstance(given, Measured):
         spans = {
             spread: [c for c in given.curves if (c._machines > 1) == spread] for spread in (0, 1)
         }
@@ -101,7 +100,7 @@ def network(given: Any, per_machine: int) -> Network:
 
 
 def _links(given: Any) -> Links:
-    if isinstance(given, Sweep):
+    if isinstance(given, Measured):
         return _measured(list(given.curves))
     with contextlib.suppress(TypeError, ValueError, KeyError):
         parts = given

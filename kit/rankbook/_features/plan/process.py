@@ -13,7 +13,7 @@ from pathlib import Path
 from rankbook._cluster.forkserver import forks
 from rankbook._cluster.limits import cores
 from rankbook._confine.sandbox import Sandbox
-from rankbook._features.plan.job import Job, Outcome
+from rankbook._features.plan.job import PlanJob, PlanOutcome
 
 # -P keeps a file such as the user's own random.py from shadowing what the server imports.
 _BOOT = (
@@ -69,7 +69,7 @@ def stop() -> str:
     return server.stop() if server else ""
 
 
-def run(jobs: list[Job]) -> list[dict[int, Outcome]]:
+def run(jobs: list[PlanJob]) -> list[dict[int, PlanOutcome]]:
     """For each job, the outcomes by rank."""
     global _server  # noqa: PLW0603
     with _lock:
@@ -82,7 +82,7 @@ def run(jobs: list[Job]) -> list[dict[int, Outcome]]:
             server.sandbox.reset()
             server.sandbox.view.copy_ahead(jobs[0].folder or tempfile.gettempdir())
             server.connection.send(jobs)
-            answer: str | list[dict[int, Outcome]] = server.connection.recv()
+            answer: str | list[dict[int, PlanOutcome]] = server.connection.recv()
             server.sandbox.reset()
         except (EOFError, OSError):
             raise RuntimeError(f"The plan's process ended unexpectedly.\n{stop()}") from None

@@ -58,7 +58,7 @@ class Plan:
 
     def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
         """As `lab.traffic`, over all of the plan's calls. Times are estimates, and need `link`."""
-        from rankbook._features.traffic.figure import traffic_figure
+        from rankbook._views.traffic.figure import traffic_figure
 
         chosen = None if rank is None else self._planned(rank)[0]
         time = "estimated time" if self._network else None
@@ -66,7 +66,7 @@ class Plan:
 
     def memory(self, by: str | None = "kind", *, rank: int | None = None) -> Figure:
         """As `lab.memory`, by "kind" or "module", for the rank with the highest peak by default."""
-        from rankbook._features.memory.views import memory_view
+        from rankbook._views.memory.views import memory_view
 
         ranks = None if rank is None else self._planned(rank)
         return self._labelled(memory_view(self._result, by or "kind", ranks))

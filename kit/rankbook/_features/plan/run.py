@@ -21,7 +21,7 @@ from rankbook._core.records import MEMORY_KINDS, CellError, CellResult, Finding,
 from rankbook._core.text import line_label, plural, ranks_label, remember_cell
 from rankbook._diagnose.scene import innermost
 from rankbook._features.plan import links, process
-from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Outcome
+from rankbook._features.plan.job import MOST_RANKS, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.result import Plan, Plans
 
 MAX_WORLD, MAX_COUNTS, MAX_STEPS = 2**17, 32, 100
@@ -91,7 +91,7 @@ def _plans(
     capacity = None if device_gib is None else _capacity(device_gib)
     network = None if link is None else links.network(link, per_machine)
     on = list(on) if isinstance(on, Iterable) and not isinstance(on, str) else on
-    jobs = [Job(cell, n, _targets(on, n), per_machine, steps, *place()) for n in _counts(ranks)]
+    jobs = [PlanJob(cell, n, _targets(on, n), per_machine, steps, *place()) for n in _counts(ranks)]
     plans = []
     for job, outcomes in zip(jobs, process.run(jobs), strict=True):
         _raise_failure(job, outcomes)
@@ -111,7 +111,7 @@ def _plans(
     return Plans(plans)
 
 
-def _peaks_early(outcome: Outcome) -> bool:
+def _peaks_early(outcome: PlanOutcome) -> bool:
     """It trains, and then holds less than its parameters alone once took."""
     if not (breakdown := outcome.breakdown):
         return False
@@ -189,7 +189,7 @@ def _capacity(given: Any) -> int:
     raise ValueError(f"device_gib must be a positive number, such as 80, not {given!r}.")
 
 
-def _result(job: Job, outcomes: dict[int, Outcome]) -> CellResult:
+def _result(job: PlanJob, outcomes: dict[int, PlanOutcome]) -> CellResult:
     result = CellResult(ok=True, _code=job.cell.code, _file=job.cell.file, _ranks=tuple(outcomes))
     for rank, outcome in outcomes.items():
         result.calls += outcome.calls
@@ -200,7 +200,7 @@ def _result(job: Job, outcomes: dict[int, Outcome]) -> CellResult:
     return result
 
 
-def _raise_failure(job: Job, outcomes: dict[int, Outcome]) -> None:
+def _raise_failure(job: PlanJob, outcomes: dict[int, PlanOutcome]) -> None:
     failed = [(o.failure.follows, rank, o.failure) for rank, o in outcomes.items() if o.failure]
     if not failed:
         return
@@ -213,7 +213,7 @@ def _raise_failure(job: Job, outcomes: dict[int, Outcome]) -> None:
     raise CellError(replace(_result(job, {rank: outcomes[rank]}), ok=False, findings=[finding]))
 
 
-def _wording(job: Job, rank: int, failure: Failure) -> str:
+def _wording(job: PlanJob, rank: int, failure: Failure) -> str:
     first, *rest = failure.text.splitlines()
     verb = "failed" if failure.kind else "stopped"
     lines = [

@@ -16,16 +16,16 @@ from rankbook._features.recording.format import Status
 from rankbook._features.recording.mismatches import first_mismatch
 from rankbook._features.recording.read.trace import Trace
 from rankbook._features.recording.states import states_of
-from rankbook._features.recording.verdict import Verdict
+from rankbook._features.recording.verdict import RecordingVerdict
 
 
-def judge_dumps(traces: Mapping[int, Trace]) -> Verdict:
+def judge_dumps(traces: Mapping[int, Trace]) -> RecordingVerdict:
     held = first_mismatch(traces)
     states = states_of(traces, held)
     size = max(trace.world_size for trace in traces.values())
     scene = Scene("", tuple(range(size)), states, running=traces, recorded=True)
     waits = {rank: call for rank, trace in traces.items() if (call := _unanswered(trace, states))}
-    verdict = Verdict()
+    verdict = RecordingVerdict()
     verdict.endings = {
         rank: "waiting" if rank in waits else "" if rank in traces else "no record"
         for rank in scene.sent_to

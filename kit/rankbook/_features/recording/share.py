@@ -9,8 +9,8 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from rankbook._features.recording.view import Recording
-from rankbook._features.report.scrub import Scrubber
 from rankbook._plot.static import add_pictures
+from rankbook._scrub.scrubber import Scrubber
 
 _OPENING = """# {title}
 

@@ -33,7 +33,7 @@ _GLOO_ABORTS = (
 
 
 @dataclass
-class Verdict:
+class RecordingVerdict:
     findings: list[Finding] = field(default_factory=list)
     # The calls at which the ranks part.
     marked: list[Call] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Verdict:
     all_well: str = ""
 
 
-def judge(traces: Mapping[int, Trace]) -> Verdict:
+def judge(traces: Mapping[int, Trace]) -> RecordingVerdict:
     held = first_mismatch(traces)
     states = states_of(traces, held)
     raised = {rank: error for rank, trace in traces.items() if (error := _raised(trace))}
@@ -62,7 +62,7 @@ def judge(traces: Mapping[int, Trace]) -> Verdict:
 
     still = finished | {r for r, t in traces.items() if _stood_still(t, scene) and not t.last.child}
     stuck = deadlock.stuck(states, still, ())
-    verdict = Verdict(endings=_endings(traces, scene, raised, deaths, stuck))
+    verdict = RecordingVerdict(endings=_endings(traces, scene, raised, deaths, stuck))
     if held:
         finding, verdict.marked = stalls.mismatch(replace(scene, stuck=stuck), held)
         verdict.findings.append(finding)
@@ -177,7 +177,7 @@ def _first(
     traces: Mapping[int, Trace],
     raised: dict[int, Raised],
     deaths: dict[int, Death],
-    verdict: Verdict,
+    verdict: RecordingVerdict,
 ) -> tuple[dict[int, Raised], dict[int, Death]]:
     """The exceptions and deaths that belong in a finding. The rest get a note."""
     times = {rank: traces[rank].last.time for rank in deaths}
@@ -217,7 +217,7 @@ def _afterwards(
 
 
 def _add_failures(
-    verdict: Verdict, scene: Scene, traces: Mapping[int, Trace], explained: set[int]
+    verdict: RecordingVerdict, scene: Scene, traces: Mapping[int, Trace], explained: set[int]
 ) -> None:
     gone = {*scene.raised, *scene.deaths}
     waiting = {

@@ -15,7 +15,7 @@ from rankbook._core.refusals import plain_methods, plainly
 from rankbook._core.text import plural, ranks_label
 from rankbook._features.recording import gaps, warnings
 from rankbook._features.recording.dump_verdict import judge_dumps
-from rankbook._features.recording.read.runs import Run, find_runs
+from rankbook._features.recording.read.runs import RecordedRun, find_runs
 from rankbook._features.recording.read.trace import Trace
 from rankbook._features.recording.source import quoting, source_of
 from rankbook._features.recording.verdict import judge
@@ -49,7 +49,7 @@ def read_recording(folder: Place | Iterable[Place], *, run: int | None = None) -
     return Recording(runs, number)
 
 
-def _listed(runs: list[Run]) -> list[str]:
+def _listed(runs: list[RecordedRun]) -> list[str]:
     lines = [f"  {number}  {run}" for number, run in enumerate(runs, 1)]
     return ["  …"] * (len(lines) > _RUNS_LISTED) + lines[-_RUNS_LISTED:]
 
@@ -62,7 +62,7 @@ class Recording:
     tell, and otherwise "ok". Only then is `ok` true.
     """
 
-    def __init__(self, runs: list[Run], number: int) -> None:
+    def __init__(self, runs: list[RecordedRun], number: int) -> None:
         notes: list[str] = []
         self._runs, self._number, self._run = runs, number, runs[number - 1]
         traces = self._traces = self._run.read(notes)
@@ -93,8 +93,8 @@ class Recording:
 
         `trace` also writes those ranks' calls as a Chrome trace.
         """
-        from rankbook._features.timeline.figure import timeline_figure
-        from rankbook._features.timeline.trace import chrome_trace
+        from rankbook._views.timeline.figure import timeline_figure
+        from rankbook._views.timeline.trace import chrome_trace
 
         chosen = self._choose(ranks)
         result = self._result(chosen)
@@ -109,7 +109,7 @@ class Recording:
 
     def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
         """One rank's calls, bytes and time over the whole run, as `lab.traffic` draws them."""
-        from rankbook._features.traffic.figure import traffic_figure
+        from rankbook._views.traffic.figure import traffic_figure
 
         result = self._result([])
         # The others' totals serve only the matrix of an all_to_all, which has a row for each.
@@ -124,8 +124,8 @@ class Recording:
 
     def memory(self, ranks: Ranks = None) -> Figure:
         """Memory over the whole run. Of more than 16 ranks, it draws those that matter."""
-        from rankbook._features.memory.figure import memory_figure
         from rankbook._plot import captions
+        from rankbook._views.memory.figure import memory_figure
 
         chosen = self._choose(ranks)
         result = self._result(chosen)

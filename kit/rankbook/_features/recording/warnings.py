@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from rankbook._core.records import Call, Finding, Kind
 from rankbook._core.text import call_label, duration_label, line_label, plural
+from rankbook._diagnose.leaks import find_leaks
+from rankbook._diagnose.stragglers import find_straggler
 from rankbook._features.recording.gaps import MAKING
 from rankbook._features.recording.read.trace import Trace
-from rankbook._features.timeline.stragglers import find_straggler
-from rankbook._features.warnings.leak import find_leaks
 
 # The most ranks whose calls are compared one by one, or drawn.
 FEW = 16

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NamedTuple
 
-from rankbook._core.devices import DEVICE_TYPES, Plan, versions
+from rankbook._core.devices import DEVICE_TYPES, DevicePlan, versions
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import alike, ranks_label
-from rankbook._features.report import variables
+from rankbook._scrub import variables
 
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
@@ -92,7 +92,7 @@ def gather(session: "Session", thorough: bool) -> list[Place]:
         return [here._replace(device=device) for device in plan.devices]
 
 
-def facts(places: list[Place], plan: Plan) -> dict[str, str]:
+def facts(places: list[Place], plan: DevicePlan) -> dict[str, str]:
     found = {"ranks": str(len(places)), "device": plan.device, "backend": plan.backend}
     for name in dict.fromkeys(name for place in places for name in place.facts):
         values = alike({rank: place.facts.get(name, "unset") for rank, place in enumerate(places)})
@@ -101,7 +101,7 @@ def facts(places: list[Place], plan: Plan) -> dict[str, str]:
     return found
 
 
-def account(places: list[Place], plan: Plan) -> str:
+def account(places: list[Place], plan: DevicePlan) -> str:
     """`collect_env`, and before it what that leaves out."""
     hosts = list(dict.fromkeys(place.host for place in places))
     rows = alike({r: (hosts.index(place.host), place.device) for r, place in enumerate(places)})

@@ -4,8 +4,9 @@ import keyword
 import re
 from collections.abc import Mapping
 
+from rankbook._cluster.history.entry import Symptom
 from rankbook._core.records import Kind
-from rankbook._features.report.model import Report, Symptom
+from rankbook._features.report.model import Report
 
 _SHOW = """\
 # The values on the line that rankbook pointed at.

@@ -1,28 +1,16 @@
 """The user's own files: carrying those that were named, and noticing those that were not."""
 
 import ast
-import contextlib
-import functools
 import os
-import site
-import sys
-import sysconfig
-import tokenize
-from collections.abc import Iterable
-from importlib.machinery import PathFinder
-from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rankbook._cluster.history.entry import Entry
+from rankbook._cluster.history.modules import MAX_BYTES, find_local, locate, read_source
+from rankbook._core import source
 from rankbook._core.text import bytes_label
-from rankbook._features.report import source
-from rankbook._features.report.model import FOLDER, Entry
-
-MAX_BYTES = 1 << 20
-# Of one package, at a failure. A folder of data can bear the name of an import.
-MAX_LOOKED_AT = 2000
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+from rankbook._features.report.model import FOLDER
 
 
 def included(include: Any, path: list[str]) -> dict[str, Path]:
@@ -53,7 +41,7 @@ def as_they_ran(
     modules, restored, lost = [], [], []
     for name, file in files.items():
         then = kept.get(file.resolve())
-        modules.append((name, _read(file) if then is None else then))
+        modules.append((name, read_source(file) if then is None else then))
         if then is None and file.stat().st_mtime > began:
             lost.append(name)
         elif then is not None and not _reads(file, then):
@@ -63,45 +51,9 @@ def as_they_ran(
 
 def _reads(file: Path, text: str) -> bool:
     try:
-        return _read(file) == text
+        return read_source(file) == text
     except (SyntaxError, ValueError):
         return False
-
-
-def local_sources(names: Iterable[str], path: list[str], before: float) -> dict[Path, str]:
-    """The text of the local modules among `names`, and of those that they import in turn."""
-    texts: dict[Path, str] = {}
-    waiting, seen, room = list(names), {"torch", "rankbook", *sys.stdlib_module_names}, MAX_BYTES
-    while waiting:
-        if (name := waiting.pop()) in seen:
-            continue
-        seen.add(name)
-        if not (found := _local(name, path)):
-            continue
-        for file in [found, *islice(found.rglob("*"), MAX_LOOKED_AT)]:
-            with contextlib.suppress(OSError, SyntaxError, ValueError):
-                status = file.stat()
-                if file.suffix == ".py" and status.st_size <= room and status.st_mtime <= before:
-                    room -= status.st_size
-                    # Interned, so that many failures hold one copy.
-                    text = texts[file.resolve()] = sys.intern(_read(file))
-                    waiting += _imports(text)
-    return texts
-
-
-@functools.lru_cache(256)
-def _imports(text: str) -> frozenset[str]:
-    return frozenset(source.imports(text))
-
-
-def _local(name: str, path: list[str]) -> Path | None:
-    found = _locate(name, path)
-    return None if str(found).startswith(_INSTALLED) else found
-
-
-def _read(file: Path) -> str:
-    with tokenize.open(file) as stream:
-        return stream.read()
 
 
 def left_behind(
@@ -115,7 +67,7 @@ def left_behind(
     notes = [
         (name, f'`{name}` is a local module and is not carried. Add it: include=["{name}"].')
         for name in sorted(imported - carried - {"torch", "rankbook"})
-        if _local(name, path)
+        if find_local(name, path)
     ]
     nodes = [node for code in codes for node in source.nodes(code)]
     texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
@@ -131,15 +83,7 @@ def _find(item: Any, name: str, path: list[str]) -> Path:
     elif "/" in name or Path(name).is_file():
         return Path(name).expanduser()
     # A submodule cannot be imported without its package.
-    return _locate(name.partition(".")[0], path) or Path(name)
-
-
-def _locate(name: str, path: list[str]) -> Path | None:
-    """Without importing it."""
-    PathFinder.invalidate_caches()
-    spec = PathFinder.find_spec(name, path) if name else None
-    found = spec and [*(spec.submodule_search_locations or []), spec.origin][0]
-    return Path(found) if found else None
+    return locate(name.partition(".")[0], path) or Path(name)
 
 
 def _is_data(text: str) -> bool:

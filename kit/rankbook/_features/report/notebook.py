@@ -7,8 +7,10 @@ from typing import Any
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from rankbook._features.report import markdown, record, source
-from rankbook._features.report.model import FOLDER, Entry, Report
+from rankbook._cluster.history.entry import Entry
+from rankbook._core import source
+from rankbook._features.report import markdown, record
+from rankbook._features.report.model import FOLDER, Report
 
 
 def notebook(report: Report, name: str) -> Any:

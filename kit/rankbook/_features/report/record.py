@@ -7,8 +7,9 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from rankbook._features.report.history import printed
-from rankbook._features.report.model import Report, Symptom
+from rankbook._cluster.history.entry import Symptom
+from rankbook._cluster.history.history import printed
+from rankbook._features.report.model import Report
 
 FORMAT = 2
 _KEY = "rankbook_report"

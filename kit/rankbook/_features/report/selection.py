@@ -1,16 +1,17 @@
 """Decides which finding a report is about, and readies the cells for it."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rankbook._core.feature import Feature
+from rankbook._cluster.feature import Feature
+from rankbook._cluster.history.entry import STOPPED, Entry, Symptom
+from rankbook._cluster.history.history import History, displayed
+from rankbook._core import source
 from rankbook._core.options import CellOptions
 from rankbook._core.records import CellResult, Kind
-from rankbook._features import FEATURES
-from rankbook._features.report import source
-from rankbook._features.report.history import History, displayed
-from rankbook._features.report.model import PATIENCE, STOPPED, Entry, Symptom
+from rankbook._features.report.model import PATIENCE
 from rankbook._plot.call_grid import call_grid
 
 # Of those that the ranks displayed in one cell.
@@ -20,7 +21,7 @@ _TYPOS = (*_UNPARSED, "NameError", "ModuleNotFoundError")
 _HOW = "To report another cell, pass its result as about=. `%%px -o NAME` keeps a result."
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     cells: list[Entry]
     # The cell at issue: its place among `cells`, and its entry in the history.
     number: int
@@ -31,7 +32,12 @@ class Choice(NamedTuple):
     reasons: list[str]
 
 
-def choose(history: History, about: CellResult | Symptom | None, prelude: list[Entry]) -> Choice:
+def choose(
+    history: History,
+    about: CellResult | Symptom | None,
+    prelude: list[Entry],
+    features: Sequence[Feature],
+) -> Selection:
     history.settle()
     entries, results = history.entries, dict(history.results)
     reasons: list[str] = []
@@ -55,7 +61,7 @@ def choose(history: History, about: CellResult | Symptom | None, prelude: list[E
         cell = dataclasses.replace(entry)
         failure = entry.failure
         if entry in results:
-            cell.displays = _displays(entry, results[entry], notes)
+            cell.displays = _displays(entry, results[entry], notes, features)
         stopped = any(found.error == STOPPED for found in entry.symptoms)
         cell.timeout = (entry.timeout or PATIENCE) if stopped else None
         if entry is subject:
@@ -71,7 +77,7 @@ def choose(history: History, about: CellResult | Symptom | None, prelude: list[E
         if cell.code.strip():
             cells.append(cell)
     index = index if symptom else len(cells) - 1
-    return Choice(cells, index, subject or entries[-1], symptom, notes, reasons)
+    return Selection(cells, index, subject or entries[-1], symptom, notes, reasons)
 
 
 def standing(entries: list[Entry]) -> tuple[Entry | None, list[str]]:
@@ -104,7 +110,9 @@ def _is_slip(entry: Entry, subject: Entry | None, last: bool) -> bool:
     return errors <= {*_TYPOS} and not last
 
 
-def _displays(entry: Entry, result: CellResult, notes: list[str]) -> list[dict[str, Any]]:
+def _displays(
+    entry: Entry, result: CellResult, notes: list[str], features: Sequence[Feature]
+) -> list[dict[str, Any]]:
     """Adds to `notes` a sentence for each figure that cannot be drawn."""
     pictures = dict.fromkeys(data["image/png"] for data in displayed(result) if "image/png" in data)
     bundles = [
@@ -114,7 +122,7 @@ def _displays(entry: Entry, result: CellResult, notes: list[str]) -> list[dict[s
     ]
     leaks = any(found.kind == Kind.LEAK for found in result.findings)
     options = dataclasses.replace(entry.options, memory=entry.options.memory or leaks)
-    drawings = [partial(_figure, feature, result, options) for feature in FEATURES]
+    drawings = [partial(_figure, feature, result, options) for feature in features]
     for draw in drawings if result.ok else [*drawings, partial(call_grid, result)]:
         try:
             bundles += filter(None, [draw()])

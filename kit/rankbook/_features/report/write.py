@@ -14,20 +14,24 @@ from typing import Any
 
 import nbformat
 
+from rankbook._cluster.history.entry import Entry, Symptom
+from rankbook._cluster.history.history import History
 from rankbook._cluster.session import Session
-from rankbook._core.devices import Plan
-from rankbook._core.protocol import Settings, check_directory
+from rankbook._cluster.settings import Settings
+from rankbook._core import source
+from rankbook._core.devices import DevicePlan
+from rankbook._core.protocol import NO_DEBUGGER, check_directory
 from rankbook._core.records import CellError, CellResult, wrapped
 from rankbook._core.text import plural
-from rankbook._features.report import environment, files, markdown, selection, source, variables
-from rankbook._features.report.history import History
-from rankbook._features.report.model import FOLDER, NO_DEBUGGER, Entry, Report, Symptom
+from rankbook._features.report import environment, files, markdown, selection
+from rankbook._features.report.model import FOLDER, Report
 from rankbook._features.report.notebook import notebook
 from rankbook._features.report.script import patience, script
-from rankbook._features.report.scrub import Scrubber
 from rankbook._features.report.verify import on_loopback
 from rankbook._features.report.verify import verify as run_script
 from rankbook._plot.static import add_pictures
+from rankbook._scrub import variables
+from rankbook._scrub.scrubber import Scrubber
 
 SUFFIXES = (".ipynb", ".py", ".md")
 # GitHub's limit on the text of an issue.
@@ -85,7 +89,7 @@ def write_report(
 ) -> str:
     """`about` chooses the finding, `missing` and `withheld` add to what the report says that it
     lacks, and `settings` stand in for the session's. `switch` is how the user would type `env`."""
-    history, plan = session.state(History), session.cluster.plan
+    history, plan = session.history, session.cluster.plan
     settings = settings or session.settings
     about = about.result if isinstance(about, CellError) else about
     with _briefly():
@@ -95,7 +99,7 @@ def write_report(
     # This also waits for --noblock cells, whose findings belong in the report.
     places = environment.gather(session, thorough=True)
     search = [*history.search_path(), *places[0].path]
-    choice = selection.choose(history, about, _prelude(history, settings, plan))
+    choice = selection.choose(history, about, _prelude(history, settings, plan), settings.features)
     cells, symptom, notes = choice.cells, choice.symptom, choice.notes
     with _briefly():
         if not cells:
@@ -227,7 +231,7 @@ def _check_name(plain: Path, history: History, modules: list[tuple[str, str]]) -
         )
 
 
-def _prelude(history: History, settings: Settings, plan: Plan) -> list[Entry]:
+def _prelude(history: History, settings: Settings, plan: DevicePlan) -> list[Entry]:
     """A cell that makes `local_group`, which ranks on one machine lack."""
     if settings.machines == 1 or not any("local_group" in e.code for e in history.entries):
         return []
@@ -237,7 +241,7 @@ def _prelude(history: History, settings: Settings, plan: Plan) -> list[Entry]:
     ]
 
 
-def _start(settings: Settings, plan: Plan, env: dict[str, str]) -> dict[str, Any]:
+def _start(settings: Settings, plan: DevicePlan, env: dict[str, str]) -> dict[str, Any]:
     start = {"ranks": len(plan.devices), "backend": plan.backend, "device": plan.device}
     start |= {"seed": settings.seed, "env": env}
     if not settings.watch:

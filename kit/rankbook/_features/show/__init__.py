@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankbook._core.feature import Feature, Observer
+from rankbook._cluster.feature import Feature
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
+from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
@@ -25,6 +26,6 @@ class Show(Feature):
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         if not (options.show and (result.ok or any(call.after for call in result.calls))):
             return None
-        from rankbook._features.show.collective import collective_figure
+        from rankbook._views.tensors.collective import collective_figure
 
         return collective_figure(result.calls, watched=result._watched)

@@ -15,7 +15,7 @@ from rankbook._features.show.tensor import curves_figure, tensor_figure
 from rankbook._plot.captions import escape, muted, rank_key, shorten
 from rankbook._plot.layout import CHARACTER, MARGIN, WIDTH, Index
 from rankbook._plot.numbers import full_number, short_number
-from rankbook._plot.sheet import COMBINED, NONFINITE, Cell, Sheet, sheet_figure
+from rankbook._plot.sheet import COMBINED, NONFINITE, Sheet, Tile, sheet_figure
 from rankbook._plot.theme import INK, Figure, rank_colour, tint
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def _add_mesh(sheet: Sheet, mesh: MeshView) -> None:
     for rank, at in _coordinates(mesh).items():
         hover = f"rank {rank}: {escape(_place(mesh, dict(enumerate(at))))}"
         text = f"rank {rank}" if sizes[-1] <= 12 else str(rank)
-        cells[at] = Cell(tint(rank_colour(rank), 0.5), text, hover)
+        cells[at] = Tile(tint(rank_colour(rank), 0.5), text, hover)
     title = f"{', '.join(names[:-1])} down, {names[-1]} across" if names[1:] else ""
     add_grids(sheet, {title: cells}, tuple(tuple(range(size)) for size in sizes), sizes)
     ranks = np.reshape(mesh["ranks"], sizes)
@@ -122,7 +122,7 @@ def _add_tensor(sheet: Sheet, label: str, views: dict[int, ShardView]) -> None:
 
     unsplit = [dim for dim, kind in enumerate(kinds) if kind != "shard"]
     partial = [dim for dim in unsplit if kinds[dim] != "copy"]
-    copies: dict[str, dict[Index, Cell]] = defaultdict(dict)
+    copies: dict[str, dict[Index, Tile]] = defaultdict(dict)
     terms: dict[Index, list[Any]] = defaultdict(list)
     for rank, at in _coordinates(mesh).items():
         place = _place(mesh, {dim: at[dim] for dim in unsplit})
@@ -157,13 +157,13 @@ def _elements(view: ShardView) -> dict[Index, Any]:
     return dict(zip(product(*own), view["values"].flat, strict=True))
 
 
-def _cell(label: str, index: Index, value: Any, colour: str, source: str) -> Cell:
+def _cell(label: str, index: Index, value: Any, colour: str, source: str) -> Tile:
     element = f"{label}{list(index) if index else ''}"
     colour = colour if colour == COMBINED else tint(colour, 0.5)
     if value is None:
-        return Cell(colour, "", f"{element} has no data yet ({source})")
+        return Tile(colour, "", f"{element} has no data yet ({source})")
     hover = f"{element} = {full_number(value)} ({source})"
-    return Cell(colour if np.isfinite(value) else NONFINITE, short_number(value.item()), hover)
+    return Tile(colour if np.isfinite(value) else NONFINITE, short_number(value.item()), hover)
 
 
 def _add_key(sheet: Sheet, views: dict[int, ShardView]) -> None:

@@ -5,14 +5,14 @@ from itertools import pairwise, product
 
 from rankbook._plot.captions import bold, escape, muted, shorten
 from rankbook._plot.layout import CHARACTER, COLUMN_GAP, LINE, MARGIN, WIDTH, Index
-from rankbook._plot.sheet import Cell, Sheet
+from rankbook._plot.sheet import Sheet, Tile
 
 _ROOM = WIDTH - 2 * MARGIN
 _GAP = 10
 
 
 def add_grids(
-    sheet: Sheet, grids: dict[str, dict[Index, Cell]], drawn: tuple[Index, ...], shape: Index
+    sheet: Sheet, grids: dict[str, dict[Index, Tile]], drawn: tuple[Index, ...], shape: Index
 ) -> None:
     """Titled grids side by side. The last dim runs across, and the others down."""
     if not grids:

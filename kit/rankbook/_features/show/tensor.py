@@ -6,31 +6,31 @@ import math
 
 from rankbook._core.records import Snapshot
 from rankbook._core.text import alike, ranks_label
-from rankbook._features.show.collective_origin import Buffers
 from rankbook._plot.captions import escape, muted, shorten, title
-from rankbook._plot.layout import Column, Entry, Index
+from rankbook._plot.layout import Column, Index, TableEntry
 from rankbook._plot.numbers import full_number
 from rankbook._plot.panel import Panel, add_panel
 from rankbook._plot.sheet import Sheet, sheet_figure
 from rankbook._plot.theme import Figure, figure, rank_colour
+from rankbook._views.tensors.collective_origin import Buffers
 
 
 def tensor_figure(name: str, snapshots: dict[int, list[Snapshot] | str | None]) -> Figure:
     """Draws each rank's tensor, or list of tensors, or words for it. None is no such variable."""
     label = escape(shorten(name, 40))
 
-    def entry(rank: int, tensors: list[Snapshot] | str | None) -> Entry:
+    def entry(rank: int, tensors: list[Snapshot] | str | None) -> TableEntry:
         if isinstance(tensors, str):
-            return Entry(note=tensors)
+            return TableEntry(note=tensors)
         if not tensors:
-            return Entry(note="not defined" if tensors is None else "no tensors")
+            return TableEntry(note="not defined" if tensors is None else "no tensors")
         buffers = Buffers(tensors)
 
         def describe(k: int, index: Index) -> tuple[str, str]:
             value = full_number(buffers.value(k, index))
             return rank_colour(rank), f"{label}{buffers.name(k, index)} = {value}"
 
-        return Entry(tensors, describe)
+        return TableEntry(tensors, describe)
 
     sheet = Sheet()
     add_panel(sheet, Panel([Column("", {r: entry(r, found) for r, found in snapshots.items()})]))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rankbook._core.curves import Curve, labels
 from rankbook._core.text import bytes_label
-from rankbook._features.sweep.curves import Curve, labels
 from rankbook._plot import captions
 from rankbook._plot.captions import LINE_HEIGHT, bold, coloured, escape, muted
 from rankbook._plot.layout import WIDTH

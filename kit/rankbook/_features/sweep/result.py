@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankbook._features.sweep.curves import Curve, Row, labels
+from rankbook._core.curves import Measured, Row, labels
 from rankbook._plot.display import notebook
 
 if TYPE_CHECKING:
@@ -16,10 +16,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep:
+class Sweep(Measured):
     """What `lab.sweep` measured. Add sweeps to have them in one table and one figure."""
-
-    curves: tuple[Curve, ...]
 
     @property
     def rows(self) -> list[Row]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rankbook._cluster import limits
 from rankbook._cluster.session import Session
+from rankbook._core.curves import Curve, Row
 from rankbook._core.devices import BACKENDS
 from rankbook._core.ops import Op, find_op
 from rankbook._core.records import CellError
@@ -25,7 +26,6 @@ from rankbook._features.sweep.arguments import (
     positive,
     several,
 )
-from rankbook._features.sweep.curves import Curve, Row
 from rankbook._features.sweep.result import Sweep
 from rankbook._plot.display import Live, notebook
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult, Finding
+from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
@@ -31,6 +32,6 @@ class Timeline(Feature):
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         if not options.timeline:
             return None
-        from rankbook._features.timeline.figure import timeline_figure
+        from rankbook._views.timeline.figure import timeline_figure
 
         return timeline_figure(result)

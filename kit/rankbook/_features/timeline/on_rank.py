@@ -13,12 +13,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Pass
 from rankbook._rank import clock
 from rankbook._rank.compat import autograd, tensors
 from rankbook._rank.compat.patches import patched
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 from rankbook._rank.watch.threads import MAIN
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from rankbook._core.feature import Observer
 from rankbook._rank import stacks
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall, Stopped
 
 _ABSENT = object()

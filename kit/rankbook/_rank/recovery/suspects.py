@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from rankbook._core.feature import Observer
 from rankbook._core.records import Call
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall
 
 MAX_NAMES = 8

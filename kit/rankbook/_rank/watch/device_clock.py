@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from rankbook._core.devices import DEVICE_TYPES
-from rankbook._core.feature import Observer
 from rankbook._core.records import Call
 from rankbook._rank import clock
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 
 # Seconds that a cell's end waits for the kit's own small copies.

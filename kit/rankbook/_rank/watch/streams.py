@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankbook._core.feature import Observer
 from rankbook._core.records import Call
 from rankbook._rank.compat import dispatcher, tensors
+from rankbook._rank.observer import Observer
 from rankbook._rank.recovery.waits import Waits
 from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.pending_call import PendingCall
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class StreamEntry:
     call: Call
     number: int
     # A communicator runs one kernel at a time. The calls of a batch are one kernel.
@@ -51,11 +51,11 @@ class Position(NamedTuple):
 class Streams(Observer):
     def __init__(self, clock: DeviceClock) -> None:
         self.clock = clock
-        self.entries: dict[Call, Entry] = {}
+        self.entries: dict[Call, StreamEntry] = {}
         self.count = 0
         self.draining = False
         # The calls that were unfinished when a stop came. An abort makes them look finished.
-        self.lost: dict[Call, Entry] = {}
+        self.lost: dict[Call, StreamEntry] = {}
 
     def starting(self, pending: PendingCall) -> None:
         if not (pending.backend and pending.backend.queued):
@@ -67,7 +67,7 @@ class Streams(Observer):
         communicator = call.group, pending.pair
         written = {tensors.storage_address(tensor) for tensor in pending.outputs}
         kernel = pending.batch or self.count
-        entry = Entry(call, self.count, communicator, kernel, pending.notes["start"], written)
+        entry = StreamEntry(call, self.count, communicator, kernel, pending.notes["start"], written)
         # No hook sees C++ wait for a future.
         entry.awaited = not pending.from_python
         self.entries[call] = entry
@@ -90,7 +90,7 @@ class Streams(Observer):
             ):
                 entry.end = pending.notes["end"]
 
-    def unfinished(self) -> list[Entry]:
+    def unfinished(self) -> list[StreamEntry]:
         with self.clock.outside_capture() as allowed:
             return [e for e in list(self.entries.values()) if not e.is_over()] if allowed else []
 

@@ -13,7 +13,7 @@ from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.watch import threads
 from rankbook._rank.watch.pending_call import PendingCall, PendingCalls
-from rankbook._rank.watch.streams import Entry, Streams
+from rankbook._rank.watch.streams import StreamEntry, Streams
 from rankbook._rank.watch.watcher import Watcher
 
 # With one of these innermost, a thread whose clock stands still is waiting for a collective.
@@ -177,7 +177,9 @@ def _find(
     return found
 
 
-def partial_names(watcher: Watcher, queued: list[Entry], namespace: dict[str, object]) -> list[str]:
+def partial_names(
+    watcher: Watcher, queued: list[StreamEntry], namespace: dict[str, object]
+) -> list[str]:
     """The variables that unfinished calls may have half written."""
     pending_calls: list[PendingCall] = [
         *watcher.pending_calls,

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core import totals
-from rankbook._core.feature import STAGES, Observer
 from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Channel, Slot
 from rankbook._rank import clock, errors
 from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.observer import STAGES, Observer
 from rankbook._rank.recovery.groups import Groups, Known
 from rankbook._rank.recovery.waits import Waits
 from rankbook._rank.watch import batches, context, forms, threads

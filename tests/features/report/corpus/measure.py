@@ -33,7 +33,7 @@ def cases(name):
 
 
 def ours(text):
-    from rankbook._features.report.scrub import Scrubber
+    from rankbook._scrub.scrubber import Scrubber
 
     scrubber = Scrubber([text], {})
     scrubber(text)

@@ -20,7 +20,7 @@ from rankbook._rank.watch import modules
 from rankbook._rank.watch.threads import MAIN
 
 if TYPE_CHECKING:
-    from rankbook._features.audit.on_rank.recorder import Recorder
+    from rankbook._features.audit.on_rank.recorder import AuditObserver
 
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
@@ -37,7 +37,7 @@ _LOSSES = ("loss", "entropy", "kl_div")
 
 
 class Forward(TorchFunctionMode):
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: "AuditObserver") -> None:
         super().__init__()
         self.recorder, self.sights, self.weights = recorder, recorder.sights, recorder.weights
         # The numbers of the parameters in each module that has been met, and those being called.

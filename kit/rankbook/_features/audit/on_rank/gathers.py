@@ -6,7 +6,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankbook._features.audit.records import Log, Place
-from rankbook._features.warnings.nonfinite.on_rank import is_padded
+from rankbook._rank.padding import is_padded
 from rankbook._rank.watch.pending_call import PendingCall
 
 _SPLITS = {"chunk", "split", "unbind", "tensor_split"}
@@ -34,7 +34,7 @@ class Gathers:
             return
         place, given = (call.file, call.line), pending.inputs[0]
         plain = given.is_floating_point() and given.numel() and not given.is_sparse
-        if plain and (place, call.op) not in self.log.tails and is_padded(pending):
+        if plain and (place, call.op) not in self.log.tails and is_padded(pending.inputs[0]):
             self.log.tails.append((place, call.op))
         if given.requires_grad and torch.is_grad_enabled() and pending.outputs:
             own, size = call.members.index(call.rank), len(call.members)

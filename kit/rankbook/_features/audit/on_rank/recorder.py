@@ -13,7 +13,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankbook._core.feature import Observer
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Raised
 from rankbook._features.audit.on_rank import files, reading, twin
@@ -22,25 +21,26 @@ from rankbook._features.audit.on_rank.gathers import Gathers
 from rankbook._features.audit.on_rank.loaders import Loaders
 from rankbook._features.audit.on_rank.sights import Sights
 from rankbook._features.audit.on_rank.weights import Weights
-from rankbook._features.audit.records import VALUE, Log, Piece, Step, Value
+from rankbook._features.audit.records import VALUE, Log, Piece, StepLog, Value
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall
 
 MAX_VALUES = 1000
 
 
-class Enough(BaseException):
+class AuditComplete(BaseException):
     """The twin has done the steps that are compared."""
 
 
-class Recorder(Observer):
+class AuditObserver(Observer):
     def __init__(self, agent: Agent, options: CellOptions) -> None:
         reading.stash.clear()
         self.watcher, self.names = agent.watcher, options.compare
         self.orders, twin.orders = twin.orders, None
-        orders, log = self.orders, Log(steps=[Step()])
+        orders, log = self.orders, Log(steps=[StepLog()])
         self.log, self.limit = log, orders.steps if orders else options.steps
         self.weights = twin.TwinWeights(log, orders) if orders else Weights(log)
         self.noise = twin.Noise(orders.noise, orders.seed) if orders and orders.in_sums else None
@@ -98,12 +98,12 @@ class Recorder(Observer):
         if self.recording and (self.updated or (by_hand and self.weights.have_moved())):
             self._end_step()
             if len(self.log.steps) < self.limit:
-                self.log.steps.append(Step())
+                self.log.steps.append(StepLog())
             else:
                 self.recording = self.loaders.recording = False
                 self.log.went_on = True
                 if self.orders and not self.orders.finish:
-                    raise Enough
+                    raise AuditComplete
         return self.recording
 
     def _end_step(self) -> None:
@@ -195,7 +195,7 @@ class Recorder(Observer):
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         with self.aside():
-            if raised and self.orders and not raised.kind.endswith(Enough.__name__):
+            if raised and self.orders and not raised.kind.endswith(AuditComplete.__name__):
                 self._stop(raised.text.partition("\n")[0])
             if self.recording and not raised:
                 self.weights.take_first_values()
@@ -235,4 +235,6 @@ class Recorder(Observer):
         return self.log
 
 
-tensors.hide_from_dynamo(Recorder._before_update, Recorder._update, Recorder._after_update)
+tensors.hide_from_dynamo(
+    AuditObserver._before_update, AuditObserver._update, AuditObserver._after_update
+)

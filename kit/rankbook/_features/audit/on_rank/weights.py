@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rankbook._features.audit.on_rank import reading
-from rankbook._features.audit.records import BUFFER, PARAMETER, Axes, Log, Piece, Sketch, Step
+from rankbook._features.audit.records import BUFFER, PARAMETER, Axes, Log, Piece, Sketch, StepLog
 from rankbook._features.audit.records import length as length_of
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
@@ -131,7 +131,7 @@ class Weights:
         views = self.views(each.piece.number)
         return {view: reading.sketch(values, axes) for view, axes in views.items()}
 
-    def read_optimizer(self, optimizer: Any, step: Step) -> None:
+    def read_optimizer(self, optimizer: Any, step: StepLog) -> None:
         self.has_optimizer = True
         for group in optimizer.param_groups:
             settings = {key: _plain(value) for key, value in group.items() if key != "params"}
@@ -151,12 +151,12 @@ class Weights:
                 step.settings[each.piece.number] = settings
                 self._read_gradient(each, step)
 
-    def read_gradients(self, step: Step) -> None:
+    def read_gradients(self, step: StepLog) -> None:
         """Where no optimizer says when they are complete."""
         for each in self._parameters():
             self._read_gradient(each, step)
 
-    def _read_gradient(self, each: Tracked, step: Step) -> None:
+    def _read_gradient(self, each: Tracked, step: StepLog) -> None:
         tensor, gradient = each.tensor, each.tensor.grad
         if gradient is None:
             step.gradients |= {view: np.zeros_like(last) for view, last in each.last.items()}
@@ -191,7 +191,7 @@ class Weights:
                 moved |= bool(before) and before != each.mark
         return moved
 
-    def read_changes(self, step: Step) -> None:
+    def read_changes(self, step: StepLog) -> None:
         for each in self.tracked.values():
             if each.piece.digest:
                 now = self._sketches(each, reading.readable(each.tensor, self.whole))

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core import wire
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import RANK_NAMES, Outcome
 from rankbook._features.exercises.on_rank.compare import (
     compare,
@@ -30,6 +29,7 @@ from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, Rules
 from rankbook._features.exercises.verdict import Plan, Row
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall
 from rankbook._rank.watch.watcher import Watcher
 

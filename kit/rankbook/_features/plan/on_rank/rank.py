@@ -18,13 +18,13 @@ from torch.optim import optimizer as optimizers
 
 from rankbook._core.protocol import Frame
 from rankbook._core.text import plural, remember_cell
-from rankbook._features.memory.on_rank.tracker import Tracker
-from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, Job, Outcome
+from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
 from rankbook._features.plan.on_rank.calls import Recorder
 from rankbook._rank import errors, stacks
 from rankbook._rank.compat import autograd, hollow
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.memory.tracker import Tracker
 
 _ADVICE = {
     values.CONDITION: "For the plan, keep only the branch that a usual step takes.",
@@ -39,14 +39,14 @@ _FIXED_SIZES = (
 )
 
 
-class Enough(BaseException):
+class PlanComplete(BaseException):
     """The loop has shown what it does."""
 
 
 class Rank:
-    def __init__(self, job: Job, rank: int, server: Connection) -> None:
+    def __init__(self, job: PlanJob, rank: int, server: Connection) -> None:
         self.job, self.rank, self.server = job, rank, server
-        self.outcome = Outcome()
+        self.outcome = PlanOutcome()
         self.recorder = Recorder(rank, server, self.before_call, self.unanswered)
         self.steps: Counter[int] = Counter()
         self.passes = 0
@@ -62,7 +62,7 @@ class Rank:
         with accelerator.OnCpu(), mode, tracker.tracking():
             try:
                 execute(self.job, names)
-            except Enough:
+            except PlanComplete:
                 pass
             except BaseException as error:
                 if not (self.cut or (isinstance(error, SystemExit) and not error.code)):
@@ -92,7 +92,7 @@ class Rank:
 
     def enough(self, after: str) -> NoReturn:
         self.cut = self.cut or after
-        raise Enough
+        raise PlanComplete
 
     def before_step(self, optimizer: object, *_: Any) -> None:
         self.outermost = self.outermost or optimizer
@@ -186,7 +186,7 @@ def _has_optimizer() -> bool:
     return any(issubclass(type(each), optimizers.Optimizer) for each in gc.get_objects())
 
 
-def execute(job: Job, names: dict[str, Any]) -> None:
+def execute(job: PlanJob, names: dict[str, Any]) -> None:
     cell, call = job.cell, job.cell.script.call if job.cell.script else ""
     # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
     module = ModuleType("__mp_main__" if call else "__main__")
@@ -204,7 +204,7 @@ def execute(job: Job, names: dict[str, Any]) -> None:
         eval(call, vars(module) | numbers)
 
 
-def main(job: Job, rank: int, server: Connection, output: Connection, forked: bool) -> None:
+def main(job: PlanJob, rank: int, server: Connection, output: Connection, forked: bool) -> None:
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     # Lines then keep their order with those of stderr, and outlive a crash.

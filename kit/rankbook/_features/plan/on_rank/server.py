@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from rankbook._core.protocol import MAX_CHARACTERS, Frame, is_users
-from rankbook._features.plan.job import MOST_RANKS, Failure, Job, Letter, Outcome
+from rankbook._features.plan.job import MOST_RANKS, Failure, Letter, PlanJob, PlanOutcome
 from rankbook._rank.compat.probes import supports
 
 IDLE_SECONDS = 300
@@ -27,12 +27,12 @@ _PRELOAD = (
 )
 
 
-class Run:
+class PlanRun:
     """One job's processes."""
 
-    def __init__(self, job: Job, fork: bool) -> None:
+    def __init__(self, job: PlanJob, fork: bool) -> None:
         self.job, self.fork = job, fork
-        self.outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, PlanOutcome] = {}
         self.unstarted = list(job.on)
         self.running: dict[Connection, tuple[int, Any, Any]] = {}
         self.waiting: dict[Connection, Letter] = {}
@@ -62,8 +62,8 @@ class Run:
             message = connection.recv()
         except (EOFError, OSError):
             process.join()
-            message = Outcome(failure=_crash(process.exitcode, output))
-        if isinstance(message, Outcome):
+            message = PlanOutcome(failure=_crash(process.exitcode, output))
+        if isinstance(message, PlanOutcome):
             self.outcomes[number] = message
             self.waiting.pop(connection, None)
             del self.running[connection]
@@ -117,12 +117,14 @@ def serve(descriptor: int, fork: bool, cores: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _run(jobs: list[Job], notebook: Connection, fork: bool, cores: int) -> list[dict[int, Outcome]]:
+def _run(
+    jobs: list[PlanJob], notebook: Connection, fork: bool, cores: int
+) -> list[dict[int, PlanOutcome]]:
     if fork:
         _import_for(jobs[0].cell.code)
     # The ranks' searches for tensors, and their collectors, then pass over all of torch.
     gc.freeze()
-    runs = [Run(job, fork) for job in jobs]
+    runs = [PlanRun(job, fork) for job in jobs]
     while True:
         for run in runs:
             while run.unstarted and sum(each.busy for each in runs) < cores:

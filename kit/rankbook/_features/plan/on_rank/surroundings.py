@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from rankbook._features.plan.job import Job
+from rankbook._features.plan.job import PlanJob
 from rankbook._rank.compat import hollow
 from rankbook._rank.compat.patches import patch
 
@@ -47,7 +47,7 @@ def install() -> None:
         patch("safetensors.torch", "save_file", _save)
 
 
-def enter(job: Job, rank: int) -> dict[str, Any]:
+def enter(job: PlanJob, rank: int) -> dict[str, Any]:
     """Become `rank`. Returns the names that a cell starts with."""
     machine, local_rank = divmod(rank, job.per_machine)
     numbers = {"RANK": rank, "WORLD_SIZE": job.world_size, "GROUP_RANK": machine}

@@ -3,7 +3,7 @@
 import torch
 
 from rankbook._core.records import Call
-from rankbook._features.memory.on_rank import Sampler, count_parameters
+from rankbook._rank.memory.sampler import Sampler, count_parameters
 
 
 class Samples(Sampler):

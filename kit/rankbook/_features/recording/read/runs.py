@@ -23,7 +23,7 @@ _DUMP = re.compile(r"(.*?)(\d{1,7})((?:\.(?:json|pkl|pickle|bin|dump|trace|fr))?
 
 
 @dataclass
-class Run:
+class RecordedRun:
     """One attempt of one job. `about` is the header of one of its files."""
 
     about: Json
@@ -81,7 +81,7 @@ def _few(problems: list[str]) -> list[str]:
     return [*problems[:3], f"Nor can {plural(rest, 'other file')}."] if rest > 0 else problems
 
 
-def find_runs(places: Sequence[Path]) -> list[Run]:
+def find_runs(places: Sequence[Path]) -> list[RecordedRun]:
     """The oldest first. Dumps count only where there is no recording."""
     files, headers, unreadable = sorted({*_files(places)}), {}, {}
     for path in files:
@@ -137,9 +137,9 @@ def _files(places: Iterable[Path]) -> Iterator[Path]:
         yield from (path for path in found if not path.name.startswith(".") and path.is_file())
 
 
-def _launches(headers: dict[Path, Json]) -> list[Run]:
+def _launches(headers: dict[Path, Json]) -> list[RecordedRun]:
     """The ranks that one process started at one time, on one machine and so by one clock."""
-    started: dict[object, list[Run]] = defaultdict(list)
+    started: dict[object, list[RecordedRun]] = defaultdict(list)
     seen = set()
     # Of two copies of a file, the one that was written last has the most.
     for path, header in sorted(headers.items(), key=lambda i: (i[1]["began"], -_modified(i[0]))):
@@ -148,14 +148,14 @@ def _launches(headers: dict[Path, Json]) -> list[Run]:
         seen.add(process)
         own = started[tuple(header[k] for k in ("machine", "parent", "restart", "world_size"))]
         if not own or header["rank"] in own[-1].files or not _may_join(own[-1].about, header):
-            own.append(Run(header))
+            own.append(RecordedRun(header))
         own[-1].about = own[-1].about if own[-1].about["run"] else header
         own[-1].files[header["rank"]] = path, partial(journals.read_journal, path, header)
     return [launch for own in started.values() for launch in own]
 
 
-def _dumps(files: list[Path]) -> list[Run]:
-    found: dict[object, Run] = {}
+def _dumps(files: list[Path]) -> list[RecordedRun]:
+    found: dict[object, RecordedRun] = {}
     for path in files:
         if (name := _DUMP.fullmatch(path.name)) and int(name[2]) < MAX_RANKS:
             with path.open("rb") as file:
@@ -164,7 +164,7 @@ def _dumps(files: list[Path]) -> list[Run]:
             # Beside real dumps, a log with a number in its name is none.
             about |= {"run": "", "job": name[3].lower(), "restart": "0", "world_size": 0}
             about["likely"] = start.startswith((b"\x80", b"{"))
-            run = found.setdefault((path.parent, name[1], name[3]), Run(about))
+            run = found.setdefault((path.parent, name[1], name[3]), RecordedRun(about))
             run.about["likely"] |= about["likely"]
             run.files[int(name[2])] = path, partial(dumps.read_dump, path, int(name[2]))
     return [run for run in found.values() if run.about["likely"]] or list(found.values())
@@ -176,9 +176,9 @@ def _may_join(one: Json, other: Json) -> bool:
     return all(one[key] == other[key] for key in ("job", "world_size"))
 
 
-def _merge(launches: list[Run]) -> list[Run]:
+def _merge(launches: list[RecordedRun]) -> list[RecordedRun]:
     """Clocks differ, so machines' launches are paired by their order, from the newest."""
-    runs: list[Run] = []
+    runs: list[RecordedRun] = []
     for launch in sorted(launches, key=lambda launch: -launch.about["began"]):
         fitting = [
             run

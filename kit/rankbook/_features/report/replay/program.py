@@ -11,12 +11,15 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from rankbook._cluster import arguments
+from rankbook._cluster.history.entry import STOPPED
+from rankbook._core import source
 from rankbook._core.flags import parse
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.terminal import CannotRunError
-from rankbook._features.report import record, source
-from rankbook._features.report.model import FOLDER, PATIENCE, STOPPED
+from rankbook._features.report import record
+from rankbook._features.report.model import FOLDER, PATIENCE
 from rankbook._features.report.record import FORMAT, Record
+from rankbook._features.report.replay.migrations import migrated
 
 _MAGIC = re.compile(r"\s*(%%px|%pxrun|%px|%%writefile)(?!\w)(.*)\n?((?s:.*))")
 # Not `machines`, `address` or `launcher`: a replay stays on this machine.
@@ -35,7 +38,7 @@ MAX_FILE, MAX_MAGIC_LINE, MAX_RANKS, MAX_SECONDS = 1 << 28, 100_000, 4096, 10**9
 
 
 @dataclass(frozen=True)
-class Step:
+class ReplayStep:
     """A cell to run, or with `file` a file to write, or with `script` the text after %pxrun."""
 
     code: str
@@ -52,7 +55,7 @@ class Program:
     path: Path
     record: Record
     start: dict[str, Any] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ReplayStep] = field(default_factory=list)
     # The files that come before the start call.
     modules: list[str] = field(default_factory=list)
     # The numbers of the code cells that are no part of the format.
@@ -66,7 +69,7 @@ def read(path: Path) -> Program:
         program = Program(path, _record(path, markdown, stamp))
         for number, (kind, text) in enumerate(cells, 1):
             if kind == "code" and text.strip():
-                _add(program, text, number)
+                _add(program, migrated(text), number)
         if not program.start:
             raise ValueError("no cell calls rankbook.start(...)")
         if not any(not step.file for step in program.steps):
@@ -170,23 +173,23 @@ def _checked_start(start: dict[str, Any]) -> dict[str, Any]:
     return start
 
 
-def _run(program: Program, given: dict[str, Any]) -> Step:
+def _run(program: Program, given: dict[str, Any]) -> ReplayStep:
     timeout = float(given["timeout"]) if given.get("timeout") else None
     if timeout is not None and not 0 < timeout < MAX_SECONDS:
         raise ValueError(f"lab.run() cannot take timeout={timeout:g}")
-    return Step(str(given["code"]), ranks=_ranks(program, given.get("on")), timeout=timeout)
+    return ReplayStep(str(given["code"]), ranks=_ranks(program, given.get("on")), timeout=timeout)
 
 
-def _magic(program: Program, magic: str, line: str, body: str) -> Step:
+def _magic(program: Program, magic: str, line: str, body: str) -> ReplayStep:
     if len(line) > MAX_MAGIC_LINE or "\0" in line:
         raise ValueError(f"the line of {magic} is too long, or is not text")
     if magic == "%%writefile":
         file = PurePosixPath("".join(shlex.split(line)[-1:]))
         if file.parts[:1] != (FOLDER,) or ".." in file.parts or len(file.parts) < 2:
             raise ValueError(f"{file} is not a file in {FOLDER}/")
-        return Step(body, file=str(file.relative_to(FOLDER)))
+        return ReplayStep(body, file=str(file.relative_to(FOLDER)))
     flags, rest = parse(line)
-    return Step(
+    return ReplayStep(
         {"%%px": body, "%px": rest}.get(magic, ""),
         script=rest if magic == "%pxrun" else "",
         ranks=_ranks(program, flags.targets),

@@ -10,21 +10,22 @@ from typing import Any, NamedTuple
 
 from rankbook._cluster.arguments import settings
 from rankbook._cluster.cluster import ClusterError
+from rankbook._cluster.feature import Feature
+from rankbook._cluster.history.entry import STOPPED, Symptom
+from rankbook._cluster.history.history import printed
 from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session, new_cell
 from rankbook._cluster.supervise.task import Task
 from rankbook._confine.sandbox import NoConfinementError, Sandbox
-from rankbook._core.protocol import Cell
+from rankbook._core.protocol import NO_DEBUGGER, Cell
 from rankbook._core.records import INTERRUPTED
 from rankbook._core.terminal import CannotRunError
-from rankbook._features import FEATURES
-from rankbook._features.report.history import History, printed
-from rankbook._features.report.model import FOLDER, NO_DEBUGGER, STOPPED, Symptom
-from rankbook._features.report.replay.program import Program, Step
-from rankbook._features.report.scrub import Scrubber
+from rankbook._features.report.model import FOLDER
+from rankbook._features.report.replay.program import Program, ReplayStep
+from rankbook._scrub.scrubber import Scrubber
 
 
-class Run(NamedTuple):
+class ReplayRun(NamedTuple):
     symptoms: list[Symptom]
     printed: dict[str, str]
     timed_out: bool
@@ -34,7 +35,10 @@ class Run(NamedTuple):
 class Runner:
     """Each run begins in an emptied folder, so that none profits from what another wrote."""
 
-    def __init__(self, program: Program, beside: Path, sandbox: Sandbox) -> None:
+    def __init__(
+        self, program: Program, beside: Path, sandbox: Sandbox, features: Sequence[Feature]
+    ) -> None:
+        self.features = features
         self.program, self.beside, self.sandbox = program, beside, sandbox
         self.folder = sandbox.folder / "work"
         self.folder.mkdir()
@@ -46,11 +50,11 @@ class Runner:
 
     def run(
         self,
-        steps: Sequence[Step],
+        steps: Sequence[ReplayStep],
         start: dict[str, Any],
         timeout: float,
         enough: Callable[[Symptom], bool],
-    ) -> Run:
+    ) -> ReplayRun:
         """Ends early at a finding that is `enough`."""
         self._prepare_folder(steps)
         session = self._fresh_lab(start)
@@ -63,18 +67,16 @@ class Runner:
             if any(found._error == INTERRUPTED for found in task.result.findings):
                 raise KeyboardInterrupt
             session.follow_up(task)
-            session.state(History).settle()
-            symptoms = [
-                found for entry in session.state(History).entries for found in entry.symptoms
-            ]
+            session.history.settle()
+            symptoms = [found for entry in session.history.entries for found in entry.symptoms]
             if timed_out := time.monotonic() > began + timeout:
                 symptoms = [found for found in symptoms if found.error != STOPPED]
             if timed_out or any(map(enough, symptoms)):
                 break
         # The report's side has been scrubbed.
         scrub = Scrubber([step.code for step in steps], start.get("env") or {})
-        output = scrub(printed(session.state(History).entries))
-        return Run(symptoms, output, timed_out, time.monotonic() - began)
+        output = scrub(printed(session.history.entries))
+        return ReplayRun(symptoms, output, timed_out, time.monotonic() - began)
 
     def close(self) -> None:
         if self.session:
@@ -82,7 +84,7 @@ class Runner:
         self.session = None
 
     def _send_all(
-        self, session: Session, steps: Sequence[Step]
+        self, session: Session, steps: Sequence[ReplayStep]
     ) -> Iterator[tuple[Task, float | None]]:
         """Each task and its timeout, when it is to be waited for: a --noblock one at the end."""
         postponed = []
@@ -103,7 +105,7 @@ class Runner:
                     postponed.append((task, step.timeout))
         yield from postponed
 
-    def _prepare_folder(self, steps: Sequence[Step]) -> None:
+    def _prepare_folder(self, steps: Sequence[ReplayStep]) -> None:
         for entry in self.folder.iterdir():
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
@@ -120,7 +122,7 @@ class Runner:
             if step.file in self.program.modules:
                 self._write(step)
 
-    def _write(self, step: Step) -> None:
+    def _write(self, step: ReplayStep) -> None:
         path = self.folder / FOLDER / step.file
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(step.code, encoding="utf-8")
@@ -133,14 +135,14 @@ class Runner:
         env = self.sandbox.environment((start.get("env") or {}) | NO_DEBUGGER)
         confined: dict[str, Any] = start | {"env": env}
         try:
-            self.session, self._start = Session(settings(FEATURES, **confined)), start
+            self.session, self._start = Session(settings(self.features, **confined)), start
         except (ValueError, TypeError) as error:
             hint = "Choose others with --backend, --device or --ranks."
             raise CannotRunError(f"The report's ranks cannot be started. {error}\n{hint}") from None
         return self.session
 
 
-def _cell(step: Step) -> Cell:
+def _cell(step: ReplayStep) -> Cell:
     if not step.script:
         return new_cell(step.code, step.options)
     try:
@@ -150,14 +152,14 @@ def _cell(step: Step) -> Cell:
 
 
 @contextlib.contextmanager
-def open_runner(program: Program) -> Iterator[Runner]:
+def open_runner(program: Program, features: Sequence[Feature]) -> Iterator[Runner]:
     """Files beside the report can be imported and read, as from the notebook."""
     beside, path = program.path.resolve().parent, list(sys.path)
     try:
         sandbox = Sandbox("a replay")
     except NoConfinementError as error:
         raise CannotRunError(str(error)) from None
-    runner = Runner(program, beside, sandbox)
+    runner = Runner(program, beside, sandbox, features)
     sys.path[:] = [str(runner.folder / FOLDER), str(runner.folder), *path, str(beside)]
     try:
         with contextlib.chdir(runner.folder):

@@ -8,13 +8,13 @@ import textwrap
 from rankbook._core.terminal import CannotRunError
 from rankbook._core.text import columns
 from rankbook._features.report.record import Record
-from rankbook._features.report.replay.runner import Run
-from rankbook._features.report.scrub import Scrubber
+from rankbook._features.report.replay.runner import ReplayRun
+from rankbook._scrub.scrubber import Scrubber
 
 MAX_DIFF_LINES = 20
 
 
-def difference(record: Record, outcome: Run) -> str:
+def difference(record: Record, outcome: ReplayRun) -> str:
     """How a run differs from the report, or nothing if it reproduced."""
     if any(map(record.is_finding, outcome.symptoms)):
         return ""
@@ -53,7 +53,7 @@ def lacking(record: Record) -> list[str]:
     return [sentence for sentence, names in sentences.items() if names]
 
 
-def check_needs(record: Record, outcome: Run) -> None:
+def check_needs(record: Record, outcome: ReplayRun) -> None:
     """A run that lacked a module, a file or a variable says nothing about the bug."""
     unset = [name for name in record.withheld if name not in os.environ]
     for found in outcome.symptoms:

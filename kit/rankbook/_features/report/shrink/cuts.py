@@ -6,26 +6,26 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from rankbook._core import source
 from rankbook._core.protocol import RANK_NAMES
-from rankbook._features.report import source
-from rankbook._features.report.replay.program import Step
+from rankbook._features.report.replay.program import ReplayStep
 
 T = TypeVar("T")
-Test = Callable[[list[Step]], bool]
+Test = Callable[[list[ReplayStep]], bool]
 # A step's index, and the first and last line of a statement in it.
 Span = tuple[int, int, int]
 
 _GONE = "pass  # cut"
 
 
-def drop_cells(steps: list[Step], test: Test) -> list[Step]:
-    def without(dropped: set[int]) -> list[Step]:
+def drop_cells(steps: list[ReplayStep], test: Test) -> list[ReplayStep]:
+    def without(dropped: set[int]) -> list[ReplayStep]:
         return [step for index, step in enumerate(steps) if index not in dropped]
 
     return without(_most(range(len(steps)), lambda dropped: test(without(dropped))))
 
 
-def drop_statements(steps: list[Step], test: Test) -> list[Step]:
+def drop_statements(steps: list[ReplayStep], test: Test) -> list[ReplayStep]:
     """The outermost first, then those within what is left."""
     depth = 0
     while spans := [
@@ -36,7 +36,7 @@ def drop_statements(steps: list[Step], test: Test) -> list[Step]:
     return steps
 
 
-def undefined(steps: Sequence[Step], original: Sequence[Step]) -> set[str]:
+def undefined(steps: Sequence[ReplayStep], original: Sequence[ReplayStep]) -> set[str]:
     """Names that are still read and files that are still imported, though they have gone."""
     (read, bound), (_, once_bound) = _names(steps), _names(original)
     # A run would not tell, if the reporter's own copy of the file lies beside the report.
@@ -46,7 +46,7 @@ def undefined(steps: Sequence[Step], original: Sequence[Step]) -> set[str]:
     return ((read & once_bound) - bound - RANK_NAMES) | files
 
 
-def lines(steps: Sequence[Step]) -> int:
+def lines(steps: Sequence[ReplayStep]) -> int:
     return sum(bool(line.strip()) for s in steps for line in (s.script or s.code).split("\n"))
 
 
@@ -65,8 +65,8 @@ def _most(parts: Sequence[T], can_drop: Callable[[set[T]], bool]) -> set[T]:
     return dropped
 
 
-def _drop_spans(steps: list[Step], spans: list[Span], test: Test) -> list[Step]:
-    def without(dropped: set[Span]) -> list[Step]:
+def _drop_spans(steps: list[ReplayStep], spans: list[Span], test: Test) -> list[ReplayStep]:
+    def without(dropped: set[Span]) -> list[ReplayStep]:
         cut = [
             dataclasses.replace(step, code=_cut(step.code, [s[1:] for s in dropped if s[0] == n]))
             for n, step in enumerate(steps)
@@ -116,7 +116,7 @@ def _cut(code: str, spans: list[tuple[int, int]]) -> str:
     return code.replace(_GONE, "pass").rstrip() + "\n"
 
 
-def _names(steps: Sequence[Step]) -> tuple[set[str], set[str]]:
+def _names(steps: Sequence[ReplayStep]) -> tuple[set[str], set[str]]:
     read: set[str] = set()
     bound: set[str] = set()
     for node in (node for step in steps for node in source.nodes(step.code)):

@@ -4,11 +4,11 @@ import re
 import time
 from typing import Any
 
+from rankbook._cluster.history.entry import Symptom
 from rankbook._core.terminal import CannotRunError, say
 from rankbook._core.text import plural
-from rankbook._features.report.model import Symptom
-from rankbook._features.report.replay.program import Step
-from rankbook._features.report.replay.runner import Run, Runner
+from rankbook._features.report.replay.program import ReplayStep
+from rankbook._features.report.replay.runner import ReplayRun, Runner
 from rankbook._features.report.replay.verdict import check_needs, difference
 from rankbook._features.report.shrink import cuts
 
@@ -81,7 +81,7 @@ class Search:
         cells, lines = plural(len(self.steps), "cell"), plural(cuts.lines(self.steps), "line")
         return f"{cells}, {lines} and {plural(self.start['ranks'], 'rank')}"
 
-    def _test(self, steps: list[Step], start: dict[str, Any] | None = None) -> bool:
+    def _test(self, steps: list[ReplayStep], start: dict[str, Any] | None = None) -> bool:
         start = start or self.start
         if (steps, start) == (self.steps, self.start):
             return True
@@ -98,7 +98,7 @@ class Search:
             self._progress()
         return self.tried[key]
 
-    def _may_hold(self, steps: list[Step]) -> bool:
+    def _may_hold(self, steps: list[ReplayStep]) -> bool:
         """Most cuts that fail can be told without a run."""
         assert self.found
         line = self.found.source
@@ -106,7 +106,7 @@ class Search:
         before, after = (cuts.undefined(each, self.program.steps) for each in (self.steps, steps))
         return (has or not had) and after <= before and any(not step.file for step in steps)
 
-    def _holds(self, outcome: Run) -> bool:
+    def _holds(self, outcome: ReplayRun) -> bool:
         """The same finding, for the same stated reason, and no failure that the cut brought in."""
         for found in outcome.symptoms:
             if self.found and self.record.is_finding(found):
@@ -118,7 +118,7 @@ class Search:
     def _is_new(self, found: Symptom) -> bool:
         return bool(self.known) and found.fails and found.key not in self.known
 
-    def _run(self, steps: list[Step], start: dict[str, Any]) -> Run:
+    def _run(self, steps: list[ReplayStep], start: dict[str, Any]) -> ReplayRun:
         self.runs += 1
         return self.runner.run(
             steps,

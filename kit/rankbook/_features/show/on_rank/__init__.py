@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Buffer, Call
 from rankbook._core.text import tensor_label
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.observer import Observer
 from rankbook._rank.snapshots import copies, dtype_name
 from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.pending_call import PendingCall

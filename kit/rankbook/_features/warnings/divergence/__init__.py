@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.records import Finding, Kind
 from rankbook._core.text import alike, line_label, listed, odd_ones, plural, ranks_label
+from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
     from rankbook._rank.agent import Agent

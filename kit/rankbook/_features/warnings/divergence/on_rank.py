@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._features.warnings.divergence import Replica
 from rankbook._rank import checksums, stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import parallel, tensors
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch import modules
 
 Parameters = dict[str, torch.Tensor]

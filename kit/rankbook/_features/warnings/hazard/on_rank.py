@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Call
 from rankbook._core.text import screen_line
 from rankbook._features.warnings.hazard import Notice
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.observer import Observer
 from rankbook._rank.watch import buffers
 from rankbook._rank.watch.pending_call import PendingCall
 from rankbook._rank.watch.watcher import Watcher

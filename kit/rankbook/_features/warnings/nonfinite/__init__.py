@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from rankbook._core.feature import CellEnd, Feature, Observer
+from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.records import Call, Finding, Kind, Slot
 from rankbook._core.text import call_label, line_label, ranks_label
 from rankbook._diagnose.scene import step_remark
+from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
     from rankbook._rank.agent import Agent

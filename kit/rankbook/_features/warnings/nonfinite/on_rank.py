@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from rankbook._core.feature import Observer
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Call
 from rankbook._features.warnings.nonfinite import Sighting
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.observer import Observer
+from rankbook._rank.padding import is_padded
 from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.pending_call import PendingCall
 
@@ -73,7 +74,12 @@ class Nonfinites(Observer):
             if by_own and not pending.on_device and all(map(_is_modest, pending.inputs)):
                 return
             brought = _extremes(pending.inputs, not pending.on_device)
-            if brought and "gather" in call.op and not pending.on_device and is_padded(pending):
+            if (
+                brought
+                and "gather" in call.op
+                and not pending.on_device
+                and is_padded(pending.inputs[0])
+            ):
                 return
             pending.notes["brought"] = brought
 
@@ -135,15 +141,6 @@ def _extremes(group: list[torch.Tensor], readable: bool) -> Extremes:
                 real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
                 found.append(torch.aminmax(real))
     return found
-
-
-def is_padded(pending: PendingCall) -> bool:
-    """Tensors of uneven lengths are gathered with padding at the end, which may be anything."""
-    with tensors.unobserved():
-        missing = pending.inputs[0].isnan().reshape(-1)
-        return bool(
-            missing[-1] and not missing[0] and missing[int(missing.byte().argmax()) :].all()
-        )
 
 
 def _verdict(call: Call, extremes: Extremes) -> str:

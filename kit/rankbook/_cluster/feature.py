@@ -1,0 +1,54 @@
+"""How a feature takes part in cells. Every method is optional."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rankbook._rank.observer import RankFeature
+
+if TYPE_CHECKING:
+    from rankbook._cluster.session import Session
+    from rankbook._cluster.supervise.task import Task
+    from rankbook._core.options import CellOptions
+    from rankbook._core.protocol import Cell, Outcome
+    from rankbook._core.records import CellResult, Finding
+    from rankbook._plot.theme import Figure
+
+
+class CellEnd(NamedTuple):
+    result: CellResult
+    options: CellOptions
+    outcomes: Mapping[int, Outcome]
+    failed: bool
+
+    def records(self, feature: type[Feature]) -> dict[int, Any]:
+        """By rank, leaving out the ranks that have none."""
+        found = {rank: o.records.get(feature.__name__) for rank, o in self.outcomes.items()}
+        return {rank: record for rank, record in found.items() if record}
+
+
+class Feature(RankFeature):
+    """Registered in `_features/__init__.py`, and sent to the ranks. It keeps no state itself."""
+
+    # Other kinds that `ignore` takes, and which the feature itself leaves out.
+    kinds: tuple[str, ...] = ()
+
+    def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
+        """In the notebook: raise ValueError if the cell cannot be run as it is asked for."""
+
+    def prepare(self, session: Session, cell: Cell) -> None:
+        """In the notebook: the cell is about to be sent, and jobs may be sent ahead of it."""
+
+    def progress(self, result: CellResult, rank: int, value: Any) -> None:
+        """In the notebook: add a rank's progress to the result, whose figure is then redrawn."""
+
+    def conclude(self, end: CellEnd) -> list[Finding]:
+        """In the notebook: add the ranks' records to the result, and return any warnings."""
+        return []
+
+    def follow_up(self, session: Session, task: Task) -> None:
+        """In the notebook: the cell has ended and been waited for, and more jobs may be sent."""
+
+    def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
+        """In the notebook: what to draw below the cell."""

@@ -1,0 +1,24 @@
+"""Updates a stored report's code to today's package.
+
+A pushed value of rankbook's own, such as a sweep, is written as code that names its class by a
+private module. When such a module moves, it gets a row here.
+"""
+
+import re
+
+_MOVED = {
+    "_records": "_core.records",
+    "_protocol": "_core.protocol",
+    "_memory_log": "_features.memory.log",
+    "_sweep.result": "_features.sweep.result",
+    "_sweep_curves": "_core.curves",
+    "_figures.theme": "_plot.theme",
+    "_notebook.exercise.verdict": "_features.exercises.verdict",
+    "_features.sweep.curves": "_core.curves",
+    "_features.traffic.figure": "_views.traffic.figure",
+}
+_NAME = re.compile(rf"\brankbook\.({'|'.join(map(re.escape, _MOVED))})\b")
+
+
+def migrated(code: str) -> str:
+    return _NAME.sub(lambda found: f"rankbook.{_MOVED[found[1]]}", code)

@@ -1,0 +1,68 @@
+"""How a feature takes part in a cell on a rank. Every method is optional.
+
+The notebook's process imports this too, so it must not import torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from rankbook._core.protocol import Cell, Raised
+
+if TYPE_CHECKING:
+    from rankbook._rank.agent import Agent
+    from rankbook._rank.watch.pending_call import PendingCall
+
+STAGES = ("starting", "refused", "issued", "ended", "released")
+
+
+class Observer:
+    """Lives on a rank. It hears of each stage of a call, possibly on a backend's thread."""
+
+    def starting(self, pending: PendingCall) -> None:
+        """The peers are about to be consulted; the inputs are untouched."""
+
+    def refused(self, pending: PendingCall) -> None:
+        """The transport did not take the call."""
+
+    def issued(self, pending: PendingCall) -> None:
+        """The transport has the call."""
+
+    def ended(self, pending: PendingCall) -> None:
+        """The outputs hold the result, or will for whatever the current stream runs next."""
+
+    def released(self, pending: PendingCall) -> None:
+        """The program has waited for the call."""
+
+    def around(self) -> contextlib.AbstractContextManager[object]:
+        """Encloses the cell's code."""
+        return contextlib.nullcontext()
+
+    def tick(self) -> None:
+        """Called ten times a second while the cell runs, on the control thread."""
+
+    def progress(self) -> object:
+        """What `Feature.progress` gets while the cell runs. Called on the control thread."""
+
+    def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
+        """The code has ended, and its frames are still alive. `names` are those in view there."""
+
+    def record(self, raised: Raised | None, readable: bool) -> object:
+        """What `Feature.conclude` gets. Unless `readable`, a tensor's values may never come."""
+
+    def rebuilt(self) -> None:
+        """The groups have been built anew."""
+
+
+class RankFeature:
+    """The part of a `Feature` that the ranks use."""
+
+    # The kind of its findings, by which `start(ignore=...)` turns it off.
+    warning = ""
+
+    def install(self, agent: Agent) -> Observer | None:
+        """On a watched rank, once: an observer of every cell."""
+
+    def observe(self, agent: Agent, cell: Cell) -> Observer | None:
+        """On a rank: an observer of this cell."""
