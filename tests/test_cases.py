@@ -61,13 +61,13 @@ def test_case(path, mode, labs, tmp_path, monkeypatch):
 
     options = {}
     if "run" in header:
-        # The twin would copy the checkout, and first run every earlier case.
+        # The reference run would copy the checkout, and first run every earlier case.
         monkeypatch.chdir(tmp_path)
         lab.restart()
         lab.run("keepsake = rank + 100")
         options = {"audit": header["run"].removeprefix("audit").strip() or True}
 
-    # An audit starts its twin on the lab's backend.
+    # An audit starts its reference run on the lab's backend.
     with stand_ins.rows():
         result = lab.run(code, check=False, timeout=120, **options)
 

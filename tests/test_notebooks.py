@@ -20,14 +20,15 @@ PRIVATE = re.compile(
 )
 START = re.compile(r"(?<=rankbook\.start\()\d+")
 FINDING = re.compile(
-    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak|The ranks part|A shuffling)\b",
+    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak"
+    r"|(At step \d+, t|T)he result differs|A shuffling)\b",
     re.MULTILINE,
 )
 # A number in the prose that the code cells just above must show: <data>24 B</data>, or, where their
 # output has other words for it, <data value="6 steps">six</data>.
 QUOTE = re.compile(r'<data(?: value="([^"]*)")?>(.*?)</data>', re.DOTALL)
 
-# The lessons on large models run an audit's twin, a plan or torchrun beside their ranks.
+# The lessons on large models run an audit's reference, a plan or torchrun beside their ranks.
 LARGE = LESSONS[13:]
 # These start several sets of processes, or measure.
 LONG = ("07", "12", "13", *(path.name[:2] for path in LARGE))

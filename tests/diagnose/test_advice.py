@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rankbook._core.protocol import Death, Frame, Raised, State
-from rankbook._core.records import BATCHED, Call, Channel, Slot, Via
+from rankbook._core.records import BATCHED, Call, Channel, SequenceNumber, Via
 from rankbook._core.text import odd_ones
 from rankbook._diagnose.deadlock import blocked_in, questions
 from rankbook._diagnose.failures import diagnose, halted, stacks
@@ -30,7 +30,7 @@ def call(op="all_reduce", group="default", members=ALL, channel=None, number=0, 
     """`scene` gives it its rank, and the line 10 + rank."""
     fields = {"dtype": "float32", "shape": (4,)} | fields
     made = Call(-1, 1, op, group, members, file=CELL, **fields)
-    made._slot = Slot(channel or Channel(group), number)
+    made._sequence = SequenceNumber(channel or Channel(group), number)
     agreed = op, members, made.dtype, made.shape, made.root, made.reduce_op
     made._signature = made._signature or " ".join(map(str, agreed))
     return made
@@ -74,7 +74,7 @@ def scene(*ranks, **fields):
             states[rank] = State()
     channels, _ = questions(states)
     for state in states.values():
-        state.found = {own._slot: own for own in blocked_in(state)}
+        state.found = {own._sequence: own for own in blocked_in(state)}
         reached = {channel: number + 1 for channel, number in state.found}
         state.counts = dict.fromkeys(channels, 0) | reached | state.counts
     known = {

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankbook._core.protocol import State
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._diagnose.deadlock import (
     STILL,
     absent,
@@ -26,17 +26,25 @@ ALL = (0, 1, 2)
 
 def collective(rank, members=ALL, number=0, group=None, **fields):
     group = group or str(members)
-    return Call(rank, 1, "all_reduce", group, members, _slot=Slot(Channel(group), number), **fields)
+    return Call(
+        rank,
+        1,
+        "all_reduce",
+        group,
+        members,
+        _sequence=SequenceNumber(Channel(group), number),
+        **fields,
+    )
 
 
 def send(rank, peer, tag=0, number=0, members=ALL, **fields):
-    slot = Slot(Channel(str(members), rank, peer, tag), number)
-    return Call(rank, 1, "send", str(members), members, peer=peer, _slot=slot, **fields)
+    sequence = SequenceNumber(Channel(str(members), rank, peer, tag), number)
+    return Call(rank, 1, "send", str(members), members, peer=peer, _sequence=sequence, **fields)
 
 
 def recv(rank, peer, tag=0, number=0, members=ALL, **fields):
-    slot = Slot(Channel(str(members), peer, rank, tag), number)
-    return Call(rank, 1, "recv", str(members), members, peer=peer, _slot=slot, **fields)
+    sequence = SequenceNumber(Channel(str(members), peer, rank, tag), number)
+    return Call(rank, 1, "recv", str(members), members, peer=peer, _sequence=sequence, **fields)
 
 
 def waits(*calls):
@@ -55,7 +63,7 @@ def polled(ranks):
 
     def answered(state):
         made = [*state.recent, *state.waits, *state.maybe, *filter(None, [state.held])]
-        counts = {call._slot.channel: call._slot.number + 1 for call in made}
+        counts = {call._sequence.channel: call._sequence.number + 1 for call in made}
         return replace(state, counts={channel: counts.get(channel, 0) for channel in channels})
 
     return {rank: answered(state) for rank, state in states.items()}
@@ -191,7 +199,7 @@ def test_the_call_named_is_the_earliest_that_lacks_a_peer():
 )
 def test_what_is_asked_next(call, channels):
     expected = {Channel(call.group, *ends) for ends in channels}
-    assert questions({0: waits(call)}) == (expected, {call._slot})
+    assert questions({0: waits(call)}) == (expected, {call._sequence})
 
 
 @pytest.mark.parametrize(
@@ -215,9 +223,9 @@ def test_a_large_call_that_may_end_without_every_member_gets_longer(state, longe
 def test_a_disagreement_counts_once_a_device_has_reached_it(ahead, third, held):
     call, earlier = collective(0, _signature="mine"), recv(0, 2)
     states = {
-        0: State(held=call, waits=[earlier], found={call._slot: call}),
-        1: State(ahead={call._slot} if ahead else set()),
-        2: State(found={call._slot: collective(2, _signature=third)} if third else {}),
+        0: State(held=call, waits=[earlier], found={call._sequence: call}),
+        1: State(ahead={call._sequence} if ahead else set()),
+        2: State(found={call._sequence: collective(2, _signature=third)} if third else {}),
     }
     adjusted = as_on_devices(states)
     expected = (call, [earlier]) if held else (None, [earlier, call])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._rank.watch import shared_table
 from rankbook._rank.watch.guard import RING, Guard
 from rankbook._rank.watch.shared_table import SharedTable
@@ -37,8 +37,10 @@ def guards(request, tmp_path):
 
 
 def call(rank, signature="sum", number=0, group="default", splits=None, ends=()):
-    slot = Slot(Channel(group, *ends), number)
-    return Call(rank, 1, "op", group, (0, 1, 2), _slot=slot, _signature=signature, _splits=splits)
+    sequence = SequenceNumber(Channel(group, *ends), number)
+    return Call(
+        rank, 1, "op", group, (0, 1, 2), _sequence=sequence, _signature=signature, _splits=splits
+    )
 
 
 def orders(calls):
@@ -196,13 +198,13 @@ def test_a_new_epoch_starts_afresh_and_a_straggler_cannot_disturb_it(guards, old
 
 
 def test_a_peek_claims_nothing(guards):
-    slot = call(0)._slot
-    assert guards[1].peek(slot) is None
+    sequence = call(0)._sequence
+    assert guards[1].peek(sequence) is None
     assert guards[0].claim(call(0, "4 float32 values")) is False
-    assert guards[1].peek(slot) == "4 float32 values"
-    assert guards[1].peek(slot._replace(number=RING)) is None
+    assert guards[1].peek(sequence) == "4 float32 values"
+    assert guards[1].peek(sequence._replace(number=RING)) is None
     guards[0].claim(call(0, number=RING))
-    assert guards[1].peek(slot) == ""
+    assert guards[1].peek(sequence) == ""
 
 
 COME, LOOK, LEAVE = 1, 0, -1

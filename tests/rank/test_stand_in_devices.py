@@ -16,7 +16,7 @@ import torch
 
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES, choose
 from rankbook._core.protocol import State
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._diagnose import deadlock
 from rankbook._rank import clock
 from rankbook._rank.launch import services
@@ -135,7 +135,7 @@ def test_memory_comes_from_the_allocator(device):
 
 def queue(device, *observers):
     call = Call(0, 1, "all_reduce", "default", (0, 1), device=f"{device.type}:0")
-    call._slot = Slot(Channel("default"), 0)
+    call._sequence = SequenceNumber(Channel("default"), 0)
     pending = PendingCall(
         call, [], [], BACKENDS[DEVICE_TYPES[device.type].backends[0]], on_device=True
     )
@@ -161,7 +161,7 @@ def test_a_queued_call_that_a_peer_skipped_is_a_hang_and_can_be_left(device):
     assert streams.position(()) == ([], [])
     device.done = 1
     assert streams.position(()) == ([call], [behind])
-    channel = call._slot.channel
+    channel = call._sequence.channel
     states = {0: State(1, maybe=[call], counts={channel: 1})}
     assert deadlock.stuck(states | {1: State(counts={channel: 0})}, {0, 1}, ()) == {0: call}
     assert deadlock.stuck(states | {1: State(counts={channel: 1})}, {0, 1}, ()) == {}

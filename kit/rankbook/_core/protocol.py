@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from rankbook._core.options import PLAIN, CellOptions
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._core.text import Screen
 from rankbook._core.totals import Totals
 
@@ -294,10 +294,10 @@ class State:
     may_wake: bool = False
     # For the channels and slots that were asked about. The host has come to the slots `ahead`,
     # but its device has not, and they are left out of the rest.
-    ahead: set[Slot] = field(default_factory=set)
+    ahead: set[SequenceNumber] = field(default_factory=set)
     counts: dict[Channel, int] = field(default_factory=dict)
     counts_at_start: dict[Channel, int] = field(default_factory=dict)
-    found: dict[Slot, Call] = field(default_factory=dict)
+    found: dict[SequenceNumber, Call] = field(default_factory=dict)
     stack: list[Frame] = field(default_factory=list)
     # Where other threads are in the user's code.
     threads: list[Frame] = field(default_factory=list)

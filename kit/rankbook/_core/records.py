@@ -54,7 +54,7 @@ class Channel(NamedTuple):
     tag: int = 0
 
 
-class Slot(NamedTuple):
+class SequenceNumber(NamedTuple):
     """A place in a channel. Calls on different ranks belong together when their slots are equal."""
 
     channel: Channel
@@ -152,7 +152,7 @@ class Call:
     # or the cell's end. For an irecv, those are the next after its own wait.
     _buffers: dict[str, Buffer] | None = field(default=None, repr=False)
     _buffers_later: dict[str, Buffer] | None = field(default=None, repr=False)
-    _slot: Slot = field(default=Slot(Channel(""), 0), repr=False)
+    _sequence: SequenceNumber = field(default=SequenceNumber(Channel(""), 0), repr=False)
     # Elements in the call: `shape` is that of one tensor, and a call may carry several.
     _count: int = field(default=0, repr=False)
     # For all_to_all, the elements sent to each member and those expected from each.
@@ -180,12 +180,12 @@ class Call:
 call_values = attrgetter(*(each.name for each in fields(Call)))
 
 
-def along_dimension(call: Call, start: int) -> Slot | None:
+def along_dimension(call: Call, start: int) -> SequenceNumber | None:
     """The slot that a collective shares with its counterparts in the other groups of its mesh
     dimension. `start` is how many its group had made before the cell."""
-    if call.mesh_dim is None or call._slot.channel != Channel(call.group):
+    if call.mesh_dim is None or call._sequence.channel != Channel(call.group):
         return None
-    return Slot(Channel(f"{MESH}{call.mesh_dim}"), call._slot.number - start)
+    return SequenceNumber(Channel(f"{MESH}{call.mesh_dim}"), call._sequence.number - start)
 
 
 class Pass(NamedTuple):

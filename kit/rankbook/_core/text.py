@@ -120,7 +120,7 @@ def op_label(call: Call) -> str:
     if call.op in ("send", "recv"):
         peer = "any" if call.peer is None else call.peer
         details.append(f"{'dst' if call.op == 'send' else 'src'}={peer}")
-        if tag := call._slot.channel.tag:
+        if tag := call._sequence.channel.tag:
             details.append("in a batch" if tag == BATCHED else f"tag={tag}")
     if call.op == "all_to_all" and (splits := call.splits or call._splits):
         details.append(f"sends {_numbers(splits[0])}, expects {_numbers(splits[1])}")

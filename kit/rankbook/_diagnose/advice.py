@@ -112,10 +112,10 @@ def _in_branches(calls: Sequence[Call]) -> bool:
 
 def on_threads(scene: Scene, calls: Collection[Call]) -> str:
     """Nothing, unless two living threads of a rank have made calls on the group of these."""
-    channels = {call._slot.channel for call in calls if call.op not in ("send", "recv")}
+    channels = {call._sequence.channel for call in calls if call.op not in ("send", "recv")}
     for channel in channels:
         made = [c for state in scene.states.values() for c in state.sharing.get(channel, ())]
-        made += [call for call in calls if call._slot.channel == channel]
+        made += [call for call in calls if call._sequence.channel == channel]
         by_thread = {call.thread: call for call in made}
         ranks = [rank for rank, _ in {(call.rank, call.thread) for call in made}]
         if len(ranks) > len({*ranks}):
@@ -211,7 +211,7 @@ def _on_messages(call: Call, stuck: Mapping[int, Call], left: set[int]) -> str:
 def _why_apart(send: Call, recv: Call) -> str:
     if recv.group != send.group:
         return "A send and its recv must name the same group."
-    tags = send._slot.channel.tag, recv._slot.channel.tag
+    tags = send._sequence.channel.tag, recv._sequence.channel.tag
     if tags[0] == tags[1]:
         return _EACH_OTHER
     if BATCHED in tags:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from rankbook._core.protocol import State
-from rankbook._core.records import Call, Channel, Slot, along_dimension
+from rankbook._core.records import Call, Channel, SequenceNumber, along_dimension
 
 States = Mapping[int, State]
 
@@ -28,12 +28,12 @@ def blocked_in(state: State) -> list[Call]:
 
 def as_on_devices(states: States) -> dict[int, State]:
     """A call that disagrees only with one that a peer's device has not reached is just waiting."""
-    ahead = {slot for state in states.values() for slot in state.ahead}
+    ahead = {sequence for state in states.values() for sequence in state.ahead}
 
     def adjusted(state: State) -> State:
-        if (held := state.held) is None or held._slot not in ahead:
+        if (held := state.held) is None or held._sequence not in ahead:
             return state
-        arrived = filter(None, (other.found.get(held._slot) for other in states.values()))
+        arrived = filter(None, (other.found.get(held._sequence) for other in states.values()))
         if any(call._signature != held._signature or call._unit != held._unit for call in arrived):
             return state
         return replace(state, held=None, waits=[*state.waits, held])
@@ -46,22 +46,22 @@ def patience(state: State) -> float:
     return STILL + _SECONDS_A_BYTE * sum(call.nbytes for call in unsure)
 
 
-def questions(states: States) -> tuple[set[Channel], set[Slot]]:
+def questions(states: States) -> tuple[set[Channel], set[SequenceNumber]]:
     """What to ask every rank next, to learn whether the present waits can end."""
-    channels, slots = set(), set()
+    channels, sequences = set(), set()
     for state in states.values():
         for call in blocked_in(state):
-            channel = call._slot.channel
+            channel = call._sequence.channel
             channels.add(channel)
-            slots.add(call._slot)
-            slots.update(
+            sequences.add(call._sequence)
+            sequences.update(
                 filter(None, [along_dimension(call, state.counts_at_start.get(channel, 0))])
             )
             if call.op == "send":
                 channels.add(channel._replace(src=None))
             elif call.op == "recv" and call.peer is None:
                 channels.update(channel._replace(src=member) for member in call.members)
-    return channels, slots
+    return channels, sequences
 
 
 def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
@@ -69,7 +69,7 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
 
     A receive from any source needs one of them. Every other call needs them all.
     """
-    channel, number = call._slot
+    channel, number = call._sequence
 
     def count(rank: int, channel: Channel) -> float:
         if rank in dead:
@@ -77,11 +77,11 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
         state = states.get(rank)
         if state is None or channel not in state.counts:
             return float("inf")
-        return state.counts[channel] - bool(state.held and state.held._slot.channel == channel)
+        return state.counts[channel] - bool(state.held and state.held._sequence.channel == channel)
 
     if isinstance(states, Settled) and call.op not in ("send", "recv"):
         parties = call._parties
-        key = call._slot, len(parties), parties[0], parties[-1], frozenset(dead)
+        key = call._sequence, len(parties), parties[0], parties[-1], frozenset(dead)
         if key not in states.missing:
             states.missing[key] = {rank for rank in parties if count(rank, channel) <= number}
         return states.missing[key] - {call.rank}

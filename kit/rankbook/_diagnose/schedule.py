@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 
 # How many open calls of a rank are considered for one step.
 _WINDOW = 256
@@ -21,11 +21,11 @@ class Message(NamedTuple):
 
     @property
     def src(self) -> int | None:
-        return self.calls[0]._slot.channel.src
+        return self.calls[0]._sequence.channel.src
 
     @property
     def dst(self) -> int | None:
-        return self.calls[0]._slot.channel.dst
+        return self.calls[0]._sequence.channel.dst
 
     @property
     def nbytes(self) -> int:
@@ -58,14 +58,16 @@ def rounds(calls: Iterable[Call]) -> list[list[list[Call]]]:
     Each takes the first step after all that its ranks had waited for before making the call.
     """
     pending: dict[int, deque[Call]] = defaultdict(deque)
-    partners: dict[Slot, list[Call]] = defaultdict(list)
+    partners: dict[SequenceNumber, list[Call]] = defaultdict(list)
     for call in calls:
         pending[call.rank].append(call)
-        partners[call._slot].append(call)
+        partners[call._sequence].append(call)
     steps = []
     while ready := dict.fromkeys(call for own in pending.values() for call in _open(own)):
-        slots = dict.fromkeys(call._slot for call in sorted(ready, key=lambda call: call.seq))
-        waiting = [partners[slot] for slot in slots]
+        sequences = dict.fromkeys(
+            call._sequence for call in sorted(ready, key=lambda call: call.seq)
+        )
+        waiting = [partners[sequence] for sequence in sequences]
         # None is ready when sends were buffered: then their order is all there is to go by.
         possible = [met for met in waiting if all(call in ready for call in met)] or waiting
         step, busy = [], set[tuple[int, str]]()
@@ -90,7 +92,7 @@ def _open(calls: deque[Call]) -> list[Call]:
     for call in islice(calls, _WINDOW):
         if call.start >= first_end:
             break
-        found.setdefault(call._slot.channel, call)
+        found.setdefault(call._sequence.channel, call)
         if not is_message(call):
             break
         first_end = min(first_end, call.end or math.inf)

@@ -18,9 +18,9 @@ _LIKENESSES: tuple[Callable[[Call], object], ...] = (
 
 def counterparts(states: States, call: Call) -> list[Call]:
     """What ranks outside the call's group made in its place, each on its own group."""
-    start = states[call.rank].counts_at_start.get(call._slot.channel, 0)
-    slot = along_dimension(call, start)
-    found = (state.found.get(slot) for state in states.values() if slot)
+    start = states[call.rank].counts_at_start.get(call._sequence.channel, 0)
+    sequence = along_dimension(call, start)
+    found = (state.found.get(sequence) for state in states.values() if sequence)
     inside = {*call.members}
     return [other for other in found if other and inside.isdisjoint(other.members)]
 
@@ -34,7 +34,7 @@ def _vouched(others: list[Call], call: Call, likeness: Callable[[Call], object])
 
 def first_missed(states: States, stuck: Mapping[int, Call]) -> tuple[Call, list[Call]] | None:
     """The earliest of the awaited calls that sibling groups have made, and theirs."""
-    distinct = {(c._slot, _LIKENESSES[-1](c)): c for c in reversed([*stuck.values()])}
+    distinct = {(c._sequence, _LIKENESSES[-1](c)): c for c in reversed([*stuck.values()])}
     made = [
         (call, like)
         for call in reversed(distinct.values())

@@ -48,7 +48,7 @@ def _finding(
 
 def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
     """Each rank's call in the slot of a held one."""
-    found = {rank: state.found.get(held._slot) for rank, state in states.items()}
+    found = {rank: state.found.get(held._sequence) for rank, state in states.items()}
     return {rank: call for rank, call in found.items() if call} | {held.rank: held}
 
 
@@ -85,13 +85,13 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     ranks = tuple(scene.states)
     for own in stuck.values():
         # Only its members wait in new_group, but every rank has to call it.
-        everyone = ranks if own._slot.channel.group.startswith("new group") else ()
+        everyone = ranks if own._sequence.channel.group.startswith("new group") else ()
         needed |= deadlock.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
     # A needed rank that is still on its way is shown, but is no part of the fault.
     involved = {*stuck, *(rank for rank in needed if not _on_the_way(scene, rank))}
     idle = involved - {*stuck}
     # Beside a rank that has left, it does not matter how far each of the others has come.
-    odd = odd_ones({r: r in stuck and (bool(idle) or stuck[r]._slot.channel) for r in involved})
+    odd = odd_ones({r: r in stuck and (bool(idle) or stuck[r]._sequence.channel) for r in involved})
     for send in (call for call in stuck.values() if call.op == "send"):
         other = stuck.get(send.peer or 0)
         if other and other.op == "recv" and other.peer is None:
@@ -132,14 +132,14 @@ def _passed_by(
     That happens where a call needs no answer, as a gather does not for all but its root.
     """
     found = []
-    for call in {call._slot: call for call in reversed([*stuck.values()])}.values():
+    for call in {call._sequence: call for call in reversed([*stuck.values()])}.values():
         absent = deadlock.absent(call, states)
-        there = {stuck[rank]._slot for rank in absent if rank in stuck}
+        there = {stuck[rank]._sequence for rank in absent if rank in stuck}
         others = [
             rank
             for rank in call._parties
-            if rank in stuck and stuck[rank]._slot in there
-            if (made := states[rank].found.get(call._slot)) and made.seq < stuck[rank].seq
+            if rank in stuck and stuck[rank]._sequence in there
+            if (made := states[rank].found.get(call._sequence)) and made.seq < stuck[rank].seq
         ]
         if others and absent <= {*stuck}:
             found.append((call, tuple(sorted(absent)), others))
@@ -152,7 +152,7 @@ def _on_the_way(scene: Scene, rank: int) -> bool:
 
 
 def position(scene: Scene, call: Call) -> str:
-    channel, number = call._slot
+    channel, number = call._sequence
     if call.op in ("send", "recv"):
         source = "any rank" if channel.src is None else f"rank {channel.src}"
         return f"a message from {source} to rank {channel.dst}"
@@ -183,7 +183,7 @@ def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
         return "{was} still on the way", scene.line(innermost(state.stack) if state else None)
     if rank not in scene.sent_to:
         return "{was} not sent the cell", ""
-    channel = awaited._slot.channel
+    channel = awaited._sequence.channel
     finished = f"finished the {'script' if scene.recorded or scene.script else 'cell'}"
     if awaited.op in ("send", "recv"):
         return f"{finished} with no matching {'recv' if awaited.op == 'send' else 'send'}", ""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from rankbook._core.records import Call, Pass, Slot
+from rankbook._core.records import Call, Pass, SequenceNumber
 
 # Ranks start a cell, and are scheduled, some tens of milliseconds apart.
 _NOTICEABLE = 0.1
@@ -47,16 +47,18 @@ class TimeSplit(NamedTuple):
     transfer: float
 
 
-def _meetings(calls: Iterable[Call]) -> dict[Slot, list[Call]]:
-    meetings: dict[Slot, list[Call]] = defaultdict(list)
+def _meetings(calls: Iterable[Call]) -> dict[SequenceNumber, list[Call]]:
+    meetings: dict[SequenceNumber, list[Call]] = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.start):
-        meetings[call._slot].append(call)
+        meetings[call._sequence].append(call)
     return meetings
 
 
 def spans(calls: Sequence[Call], until: float = 0.0) -> list[Span]:
     """The calls in order of their start. The ranks were watched at least `until` then."""
-    arrivals = {slot: [call.start for call in met] for slot, met in _meetings(calls).items()}
+    arrivals = {
+        sequence: [call.start for call in met] for sequence, met in _meetings(calls).items()
+    }
     horizon = max([until, *(call.end or call.start for call in calls)])
     busy_until: dict[int, list[float]] = defaultdict(list)
     result = []
@@ -65,7 +67,7 @@ def spans(calls: Sequence[Call], until: float = 0.0) -> list[Span]:
             ready = end = horizon
         else:
             # A broadcast's root may be done before the last rank comes, and so never waited for it.
-            starts, end = arrivals[call._slot], max(call.end, call.start)
+            starts, end = arrivals[call._sequence], max(call.end, call.start)
             ready = starts[bisect_right(starts, end) - 1]
         rows = busy_until[call.rank]
         row = next((row for row, until in enumerate(rows) if until <= call.start), len(rows))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from rankbook._core.records import Call, CellResult, Slot
+from rankbook._core.records import Call, CellResult, SequenceNumber
 from rankbook._core.text import (
     alike,
     call_label,
@@ -51,40 +51,42 @@ def _brief(call: Call, roomy: bool) -> str:
 
 def call_grid(result: CellResult) -> dict[str, str] | None:
     """As HTML and as text, by MIME type. None if the cell made no call."""
-    calls = {(call.rank, call._slot): call for call in [*result.calls, *result._marked]}
+    calls = {(call.rank, call._sequence): call for call in [*result.calls, *result._marked]}
     if not calls:
         return None
-    first: dict[Slot, Call] = {}
+    first: dict[SequenceNumber, Call] = {}
     for call in sorted(calls.values(), key=lambda call: call.start):
-        first.setdefault(call._slot, call)
-    marked = {call._slot for call in result._marked}
-    order = [slot for slot in first if slot not in marked] + [s for s in first if s in marked]
-    slots = order[-MAX_COLUMNS:]
+        first.setdefault(call._sequence, call)
+    marked = {call._sequence for call in result._marked}
+    order = [sequence for sequence in first if sequence not in marked] + [
+        s for s in first if s in marked
+    ]
+    sequences = order[-MAX_COLUMNS:]
 
-    def box(rank: int, slot: Slot) -> _Box:
-        if call := calls.get((rank, slot)):
+    def box(rank: int, sequence: SequenceNumber) -> _Box:
+        if call := calls.get((rank, sequence)):
             place = line_label(call.file, call.line, result._file)
             hover = f"{call_label(call)}\n{group_label(call)}\n{place}"
-            if slot in marked:
+            if sequence in marked:
                 return _Box(_brief(call, len(marked) < 3), "here", hover)
             return _Box(call.op, "", hover)
-        if rank not in first[slot]._parties:
+        if rank not in first[sequence]._parties:
             return _Box()
-        mark = "missing" if slot in marked else ""
+        mark = "missing" if sequence in marked else ""
         if result._endings[rank] in ("died", "no record"):
             return _Box("no record", mark, "A rank's latest records may die with it.")
         return _Box("no call", mark) if mark else _Box()
 
-    boxes = {rank: tuple(box(rank, slot) for slot in slots) for rank in result._endings}
+    boxes = {rank: tuple(box(rank, sequence) for sequence in sequences) for rank in result._endings}
     grouped = alike({rank: (boxes[rank], ending) for rank, ending in result._endings.items()})
     rows = [(ranks_label(r), rank_colour(r[0]), own, end) for (own, end), r in grouped.items()]
     if len(rows) > MAX_ROWS:
         rest = sum(map(len, [*grouped.values()][MAX_ROWS - 1 :]))
-        rows[MAX_ROWS - 1 :] = [(f"{rest:,} more", MUTED, (_Box(),) * len(slots), "")]
-    earlier = len(order) > len(slots)
+        rows[MAX_ROWS - 1 :] = [(f"{rest:,} more", MUTED, (_Box(),) * len(sequences), "")]
+    earlier = len(order) > len(sequences)
     # It loses its oldest calls until it fits a terminal, since the last ones matter most.
     skip = 0
-    for skip in range(max(len(slots) - len(marked), 0) + bool(marked)):
+    for skip in range(max(len(sequences) - len(marked), 0) + bool(marked)):
         cut = "…" * (earlier or skip > 0)
         lines = [
             [label, *cut, *(f"[{b.text}]" if b.mark else b.text for b in own[skip:]), ending]
@@ -93,7 +95,7 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
         if max(map(len, (text := columns(lines)).splitlines())) <= TEXT_WIDTH:
             break
     # In HTML a long label wraps, which leaves room for two calls before it.
-    skip = max(min(skip, len(slots) - len(marked) - 2), 0)
+    skip = max(min(skip, len(sequences) - len(marked) - 2), 0)
     rows = [(label, colour, own[skip:], ending) for label, colour, own, ending in rows]
     return {
         "text/html": _HTML.render(rows=rows, earlier=earlier or skip, styles=_STYLES),

@@ -33,7 +33,7 @@ from rankbook._core.protocol import (
     Vitals,
     working_directory,
 )
-from rankbook._core.records import Channel, Slot
+from rankbook._core.records import Channel, SequenceNumber
 from rankbook._core.text import SCREENS, file_label, screen_line
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat.patches import patch
@@ -133,12 +133,12 @@ class Agent:
         if self.job is job or any(queued is job for queued, _ in list(self.queue)):
             IOLoop.current().call_later(0.1, self._tick, job)
 
-    def poll(self, channels: set[Channel], slots: set[Slot]) -> State:
+    def poll(self, channels: set[Channel], sequences: set[SequenceNumber]) -> State:
         queued, job = bool(self.queue) and not self.paused, self.job
         state = State(job.id if job else None, active=queued and not job)
         with stacks.other_threads() as frames:
             behind = thread_state.locate(state, frames, self.watcher, self.streams)
-        thread_state.look_up(state, self.watcher, behind, channels, slots)
+        thread_state.look_up(state, self.watcher, behind, channels, sequences)
         state.prompt = self.console.prompt
         state.active = state.active or state.prompt is not None
         if job and _is_cell(job):

@@ -1,7 +1,7 @@
 # world_size: 2
 # expect: parity
 # run: audit
-# says: share
+# says: partial
 # ranks: any
 # cause: The first and last stage share a weight, and its gradient is not summed between them.
 

@@ -1,7 +1,7 @@
 # world_size: 2
 # expect: parity
 # run: audit
-# says: first.*\n.*\n.*share
+# says: first.*\n.*\n.*partial
 # ranks: any
 # cause: The gradient of a column-parallel layer's input is not summed over the ranks.
 

@@ -26,7 +26,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def fresh():
-    """`fresh(2)` is a restarted lab, so that its twin has no earlier cells to run."""
+    """`fresh(2)` is a restarted lab, so that its reference has no earlier cells to run."""
     labs = {}
 
     def get(ranks=2):

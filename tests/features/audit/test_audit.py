@@ -1,4 +1,4 @@
-"""What surrounds the comparison: options, the twin's folder and failures, scripts and reports."""
+"""What surrounds the comparison: options, the reference's failures, scripts and reports."""
 
 import os
 import signal
@@ -75,11 +75,11 @@ def test_a_setting_turns_the_audit_on_even_at_its_default(typed):
 def test_a_whole_number_is_quoted_from_the_rank_on_which_it_differs(audit):
     (finding,) = audit("b = rank + 1", audit="b").findings
     assert finding.ranks == (1,)
-    assert "b is 2 where the twin has 1" in finding.message
+    assert "b is 2 where the reference has 1" in finding.message
 
 
-def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_twin(labs, monkeypatch):
-    monkeypatch.setattr(run, "open_twin", None)
+def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_reference(labs, monkeypatch):
+    monkeypatch.setattr(run, "open_reference", None)
     lab, patched = labs(2), "id(torch.nn.Module.__call__), id(torch.utils.data.DataLoader.__iter__)"
     before = lab[patched]
     assert "--compare loss" in lab.run("x = 1", audit=True).audit
@@ -98,7 +98,7 @@ def test_the_ranks_end_with_the_numbers_of_a_plain_run(fresh):
 
 
 @broad
-def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
+def test_the_reference_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
     (tmp_path / "scale.txt").write_text("3")
     (tmp_path / "out").mkdir()
     code = f"""
@@ -118,7 +118,7 @@ def test_the_twin_reads_the_ranks_files_and_overwrites_none(audit, tmp_path):
 @pytest.mark.parametrize(
     "save", ["open({!r}, 'w').write(mark)", "open('new', 'w').write(mark); os.replace('new', {!r})"]
 )
-def test_the_twin_leaves_a_checkpoint_by_an_absolute_path_alone(audit, tmp_path, save):
+def test_the_reference_leaves_a_checkpoint_by_an_absolute_path_alone(audit, tmp_path, save):
     path = tmp_path / "checkpoint"
     code = f"import os\n{AVERAGED}mark = str(world_size)\nif rank == 0: {save.format(str(path))}"
     assert "over 3 steps" in audit(code).audit
@@ -134,7 +134,7 @@ def test_the_twin_leaves_a_checkpoint_by_an_absolute_path_alone(audit, tmp_path,
         ("while world_size == 1: pass", "did not end in 2 s"),
     ],
 )
-def test_a_twin_that_fails_is_explained_and_costs_nothing(fresh, alone, says):
+def test_a_reference_that_fails_is_explained_and_costs_nothing(fresh, alone, says):
     lab = fresh()
     result = lab.run(f"{alone}\nresult = rank", audit="result", timeout=2)
     assert (result.ok, result.findings) == (True, [])
@@ -146,7 +146,7 @@ def test_a_twin_that_fails_is_explained_and_costs_nothing(fresh, alone, says):
 
 
 @broad
-def test_an_interrupt_ends_the_twin_and_not_the_lab(fresh):
+def test_an_interrupt_ends_the_reference_and_not_the_lab(fresh):
     lab, stop = fresh(), f"os.kill({os.getpid()}, {int(signal.SIGINT)})"
     with pytest.raises(KeyboardInterrupt):
         lab.run(f"import os, time\nx = 5\nif world_size == 1: {stop}; time.sleep(60)", audit="x")

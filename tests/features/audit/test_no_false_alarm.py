@@ -177,7 +177,7 @@ ENDS = {
         + "\ny = torch.randint(2, (len(x),)); step(F.cross_entropy(model(x), y))",
     ),
     "samples mixed within each batch": (
-        "batches were joined, but",
+        "although the loaders",
         LINEAR
         + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4): step(model(x * x.flip(0)).mean())",
     ),
@@ -208,12 +208,12 @@ model(torch.ones(2, 4)).square().sum().backward()""",
 def test_it_agrees(audit, name):
     result = audit(BLOCK + textwrap.dedent(AGREE[name]))
     assert not result.findings, result.said
-    assert re.fullmatch(r"Audit: The ranks agree with one process.*\.", result.audit)
+    assert re.fullmatch(r"Audit: The ranks agree with a single-process run.*\.", result.audit)
     assert result.audit_outcome == "match"
 
 
 @pytest.mark.parametrize("name", ENDS)
-def test_what_rightly_differs_ends_the_comparison(audit, name):
+def test_what_is_expected_to_differ_is_not_checked(audit, name):
     says, code = ENDS[name]
     result = audit(BLOCK + code)
     assert not result.findings, result.said
@@ -241,7 +241,9 @@ from unittest import mock
 with mock.patch("torch.nn.utils.clip_grad_norm_", spoil):
     train({wrap}(model))"""
     [finding] = audit(BLOCK + code).findings
-    assert re.search(r"step 1: the gradient of \w+\.1\.up\.weight is 1\.01 times", finding.message)
+    assert re.search(
+        r"step 1, .*: the gradient of \w+\.1\.up\.weight is 1\.01 times", finding.message
+    )
 
 
 @pytest.mark.parametrize("against", [1, 2])
@@ -257,7 +259,7 @@ train(shard(model, mesh=mesh["dp"]), share=share)"""
     result = audit(BLOCK + "torch.manual_seed(0)" + code, 4, against=against)
     assert not result.findings, result.said
     assert "25 gradients and 25 parameters" in result.audit
-    assert "not compared: model.2.k.bias, model.1.k.bias" in result.audit
+    assert "to compare: model.2.k.bias, model.1.k.bias" in result.audit
     unseeded = audit(BLOCK + code, 4, against=against)
     assert "with one seed on every rank" in unseeded.said
 
@@ -289,7 +291,7 @@ schedule = Schedule1F1B(PipelineStage(model, rank, 2, device), 4, loss, scale_gr
 
 
 @pytest.mark.parametrize(("times", "outcome"), [("1", "match"), ("world_size", "incomplete")])
-def test_a_schedule_that_the_twin_was_given_is_no_match(audit, times, outcome):
+def test_a_schedule_that_the_reference_was_given_is_no_match(audit, times, outcome):
     code = f"""
 data = torch.randn(32, 4)
 loader = DataLoader(data, batch_size=4, sampler=DistributedSampler(data))
@@ -340,7 +342,7 @@ def test_named_values_agree(audit, name):
     seed = "" if "unseeded" in name else "torch.manual_seed(0)\n"
     result = audit(seed + VALUES[name], audit="result")
     assert not result.findings, result.said
-    assert re.search("agree with one process.*: result", result.audit)
+    assert re.search("agree with a single-process run.*: result", result.audit)
 
 
 def test_a_value_that_is_drawn_on_each_rank_is_no_fault(audit):

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from rankbook._core.records import Call, Channel, Slot, Snapshot
+from rankbook._core.records import Call, Channel, SequenceNumber, Snapshot
 from rankbook._plot.layout import CHARACTER, WIDTH
 from rankbook._plot.numbers import short_number
 from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN
@@ -31,7 +31,7 @@ def collective(op, before, after, *, number=0, members=None, **fields):
             *(rank, number, op, group, members),
             before=list(map(snapshot, inputs)),
             after=list(map(snapshot, outputs)),
-            _slot=Slot(Channel(group), number),
+            _sequence=SequenceNumber(Channel(group), number),
             **{"end": 1.0, **fields},
         )
         for rank, inputs, outputs in zip(members, before, after, strict=True)
@@ -39,7 +39,7 @@ def collective(op, before, after, *, number=0, members=None, **fields):
 
 
 def message(src, dst, values, number=0):
-    common = {"end": 1.0, "_slot": Slot(Channel("default", src, dst), number)}
+    common = {"end": 1.0, "_sequence": SequenceNumber(Channel("default", src, dst), number)}
     members, data = (0, 1, 2), [snapshot(values)]
     return [
         Call(src, 0, "send", "default", members, peer=dst, before=data, **common),
@@ -156,7 +156,7 @@ def test_a_call_in_flight_is_undefined():
 def test_a_ring_shift_is_one_picture_and_a_second_shift_another():
     shifts = [message(r, (r + 1) % 3, [r], number) for number in (0, 1) for r in range(3)]
     calls = [call for pair in shifts for call in pair]
-    calls.sort(key=lambda call: (call.rank, call._slot.number, call.op != "send"))
+    calls.sort(key=lambda call: (call.rank, call._sequence.number, call.op != "send"))
     figure = collective_figure(calls)
     assert words(figure).count("send and recv: 0→1, 1→2, 2→0") == 2
     assert colours(figure) == [2, 0, 1] * 2

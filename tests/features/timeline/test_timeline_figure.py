@@ -4,7 +4,7 @@ from collections import defaultdict
 import pytest
 from helpers import passes
 
-from rankbook._core.records import Call, CellResult, Channel, Pass, Slot
+from rankbook._core.records import Call, CellResult, Channel, Pass, SequenceNumber
 from rankbook._diagnose.stragglers import find_straggler, spans
 from rankbook._views.timeline.figure import CALLS_DRAWN, timeline_figure
 from rankbook._views.timeline.trace import chrome_trace
@@ -19,7 +19,7 @@ def cell(*meetings):
             line=4,
             start=1e9 + start,
             end=None if end is None else 1e9 + end,
-            _slot=Slot(Channel("default"), seq),
+            _sequence=SequenceNumber(Channel("default"), seq),
             _count=115,
         )
         for seq, times in enumerate(meetings)
@@ -124,10 +124,13 @@ def on_a_mesh(work):
     for step in range(5):
         now = [time + own for time, own in zip(now, work, strict=True)]
         for pair in (0, 1), (2, 3), (0, 2), (1, 3):
-            end, slot = max(now[rank] for rank in pair) + 0.001, Slot(Channel(str(pair)), step)
+            end, sequence = (
+                max(now[rank] for rank in pair) + 0.001,
+                SequenceNumber(Channel(str(pair)), step),
+            )
             for rank in pair:
                 calls.append(Call(rank, 0, "all_reduce", "", pair, start=now[rank], end=end))
-                calls[-1]._slot, now[rank] = slot, end
+                calls[-1]._sequence, now[rank] = sequence, end
     return calls
 
 
@@ -138,10 +141,13 @@ def in_a_chain(work, microbatches=8):
         for rank, own in enumerate(work):
             now[rank] += own
             if (pair := (rank, rank + 1))[1] < len(work):
-                end, slot = max(now[r] for r in pair) + 0.001, Slot(Channel("", *pair), number)
+                end, sequence = (
+                    max(now[r] for r in pair) + 0.001,
+                    SequenceNumber(Channel("", *pair), number),
+                )
                 for r, op in zip(pair, ("send", "recv"), strict=True):
                     calls.append(Call(r, 0, op, "default", pair, start=now[r], end=end))
-                    calls[-1]._slot, now[r] = slot, end
+                    calls[-1]._sequence, now[r] = sequence, end
     return calls
 
 

@@ -1,7 +1,7 @@
 """`--audit`: does the parallel program compute what one process would?
 
-The ranks keep a log of the cell (`on_rank`). A twin then runs it three times or more (`run`): to
-line the tensors up, to be compared, and with noise to measure the program's own rounding.
+The ranks keep a log of the cell (`on_rank`). A smaller lab runs it three times or more (`run`):
+to match the tensors, as the reference, and with noise to measure the program's own rounding error.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Audit(Feature):
         return AuditObserver(agent, cell.options)
 
     def progress(self, result: CellResult, rank: int, value: Any) -> None:
-        """Only a twin reports any: the step that it has reached."""
+        """Only a reference run reports any: the step that it has reached."""
         result.audit = f"step {value}"
 
     def conclude(self, end: CellEnd) -> list[Finding]:

@@ -38,7 +38,7 @@ def audit_figure(errors: list[Deviation]) -> Figure:
         "ygap": 2,
         "colorbar": {
             "tickvals": [-DECADES + 0.3, 0, DECADES - 0.3],
-            "ticktext": ["far within", "tolerance", "far beyond"],
+            "ticktext": ["far below", "tolerance", "far above"],
             "thickness": 10,
             "outlinewidth": 0,
             "ypad": 0,
@@ -46,12 +46,12 @@ def audit_figure(errors: list[Deviation]) -> Figure:
     }
     labels = [name if len(name) <= 44 else f"{name[:12]}…{name[-31:]}" for name in shown]
     left = 20 + int(6.6 * max(map(len, labels)))
-    note = "Blue is within the rounding that was measured, and orange beyond it."
+    note = "Blue is within the measured rounding error, and orange is above it."
     if len(tensors) > ROWS:
-        note += f" The worst {ROWS} of {len(tensors)}."
+        note += f" Worst {ROWS} of {len(tensors)} shown."
     return figure(
         [heatmap],
-        title=captions.title("Relative error against the twin"),
+        title=captions.title("Relative error against the reference run"),
         height=_TOP + _BOTTOM + _ROW * max(3, len(shown)),
         margin={"l": left, "r": 125, "t": _TOP, "b": _BOTTOM, "autoexpand": False},
         xaxis={
@@ -90,7 +90,7 @@ def _shade(each: Deviation) -> float:
 
 
 def _short(error: float) -> str:
-    return "0" if not error else amount(error).replace(" times", "×").replace(" or infinity", "")
+    return "0" if not error else amount(error, short=True)
 
 
 def _hover(each: Deviation) -> str:

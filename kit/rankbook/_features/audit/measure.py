@@ -1,4 +1,4 @@
-"""Holds the ranks' gradients and updates against the twin's, within its own rounding."""
+"""Compares the ranks' gradients and updates with the reference's, within its own rounding."""
 
 import math
 import statistics
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankbook._features.audit.lineup import Lineup, Load
-from rankbook._features.audit.records import GRADIENT, Log, Piece, Sketch, StepLog, length
+from rankbook._features.audit.matching import Load, Matching
+from rankbook._features.audit.records import GRADIENT, LocalTensor, Log, Sketch, StepLog, length
 
 # The tolerance is this many times what the noise did.
 MARGIN = 4
@@ -28,20 +28,20 @@ def noise_size(eps: float) -> float:
 @dataclass
 class Comparison:
     logs: list[Log]
-    twins: list[Log]
-    lineup: Lineup
+    references: list[Log]
+    matching: Matching
     load: Load
     noise: float
-    # The twin's runs with noise.
-    shaken: list[list[Log]] = field(default_factory=list)
+    # The reference's runs with noise.
+    perturbed: list[list[Log]] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
-        return min(len(log.steps) for log in [*self.logs, *self.twins])
+        return min(len(log.steps) for log in [*self.logs, *self.references])
 
 
 class Part(NamedTuple):
-    """One rank's share of a tensor, and the twin's. Copies have the same view."""
+    """One rank's shard of a tensor, and the reference's. Copies have the same view."""
 
     rank: int
     number: int
@@ -52,15 +52,15 @@ class Part(NamedTuple):
 
 @dataclass
 class TensorError:
-    """One tensor at one step. Errors are relative to the length of the twin's."""
+    """One tensor at one step. Errors are relative to the length of the reference's."""
 
     step: int
     kind: str
     label: str
     parts: list[Part]
-    shaken: list[Sketch]
+    perturbed: list[Sketch]
     size: int
-    # The twin's process and tensor.
+    # The reference's process and tensor.
     key: tuple[int, int] = (0, 0)
     tolerance: float = 0.0
     # How far rounding may move the factor, which is less far.
@@ -72,7 +72,7 @@ class TensorError:
         self.theirs = np.concatenate([part.theirs for part in self.parts])
         self.length = length(np.nan_to_num(self.theirs)) or length(np.nan_to_num(self.ours))
         self.error = distance(self.ours, self.theirs) / (self.length or 1)
-        gaps = [distance(other, self.theirs) for other in self.shaken]
+        gaps = [distance(other, self.theirs) for other in self.perturbed]
         self.noise = max(gaps, default=0) / (self.length or 1)
 
     @property
@@ -84,7 +84,7 @@ class TensorError:
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        """Those that have a real share in the error."""
+        """Those that contribute to the error."""
         gaps = [(distance(part.ours, part.theirs), part.rank) for part in self.parts]
         worst = max(gaps)[0]
         # Whole numbers have no tolerance, and then any gap counts.
@@ -113,15 +113,15 @@ def _projection(ours: Sketch, theirs: Sketch) -> float:
     return float(ours @ theirs / (theirs @ theirs))
 
 
-def training_rows(evidence: Comparison) -> list[TensorError]:
+def training_rows(comparison: Comparison) -> list[TensorError]:
     """By step: the gradients in the order of the backward pass, then the changes."""
     rows: list[TensorError] = []
     worst: dict[object, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-    for step in range(evidence.steps):
-        gradients = _rows(evidence, step, "gradients")[::-1]
-        changes = _rows(evidence, step, "changes")
+    for step in range(comparison.steps):
+        gradients = _rows(comparison, step, "gradients")[::-1]
+        changes = _rows(comparison, step, "changes")
         for group in (gradients, changes):
-            _set_tolerances([row for row in group if row.length], evidence.noise, worst)
+            _set_tolerances([row for row in group if row.length], comparison.noise, worst)
         # Adam makes a full step of a gradient that is only rounding, as a key's bias has.
         blind = {row.key for row in gradients if row.length and row.tolerance > BLIND}
         rows += [row for row in gradients if row.length]
@@ -129,54 +129,60 @@ def training_rows(evidence: Comparison) -> list[TensorError]:
     return rows
 
 
-def _rows(evidence: Comparison, number: int, table: str) -> list[TensorError]:
+def _rows(comparison: Comparison, number: int, table: str) -> list[TensorError]:
     parts: dict[tuple[int, int], list[Part]] = defaultdict(list)
-    steps = [log.steps[number] for log in evidence.logs]
-    for (rank, piece), (process, tensor, view) in evidence.lineup.spots.items():
+    steps = [log.steps[number] for log in comparison.logs]
+    for (rank, local_tensor), (process, tensor, view) in comparison.matching.spots.items():
         ours = (
-            _gradient(steps, rank, piece)
+            _gradient(steps, rank, local_tensor)
             if table == "gradients"
-            else steps[rank].changes.get(piece)
+            else steps[rank].changes.get(local_tensor)
         )
-        theirs = getattr(evidence.twins[process].steps[number], table).get(view)
+        theirs = getattr(comparison.references[process].steps[number], table).get(view)
         if ours is not None and theirs is not None and ours.size:
-            parts[process, tensor].append(Part(rank, piece, view, ours, theirs))
+            parts[process, tensor].append(Part(rank, local_tensor, view, ours, theirs))
     rows = []
     for (process, tensor), own in sorted(parts.items()):
-        whole: Piece | None = evidence.twins[process].pieces.get(tensor)
+        whole: LocalTensor | None = comparison.references[process].local_tensors.get(tensor)
         if whole is None:
             continue
-        shaken = []
-        for run in evidence.shaken:
+        perturbed = []
+        for run in comparison.perturbed:
             found = [getattr(step, table) for step in run[process].steps[number : number + 1]]
             if found and all(part.view in found[0] for part in own):
-                shaken.append(np.concatenate([found[0][part.view] for part in own]))
-        label = _label(whole, [evidence.logs[part.rank].pieces[part.number] for part in own])
+                perturbed.append(np.concatenate([found[0][part.view] for part in own]))
+        label = _label(
+            whole, [comparison.logs[part.rank].local_tensors[part.number] for part in own]
+        )
         kind = GRADIENT if table == "gradients" else whole.kind
         row = TensorError(
-            number, kind, label, own, shaken, math.prod(whole.shape), (process, tensor)
+            number, kind, label, own, perturbed, math.prod(whole.shape), (process, tensor)
         )
         if table == "changes":
             # The change is a difference of two rounded values.
-            lengths = evidence.twins[process].steps[number].lengths
+            lengths = comparison.references[process].steps[number].lengths
             row.floor = 2 * whole.eps * math.hypot(*(lengths[part.view] for part in own))
-        if evidence.shaken and not shaken:
+        if comparison.perturbed and not perturbed:
             row.noise = math.inf
         rows.append(row)
     return rows
 
 
-def _label(whole: Piece, pieces: list[Piece]) -> str:
-    """The twin's name tells one stage's layer from another's, but a reference has its own names."""
-    same_code = whole.label.partition(".")[0] == pieces[0].label.partition(".")[0]
-    return whole.label if same_code else pieces[0].label
+def _label(whole: LocalTensor, local_tensors: list[LocalTensor]) -> str:
+    """The reference's name tells the stages' layers apart, unless its code is different."""
+    same_code = whole.label.partition(".")[0] == local_tensors[0].label.partition(".")[0]
+    return whole.label if same_code else local_tensors[0].label
 
 
-def _gradient(steps: list[StepLog], rank: int, piece: int) -> Sketch | None:
-    if piece not in steps[rank].partial:
-        return steps[rank].gradients.get(piece)
-    ranks, weight = steps[rank].partial[piece]
-    found = [steps[peer].gradients[piece] for peer in ranks if piece in steps[peer].gradients]
+def _gradient(steps: list[StepLog], rank: int, local_tensor: int) -> Sketch | None:
+    if local_tensor not in steps[rank].partial:
+        return steps[rank].gradients.get(local_tensor)
+    ranks, weight = steps[rank].partial[local_tensor]
+    found = [
+        steps[peer].gradients[local_tensor]
+        for peer in ranks
+        if local_tensor in steps[peer].gradients
+    ]
     whole = len(found) == len(ranks) and len({each.shape for each in found}) == 1
     return weight * np.sum(found, axis=0) if whole else None
 
@@ -190,7 +196,7 @@ def _set_tolerances(
     usual = max(noise, statistics.median_low(row.noise for row in rows))
     element = statistics.median(row.length / math.sqrt(row.size) for row in rows)
     for row in rows:
-        moved = [abs(_projection(s, row.theirs) - 1) for s in row.shaken if row.theirs.any()]
+        moved = [abs(_projection(s, row.theirs) - 1) for s in row.perturbed if row.theirs.any()]
         past, past_scale = worst[row.kind, row.key]
         now = max(past, row.noise), max([past_scale, *moved])
         worst[row.kind, row.key] = now

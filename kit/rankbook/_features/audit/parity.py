@@ -1,4 +1,4 @@
-"""Finds the first place where the ranks and the twin part, and words it."""
+"""Finds the first difference between the ranks and the reference run, and words it."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rankbook._core.text import listed, ranks_label
-from rankbook._features.audit import patterns, sightings
+from rankbook._features.audit import observations, patterns
 from rankbook._features.audit.measure import BLIND, MARGIN, Comparison, Part, TensorError, distance
+from rankbook._features.audit.observations import NotChecked, TracedTensor
 from rankbook._features.audit.patterns import amount
 from rankbook._features.audit.records import (
     BUFFER,
@@ -16,12 +17,11 @@ from rankbook._features.audit.records import (
     PARAMETER,
     REPLICA,
     VALUE,
+    LocalTensor,
     Log,
-    Piece,
     Place,
     length,
 )
-from rankbook._features.audit.sightings import Ending, TracedTensor
 
 _NOWHERE = "", 0
 _SEEDS = (
@@ -30,7 +30,7 @@ _SEEDS = (
 )
 
 
-class Parting(NamedTuple):
+class Difference(NamedTuple):
     step: int
     kind: str
     # Such as "the gradient of model.weight", and "is off by 3%".
@@ -40,87 +40,96 @@ class Parting(NamedTuple):
     place: Place
     cause: str = ""
     others: tuple[str, ...] = ()
+    # For a value that the user named, that name.
+    name: str = ""
 
 
-def unequal_replicas(logs: list[Log]) -> Parting | None:
-    """This needs no twin, and holds whether the values are random or not."""
+def unequal_replicas(logs: list[Log]) -> Difference | None:
+    """This needs no reference, and holds whether the values are random or not."""
     for step in range(max(len(log.steps) for log in logs)):
-        for pool in sightings.pools(logs, step, REPLICA).values():
+        for pool in observations.pools(logs, step, REPLICA).values():
             for rank, seen in pool.by_rank.items():
                 first = pool.by_rank.get(seen.members[0], seen)
                 gap = distance(seen.sketch, first.sketch) / (length(first.sketch) or 1)
                 if gap > max(1e-3, MARGIN * logs[rank].eps):
-                    return Parting(
+                    return Difference(
                         step,
                         INPUT,
                         f"the input of {seen.label}" if seen.label else "a DTensor's input",
                         f"differs by {amount(gap)} between ranks {first.members[0]} and {rank}",
                         seen.members,
                         seen.place,
-                        f"DTensor takes it as replicated over {ranks_label(seen.members)}, and "
-                        "mixes what each has. Make the model with one seed on every rank. Then "
-                        "give those ranks the same batch and the same seed: choose both by the "
-                        "data-parallel rank, and not by the global one.",
+                        f"DTensor assumes that it is replicated over {ranks_label(seen.members)}, "
+                        "so it mixes their values. Make the model with one seed on every rank. "
+                        "Then give those ranks the same batch and the same seed: choose both by "
+                        "the data-parallel rank, and not by the global one.",
                     )
     return None
 
 
-def unequal_copies(evidence: Comparison, kind: str) -> tuple[Piece, list[tuple[int, Piece]]] | None:
-    """The first of the twin's tensors whose copies on the ranks began with different values."""
-    views: dict[tuple[int, int, int], list[tuple[int, Piece]]] = defaultdict(list)
-    for (rank, number), spot in sorted(evidence.lineup.spots.items()):
-        if (piece := evidence.logs[rank].pieces[number]).kind == kind and piece.used:
-            views[spot].append((rank, piece))
+def unequal_copies(
+    comparison: Comparison, kind: str
+) -> tuple[LocalTensor, list[tuple[int, LocalTensor]]] | None:
+    """The first tensor whose copies on the ranks began with different values."""
+    views: dict[tuple[int, int, int], list[tuple[int, LocalTensor]]] = defaultdict(list)
+    for (rank, number), spot in sorted(comparison.matching.spots.items()):
+        if (
+            local_tensor := comparison.logs[rank].local_tensors[number]
+        ).kind == kind and local_tensor.used:
+            views[spot].append((rank, local_tensor))
     for (process, number, _), copies in sorted(views.items()):
-        if len({piece.digest for _, piece in copies}) > 1 and _gap(evidence, copies) > 1e-3:
-            return evidence.twins[process].pieces.get(number, copies[0][1]), copies
+        if (
+            len({local_tensor.digest for _, local_tensor in copies}) > 1
+            and _gap(comparison, copies) > 1e-3
+        ):
+            return comparison.references[process].local_tensors.get(number, copies[0][1]), copies
     return None
 
 
-def _gap(evidence: Comparison, copies: list[tuple[int, Piece]]) -> float:
-    first, *others = (evidence.load(p.digest).astype(float).reshape(-1) for _, p in copies)
+def _gap(comparison: Comparison, copies: list[tuple[int, LocalTensor]]) -> float:
+    first, *others = (comparison.load(p.digest).astype(float).reshape(-1) for _, p in copies)
     return max(distance(other, first) / (length(first) or length(other) or 1) for other in others)
 
 
-def seeds(evidence: Comparison, kind: str = PARAMETER) -> Parting | None:
-    if not (found := unequal_copies(evidence, kind)):
+def seeds(comparison: Comparison, kind: str = PARAMETER) -> Difference | None:
+    if not (found := unequal_copies(comparison, kind)):
         return None
     whole, copies = found
     ranks = tuple(rank for rank, _ in copies)
-    step = evidence.logs[ranks[0]].steps[max(0, copies[0][1].step)]
+    step = comparison.logs[ranks[0]].steps[max(0, copies[0][1].step)]
     inputs = (seen.place for seen in step.seen.values() if seen.kind == INPUT)
-    return Parting(
+    return Difference(
         copies[0][1].step,
         kind,
         f"the {kind} {whole.label}",
-        f"differs by {amount(_gap(evidence, copies))} between its copies on {ranks_label(ranks)}",
+        f"differs by {amount(_gap(comparison, copies))} between its copies on {ranks_label(ranks)}",
         ranks,
         next(inputs, step.places.get("backward", _NOWHERE)),
-        f"They should be equal, and differ from the start, as with different seeds. {_SEEDS}",
+        f"The copies differed from the start, as they do with different seeds. {_SEEDS}",
     )
 
 
-def are_meant_as_copies(evidence: Comparison) -> bool:
+def are_meant_as_copies(comparison: Comparison) -> bool:
     """Or else each rank may have a model, a stage or an expert of its own."""
-    found = unequal_copies(evidence, PARAMETER)
+    found = unequal_copies(comparison, PARAMETER)
     assert found
-    logs, copies = evidence.logs, found[1]
+    logs, copies = comparison.logs, found[1]
     gradients = [logs[rank].steps[p.step].gradients.get(p.number) for rank, p in copies]
     first = gradients[0]
     equal = (np.array_equal(each, first) for each in gradients)  # type: ignore[arg-type]
     reduced = first is not None and first.any() and all(equal)
     same_model = any(
-        axes or piece.whole
-        for (rank, number), (process, tensor, view) in evidence.lineup.spots.items()
-        for piece in [logs[rank].pieces[number]]
-        for axes in [evidence.lineup.views[process][tensor][view]]
+        axes or local_tensor.whole
+        for (rank, number), (process, tensor, view) in comparison.matching.spots.items()
+        for local_tensor in [logs[rank].local_tensors[number]]
+        for axes in [comparison.matching.views[process][tensor][view]]
     )
     return bool(reduced or same_model)
 
 
-def first_off(evidence: Comparison, rows: list[TensorError]) -> TensorError | None:
+def first_off(comparison: Comparison, rows: list[TensorError]) -> TensorError | None:
     """Of one step's gradients, one that is more than scaled comes first: clipping spreads it."""
-    off = [row for row in rows if row.off and not _made_good(evidence, row, rows)]
+    off = [row for row in rows if row.off and not _made_good(comparison, row, rows)]
     if not off:
         return None
     together = [row for row in off if (row.step, row.kind) == (off[0].step, off[0].kind)]
@@ -132,17 +141,17 @@ def first_off(evidence: Comparison, rows: list[TensorError]) -> TensorError | No
     return max(own or telling[:1], key=lambda row: (row.size, row.label))
 
 
-def _made_good(evidence: Comparison, row: TensorError, rows: list[TensorError]) -> bool:
+def _made_good(comparison: Comparison, row: TensorError, rows: list[TensorError]) -> bool:
     """The difference is one of convention, and the program's result is the same."""
     if row.kind == VALUE:
         # Each rank's own loss, beside training that has been compared.
         trained = any(each.kind == GRADIENT for each in rows)
-        return trained and row.size == 1 and bool(patterns.total_of_shares(row))
+        return trained and row.size == 1 and bool(patterns.total_of_partials(row))
     if row.kind != GRADIENT:
         return False
     part = row.parts[0]
-    ours = evidence.logs[part.rank].steps[row.step]
-    theirs = evidence.twins[row.key[0]].steps[row.step]
+    ours = comparison.logs[part.rank].steps[row.step]
+    theirs = comparison.references[row.key[0]].steps[row.step]
     rates = [
         s.get("lr") for s in (ours.settings.get(part.number), theirs.settings.get(row.key[1])) if s
     ]
@@ -153,66 +162,69 @@ def _made_good(evidence: Comparison, row: TensorError, rows: list[TensorError]) 
 
 
 def explain(
-    evidence: Comparison, row: TensorError, rows: list[TensorError], code: str
-) -> Parting | Ending:
+    comparison: Comparison, row: TensorError, rows: list[TensorError], code: str
+) -> Difference | NotChecked:
     """What lies behind the first row that is off."""
-    training, lineup = row.kind != VALUE, evidence.lineup
-    found = sightings.before(evidence, row.step, training, code)
-    if isinstance(found, Ending):
+    training, matching = row.kind != VALUE, comparison.matching
+    found = observations.before(comparison, row.step, training, code)
+    if isinstance(found, NotChecked):
         return found
     if found:
         return _input(found)
-    place = _place(evidence, row, "backward")
-    for piece in [*lineup.holed, *(p for p in lineup.extras if p.used and p.kind == PARAMETER)][:1]:
-        how = "has a part that is on no rank" if piece in lineup.holed else "is on no rank"
-        cause = "Look at how the model is cut: shares that overlap or fall short leave a gap."
-        everyone = tuple(range(len(evidence.logs)))
-        return Parting(
-            row.step, PARAMETER, f"the parameter {piece.label}", how, everyone, place, cause
+    place = _place(comparison, row, "backward")
+    for local_tensor in [
+        *matching.holed,
+        *(p for p in matching.extras if p.used and p.kind == PARAMETER),
+    ][:1]:
+        how = "is partly on no rank" if local_tensor in matching.holed else "is on no rank"
+        cause = "Check the boundaries of the shards and stages."
+        everyone = tuple(range(len(comparison.logs)))
+        return Difference(
+            row.step, PARAMETER, f"the parameter {local_tensor.label}", how, everyone, place, cause
         )
-    if row.kind != PARAMETER and (found := sightings.first_output(evidence, row.step, training)):
-        if lineup.fused and not found.pattern:
+    if row.kind != PARAMETER and (
+        found := observations.first_output(comparison, row.step, training)
+    ):
+        if matching.fused and not found.pattern:
             return _fused(row.step, found.pool.first.place)
-        return seeds(evidence, BUFFER) or _output(found)
-    if lineup.fused and not (patterns.scale(row) or patterns.total_of_shares(row)):
+        return seeds(comparison, BUFFER) or _output(found)
+    if matching.fused and not (patterns.scale(row) or patterns.total_of_partials(row)):
         return _fused(row.step, place)
     peers = [each for each in rows if (each.step, each.kind) == (row.step, row.kind)]
-    cause, line = patterns.cause(evidence, row, peers)
+    cause, line = patterns.cause(comparison, row, peers)
     what = {GRADIENT: "the gradient of", PARAMETER: "the update of the parameter"}.get(row.kind)
-    how = patterns.how_far(row)
-    if row.tolerance and how.startswith("is off"):
-        how += f", where rounding explains {amount(row.tolerance)}"
+    how = patterns.how_far(row, with_rounding=True)
     others = tuple(each.label for each in peers if each.off and each is not row)
     what = f"{what or ('the change of the buffer' if training else 'the value')} {row.label}"
-    place = _place(evidence, row, line) if training else _NOWHERE
-    return Parting(row.step, row.kind, what, how, row.ranks, place, cause, others)
+    place = _place(comparison, row, line) if training else _NOWHERE
+    return Difference(row.step, row.kind, what, how, row.ranks, place, cause, others, row.label)
 
 
-def _place(evidence: Comparison, row: TensorError, line: str) -> Place:
-    places = evidence.logs[row.ranks[0]].steps[row.step].places
+def _place(comparison: Comparison, row: TensorError, line: str) -> Place:
+    places = comparison.logs[row.ranks[0]].steps[row.step].places
     return places.get(line) or places.get("backward") or _NOWHERE
 
 
-def _fused(step: int, place: Place) -> Ending:
-    reason = "shards that were made apart could be laid out in the twin in more than one way"
-    advice = "To go on, make the whole weights with one seed on every rank, and cut them."
-    return Ending(step, reason, place, advice)
+def _fused(step: int, place: Place) -> NotChecked:
+    reason = "separately initialized shards fit the reference's weights in more than one way"
+    advice = "To check it, make the full weights with one seed on every rank, and shard them."
+    return NotChecked(step, reason, place, advice)
 
 
-def _input(entry: TracedTensor) -> Parting:
+def _input(entry: TracedTensor) -> Difference:
     pool, seen = entry.pool, entry.pool.first
     if entry.pattern == "overlap":
         how = "is the same on every rank" if pool.are_copies() else "has the same rows twice"
-        cause = "The ranks hold some of the twin's input twice, and the rest not at all. "
-        cause += "Look at how each rank takes its share."
+        cause = "Some samples go to more than one rank, and others to none. "
+        cause += "Check how each rank selects its part of the batch."
     else:
-        how = "differs from the twin's"
-        cause = "The batches agree, so look at what each rank computes from its own share alone."
+        how = "differs from the reference's"
+        cause = "The batches agree, so look at what each rank computes from its local data alone."
     what = f"the input of shape {list(seen.shape)} to {seen.label}"
-    return Parting(entry.step, INPUT, what, how, tuple(pool.by_rank), seen.place, cause)
+    return Difference(entry.step, INPUT, what, how, tuple(pool.by_rank), seen.place, cause)
 
 
-def _output(entry: TracedTensor) -> Parting:
+def _output(entry: TracedTensor) -> Difference:
     pool, theirs, seen = entry.pool, entry.theirs, entry.pool.first
     assert theirs
     ranks, what = tuple(pool.by_rank), f"the output of {theirs.first.label}"
@@ -223,21 +235,21 @@ def _output(entry: TracedTensor) -> Parting:
         parts = [Part(r, 0, 0, s.sketch, theirs.first.sketch) for r, s in pool.by_rank.items()]
         row = TensorError(entry.step, "output", seen.label, parts, [], seen.count, tolerance=1e-3)
         how = patterns.how_far(row)
-        if "too large" in how:
+        if (times := patterns.scale(row)) and times > 1 and patterns.is_whole(times, row.tolerance):
             cause = "It is summed where it should be averaged, or counted over the wrong group."
     else:
         sizes = [np.sqrt(each.sums[2] / each.count) for each in (pool, theirs)]
-        how = f"has a root mean square of {sizes[0]:.5g}, where the twin's has {sizes[1]:.5g}"
-    if entry.pattern == "share":
+        how = f"has a root mean square of {sizes[0]:.5g}, and the reference's has {sizes[1]:.5g}"
+    if entry.pattern == "partial":
         cause = (
-            f"Each of {ranks_label(ranks)} holds only its own share, and the sum of the shares is "
-            "the twin's. A reduction over those ranks is missing."
+            f"Each of {ranks_label(ranks)} holds only a partial sum, and their total equals the "
+            "reference's. A reduction over those ranks is missing."
         )
-    return Parting(entry.step, "output", what, how, ranks, seen.place, cause)
+    return Difference(entry.step, "output", what, how, ranks, seen.place, cause)
 
 
 def blind_from(rows: list[TensorError]) -> int | None:
-    """The first step at which the twin's own runs differ too much for a comparison."""
+    """The first step at which the reference's own runs differ too much for a comparison."""
     steps: dict[int, list[bool]] = defaultdict(list)
     for row in rows:
         if row.kind == GRADIENT:
@@ -245,10 +257,12 @@ def blind_from(rows: list[TensorError]) -> int | None:
     return next((step for step, blind in steps.items() if sum(blind) > len(blind) / 2), None)
 
 
-def message(parting: Parting, twin: str, line: str) -> str:
-    when = "" if parting.kind == VALUE else f" at step {parting.step + 1}"
-    lines = [f"The ranks part from {twin}{when}: {parting.what} {parting.how}."]
-    lines += [f"  {ranks_label(parting.ranks)}  {line}".rstrip(), parting.cause]
-    if parting.others:
-        lines.append(f"Also off there: {listed(parting.others, 3)}.")
+def message(difference: Difference, reference: str, line: str) -> str:
+    start = (
+        "The result" if difference.kind == VALUE else f"At step {difference.step + 1}, the result"
+    )
+    lines = [f"{start} differs from {reference}: {difference.what} {difference.how}."]
+    lines += [f"  {ranks_label(difference.ranks)}  {line}".rstrip(), difference.cause]
+    if difference.others:
+        lines.append(f"These differ at the same point: {listed(difference.others, 3)}.")
     return "\n".join(filter(None, lines))

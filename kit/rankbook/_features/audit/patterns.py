@@ -13,38 +13,50 @@ from rankbook._features.audit.records import GRADIENT, PARAMETER, VALUE, Sketch,
 Cause = tuple[str, str]
 
 
-def amount(error: float) -> str:
+def amount(error: float, *, short: bool = False) -> str:
+    """A relative error. `short` is for a figure."""
+    if short and error >= 9.995:
+        return f"{error:,.0f}×" if math.isfinite(error) else "NaN"
     if error >= 9.995:
         return f"{error:,.0f} times" if math.isfinite(error) else "NaN or infinity"
-    return (
-        f"{100 * error:.{2 + (error >= 0.995)}g}%"
-        if error >= 1e-3
-        else f"{error:.0e}".replace("e-0", "e-")
-    )
+    if error >= 1e-3:
+        return f"{100 * error:.{2 + (error >= 0.995)}g}%"
+    return np.format_float_scientific(error, precision=0, trim="-", exp_digits=1)
+
+
+def is_whole(times: float, slack: float) -> bool:
+    """Whether the factor, or its inverse, is a whole number from 2 up."""
+    ratio = max(times, 1 / times) if times else 0
+    return ratio > 1.5 and abs(ratio / round(ratio) - 1) <= min(max(slack, 1e-4), 0.05)
 
 
 def multiple(times: float, slack: float) -> str:
-    """'exactly 2 times too large', or '0.731 times the twin's'."""
-    for ratio, word in ((times, "large"), (1 / times if times else 0, "small")):
-        if ratio > 1.5 and abs(ratio / round(ratio) - 1) <= min(max(slack, 1e-4), 0.05):
-            return f"exactly {round(ratio)} times too {word}"
-    return f"{times:.{3 + max(0, -int(math.log10(abs(times - 1) or 1)))}g} times the twin's"
+    """'exactly 2 times too large', or '0.731 times the reference's'."""
+    if is_whole(times, slack):
+        return (
+            f"exactly {round(max(times, 1 / times))} times too {'large' if times > 1 else 'small'}"
+        )
+    return f"{times:.{3 + max(0, -int(math.log10(abs(times - 1) or 1)))}g} times the reference's"
 
 
 def scale(row: TensorError) -> float | None:
     """A single number is a multiple of any other, so it must be a whole one."""
     times = factor(row.ours, row.theirs, row.tolerance)
-    telling = times is not None and (row.size > 1 or "exactly" in multiple(times, row.tolerance))
+    telling = times is not None and (row.size > 1 or is_whole(times, row.tolerance))
     return times if telling else None
 
 
-def cause(evidence: Comparison, row: TensorError, peers: list[TensorError]) -> Cause:
+def cause(comparison: Comparison, row: TensorError, peers: list[TensorError]) -> Cause:
     """`peers` are all rows of the same kind and step."""
     found = _local_norm(row, peers) if row.kind == GRADIENT else None
     if row.kind == PARAMETER:
-        return _update(evidence, row)
+        return _update(comparison, row)
     return (
-        found or _share(row) or _scaled(evidence, row) or _loss(evidence, row) or ("", "backward")
+        found
+        or _partial(row)
+        or _scaled(comparison, row)
+        or _loss(comparison, row)
+        or ("", "backward")
     )
 
 
@@ -61,8 +73,8 @@ def _copies(row: TensorError) -> list[list[Part]]:
     ]
 
 
-def total_of_shares(row: TensorError) -> str:
-    """ "sum" or "mean", if that of the ranks' copies is the twin's."""
+def total_of_partials(row: TensorError) -> str:
+    """ "sum" or "mean", if that of the ranks' copies is the reference's."""
     if not (groups := _copies(row)) or any(p.ours.shape != p.theirs.shape for p in row.parts):
         return ""
     means = np.concatenate([np.mean([part.ours for part in parts], axis=0) for parts in groups])
@@ -73,14 +85,14 @@ def total_of_shares(row: TensorError) -> str:
     return ""
 
 
-def _share(row: TensorError) -> Cause | None:
+def _partial(row: TensorError) -> Cause | None:
     if not (groups := _copies(row)):
         return None
     ranks = ranks_label(part.rank for part in groups[0])
-    if total := total_of_shares(row):
+    if total := total_of_partials(row):
         return (
-            f"Each of {ranks} holds only its own share, and the {total} of the shares is the "
-            "twin's. A reduction over those ranks is missing.",
+            f"Each of {ranks} holds only a partial result, and their {total} equals the "
+            "reference's. A reduction over those ranks is missing.",
             "update",
         )
     return (
@@ -105,35 +117,35 @@ def _local_norm(row: TensorError, peers: list[TensorError]) -> Cause | None:
     groups = alike({rank: f"{times:.3g}" for rank, times in factors.items()})
     each = ", ".join(f"{times} on {ranks_label(ranks)}" for times, ranks in groups.items())
     return (
-        f"Each rank's gradients are the twin's times another factor: {each}. That comes of "
-        "clipping or scaling by a local norm. Reduce the squared norm over all stages and shards.",
+        f"The gradients are off by a different factor on each rank: {each}. This happens when "
+        "they are clipped or scaled by a local norm. All-reduce the squared norm over all stages "
+        "and shards.",
         "clip",
     )
 
 
-def _scaled(evidence: Comparison, row: TensorError) -> Cause | None:
+def _scaled(comparison: Comparison, row: TensorError) -> Cause | None:
     if (times := scale(row)) is None:
         return None
     if abs(times) < 1e-6:
         return (
-            "It is zero on the ranks, so the graph is cut or the result is thrown away.",
+            "It is zero on the ranks, so the autograd graph is broken or the result is discarded.",
             "backward",
         )
-    words = multiple(times, row.tolerance)
-    if words.endswith("large"):
+    if is_whole(times, row.tolerance) and times > 1:
         return (
             "It is summed where it should be averaged, or counted over the wrong group.",
             "backward",
         )
-    if words.endswith("small"):
+    if is_whole(times, row.tolerance):
         text = "It is averaged where it should be summed, or divided twice or by the wrong count."
-        if evidence.twins[0].joined:
+        if comparison.references[0].joined:
             text += (
-                " The twin was given the ranks' batches joined, so a loss that is a sum, or is "
-                "divided by a fixed batch size, looks the same."
+                " The reference run was given the ranks' batches concatenated, so a loss that is a "
+                "sum, or is divided by a fixed batch size, looks the same."
             )
         return text, "backward"
-    if row.kind == GRADIENT and "clip" in evidence.logs[row.ranks[0]].steps[row.step].places:
+    if row.kind == GRADIENT and "clip" in comparison.logs[row.ranks[0]].steps[row.step].places:
         return (
             "Its direction is right. Look at the norm by which the gradients are clipped.",
             "clip",
@@ -141,14 +153,14 @@ def _scaled(evidence: Comparison, row: TensorError) -> Cause | None:
     return "Look for a count, a norm or a weight that is taken over the wrong ranks.", "loss"
 
 
-def _loss(evidence: Comparison, row: TensorError) -> Cause | None:
-    theirs = evidence.twins[row.key[0]].steps[row.step].loss
-    ours = [loss for log in evidence.logs if (loss := log.steps[row.step].loss) is not None]
+def _loss(comparison: Comparison, row: TensorError) -> Cause | None:
+    theirs = comparison.references[row.key[0]].steps[row.step].loss
+    ours = [loss for log in comparison.logs if (loss := log.steps[row.step].loss) is not None]
     if row.kind != GRADIENT or theirs is None or not ours:
         return None
-    mean, slack = sum(ours) / len(ours), 4 * evidence.noise * abs(theirs) * (1 + row.step)
+    mean, slack = sum(ours) / len(ours), 4 * comparison.noise * abs(theirs) * (1 + row.step)
     if any(abs(mean * count - theirs) <= slack for count in range(1, len(ours) + 1)):
-        if "clip" in evidence.logs[row.ranks[0]].steps[row.step].places:
+        if "clip" in comparison.logs[row.ranks[0]].steps[row.step].places:
             return (
                 "The loss agrees, so look at the backward pass, and at the clipping: it must come "
                 "after the reduction, and use the norm of the whole gradient.",
@@ -160,26 +172,26 @@ def _loss(evidence: Comparison, row: TensorError) -> Cause | None:
             "backward",
         )
     return (
-        f"The loss differs too: the ranks' mean is {mean:.5g}, and the twin's {theirs:.5g}. "
-        "Look at the weight that it gives each sample. A mean of the ranks' means is wrong when "
-        "they hold different numbers of samples or tokens.",
+        f"The loss differs too: the ranks' mean is {mean:.5g}, and the reference's is "
+        f"{theirs:.5g}. Check how the loss weights each sample. A mean of the ranks' means is "
+        "wrong when they hold different numbers of samples or tokens.",
         "loss",
     )
 
 
-def _update(evidence: Comparison, row: TensorError) -> Cause:
-    rank, step = row.ranks[0], evidence.twins[row.key[0]].steps[row.step]
+def _update(comparison: Comparison, row: TensorError) -> Cause:
+    rank, step = row.ranks[0], comparison.references[row.key[0]].steps[row.step]
     part = next(part for part in row.parts if part.rank == rank)
-    own = evidence.logs[rank].steps[row.step]
+    own = comparison.logs[rank].steps[row.step]
     text = "The gradients are right and the update is wrong." * (part.number in own.gradients)
     ours, theirs = own.settings.get(part.number, {}), step.settings.get(row.key[1], {})
     if keys := [key for key in ours if theirs.get(key, ours[key]) != ours[key]]:
         name, hint = keys[0], " Look at how often the scheduler is stepped." * (keys[0] == "lr")
-        values = f"{_short(ours[name])} on rank {rank}, and {_short(theirs[name])} in the twin"
-        more = f"The optimizer's {name} is {values}.{hint}"
+        values = f"{_short(ours[name])} on rank {rank}, and {_short(theirs[name])}"
+        more = f"The optimizer's {name} is {values} in the reference run.{hint}"
     elif still := [part.rank for part in row.parts if not part.ours.any() and part.theirs.any()]:
         more = f"It did not change on {ranks_label(still)}: look for a missing step or broadcast."
-    elif found := _share(row) or _scaled(evidence, row):
+    elif found := _partial(row) or _scaled(comparison, row):
         more = found[0]
     else:
         more = (
@@ -192,15 +204,16 @@ def _short(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def how_far(row: TensorError) -> str:
+def how_far(row: TensorError, *, with_rounding: bool = False) -> str:
     if row.kind == VALUE and row.ours.shape != row.theirs.shape:
         part = next(part for part in row.parts if part.ours.shape != part.theirs.shape)
-        return f"has {part.ours.size:,} elements, and {part.theirs.size:,} in the twin"
+        return f"has {part.ours.size:,} elements, and {part.theirs.size:,} in the reference"
     if row.kind == VALUE and row.size == 1:
         part = next(part for part in row.parts if part.rank in row.ranks)
         times = scale(row)
         words = f", which is {multiple(times, row.tolerance)}" if times else ""
-        return f"is {part.ours[0]:.7g} where the twin has {part.theirs[0]:.7g}{words}"
+        return f"is {part.ours[0]:.7g} where the reference has {part.theirs[0]:.7g}{words}"
     if times := scale(row):
         return f"is {multiple(times, row.tolerance)}"
-    return f"is off by {amount(row.error)}"
+    rounding = f", where rounding explains {amount(row.tolerance)}"
+    return f"is off by {amount(row.error)}{rounding if with_rounding and row.tolerance else ''}"

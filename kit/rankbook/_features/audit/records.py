@@ -1,4 +1,4 @@
-"""What an audit records on the ranks and on the twin, and what the twin is told."""
+"""What an audit records on the ranks and on the reference, and what the reference is told."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ TRAINING, EVALUATION = "training", "evaluation"
 
 
 @dataclass(eq=False)
-class Piece:
+class LocalTensor:
     """A parameter or a buffer as one process holds it, with its value before training."""
 
     number: int
@@ -46,7 +46,7 @@ class Piece:
 
 
 @dataclass
-class Seen:
+class Observation:
     """An input, an output or a random draw, added up over the calls of one step."""
 
     kind: str
@@ -80,17 +80,17 @@ class Seen:
 class StepLog:
     """From a forward pass to the first one after an update.
 
-    The ranks key their tensors by a piece's number, and the twin by a view's.
+    The ranks key their tensors by a local tensor's number, and the reference by a view's.
     """
 
-    seen: dict[tuple[Any, ...], Seen] = field(default_factory=dict)
+    seen: dict[tuple[Any, ...], Observation] = field(default_factory=dict)
     gradients: dict[int, Sketch] = field(default_factory=dict)
     # For a gradient that DTensor has yet to reduce: the ranks, and the weight of each.
     partial: dict[int, tuple[tuple[int, ...], float]] = field(default_factory=dict)
     # How far the step moved each parameter and buffer, and their lengths.
     changes: dict[int, Sketch] = field(default_factory=dict)
     lengths: dict[int, float] = field(default_factory=dict)
-    # By piece, its optimizer's settings that are numbers.
+    # By local tensor, its optimizer's settings that are numbers.
     settings: dict[int, dict[str, Any]] = field(default_factory=dict)
     loss: float | None = None
     # The user's last line for "loss", "backward", "clip" and "update".
@@ -101,7 +101,7 @@ class StepLog:
 
 
 @dataclass
-class Round:
+class LoaderPass:
     """One pass over a DataLoader."""
 
     place: Place
@@ -133,16 +133,16 @@ class Epoch:
 class Value(NamedTuple):
     """A number or a tensor within a value that the user named."""
 
-    piece: Piece
+    local_tensor: LocalTensor
     # What is no number, as text.
     text: str = ""
 
 
 @dataclass
 class Log:
-    pieces: dict[int, Piece] = field(default_factory=dict)
+    local_tensors: dict[int, LocalTensor] = field(default_factory=dict)
     steps: list[StepLog] = field(default_factory=list)
-    rounds: list[Round] = field(default_factory=list)
+    rounds: list[LoaderPass] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
     # For a named value that could not be evaluated, the reason.
@@ -155,9 +155,9 @@ class Log:
     # The cell went on past the last step that was recorded.
     went_on: bool = False
     generator: bytes = b""
-    # For the twin: it was given joined batches, or other settings for its optimizer.
+    # For the reference: it was given joined batches, or other settings for its optimizer.
     joined: bool = False
-    resettled: bool = False
+    given_settings: bool = False
     # By optimizer group, the ranks' learning rate and its own at each step with joined batches.
     rates: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
     # The step, from 1, at which it ran out of joined batches.
@@ -169,13 +169,13 @@ class Log:
 
 
 class StartValues(NamedTuple):
-    """What a tensor of the twin's starts from: parts, each with the digest of its values."""
+    """What a tensor of the reference's starts from: parts, each with the digest of its values."""
 
     parts: list[tuple[Axes, str]]
     state: dict[str, list[tuple[Axes, str]] | float]
 
 
-class Joint(NamedTuple):
+class JoinedPass(NamedTuple):
     """A round of the ranks: the digests of the batches that make up each global one."""
 
     batches: list[list[str]]
@@ -184,8 +184,8 @@ class Joint(NamedTuple):
 
 
 @dataclass
-class Orders:
-    """For one run of one process of the twin."""
+class RunConfig:
+    """For one run of one process of the reference."""
 
     # Where the ranks' values lie, in files named by their digests.
     folder: str
@@ -193,13 +193,13 @@ class Orders:
     generator: bytes
     # Whether to run on after the last step.
     finish: bool = False
-    # By piece: the parts to sketch, by the number of each view.
+    # By local tensor: the parts to sketch, by the number of each view.
     views: dict[int, dict[int, Axes]] = field(default_factory=dict)
     given: dict[int, StartValues] = field(default_factory=dict)
-    joints: dict[int, Joint] = field(default_factory=dict)
+    joints: dict[int, JoinedPass] = field(default_factory=dict)
     # For a loader whose batches will be joined: the ranks' length, by its own.
     lengths: dict[int, int] = field(default_factory=dict)
-    # For each step, by piece, the settings of the ranks' optimizer.
+    # For each step, by local tensor, the settings of the ranks' optimizer.
     settings: list[dict[int, dict[str, Any]]] = field(default_factory=list)
     # The relative size of the noise that stands for rounding, with a sign, and its seed.
     noise: float = 0.0
@@ -220,7 +220,7 @@ def length(sketch: Sketch) -> float:
 
 
 class Deviation(NamedTuple):
-    """How far one tensor was from an audit's twin at one step, relative to its length."""
+    """How far one tensor was from the reference at one step, relative to its length."""
 
     step: int
     kind: str

@@ -16,11 +16,17 @@ from rankbook._core.records import CellError
 from rankbook._core.text import plural
 from rankbook._features.audit import parity
 from rankbook._features.audit.files import FilesBefore
-from rankbook._features.audit.lineup import Array, Lineup, line_up
+from rankbook._features.audit.matching import Array, Matching, match_tensors
 from rankbook._features.audit.measure import Comparison, TensorError, noise_size, training_rows
-from rankbook._features.audit.records import Joint, Log, Orders
-from rankbook._features.audit.sightings import Ending
-from rankbook._features.audit.twin import Twin, TwinError, fetch, keep_files, open_twin
+from rankbook._features.audit.observations import NotChecked
+from rankbook._features.audit.records import JoinedPass, Log, RunConfig
+from rankbook._features.audit.reference import (
+    ReferenceRun,
+    ReferenceRunError,
+    fetch,
+    keep_files,
+    open_reference,
+)
 from rankbook._features.audit.values import value_rows
 from rankbook._features.audit.verdict import AuditVerdict
 from rankbook._plot.display import Live
@@ -71,10 +77,10 @@ def _audit(session: Session, task: Task, before: FilesBefore) -> None:
 
     try:
         if verdict.has_work():
-            with open_twin(session, task, before, say) as twin:
-                fetch(session, twin.store)
-                _compare(twin, verdict)
-    except (TwinError, ClusterError, CellError, OSError) as error:
+            with open_reference(session, task, before, say) as reference:
+                fetch(session, reference.store)
+                _compare(reference, verdict)
+    except (ReferenceRunError, ClusterError, CellError, OSError) as error:
         verdict.not_checked(f"Not checked, because {error}")
     except NoConfinementError as error:
         verdict.not_checked(f"Not checked. {error}")
@@ -86,61 +92,66 @@ def _audit(session: Session, task: Task, before: FilesBefore) -> None:
         verdict.conclude(session.settings.ignore)
 
 
-def _compare(twin: Twin, verdict: AuditVerdict) -> None:
-    logs, options, size = verdict.logs, twin.task.cell.options, twin.session.world_size
+def _compare(reference: ReferenceRun, verdict: AuditVerdict) -> None:
+    logs, options, size = verdict.logs, reference.task.cell.options, reference.session.world_size
 
     @functools.lru_cache(maxsize=256)
     def load(digest: str) -> Array:
-        return np.load(Path(twin.store, digest), mmap_mode="r")  # type: ignore[no-any-return]
+        return np.load(Path(reference.store, digest), mmap_mode="r")  # type: ignore[no-any-return]
 
-    met = 1 + max((piece.step for log in logs for piece in log.pieces.values()), default=0)
-    first = Orders(str(twin.store), met, logs[0].generator)
-    scouts = twin.run([first] * size, "lining up the tensors")
-    lineup = line_up(logs, scouts, load)
-    orders = [_orders(first, process, logs, scouts, lineup, options) for process in range(size)]
-    twins = twin.run(orders, "running the twin")
-    noise = noise_size(max(log.eps for log in [*logs, *twins]) or _stored_eps(logs))
-    evidence = Comparison(logs, twins, lineup, load, noise)
+    met = 1 + max(
+        (local_tensor.step for log in logs for local_tensor in log.local_tensors.values()),
+        default=0,
+    )
+    first = RunConfig(str(reference.store), met, logs[0].generator)
+    scouts = reference.run([first] * size, "matching the tensors")
+    matching = match_tensors(logs, scouts, load)
+    config = [_config(first, process, logs, scouts, matching, options) for process in range(size)]
+    references = reference.run(config, "running the reference")
+    noise = noise_size(max(log.eps for log in [*logs, *references]) or _stored_eps(logs))
+    comparison = Comparison(logs, references, matching, load, noise)
     trains = any("backward" in step.places for step in logs[0].steps)
     for sign, seed in TRIALS:
         noisy = [
             dataclasses.replace(each, noise=sign * noise, seed=seed, in_sums=not trains)
-            for each in orders
+            for each in config
         ]
-        evidence.shaken.append(twin.run(noisy, "measuring the rounding"))
-        rows = training_rows(evidence) + value_rows(evidence, verdict.entitled())
-        if _is_settled(evidence, rows, verdict.code):
+        comparison.perturbed.append(reference.run(noisy, "measuring rounding error"))
+        rows = training_rows(comparison) + value_rows(comparison, verdict.entitled())
+        if _is_settled(comparison, rows, verdict.code):
             break
-    verdict.judge(evidence, rows, twin.doubt)
+    verdict.judge(comparison, rows, reference.doubt)
 
 
 def _stored_eps(logs: list[Log]) -> float:
-    pieces = [
-        p for log in logs for p in [*log.pieces.values(), *(v.piece for v in log.values.values())]
+    local_tensors = [
+        p
+        for log in logs
+        for p in [*log.local_tensors.values(), *(v.local_tensor for v in log.values.values())]
     ]
-    return max((piece.eps for piece in pieces), default=0)
+    return max((local_tensor.eps for local_tensor in local_tensors), default=0)
 
 
-def _is_settled(evidence: Comparison, rows: list[TensorError], code: str) -> bool:
-    row = parity.first_off(evidence, rows)
+def _is_settled(comparison: Comparison, rows: list[TensorError], code: str) -> bool:
+    row = parity.first_off(comparison, rows)
     if row is None or row.error > max(0.05, 100 * row.tolerance):
         return True
-    return isinstance(parity.explain(evidence, row, rows, code), Ending)
+    return isinstance(parity.explain(comparison, row, rows, code), NotChecked)
 
 
-def _orders(
-    first: Orders,
+def _config(
+    first: RunConfig,
     process: int,
     logs: list[Log],
     scouts: list[Log],
-    lineup: Lineup,
+    matching: Matching,
     options: CellOptions,
-) -> Orders:
+) -> RunConfig:
     settings: list[dict[int, dict[str, object]]] = [{} for _ in range(options.steps)]
-    for (rank, number), (_, tensor, _) in sorted(lineup.spots.items(), reverse=True):
+    for (rank, number), (_, tensor, _) in sorted(matching.spots.items(), reverse=True):
         for found, step in zip(settings, logs[rank].steps, strict=False):
             found[tensor] = step.settings.get(number, {})
-    # A twin that accumulates over more batches has the global batch already.
+    # A reference that accumulates over more batches has the global batch already.
     accumulates = scouts[process].steps[0].fetched > max(log.steps[0].fetched for log in logs)
     joints = {} if accumulates else _joints(logs, process, len(scouts))
     lengths = {
@@ -152,28 +163,28 @@ def _orders(
         first,
         steps=options.steps,
         finish=bool(options.compare),
-        views=lineup.views[process],
-        given=lineup.given[process],
+        views=matching.views[process],
+        given=matching.given[process],
         joints=joints,
         lengths=lengths,
         settings=settings,
     )
 
 
-def _joints(logs: list[Log], process: int, size: int) -> dict[int, Joint]:
+def _joints(logs: list[Log], process: int, size: int) -> dict[int, JoinedPass]:
     """For the passes that were trained on. Ranks that share a batch count once."""
     joints = {}
     for number in range(max(len(log.rounds) for log in logs)):
         rounds = [log.rounds[number] for log in logs if number < len(log.rounds)]
         distinct = list({tuple(each.batches): each for each in rounds}.values())
         if any(each.trained for each in rounds) and len(distinct) % size == 0:
-            share = len(distinct) // size
-            own = distinct[process * share : (process + 1) * share]
+            each = len(distinct) // size
+            own = distinct[process * each : (process + 1) * each]
             batches = [
                 [each.batches[index] for each in own if index < len(each.batches)]
                 for index in range(max(len(each.batches) for each in own))
             ]
             # A trainer may count the batches, and never ask for one too many.
             ended = all(each.ended or len(each.batches) == each.length for each in own)
-            joints[number] = Joint(batches, own[0].length, ended)
+            joints[number] = JoinedPass(batches, own[0].length, ended)
     return joints

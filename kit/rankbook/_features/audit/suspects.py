@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rankbook._core.records import CellResult
 from rankbook._core.text import plural, ranks_label
+from rankbook._features.audit.observations import pools
 from rankbook._features.audit.records import (
     DRAW,
     EVALUATION,
@@ -16,7 +17,6 @@ from rankbook._features.audit.records import (
     Log,
     Place,
 )
-from rankbook._features.audit.sightings import pools
 
 
 class Suspect(NamedTuple):
@@ -25,7 +25,7 @@ class Suspect(NamedTuple):
     headline: str
     why: str
     fix: str
-    # It accounts for a difference from the twin in an "input" or a "value".
+    # It accounts for a difference from the reference in an "input" or a "value".
     explains: str = ""
 
 
@@ -45,7 +45,11 @@ def _data_parallel(logs: list[Log], result: CellResult) -> list[tuple[int, ...]]
     reductions = [call for call in result.calls if call.reduce_op and len(call.members) > 1]
     groups = {call.members for call in reductions if call._via.library in ("DDP", "FSDP")}
     models = {
-        tuple(p.whole or p.digest for p in log.pieces.values() if p.kind == PARAMETER and p.used)
+        tuple(
+            p.whole or p.digest
+            for p in log.local_tensors.values()
+            if p.kind == PARAMETER and p.used
+        )
         for log in logs
     }
     whole = len(models) == 1 and all(isinstance(each, str) for each in next(iter(models)))
@@ -69,7 +73,7 @@ def _same_batch(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
         inputs, outputs = ([pool for pool in found if pool.first.training] for found in own)
         losses = {logs[rank].steps[step].loss for rank in group}
         draws = any(pool.first.begun for pool in pools(logs, step, DRAW).values())
-        # A model or a loss may take its rank's share of a common batch itself.
+        # A model or a loss may take its rank's part of a common batch itself.
         alike = [*inputs, *(outputs[:1] if draws else outputs)]
         if not inputs or not all(pool.are_copies(group) for pool in alike):
             return None
@@ -84,7 +88,7 @@ def _same_batch(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
         rounds[0].place if rounds else place,
         f"The data-parallel {ranks_label(group)} all get the same batch.",
         "They average equal gradients, so the global batch is no larger than one rank's.",
-        "Give each rank its own share, with a DistributedSampler or as in data[rank::world_size].",
+        "Give each rank its own shard, with a DistributedSampler or as in data[rank::world_size].",
         INPUT,
     )
 
@@ -109,7 +113,7 @@ def _same_noise(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
             f"The data-parallel {ranks_label(group)} draw the same random numbers, with "
             f"{labels[0]}, for different samples.",
             "The global batch then holds only as many distinct draws as one rank's.",
-            "Once the model is made, seed each rank apart: torch.manual_seed(seed + rank).",
+            "Once the model is made, give each rank its own seed: torch.manual_seed(seed + rank).",
         )
     return None
 
@@ -165,7 +169,7 @@ def _gathers(logs: list[Log]) -> Iterator[Suspect]:
             tuple(rank for rank, log in enumerate(logs) if (place, op) in log.cuts),
             place,
             f"A tensor with a graph goes through a plain {op}, whose result reaches the loss.",
-            "No gradient flows back through it, so what made the tensor is not trained by it.",
+            "No gradient flows back through it, so it does not train the layers before it.",
             f"Use torch.distributed.nn.functional.{op}. If no gradient is meant, pass "
             "tensor.detach().",
         )
@@ -175,6 +179,6 @@ def _gathers(logs: list[Log]) -> Iterator[Suspect]:
             ranks,
             place,
             f"The tensor that {ranks_label(ranks)} gave to {op} ends in NaN.",
-            "Outside an audit that is taken for padding, but it may be a result that went wrong.",
+            "This could be padding, but it could also be a result that went wrong.",
             "Check where it is computed. If it is padding, pad with zeros and send the lengths.",
         )

@@ -1,10 +1,10 @@
-"""Holds the values that the user named against the twin's."""
+"""Compares the values that the user named with the reference's."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from rankbook._features.audit.lineup import Array
+from rankbook._features.audit.matching import Array
 from rankbook._features.audit.measure import (
     MARGIN,
     Comparison,
@@ -16,28 +16,28 @@ from rankbook._features.audit.measure import (
 from rankbook._features.audit.records import VALUE, Log, Sketch, Value, indexer
 
 
-def value_rows(evidence: Comparison, entitled: set[int]) -> list[TensorError]:
+def value_rows(comparison: Comparison, entitled: set[int]) -> list[TensorError]:
     """`entitled` are ranks that may be alone in holding the result, such as a reduce's root."""
     rows = []
-    for name, theirs in _first(evidence.twins).items():
-        held = {r: log.values[name] for r, log in enumerate(evidence.logs) if name in log.values}
+    for name, theirs in _first(comparison.references).items():
+        held = {r: log.values[name] for r, log in enumerate(comparison.logs) if name in log.values}
         if not held:
             continue
-        whole = _array(evidence, theirs)
-        shaken = [_first(run).get(name) for run in evidence.shaken]
-        others = [_flat(_array(evidence, each)) for each in shaken if each]
+        whole = _array(comparison, theirs)
+        perturbed = [_first(run).get(name) for run in comparison.perturbed]
+        others = [_flat(_array(comparison, each)) for each in perturbed if each]
         readings = []
-        for parts in _readings(evidence, held, whole, entitled):
+        for parts in _readings(comparison, held, whole, entitled):
             row = TensorError(
-                evidence.steps - 1,
+                comparison.steps - 1,
                 VALUE,
                 name,
                 [Part(rank, 0, 0, _flat(array), _flat(whole)) for rank, array in parts.items()],
                 [np.tile(other, len(parts)) for other in others],
                 whole.size,
             )
-            eps = max(value.piece.eps for value in held.values())
-            rounded = max(evidence.noise, noise_size(eps) if eps > 1e-4 else 0) if eps else 0
+            eps = max(value.local_tensor.eps for value in held.values())
+            rounded = max(comparison.noise, noise_size(eps) if eps > 1e-4 else 0) if eps else 0
             row.tolerance = MARGIN * max(row.noise, rounded)
             readings.append(row)
         rows.append(next((row for row in readings if not row.off), readings[0]))
@@ -48,9 +48,9 @@ def _first(logs: list[Log]) -> dict[str, Value]:
     return {name: value for log in reversed(logs) for name, value in log.values.items()}
 
 
-def _array(evidence: Comparison, value: Value) -> Array:
-    if value.piece.digest:
-        return evidence.load(value.piece.digest)
+def _array(comparison: Comparison, value: Value) -> Array:
+    if value.local_tensor.digest:
+        return comparison.load(value.local_tensor.digest)
     return np.frombuffer(value.text.encode(), np.uint8)
 
 
@@ -60,24 +60,26 @@ def _flat(array: Array) -> Sketch:
 
 
 def _readings(
-    evidence: Comparison, held: dict[int, Value], whole: Array, entitled: set[int]
+    comparison: Comparison, held: dict[int, Value], whole: Array, entitled: set[int]
 ) -> Iterator[dict[int, Array]]:
-    """Ways in which the ranks' values may make up the twin's, the most likely first."""
-    arrays = {rank: _array(evidence, value) for rank, value in held.items()}
-    first = next(iter(held.values())).piece
+    """Ways in which the ranks' values may make up the reference's, the most likely first."""
+    arrays = {rank: _array(comparison, value) for rank, value in held.items()}
+    first = next(iter(held.values())).local_tensor
     if first.whole == whole.shape:
         # DTensor's shards, or its terms of a sum.
         placed, added = np.zeros(whole.shape, whole.dtype), np.zeros(whole.shape, whole.dtype)
         each = {}
         for rank, value in held.items():
-            where = indexer(value.piece.axes, whole.shape)
+            where = indexer(value.local_tensor.axes, whole.shape)
             each[rank] = np.array(whole)
             each[rank][where] = placed[where] = arrays[rank]
             added[where] += arrays[rank]
         yield each
         yield from (dict.fromkeys(held, total) for total in (added, added / len(held)))
         return
-    distinct = list({value.piece.digest: arrays[rank] for rank, value in held.items()}.values())
+    distinct = list(
+        {value.local_tensor.digest: arrays[rank] for rank, value in held.items()}.values()
+    )
     joined = [each for parts in ([*arrays.values()], distinct) for each in _joined(parts, whole)]
     for array in sorted(joined, key=lambda array: distance(_flat(array), _flat(whole))):
         yield dict.fromkeys(held, array)

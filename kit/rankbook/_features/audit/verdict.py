@@ -1,4 +1,4 @@
-"""Weighs an audit's evidence, and puts its findings and its account into the cell's result."""
+"""Weighs an audit's evidence, and puts its findings and its summary into the cell's result."""
 
 import math
 import re
@@ -7,21 +7,21 @@ from collections.abc import Container
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.records import DIFFER, INCOMPLETE, MATCH, Finding, Kind
 from rankbook._core.text import line_label, listed, plural, ranks_label
-from rankbook._features.audit import parity, sightings
+from rankbook._features.audit import observations, parity
 from rankbook._features.audit.measure import BLIND, Comparison, TensorError
-from rankbook._features.audit.parity import Parting
-from rankbook._features.audit.patterns import amount, total_of_shares
+from rankbook._features.audit.observations import NotChecked
+from rankbook._features.audit.parity import Difference
+from rankbook._features.audit.patterns import amount, total_of_partials
 from rankbook._features.audit.records import (
     BUFFER,
     GRADIENT,
     PARAMETER,
     VALUE,
     Deviation,
+    LocalTensor,
     Log,
-    Piece,
     Place,
 )
-from rankbook._features.audit.sightings import Ending
 from rankbook._features.audit.suspects import suspects
 
 _NOUNS = {GRADIENT: "gradient", PARAMETER: "parameter", BUFFER: "buffer", VALUE: "value"}
@@ -32,9 +32,9 @@ class AuditVerdict:
         self.result, self.logs, self.options = task.result, logs, task.cell.options
         self.code = task.cell.code
         size = self.options.against
-        self.twin = "one process" if size == 1 else plural(size, "rank")
-        self.twin = "the reference" if self.options.reference else self.twin
-        self.parting = parity.unequal_replicas(logs)
+        self.reference = "a single-process run" if size == 1 else f"a run on {size} ranks"
+        self.reference = "the reference" if self.options.reference else self.reference
+        self.difference = parity.unequal_replicas(logs)
         self.notes: list[str] = []
         self.values_agree: bool | None = None
         # Something was found to agree, and something that should have been compared was not.
@@ -45,8 +45,8 @@ class AuditVerdict:
         self.gaps |= bool(notes)
 
     def has_work(self) -> bool:
-        if any(log.pieces or log.values for log in self.logs):
-            return self.parting is None
+        if any(log.local_tensors or log.values for log in self.logs):
+            return self.difference is None
         self.not_checked("Not checked, because the cell used no model and trained nothing.")
         self.notes += self._missing([]) or ['Name a result, as in audit="loss" or --compare loss.']
         return False
@@ -60,49 +60,52 @@ class AuditVerdict:
         return roots | (received - sent) | ({len(self.logs) - 1} if self._staged() else set())
 
     def _staged(self) -> bool:
-        models = {tuple(piece.digest for piece in log.pieces.values()) for log in self.logs}
+        models = {
+            tuple(local_tensor.digest for local_tensor in log.local_tensors.values())
+            for log in self.logs
+        }
         return len(models) > 1 and any(call.op == "recv" for call in self.result.calls)
 
-    def judge(self, evidence: Comparison, rows: list[TensorError], doubt: str) -> None:
+    def judge(self, comparison: Comparison, rows: list[TensorError], doubt: str) -> None:
         """`doubt` is a reason, if there is one, not to put a difference down to the program."""
-        ending, doubt = None, doubt or _doubt(evidence)
+        unchecked, doubt = None, doubt or _doubt(comparison)
         blind = parity.blind_from(rows)
         rows = [row for row in rows if blind is None or (row.step < blind and row.kind != VALUE)]
-        if copies := parity.seeds(evidence):
-            if parity.are_meant_as_copies(evidence):
-                self.parting = copies
+        if copies := parity.seeds(comparison):
+            if parity.are_meant_as_copies(comparison):
+                self.difference = copies
             else:
-                doubt = f"each rank has its own values of {copies.what}, and the twin has one"
-        if not self.parting and (row := parity.first_off(evidence, rows)):
-            found = parity.explain(evidence, row, rows, self.code)
-            if isinstance(found, Ending) and not doubt:
-                ending = found
-            elif doubt or (doubt := _starved(evidence, row)):
-                advice = "To go on, give every rank and the twin the same whole model and batches."
-                ending = Ending(row.step, doubt, ("", 0), advice)
-            elif isinstance(found, Parting):
-                self.parting = found
-            if ending:
+                doubt = f"each rank has its own values of {copies.what}"
+        if not self.difference and (row := parity.first_off(comparison, rows)):
+            found = parity.explain(comparison, row, rows, self.code)
+            if isinstance(found, NotChecked) and not doubt:
+                unchecked = found
+            elif doubt or (doubt := _starved(comparison, row)):
+                advice = "To check it, start every rank from the same full model and global batch."
+                unchecked = NotChecked(row.step, doubt, ("", 0), advice)
+            elif isinstance(found, Difference):
+                self.difference = found
+            if unchecked:
                 rows = (
-                    [r for r in rows if r.step < ending.step and r.kind != VALUE]
+                    [r for r in rows if r.step < unchecked.step and r.kind != VALUE]
                     if row.kind != VALUE
                     else [r for r in rows if r.kind != VALUE]
                 )
-        elif blind is not None and not self.parting:
-            reason = "two runs of the twin that differ only by rounding are too far apart"
-            advice = "To go on, use float32 or a lower learning rate, and seed all that is random."
-            ending = Ending(blind, reason, ("", 0), advice)
+        elif blind is not None and not self.difference:
+            reason = "rounding alone makes two reference runs differ too much"
+            advice = "To check it, use float32 or a lower learning rate, and seed all randomness."
+            unchecked = NotChecked(blind, reason, ("", 0), advice)
         if values := [row for row in rows if row.kind == VALUE]:
             self.values_agree = not any(row.off for row in values)
-        self._account(evidence, rows, ending)
+        self._summarize(comparison, rows, unchecked)
 
-    def _account(
-        self, evidence: Comparison, rows: list[TensorError], ending: Ending | None
+    def _summarize(
+        self, comparison: Comparison, rows: list[TensorError], unchecked: NotChecked | None
     ) -> None:
         sharp = [row for row in rows if row.tolerance <= BLIND or row.off]
-        if not self.parting:
+        if not self.difference:
             self.notes += [
-                f"{row.label} differs between the ranks, and their {total_of_shares(row)} agrees."
+                f"{row.label} differs between the ranks, and their {total_of_partials(row)} agrees."
                 for row in sharp
                 if row.off and row.kind == VALUE
             ]
@@ -112,53 +115,59 @@ class AuditVerdict:
             lost = list(dict.fromkeys(row.label for row in rows if row.label not in told))
             if sharp:
                 self.agreed = True
-                self.notes.insert(0, self._agreement(evidence, sharp))
-            elif not (ending or lost or self.notes):
-                self._untrained(evidence)
+                self.notes.insert(0, self._agreement(comparison, sharp))
+            elif not (unchecked or lost or self.notes):
+                self._untrained(comparison)
             # Some gradients are zero but for rounding, such as that of attention's key bias.
             if sharp and lost and not any(row.kind == VALUE and row.label in lost for row in rows):
-                self.notes[0] += f" Lost in rounding, and so not compared: {listed(lost, 4)}."
+                self.notes[0] += f" Too close to rounding error to compare: {listed(lost, 4)}."
             elif lost:
-                self.not_checked(f"Not checked, because rounding hides them: {listed(lost, 4)}.")
+                self.not_checked(f"Not checked, because rounding error hides {listed(lost, 4)}.")
         self.result._records["Audit"] = [
             Deviation(row.step + 1, row.kind, row.label, row.error, row.tolerance, row.off)
             for row in sharp
         ]
-        if ending:
-            place = f"\n  {self._line(ending.place)}" * bool(ending.place[1])
-            since = f" from step {ending.step + 1} on" * bool(ending.step)
+        if unchecked:
+            place = f"\n  {self._line(unchecked.place)}" * bool(unchecked.place[1])
+            since = f" from step {unchecked.step + 1} on" * bool(unchecked.step)
             self.not_checked(
-                f"Not checked{since}, because {ending.reason}.{place}\n{ending.advice}"
+                f"Not checked{since}, because {unchecked.reason}.{place}\n{unchecked.advice}"
             )
-        elif not self.parting:
-            self._check_course(evidence.twins)
-        self.not_checked(*self._missing(evidence.twins))
-        lineup = evidence.lineup
-        for pieces, whose in (([p for _, p in lineup.strays], "ranks'"), (lineup.extras, "twin's")):
-            if pieces:
+        elif not self.difference:
+            self._check_course(comparison.references)
+        self.not_checked(*self._missing(comparison.references))
+        matching = comparison.matching
+        for local_tensors, whose in (
+            ([p for _, p in matching.strays], "ranks'"),
+            (matching.extras, "reference's"),
+        ):
+            if local_tensors:
                 self.notes.append(
-                    f"Not checked, for lack of a match: the {whose} {_labels(pieces)}."
+                    f"Only one side has these, so they were not compared: the {whose} "
+                    f"{_labels(local_tensors)}."
                 )
-                self.gaps |= any(p.kind == PARAMETER and (p.used or p.optimized) for p in pieces)
+                self.gaps |= any(
+                    p.kind == PARAMETER and (p.used or p.optimized) for p in local_tensors
+                )
 
-    def _check_course(self, twins: list[Log]) -> None:
+    def _check_course(self, references: list[Log]) -> None:
         """The tensors agree as far as they were compared. Did both runs take the same steps?"""
-        ours, theirs = _updates(self.logs), _updates(twins)
+        ours, theirs = _updates(self.logs), _updates(references)
         if ours != theirs:
             self.not_checked(
                 f"Not checked from step {min(ours, theirs) + 1} on, because the ranks took "
-                f"{plural(ours, 'step')}, and the twin {theirs}."
+                f"{plural(ours, 'step')}, and the reference run took {theirs}."
             )
-        errors = dict.fromkeys(log.stopped for log in twins if log.stopped)
-        self.notes += [f"The twin then stopped with {error}" for error in errors]
-        if not all(_proportional(rates) for log in twins for rates in log.rates.values()):
+        errors = dict.fromkeys(log.stopped for log in references if log.stopped)
+        self.notes += [f"The reference run then stopped with {error}" for error in errors]
+        if not all(_proportional(rates) for log in references for rates in log.rates.values()):
             self.not_checked(
-                "Not checked: the learning rate schedule. The twin's has another shape, so it was "
-                "given the ranks' rates. Check that the schedule is stepped as often as its "
-                "length assumes."
+                "Not checked: the learning rate schedule. It has a different shape in the "
+                "reference run, which was therefore given the ranks' rates. Check that the "
+                "scheduler is stepped as often as its length assumes."
             )
 
-    def _agreement(self, evidence: Comparison, rows: list[TensorError]) -> str:
+    def _agreement(self, comparison: Comparison, rows: list[TensorError]) -> str:
         names = {kind: {row.label: row.key for row in rows if row.kind == kind} for kind in _NOUNS}
         keys = {kind: {row.key for row in rows if row.kind == kind} for kind in _NOUNS}
         counts = [plural(len(keys[k]), _NOUNS[k]) for k in (GRADIENT, PARAMETER, BUFFER) if keys[k]]
@@ -173,18 +182,18 @@ class AuditVerdict:
             f"{'the gradients ' * (worst.kind == GRADIENT)}to within {amount(worst.error)}, "
             f"where rounding explains {amount(worst.tolerance)}"
         )
-        twin = evidence.twins[0]
-        copied = any(each.parts for found in evidence.lineup.given for each in found.values())
-        taken = ["first weights"] * copied + ["batches joined"] * twin.joined
-        taken += ["learning rates"] * (twin.joined and twin.resettled)
+        reference = comparison.references[0]
+        copied = any(each.parts for found in comparison.matching.given for each in found.values())
+        taken = ["initial weights"] * copied + ["concatenated batches"] * reference.joined
+        taken += ["learning rates"] * (reference.joined and reference.given_settings)
         given = f", given the ranks' {_and(taken)}" if taken else ""
         return (
-            f"The ranks agree with {self.twin}{given}: {', and '.join(what)}, "
+            f"The ranks agree with {self.reference}{given}: {', and '.join(what)}, "
             f"{close if worst.error else 'exactly'}."
         )
 
-    def _untrained(self, evidence: Comparison) -> None:
-        states = [state for _, theirs, state in sightings.outputs(evidence, 0) if theirs]
+    def _untrained(self, comparison: Comparison) -> None:
+        states = [state for _, theirs, state in observations.outputs(comparison, 0) if theirs]
         log = self.logs[0]
         stepped = [step for step in log.steps if {"backward", "update"} <= step.places.keys()]
         advice = 'To compare a result, name it, as in audit="loss" or --compare loss.'
@@ -199,24 +208,26 @@ class AuditVerdict:
             self.not_checked("Not checked, because the two runs have no tensor in common.")
         elif "off" in states or states[-1] != "same":
             self.not_checked(
-                "Not checked: the cell trained nothing, and its outputs differ from the twin's, "
+                "Not checked: nothing was trained, and the outputs differ from the reference's, "
                 f"which may be intended. {advice}"
             )
         else:
             self.agreed, outputs = True, f"The outputs of {plural(len(states), 'module')}"
             self.notes.append(
-                f"{outputs} agree with {self.twin}, and nothing was trained. {advice}"
+                f"{outputs} agree with {self.reference}, and nothing was trained. {advice}"
             )
 
-    def _missing(self, twins: list[Log]) -> list[str]:
+    def _missing(self, references: list[Log]) -> list[str]:
         notes = []
         for name in self.options.compare:
-            for logs, where in ((self.logs, "the ranks"), (twins, "the twin")):
+            for logs, where in ((self.logs, "the ranks"), (references, "the reference run")):
                 if logs and not any(key.startswith(name) for log in logs for key in log.values):
                     why = logs[0].missing.get(name, "it is None")
-                    notes.append(f"Not checked: `{name}` could not be read on {where}: {why}.")
+                    notes.append(f"Not checked: `{name}` could not be read in {where}: {why}.")
                     break
-        ours, theirs = ({key for log in logs for key in log.values} for logs in (self.logs, twins))
+        ours, theirs = (
+            {key for log in logs for key in log.values} for logs in (self.logs, references)
+        )
         if ours and theirs and ours != theirs and not notes:
             notes.append(f"Not checked: only one side has {listed(sorted(ours ^ theirs), 4)}.")
         return notes
@@ -225,32 +236,32 @@ class AuditVerdict:
         return line_label(*place, self.result._file)
 
     def conclude(self, ignored: Container[str]) -> None:
-        findings, parting = [], self.parting
+        findings, difference = [], self.difference
         for suspect in suspects(self.logs, self.result, self.values_agree):
             lines = [
                 suspect.headline,
                 f"  {ranks_label(suspect.ranks)}  {self._line(suspect.place)}",
             ]
             lines += [f"{suspect.why} {suspect.fix}"]
-            if parting and parting.kind == suspect.explains and Kind.SUSPECT not in ignored:
-                lines.append(f"So the ranks part from {self.twin}: {parting.what} {parting.how}.")
-                parting = None
+            if difference and difference.kind == suspect.explains and Kind.SUSPECT not in ignored:
+                effect = f"{difference.what} {difference.how}"
+                lines.append(f"The result therefore differs from {self.reference}: {effect}.")
+                difference = None
             findings.append(Finding(Kind.SUSPECT, suspect.ranks, *suspect.place, "\n".join(lines)))
-        if parting:
-            place = parting.place if parting.place[1] else self._assignment(parting.what)
-            text = parity.message(parting, self.twin, self._line(place))
-            findings.insert(0, Finding(Kind.PARITY, parting.ranks, *place, text))
+        if difference:
+            place = difference.place if difference.place[1] else self._assignment(difference.name)
+            text = parity.message(difference, self.reference, self._line(place))
+            findings.insert(0, Finding(Kind.PARITY, difference.ranks, *place, text))
         self.result.findings[:0] = [found for found in findings if found.kind not in ignored]
-        if self.parting:
-            self.notes.insert(0, f"The ranks do not compute what {self.twin} does.")
-            self.notes[0] = self.notes[0].replace("ranks does", "ranks do")
+        if self.difference:
+            self.notes.insert(0, f"The ranks do not compute what {self.reference} does.")
         complete = self.agreed and not self.gaps
-        self.result.audit_outcome = DIFFER if self.parting else MATCH if complete else INCOMPLETE
+        self.result.audit_outcome = DIFFER if self.difference else MATCH if complete else INCOMPLETE
         self.result.audit = "Audit: " + "\n".join(self.notes)
 
-    def _assignment(self, what: str) -> Place:
+    def _assignment(self, value: str) -> Place:
         """The last line that sets a named value."""
-        name = re.match(r"\w*", what.removeprefix("the value "))
+        name = re.match(r"\w*", value)
         sets = re.compile(rf"\b{name[0] if name else ''}\b[^=(]*[^=!<>]=(?!=)")
         lines = [
             n
@@ -260,30 +271,43 @@ class AuditVerdict:
         return self.result._file, lines[-1] if lines else 0
 
 
-def _doubt(evidence: Comparison) -> str:
-    """Why the twin may have begun with another model than the ranks'."""
-    lineup = evidence.lineup
-    strays = [piece for _, piece in lineup.strays if piece.kind == PARAMETER]
-    extras = [piece for piece in [*lineup.extras, *lineup.holed] if piece.kind == PARAMETER]
-    given = [
-        twin.pieces[number]
-        for twin, found in zip(evidence.twins, lineup.given, strict=True)
-        for number, each in found.items()
-        if each.parts and number in twin.pieces
+def _doubt(comparison: Comparison) -> str:
+    """Why the reference may have begun with another model than the ranks'."""
+    matching = comparison.matching
+    strays = [local_tensor for _, local_tensor in matching.strays if local_tensor.kind == PARAMETER]
+    extras = [
+        local_tensor
+        for local_tensor in [*matching.extras, *matching.holed]
+        if local_tensor.kind == PARAMETER
     ]
-    used = [p for log in evidence.twins for p in log.pieces.values() if p.used and not p.optimized]
-    if any(piece.used for piece in strays) or (not lineup.certain and (strays or extras)):
-        return f"the twin has another model than the ranks, in {_labels(strays or extras)}"
-    if not used and (late := [piece for piece in given if not piece.used]):
-        return f"the twin could not be given the ranks' values of {_labels(late)} in time"
-    return next((log.doubt for log in evidence.twins if log.doubt), "")
+    given = [
+        reference.local_tensors[number]
+        for reference, found in zip(comparison.references, matching.given, strict=True)
+        for number, each in found.items()
+        if each.parts and number in reference.local_tensors
+    ]
+    used = [
+        p
+        for log in comparison.references
+        for p in log.local_tensors.values()
+        if p.used and not p.optimized
+    ]
+    if any(local_tensor.used for local_tensor in strays) or (
+        not matching.certain and (strays or extras)
+    ):
+        return f"the reference run has a different model, in {_labels(strays or extras)}"
+    if not used and (late := [local_tensor for local_tensor in given if not local_tensor.used]):
+        return f"the reference run could not be given the ranks' values of {_labels(late)} in time"
+    return next((log.doubt for log in comparison.references if log.doubt), "")
 
 
-def _starved(evidence: Comparison, row: TensorError) -> str:
-    twin = evidence.twins[0]
-    late = row.kind == VALUE and twin.joined and twin.went_on
-    if late or (twin.starved and twin.starved <= row.step + 1):
-        return "the global batches differ, since no more of the ranks' batches could be joined"
+def _starved(comparison: Comparison, row: TensorError) -> str:
+    reference = comparison.references[0]
+    late = row.kind == VALUE and reference.joined and reference.went_on
+    if late or (reference.starved and reference.starved <= row.step + 1):
+        return (
+            "the global batches differ, since no more of the ranks' batches could be concatenated"
+        )
     return ""
 
 
@@ -297,8 +321,8 @@ def _updates(logs: list[Log]) -> int:
     return max(sum(bool(step.gradients) for step in log.steps) for log in logs)
 
 
-def _labels(pieces: list[Piece]) -> str:
-    return listed(list(dict.fromkeys(piece.label for piece in pieces)), 6)
+def _labels(local_tensors: list[LocalTensor]) -> str:
+    return listed(list(dict.fromkeys(local_tensor.label for local_tensor in local_tensors)), 6)
 
 
 def _and(items: list[str]) -> str:

@@ -208,7 +208,11 @@ def _tries(session: Session, plans: list[tuple[Plan, ...]]) -> Iterator[Try]:
 
 
 def _strays(result: CellResult, unanswered: dict[Channel, int]) -> list[str]:
-    calls = [c for c in result.calls if c._slot.number >= unanswered.get(c._slot.channel, math.inf)]
+    calls = [
+        c
+        for c in result.calls
+        if c._sequence.number >= unanswered.get(c._sequence.channel, math.inf)
+    ]
     return [
         f"No rank answered the {call_label(call)} of rank {call.rank}.\n"
         f"  {line_label(call.file, call.line)}".rstrip()

@@ -108,7 +108,9 @@ def _is_being_retired(call: Call, traces: Mapping[int, Trace]) -> bool:
     """gloo marks a call as ended only after the script has gone on from it."""
     if call.device != "cpu":
         return False
-    copies = [traces[rank].find(call._slot) if rank in traces else None for rank in call.members]
+    copies = [
+        traces[rank].find(call._sequence) if rank in traces else None for rank in call.members
+    ]
     return all(copies) and any(copy and copy.end for copy in copies)
 
 
@@ -143,7 +145,7 @@ def _unseen(traces: Mapping[int, Trace], states: deadlock.States) -> list[str]:
 
 def _may_lack(call: Call, newest: list[Call]) -> bool:
     """Whether it is a gloo group's first call, and some rank is in no group beside that one."""
-    if call.device != "cpu" or call._slot.number:
+    if call.device != "cpu" or call._sequence.number:
         return False
     own = {*call.members}
     beside = (c.members for c in newest if c.group != "default" and own.isdisjoint(c.members))

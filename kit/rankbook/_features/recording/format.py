@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rankbook._core.protocol import Frame, Raised
-from rankbook._core.records import Call, Channel, Slot, Unit, Via
+from rankbook._core.records import Call, Channel, SequenceNumber, Unit, Via
 
 FORMAT, MARK = 1, "rankbook_recording"
 MAX_RANKS = 1 << 20
@@ -98,7 +98,7 @@ def dump_form(call: Call) -> Json:
     rest = {
         "members": dump_members(call.members),
         "awaits": dump_members(call._awaits),
-        "channel": call._slot.channel,
+        "channel": call._sequence.channel,
         "shape": call.shape,
         "parameters": call.parameters[:64],
         "split_rows": call.splits,
@@ -114,7 +114,7 @@ def load_form(data: Json, rank: int) -> Call:
     call = Call(rank, 0, data["op"], data["group"], load_members(data["members"]))
     for key in data.keys() & _NAMES:
         setattr(call, _NAMES[key], typed(_PLAIN[_NAMES[key]], data[key]))
-    call._slot = Slot(load_channel(data["channel"]), 0)
+    call._sequence = SequenceNumber(load_channel(data["channel"]), 0)
     call.shape = each(int, data.get("shape", ()))
     call.parameters = each(str, data.get("parameters", ()))
     if "awaits" in data:

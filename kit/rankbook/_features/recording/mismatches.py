@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._diagnose import stalls
 from rankbook._features.recording.read.trace import Trace
 
@@ -28,8 +28,8 @@ def first_mismatch(traces: Mapping[int, Trace]) -> Call | None:
                 parts.setdefault(channel, []).append(table[indices])
     found = []
     for channel, own in parts.items():
-        slots = (Slot(channel, number) for number in _doubtful(np.concatenate(own)))
-        found.append(next(filter(None, (_held(traces, slot) for slot in slots)), None))
+        sequences = (SequenceNumber(channel, number) for number in _doubtful(np.concatenate(own)))
+        found.append(next(filter(None, (_held(traces, sequence) for sequence in sequences)), None))
     return min(filter(None, found), key=lambda call: call.start, default=None)
 
 
@@ -70,8 +70,8 @@ def _doubtful(table: NDArray[Any]) -> Iterator[int]:
     )
 
 
-def _held(traces: Mapping[int, Trace], slot: Slot) -> Call | None:
-    calls = filter(None, (trace.find(slot) for trace in traces.values()))
+def _held(traces: Mapping[int, Trace], sequence: SequenceNumber) -> Call | None:
+    calls = filter(None, (trace.find(sequence) for trace in traces.values()))
     first, *rest = sorted((call for call in calls if call._signature), key=lambda call: call.start)
     for call in rest:
         mine, theirs = call._unit, first._unit

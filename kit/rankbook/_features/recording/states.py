@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from rankbook._core.protocol import State
-from rankbook._core.records import Call, Channel, Slot, along_dimension
+from rankbook._core.records import Call, Channel, SequenceNumber, along_dimension
 from rankbook._diagnose import deadlock
 from rankbook._features.recording.format import Status
 from rankbook._features.recording.read.trace import Trace
@@ -66,11 +66,11 @@ def _state(trace: Trace) -> State:
         state.maybe = trace.calls(failed if len(failed) else unended[unended < before][-200:])
     else:
         state.waits, state.maybe = trace.numbered(last.waits), trace.numbered(last.maybe)
-    for channel, number in (call._slot for call in undone):
+    for channel, number in (call._sequence for call in undone):
         counts[channel] = min(counts[channel], number)
     state.counts = _Counts(counts) if trace.all_counts else counts
-    for call in {(call._slot.channel, call.thread): call for call in state.recent}.values():
-        state.sharing.setdefault(call._slot.channel, []).append(call)
+    for call in {(call._sequence.channel, call.thread): call for call in state.recent}.values():
+        state.sharing.setdefault(call._sequence.channel, []).append(call)
     return state
 
 
@@ -84,7 +84,7 @@ def _look_up(
     """Each rank's calls in the slots of these, and in the same place of their mesh dimension."""
     numbers: dict[Channel, set[int]] = {}
     for call in calls:
-        for channel, number in filter(None, [call._slot, along_dimension(call, 0)]):
+        for channel, number in filter(None, [call._sequence, along_dimension(call, 0)]):
             numbers.setdefault(channel, set()).add(number)
     for rank, trace in traces.items():
         for channel, indices in trace.channels.items():
@@ -92,5 +92,5 @@ def _look_up(
             across = along_dimension(like, 0)
             for name in filter(None, [channel, across and across.channel]):
                 for number in numbers.get(name, ()):
-                    if found := trace.find(Slot(channel, number)):
-                        states[rank].found[Slot(name, number)] = found
+                    if found := trace.find(SequenceNumber(channel, number)):
+                        states[rank].found[SequenceNumber(name, number)] = found

@@ -177,23 +177,23 @@ class Recording:
         focus = list(traces)
         if len(traces) > warnings.FEW:
             focus = [r for r in self.findings[0].ranks if r in traces][:1] or focus[:1]
-            near = {c._slot: c for c in marked if focus[0] in c._parties}
-            kept = list(near or {call._slot: call for call in marked})[:2]
-            marked = [call for call in marked if call._slot in kept]
+            near = {c._sequence: c for c in marked if focus[0] in c._parties}
+            kept = list(near or {call._sequence: call for call in marked})[:2]
+            marked = [call for call in marked if call._sequence in kept]
         # A mismatch that the job survived lies further back than its last calls.
         ends = {call.rank: call.seq for call in marked}
-        limit = max((call._slot.number for call in marked), default=0)
-        slots = {
-            call._slot
+        limit = max((call._sequence.number for call in marked), default=0)
+        sequences = {
+            call._sequence
             for rank in focus
             for call in _before(traces[rank], ends.get(rank), MAX_COLUMNS)
             if not (
                 marked
-                and call._slot.channel == marked[0]._slot.channel
-                and call._slot.number > limit
+                and call._sequence.channel == marked[0]._sequence.channel
+                and call._sequence.number > limit
             )
         }
-        found = (trace.find(slot) for trace in traces.values() for slot in slots)
+        found = (trace.find(sequence) for trace in traces.values() for sequence in sequences)
         result.calls, result._marked = list(filter(None, found)), marked
         with quoting(self._source):
             return call_grid(result)

@@ -56,7 +56,7 @@ PATCHES = {
     ),
     "torch.utils.data.DataLoader": (
         "__iter__ __len__",
-        "During --audit: the twin is given the ranks' batches, joined.",
+        "During --audit: the reference run is given the ranks' batches, joined.",
     ),
     "torch.utils.data.DistributedSampler": ("__iter__", "During --audit: epochs are counted."),
     f"{_DIST}.tensor.DTensor": ("from_local", "During --audit: replicas are compared."),

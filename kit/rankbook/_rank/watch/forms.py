@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rankbook._core.devices import Backend
 from rankbook._core.protocol import Group, Raised
-from rankbook._core.records import BATCHED, Call, Channel, Slot, call_values
+from rankbook._core.records import BATCHED, Call, Channel, SequenceNumber, call_values
 from rankbook._rank import errors, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.dispatcher import Request, Tensors
@@ -45,7 +45,7 @@ class Form:
 
     def __init__(self, call: Call, manner: Manner, device: str = "cpu") -> None:
         self.call, self.manner, self.device = call, manner, device
-        self.values, self.channel = call_values(call), call._slot.channel
+        self.values, self.channel = call_values(call), call._sequence.channel
         self.number = next(_numbers)
         # Asking a work that has none costs an exception of C++'s, which takes longer than a call.
         self.has_future: bool | None = None
@@ -126,7 +126,7 @@ def _settle(
             tag, pair = (BATCHED, None) if batched else (0, call.peer)
         src, dst = (call.rank, call.peer) if call.op == "send" else (call.peer, call.rank)
         channel = Channel(call.group, src, dst, tag)
-    call._slot = Slot(channel, 0)
+    call._sequence = SequenceNumber(channel, 0)
     blocking = not request.get("async_op", not request.operator.monitored)
     manner = Manner(
         backend,

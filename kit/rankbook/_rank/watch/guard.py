@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankbook._core.records import Call, Channel, Slot, Unit
+from rankbook._core.records import Call, Channel, SequenceNumber, Unit
 from rankbook._rank.watch.shared_table import SharedTable
 
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
@@ -66,7 +66,7 @@ class Guard:
 
     def claim(self, call: Call, layout: str = "") -> bool | None:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
-        key, stamp = self._address(call._slot)
+        key, stamp = self._address(call._sequence)
         mine = stamp + _entry(call._signature, call._unit, layout)
         if first := self._write(self.swap, key, stamp, mine):
             _, signature, layout = mine.split("|")
@@ -150,7 +150,7 @@ class Guard:
 
         A `step` of 1 counts this rank in. One of -1 calls the meeting off, unless all have come.
         """
-        key, stamp = self._address(call._slot)
+        key, stamp = self._address(call._sequence)
         key = f"met/{key}"
         entry = self.swap(key, "", _NOBODY).decode()
         while True:
@@ -162,9 +162,9 @@ class Guard:
             entry = self.swap(key, entry, mine).decode()
             step = 0 if entry == mine else step
 
-    def peek(self, slot: Slot) -> str | None:
+    def peek(self, sequence: SequenceNumber) -> str | None:
         """A message's signature if its slot has been claimed, or '' if that is long past."""
-        key, stamp = self._address(slot)
+        key, stamp = self._address(sequence)
         theirs, signature, _ = self.swap(key, "", _NOBODY).decode().split("|")
         if theirs == stamp:
             return signature
@@ -172,7 +172,7 @@ class Guard:
 
     def withdraw(self, call: Call) -> None:
         """The call failed on its own arguments, so its slot is free again."""
-        key, stamp = self._address(call._slot)
+        key, stamp = self._address(call._sequence)
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
         if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}"):
             self.swap(key, self.seen.pop(key), _NOBODY)
@@ -188,10 +188,10 @@ class Guard:
 
     def _is_withdrawn(self, call: Call) -> bool:
         """A peer made this very call, saw it fail and went on. Let it fail here too."""
-        key, stamp = self._address(call._slot)
+        key, stamp = self._address(call._sequence)
         key = f"{key}/withdrawn/{call._signature}"
         return self.store.check([key]) and self.store.get(key).decode() == stamp
 
-    def _address(self, slot: Slot) -> tuple[str, str]:
-        channel, number = slot
+    def _address(self, sequence: SequenceNumber) -> tuple[str, str]:
+        channel, number = sequence
         return f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from rankbook._core.records import Call, Slot
+from rankbook._core.records import Call, SequenceNumber
 from rankbook._rank import clock
 from rankbook._rank.compat import dispatcher, parallel, tensors
 from rankbook._rank.compat.dispatcher import Request
@@ -137,17 +137,17 @@ class HostCalls:
         result = watcher.block(pending, timeout, self.waits.on_spare_thread, wait)
         if call.op == "recv" and call.peer is None:
             assert isinstance(pending.work, dist.Work)
-            watcher.counts[call._slot.channel] -= 1
+            watcher.counts[call._sequence.channel] -= 1
             call.peer = call.members[dispatcher.source_rank(pending.work)]
-            channel = call._slot.channel._replace(src=call.peer)
-            call._slot = Slot(channel, watcher.counts[channel])
+            channel = call._sequence.channel._replace(src=call.peer)
+            call._sequence = SequenceNumber(channel, watcher.counts[channel])
             watcher.counts[channel] += 1
         return result
 
     def _screen(self, pending: PendingCall) -> None:
         """Keep a blocking receive from any source away from a message that would abort gloo."""
         watcher, call = self.watcher, pending.call
-        channel = call._slot.channel
+        channel = call._sequence.channel
         if watcher.counts[channel] > 1:
             return
         offers = watcher.block(pending, None, self.waits.until, partial(self._offers, call), 0.005)
@@ -164,8 +164,8 @@ class HostCalls:
         """The signature of each member's next message for a receive from any source."""
         offers = {}
         for member in call.members:
-            channel = call._slot.channel._replace(src=member)
-            slot = Slot(channel, self.watcher.counts.get(channel, 0))
-            if (signature := self.watcher.guard.peek(slot)) is not None:
+            channel = call._sequence.channel._replace(src=member)
+            sequence = SequenceNumber(channel, self.watcher.counts.get(channel, 0))
+            if (signature := self.watcher.guard.peek(sequence)) is not None:
                 offers[member] = signature
         return offers

@@ -96,5 +96,5 @@ class Meetings:
             self.watcher.block(pending, None, until, lambda: self._count(call, 0) >= world_size)
 
     def _count(self, call: Call, add: int) -> int:
-        guard, (channel, number) = self.watcher.guard, call._slot
+        guard, (channel, number) = self.watcher.guard, call._sequence
         return guard.store.add(f"{guard.epoch}/{channel.group}/{number}", add)

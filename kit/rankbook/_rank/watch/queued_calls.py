@@ -161,4 +161,4 @@ def _connection(pending: PendingCall) -> Hashable:
     call = pending.call
     if call.op not in _PAIRWISE or len(call.members) == 1 or call.peer == call.rank:
         return None
-    return call._slot.channel if call.peer is not None else (call.op, call.root)
+    return call._sequence.channel if call.peer is not None else (call.op, call.root)

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Protocol
 
 from rankbook._core.protocol import Frame, State
-from rankbook._core.records import MESH, Call, Channel, Slot, along_dimension
+from rankbook._core.records import MESH, Call, Channel, SequenceNumber, along_dimension
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.watch import threads
@@ -134,46 +134,58 @@ def _is_joining(frame: FrameType, frames: dict[int, FrameType]) -> bool:
 
 
 def look_up(
-    state: State, watcher: Watcher, behind: list[Call], channels: set[Channel], slots: set[Slot]
+    state: State,
+    watcher: Watcher,
+    behind: list[Call],
+    channels: set[Channel],
+    sequences: set[SequenceNumber],
 ) -> None:
     """Fill in how far the rank has come on `channels`, and the calls it made in `slots`."""
     state.counts = {channel: watcher.counts.get(channel, 0) for channel in channels}
-    for channel, number in (call._slot for call in behind if call._slot.channel in channels):
+    for channel, number in (
+        call._sequence for call in behind if call._sequence.channel in channels
+    ):
         state.counts[channel] = min(state.counts[channel], number)
-    state.ahead = {call._slot for call in behind} & slots
+    state.ahead = {call._sequence for call in behind} & sequences
     state.counts_at_start = {c: watcher.counts_at_start.get(c, 0) for c in channels}
     calls = list(watcher.calls)
     state.recent, state.step = calls[-12:], watcher.step
-    if reached := slots - state.ahead:
+    if reached := sequences - state.ahead:
         calls[:0] = [pending.call for pending in watcher.pending_calls]
         state.found = _find(reached, calls, watcher, behind)
     if channels and watcher.threaded:
         alive = {thread.name for thread in threading.enumerate()}
-        last = {(c._slot.channel, c.thread): c for c in calls if c.thread in alive}
+        last = {(c._sequence.channel, c.thread): c for c in calls if c.thread in alive}
         for (channel, _), call in last.items():
             if channel in channels:
                 state.sharing.setdefault(channel, []).append(call)
 
 
 def _find(
-    slots: set[Slot], calls: list[Call], watcher: Watcher, behind: list[Call]
-) -> dict[Slot, Call]:
+    sequences: set[SequenceNumber], calls: list[Call], watcher: Watcher, behind: list[Call]
+) -> dict[SequenceNumber, Call]:
     """From the newest call back, and no further than it must: the program waits for the GIL."""
-    found: dict[Slot, Call] = {}
-    own = {slot for slot in slots if slot.number < watcher.counts.get(slot.channel, 0)}
-    across = {slot for slot in slots if slot.channel.group.startswith(MESH)}
+    found: dict[SequenceNumber, Call] = {}
+    own = {
+        sequence
+        for sequence in sequences
+        if sequence.number < watcher.counts.get(sequence.channel, 0)
+    }
+    across = {sequence for sequence in sequences if sequence.channel.group.startswith(MESH)}
     for call in reversed(calls):
         if not (own or across):
             break
-        if own and call._slot in own:
-            own.remove(call._slot)
-            found[call._slot] = call
+        if own and call._sequence in own:
+            own.remove(call._sequence)
+            found[call._sequence] = call
         if across and call.mesh_dim and call not in behind:
-            start = watcher.counts_at_start.get(call._slot.channel, 0)
-            if slot := along_dimension(call, start):
-                if slot in across:
-                    found[slot] = call
-                across = {s for s in across if s.channel != slot.channel or s.number < slot.number}
+            start = watcher.counts_at_start.get(call._sequence.channel, 0)
+            if sequence := along_dimension(call, start):
+                if sequence in across:
+                    found[sequence] = call
+                across = {
+                    s for s in across if s.channel != sequence.channel or s.number < sequence.number
+                }
     return found
 
 

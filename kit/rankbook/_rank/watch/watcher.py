@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from rankbook._core import totals
 from rankbook._core.protocol import Group
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._rank import clock, errors
 from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
@@ -143,7 +143,7 @@ class Watcher:
         """
         call.start, call._step = clock.now(), self.step
         number = self.counts.get(channel, 0)
-        call._slot, self.counts[channel] = Slot(channel, number), number + 1
+        call._sequence, self.counts[channel] = SequenceNumber(channel, number), number + 1
         self.seq = call.seq = self.seq + 1
         self.progress += 1
         if call.thread != "MainThread":
@@ -217,7 +217,7 @@ class Watcher:
         self.tell("refused", pending)
 
     def unrecord(self, call: Call) -> None:
-        self.counts[call._slot.channel] -= 1
+        self.counts[call._sequence.channel] -= 1
         if self.calls and self.calls[-1] is call:
             self.calls.pop()
             self.seq -= 1

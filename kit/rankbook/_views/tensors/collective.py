@@ -118,7 +118,9 @@ def _panel(step: Step, dim: int | None) -> Panel:
         if call.op == "reduce" and call.rank != call.root and call.after:
             after[call.rank] = _undefined(outputs, note="scratch")
         else:
-            senders = {c.rank: (c, inputs[c]) for c in step if c._slot == call._slot and c.before}
+            senders = {
+                c.rank: (c, inputs[c]) for c in step if c._sequence == call._sequence and c.before
+            }
             describe = Origins(op, call, outputs, senders).describe
             after[call.rank] = TableEntry(outputs.shown, describe, _output_note(call))
 

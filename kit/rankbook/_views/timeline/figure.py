@@ -45,8 +45,8 @@ def timeline_figure(
         reason = ["The cell made no collective or point-to-point call."]
         return captions.notice("Timeline", reason if result._watched else captions.UNWATCHED)
     # A call whose partners fall before the cut would look as if it had none.
-    cut = {span.call._slot for span in timed[:-CALLS_DRAWN]}
-    drawn = [span for span in timed if span.call._slot not in cut] or timed[-CALLS_DRAWN:]
+    cut = {span.call._sequence for span in timed[:-CALLS_DRAWN]}
+    drawn = [span for span in timed if span.call._sequence not in cut] or timed[-CALLS_DRAWN:]
     shown = passes.to_draw(result, drawn[0].call.start if cut else 0, CALLS_DRAWN)
     edges = [time for own in shown.values() for one in own for time in (one.start, one.end)]
     origin, last = min([timed[0].call.start, *edges]), max(*(s.end for s in drawn), 0, *edges)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rankbook._features.audit.on_rank.sights import tensors_in
+from rankbook._features.audit.on_rank.observing import tensors_in
 from rankbook._features.audit.records import DRAW, EVALUATION, OUTPUT, TRAINING
 from rankbook._rank import stacks
 from rankbook._rank.compat import autograd, tensors
@@ -39,7 +39,7 @@ _LOSSES = ("loss", "entropy", "kl_div")
 class Forward(TorchFunctionMode):
     def __init__(self, recorder: "AuditObserver") -> None:
         super().__init__()
-        self.recorder, self.sights, self.weights = recorder, recorder.sights, recorder.weights
+        self.recorder, self.observing, self.weights = recorder, recorder.observing, recorder.weights
         # The numbers of the parameters in each module that has been met, and those being called.
         self.numbers: dict[torch.nn.Module, tuple[int, ...]] = {}
         self.roots: dict[torch.nn.Module, list[torch.nn.Module]] = {}
@@ -78,7 +78,7 @@ class Forward(TorchFunctionMode):
         with self.recorder.aside():
             if not self.running and not self._enter_model(module, (args, kwargs)):
                 return False
-            if self.sights.has_drawn() and self.running:
+            if self.observing.has_drawn() and self.running:
                 self._varies(self.running[-1], "dropout", (args, kwargs))
         self.running.append(module)
         return True
@@ -94,12 +94,12 @@ class Forward(TorchFunctionMode):
         if recorder.recording:
             self._follow_dtensor()
             data = list(filter(tensors.is_leaf, tensors_in(arguments, 4)))
-            self.sights.inputs(_label(model), data)
+            self.observing.inputs(_label(model), data)
         return recorder.recording
 
     def _leave(self, module: Any, output: Any) -> None:
         with self.recorder.aside():
-            if self.sights.has_drawn():
+            if self.observing.has_drawn():
                 self._varies(module, "dropout", output)
             if _uses_batch_statistics(module) and module.training:
                 self._varies(module, "batch norm", output)
@@ -111,14 +111,14 @@ class Forward(TorchFunctionMode):
             if found and (numbers := self.numbers.get(module)):
                 own = next(module.parameters(recurse=False), None) is not None
                 key = numbers, "" if own else type(module).__name__.removeprefix("FSDP")
-                # A loss that the model returns beside its logits is averaged, and not shared out.
+                # A loss that the model returns beside its logits is averaged, and not sharded.
                 largest = max(found, key=torch.Tensor.numel)
-                self.sights.note(OUTPUT, key, _label(module), largest, module=key)
+                self.observing.note(OUTPUT, key, _label(module), largest, module=key)
 
     def _varies(self, module: Any, source: str, output: Any) -> None:
         for tensor in tensors_in(output, 4)[:1]:
             label = f"{_label(module)} ({type(module).__name__})"
-            self.sights.note(DRAW, (id(module), source), label, tensor, source=source)
+            self.observing.note(DRAW, (id(module), source), label, tensor, source=source)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
@@ -137,30 +137,30 @@ class Forward(TorchFunctionMode):
             self.weights.note_gradients()
             return result
         if name in _SUMS and recorder.noise:
-            args = tuple(map(recorder.noise.shaken, args))
+            args = tuple(map(recorder.noise.perturbed, args))
         result = func(*args, **kwargs)
         if recorder.gathers.cuts:
             recorder.gathers.passed(name, tensors_in((args, kwargs)), result)
         if name in _SLICES and args and isinstance(args[0], torch.Tensor):
-            self.sights.sliced(args[0])
+            self.observing.sliced(args[0])
         if name in _SAME_VALUES and args and isinstance(result, torch.Tensor):
-            self.sights.reshaped(args[0], result)
+            self.observing.reshaped(args[0], result)
         if name in _RANDOM and recorder.recording:
             with recorder.aside():
-                self.sights.drawn(name, result)
+                self.observing.drawn(name, result)
         if not self.running and self._outside_models(name, args, kwargs, result):
             return func(*args, **kwargs)
         return result
 
     def _outside_models(self, name: str, args: Any, kwargs: Any, result: Any) -> bool:
-        """Returns whether the twin must do it again, with the ranks' values."""
+        """Returns whether the reference must do it again, with the ranks' values."""
         recorder, again = self.recorder, False
         if name in _MASKS and recorder.log.epochs:
             recorder.log.epochs[-1].masks |= _is_users(sys._getframe())
         if not recorder.recording:
             return False
         self._follow_dtensor()
-        self.sights.follow(name, tensors_in(args), tensors_in(result))
+        self.observing.follow(name, tensors_in(args), tensors_in(result))
         if "norm" in name and not torch.is_grad_enabled():
             recorder.mark("clip")
         if not isinstance(result, torch.Tensor) or tensors.is_leaf(result) or _infers_shapes():
@@ -176,12 +176,12 @@ class Forward(TorchFunctionMode):
             is_loss = any(word in name for word in _LOSSES)
             if is_loss or name in ("mean", "sum"):
                 recorder.mark("loss")
-            self.sights.inputs(name, data, target=is_loss)
+            self.observing.inputs(name, data, target=is_loss)
             key = stacks.place(sys._getframe()), name
-            if any(word in name for word in _MAY_DRAW) and self.sights.has_drawn():
-                self.sights.note(DRAW, key, name, result, source="dropout")
+            if any(word in name for word in _MAY_DRAW) and self.observing.has_drawn():
+                self.observing.note(DRAW, key, name, result, source="dropout")
             if name == "batch_norm" and kwargs.get("training"):
-                self.sights.note(DRAW, key, name, result, source="batch norm")
+                self.observing.note(DRAW, key, name, result, source="batch norm")
         return again
 
     def _follow_dtensor(self) -> None:
@@ -194,7 +194,7 @@ class Forward(TorchFunctionMode):
         def note(made: Any) -> None:
             if self._listens() and self.recorder.recording:
                 with self.recorder.aside():
-                    self.sights.replica(made, _label(self.running[-1]) if self.running else "")
+                    self.observing.replica(made, _label(self.running[-1]) if self.running else "")
 
         @functools.wraps(wrap)
         def from_local(*args: Any, **kwargs: Any) -> Any:
@@ -218,7 +218,7 @@ def _label(module: Any) -> str:
 
 
 def _uses_batch_statistics(module: Any) -> bool:
-    """A subclass with a forward of its own may share them among the ranks."""
+    """A subclass with a forward of its own may shard them among the ranks."""
     return type(module).forward is torch.nn.BatchNorm1d.forward
 
 

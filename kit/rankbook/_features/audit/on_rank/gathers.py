@@ -18,11 +18,11 @@ class Cut(NamedTuple):
     place: Place
     op: str
     # While the tensor is the gather's whole result: this rank's position in it, and how many.
-    share: tuple[int, int] | None
+    partial_sum: tuple[int, int] | None
 
 
 class Gathers:
-    """Only a rank's own share is followed: a program that puts the original back has a path."""
+    """Only a rank's own shard is followed: a program that puts the original back has a path."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
@@ -53,15 +53,15 @@ class Gathers:
                 del self.cuts[given[0]]
             return
         results = list(result) if isinstance(result, tuple | list) else [result]
-        if cut.share and name in _SPLITS and len(results) == cut.share[1]:
-            results = [results[cut.share[0]]]
-        elif cut.share and name in ("__getitem__", "narrow"):
-            # The program picks shares by hand, and may be leaving out its own.
+        if cut.partial_sum and name in _SPLITS and len(results) == cut.partial_sum[1]:
+            results = [results[cut.partial_sum[0]]]
+        elif cut.partial_sum and name in ("__getitem__", "narrow"):
+            # The program picks shards by hand, and may be leaving out its own.
             return
         whole = name in ("view", "reshape", "clone", "contiguous", "flatten")
         for each in results if torch.is_grad_enabled() else ():
             if isinstance(each, torch.Tensor) and each.is_floating_point():
-                self.cuts[each] = cut if whole else cut._replace(share=None)
+                self.cuts[each] = cut if whole else cut._replace(partial_sum=None)
 
     def backward(self, losses: list[torch.Tensor]) -> None:
         for loss in losses:

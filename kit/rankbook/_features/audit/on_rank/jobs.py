@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from rankbook._core.protocol import Outcome
-from rankbook._features.audit.on_rank import files, reading, twin
-from rankbook._features.audit.records import Orders
+from rankbook._features.audit.on_rank import files, reading, reference
+from rankbook._features.audit.records import RunConfig
 from rankbook._rank.agent import Agent
 
 MAX_MESSAGE = 1 << 26
@@ -32,7 +32,7 @@ def keep_files_in(_: dict[str, Any], folder: str) -> None:
 
 
 def reset(agent: Agent, _: Outcome, home: str, journal: str, since: float) -> None:
-    """On the twin. For most programs it is as good as a restart, and it saves their imports."""
+    """In the reference run. It is mostly as good as a restart, and saves the imports."""
     if not _first_names:
         _first_names.update(agent.namespace)
     agent.frames.release()
@@ -50,6 +50,6 @@ def reset(agent: Agent, _: Outcome, home: str, journal: str, since: float) -> No
     files.note_uses(journal, since)
 
 
-def instruct(agent: Agent, _: Outcome, everyones: list[Orders]) -> None:
-    twin.orders = everyones[agent.names["rank"]]
-    torch.set_rng_state(torch.frombuffer(bytearray(twin.orders.generator), dtype=torch.uint8))
+def instruct(agent: Agent, _: Outcome, everyones: list[RunConfig]) -> None:
+    reference.config = everyones[agent.names["rank"]]
+    torch.set_rng_state(torch.frombuffer(bytearray(reference.config.generator), dtype=torch.uint8))

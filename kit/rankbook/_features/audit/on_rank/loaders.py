@@ -1,4 +1,4 @@
-"""Follows DataLoaders and DistributedSamplers. The twin is given the ranks' batches, joined."""
+"""Follows DataLoaders and DistributedSamplers. The reference gets the ranks' batches, joined."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from rankbook._core import wire
 from rankbook._features.audit.on_rank import reading
-from rankbook._features.audit.records import Epoch, Joint, Log, Orders, Round
+from rankbook._features.audit.records import Epoch, JoinedPass, LoaderPass, Log, RunConfig
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.patches import patched
@@ -23,12 +23,12 @@ MAX_KEPT, MAX_PASSES = 1 << 28, 200
 
 
 class Loaders:
-    def __init__(self, log: Log, orders: Orders | None, weights: Callable[[], int]) -> None:
-        self.log, self.orders, self.weights = log, orders, weights
+    def __init__(self, log: Log, config: RunConfig | None, weights: Callable[[], int]) -> None:
+        self.log, self.config, self.weights = log, config, weights
         self.recording, self.fetching = True, False
         self.kept = self.updates = 0
         # The rounds that gave a batch since the last backward pass.
-        self.fresh: list[Round] = []
+        self.fresh: list[LoaderPass] = []
         self.lengths: dict[int, int] = {}
 
     @contextlib.contextmanager
@@ -47,13 +47,13 @@ class Loaders:
             size = None
             with contextlib.suppress(TypeError):
                 size = measure(loader)
-            self.log.rounds.append(Round(stacks.place(sys._getframe()), size))
+            self.log.rounds.append(LoaderPass(stacks.place(sys._getframe()), size))
             return _Batches(self, loader, inner, len(self.log.rounds) - 1)
 
         def size(loader: Any) -> int:
             own = measure(loader)
             # A schedule is made from this length before the first batch is joined.
-            early = self.orders.lengths if self.orders and not self.updates else {}
+            early = self.config.lengths if self.config and not self.updates else {}
             return self.lengths.get(id(loader)) or early.get(own, own)
 
         def indices(sampler: Any) -> Iterator[int]:
@@ -97,10 +97,10 @@ class Loaders:
             each.trained = True
         self.fresh.clear()
 
-    def keep(self, fetched: Round, batch: Any) -> None:
+    def keep(self, fetched: LoaderPass, batch: Any) -> None:
         self.fresh = [fetched]
         self.log.steps[-1].fetched += 1
-        if self.orders is None and self.kept < MAX_KEPT:
+        if self.config is None and self.kept < MAX_KEPT:
             # A batch may hold anything, such as an open file.
             with contextlib.suppress(Exception), tensors.plain_functions():
                 data = pickle.dumps(wire.dumps(batch), 5)
@@ -114,7 +114,9 @@ class _Batches:
     def __init__(self, loaders: Loaders, loader: Any, inner: Any, number: int) -> None:
         self._loaders, self._loader, self._inner = loaders, loader, inner
         self._round, self._count = loaders.log.rounds[number], 0
-        self._joint: Joint | None = loaders.orders.joints.get(number) if loaders.orders else None
+        self._joint: JoinedPass | None = (
+            loaders.config.joints.get(number) if loaders.config else None
+        )
         self._joining = False
 
     def __iter__(self) -> "_Batches":
@@ -150,8 +152,8 @@ class _Batches:
             if loaders.recording:
                 loaders.log.starved = loaders.log.starved or len(loaders.log.steps)
             return next(self._inner)
-        assert loaders.orders
-        files = [Path(loaders.orders.folder, digest) for digest in joint.batches[self._count]]
+        assert loaders.config
+        files = [Path(loaders.config.folder, digest) for digest in joint.batches[self._count]]
         parts = [wire.loads(pickle.loads(file.read_bytes())) for file in files]
         if self._joining:
             # It goes on in step, for what comes after the recorded batches.

@@ -1,4 +1,4 @@
-"""Reads tensors into sketches, and keeps the values that the twin may be given."""
+"""Reads tensors into sketches, and keeps the values that the reference may be given."""
 
 import hashlib
 import io
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rankbook._features.audit.records import Axes, Sketch
 from rankbook._rank.compat import tensors
 
-# A prime, so that no usual width of a layer lines up with it.
+# A prime, so that no usual width of a layer is a multiple of it.
 WIDTH = 251
 MAX_ROWS = 256
 
@@ -42,7 +42,7 @@ def is_dtensor(value: object) -> bool:
 def readable(tensor: Any, whole: bool = False) -> torch.Tensor | None:
     """This process's values as a plain, dense tensor, if it has any. Call it outside `unobserved`.
 
-    With `whole`, a DTensor is gathered, which only the twin may do.
+    With `whole`, a DTensor is gathered, which only the reference may do.
     """
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
@@ -126,7 +126,7 @@ def _weights(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
 
 
 def shard_axes(tensor: Any) -> Axes:
-    """Where a DTensor's local values lie in the whole, found by cutting indices in the same way."""
+    """Where a DTensor's local values lie in the whole, found by sharding indices alike."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     axes: list[NDArray[np.int64] | None] = []

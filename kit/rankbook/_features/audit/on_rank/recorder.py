@@ -1,4 +1,4 @@
-"""Divides an audited cell into steps, and keeps its log. A rank and the twin both run this."""
+"""Divides an audited cell into steps, and keeps its log. A rank and the reference both run this."""
 
 import contextlib
 import dataclasses
@@ -15,13 +15,13 @@ from torch.optim.optimizer import (
 
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Raised
-from rankbook._features.audit.on_rank import files, reading, twin
+from rankbook._features.audit.on_rank import files, reading, reference
 from rankbook._features.audit.on_rank.forward import Forward
 from rankbook._features.audit.on_rank.gathers import Gathers
 from rankbook._features.audit.on_rank.loaders import Loaders
-from rankbook._features.audit.on_rank.sights import Sights
+from rankbook._features.audit.on_rank.observing import Observing
 from rankbook._features.audit.on_rank.weights import Weights
-from rankbook._features.audit.records import VALUE, Log, Piece, StepLog, Value
+from rankbook._features.audit.records import VALUE, LocalTensor, Log, StepLog, Value
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
@@ -32,20 +32,22 @@ MAX_VALUES = 1000
 
 
 class AuditComplete(BaseException):
-    """The twin has done the steps that are compared."""
+    """The reference has done the steps that are compared."""
 
 
 class AuditObserver(Observer):
     def __init__(self, agent: Agent, options: CellOptions) -> None:
         reading.stash.clear()
         self.watcher, self.names = agent.watcher, options.compare
-        self.orders, twin.orders = twin.orders, None
-        orders, log = self.orders, Log(steps=[StepLog()])
-        self.log, self.limit = log, orders.steps if orders else options.steps
-        self.weights = twin.TwinWeights(log, orders) if orders else Weights(log)
-        self.noise = twin.Noise(orders.noise, orders.seed) if orders and orders.in_sums else None
-        self.sights = Sights(log, agent.device, self.weights.whole)
-        self.loaders = Loaders(log, orders, lambda: len(self.weights.tracked))
+        self.config, reference.config = reference.config, None
+        config, log = self.config, Log(steps=[StepLog()])
+        self.log, self.limit = log, config.steps if config else options.steps
+        self.weights = reference.ReferenceWeights(log, config) if config else Weights(log)
+        self.noise = (
+            reference.Noise(config.noise, config.seed) if config and config.in_sums else None
+        )
+        self.observing = Observing(log, agent.device, self.weights.whole)
+        self.loaders = Loaders(log, config, lambda: len(self.weights.tracked))
         self.gathers = Gathers(log)
         self.recording, self.busy = True, False
         # In this step there has been a backward pass, and an optimizer's step.
@@ -86,14 +88,14 @@ class AuditObserver(Observer):
             self.busy = before
 
     def progress(self) -> object:
-        return len(self.log.steps) if self.orders else None
+        return len(self.log.steps) if self.config else None
 
     def mark(self, what: str) -> None:
         self.log.steps[-1].places[what] = stacks.place(sys._getframe())
 
     def forward(self) -> bool:
         """The weights are about to be used, which ends a step that has changed them."""
-        self.sights.begun = True
+        self.observing.begun = True
         by_hand = self.went_back and not self.weights.has_optimizer
         if self.recording and (self.updated or (by_hand and self.weights.have_moved())):
             self._end_step()
@@ -102,14 +104,14 @@ class AuditObserver(Observer):
             else:
                 self.recording = self.loaders.recording = False
                 self.log.went_on = True
-                if self.orders and not self.orders.finish:
+                if self.config and not self.config.finish:
                     raise AuditComplete
         return self.recording
 
     def _end_step(self) -> None:
         self.weights.read_changes(self.log.steps[-1])
         self.went_back = self.updated = False
-        self.sights.entered = False
+        self.observing.entered = False
 
     def backward(self, losses: list[torch.Tensor]) -> None:
         self.gathers.backward(losses)
@@ -159,14 +161,14 @@ class AuditObserver(Observer):
         if self.recording:
             self.mark("update")
             weights.take_first_values()
-            if isinstance(weights, twin.TwinWeights):
+            if isinstance(weights, reference.ReferenceWeights):
                 stack.enter_context(weights.settled(optimizer))
             weights.read_optimizer(optimizer, self.log.steps[-1])
             self.updated = True
-        elif isinstance(weights, twin.TwinWeights):
+        elif isinstance(weights, reference.ReferenceWeights):
             for group in optimizer.param_groups:
                 for tensor in group["params"]:
-                    weights.shake_gradient(tensor)
+                    weights.perturb_gradient(tensor)
 
     def _after_update(self, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self.stepping:
@@ -181,7 +183,7 @@ class AuditObserver(Observer):
         if self.busy:
             return
         if call.op in ("recv", "all_to_all"):
-            self.sights.receive(pending.outputs)
+            self.observing.receive(pending.outputs)
         if call.reduce_op and pending.inputs and self.recording:
             self.log.eps = max(self.log.eps, reading.spacing(pending.inputs[0]))
         self.gathers.starting(pending)
@@ -195,7 +197,7 @@ class AuditObserver(Observer):
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         with self.aside():
-            if raised and self.orders and not raised.kind.endswith(AuditComplete.__name__):
+            if raised and self.config and not raised.kind.endswith(AuditComplete.__name__):
                 self._stop(raised.text.partition("\n")[0])
             if self.recording and not raised:
                 self.weights.take_first_values()
@@ -218,19 +220,19 @@ class AuditObserver(Observer):
         if len(self.log.values) == MAX_VALUES:
             raise ValueError(f"it has more than {MAX_VALUES:,} parts")
         numbers = isinstance(value, list | tuple) and all(type(v) in (int, float) for v in value)
-        piece = Piece(0, VALUE, name, name)
+        local_tensor = LocalTensor(0, VALUE, name, name)
         if numbers or isinstance(value, int | float | complex | np.number | np.ndarray):
             value = torch.from_numpy(np.array(value))
         if isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 self._read_value(f"{name}[{key!r}]", item)
-        elif self.weights.describe(piece, value) is not None:
-            self.log.values[name] = Value(piece)
+        elif self.weights.describe(local_tensor, value) is not None:
+            self.log.values[name] = Value(local_tensor)
         elif value is not None:
-            self.log.values[name] = Value(piece, repr(value)[:200])
+            self.log.values[name] = Value(local_tensor, repr(value)[:200])
 
     def record(self, raised: Raised | None, readable: bool) -> Log:
-        if raised and not self.orders:
+        if raised and not self.config:
             reading.stash.clear()
         return self.log
 

@@ -1,6 +1,6 @@
 """Follows a program's parameters and buffers: their first values, gradients and changes.
 
-A tensor is numbered when it is first used, which is the same in every run of the twin. Its first
+A tensor is numbered when it is first used, which is the same in every reference run. Its first
 value is taken at the backward pass that follows, so after any loading or broadcasting.
 """
 
@@ -13,7 +13,15 @@ import numpy as np
 import torch
 
 from rankbook._features.audit.on_rank import reading
-from rankbook._features.audit.records import BUFFER, PARAMETER, Axes, Log, Piece, Sketch, StepLog
+from rankbook._features.audit.records import (
+    BUFFER,
+    PARAMETER,
+    Axes,
+    LocalTensor,
+    Log,
+    Sketch,
+    StepLog,
+)
 from rankbook._features.audit.records import length as length_of
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
@@ -22,7 +30,7 @@ from rankbook._rank.watch import modules
 
 @dataclass(eq=False)
 class Tracked:
-    piece: Piece
+    local_tensor: LocalTensor
     holder: Any
     # For a buffer, which its module may replace: the module holds it under this name.
     attribute: str = ""
@@ -39,9 +47,9 @@ class Tracked:
 
 
 class Weights:
-    """As a rank follows them. The twin's subclass also gives them values."""
+    """As a rank follows them. The reference's subclass also gives them values."""
 
-    # Whether DTensors are made whole.
+    # Whether DTensors are gathered.
     whole = False
 
     def __init__(self, log: Log) -> None:
@@ -70,20 +78,20 @@ class Weights:
         for prefix, module in modules.named(root, start.module):
             for name, tensor in module.named_parameters(prefix, recurse=False):
                 each = self._track(id(tensor), tensor, PARAMETER, name, f"{start.model}.{name}")
-                each.loose, each.piece.used = False, True
-                if not each.piece.digest:
-                    each.piece.name, each.piece.label = name, f"{start.model}.{name}"
+                each.loose, each.local_tensor.used = False, True
+                if not each.local_tensor.digest:
+                    each.local_tensor.name, each.local_tensor.label = name, f"{start.model}.{name}"
                     self.prepare(each)
             for name, _ in module.named_buffers(prefix, recurse=False):
                 attribute = name.rpartition(".")[2]
                 key = id(module), attribute
                 each = self._track(key, module, BUFFER, name, f"{start.model}.{name}")
-                if not each.piece.used:
-                    each.attribute, each.piece.used = attribute, True
+                if not each.local_tensor.used:
+                    each.attribute, each.local_tensor.used = attribute, True
                     self.prepare(each)
                     self._take(each)
         return {
-            module: tuple(self.tracked[id(p)].piece.number for p in module.parameters())
+            module: tuple(self.tracked[id(p)].local_tensor.number for p in module.parameters())
             for module in root.modules()
         }
 
@@ -93,42 +101,42 @@ class Weights:
             if len(self.log.steps) > 1 and not isinstance(tensor, torch.nn.Parameter):
                 return False
             each = self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
-            each.loose = each.piece.used = True
-        return not each.piece.digest and self.prepare(each)
+            each.loose = each.local_tensor.used = True
+        return not each.local_tensor.digest and self.prepare(each)
 
     def _track(self, key: object, holder: Any, kind: str, name: str, label: str) -> Tracked:
         if key not in self.tracked:
-            self.tracked[key] = Tracked(Piece(len(self.tracked), kind, name, label), holder)
+            self.tracked[key] = Tracked(LocalTensor(len(self.tracked), kind, name, label), holder)
             self.waiting.append(self.tracked[key])
         return self.tracked[key]
 
     def take_first_values(self) -> None:
         waiting, self.waiting = self.waiting, []
         for each in waiting:
-            if not each.piece.digest:
+            if not each.local_tensor.digest:
                 self._take(each)
 
     def _take(self, each: Tracked) -> None:
-        if (values := self.describe(each.piece, each.tensor)) is not None:
-            each.piece.step = len(self.log.steps) - 1
+        if (values := self.describe(each.local_tensor, each.tensor)) is not None:
+            each.local_tensor.step = len(self.log.steps) - 1
             each.last = self._sketches(each, values)
 
-    def describe(self, piece: Piece, tensor: Any) -> torch.Tensor | None:
+    def describe(self, local_tensor: LocalTensor, tensor: Any) -> torch.Tensor | None:
         if (values := reading.readable(tensor, self.whole)) is None:
             return None
         if reading.is_dtensor(tensor) and not self.whole:
-            piece.whole, piece.axes = tuple(tensor.shape), reading.shard_axes(tensor)
+            local_tensor.whole, local_tensor.axes = tuple(tensor.shape), reading.shard_axes(tensor)
         with tensors.unobserved():
-            piece.shape, piece.eps = tuple(values.shape), reading.spacing(values)
-            piece.digest = reading.keep_values(values)
+            local_tensor.shape, local_tensor.eps = tuple(values.shape), reading.spacing(values)
+            local_tensor.digest = reading.keep_values(values)
             flat = values.reshape(-1)
-            piece.constant = len(flat) != 1 and bool((flat == flat[:1]).all())
+            local_tensor.constant = len(flat) != 1 and bool((flat == flat[:1]).all())
         return values
 
     def _sketches(self, each: Tracked, values: torch.Tensor | None) -> dict[int, Sketch]:
-        if values is None or values.shape != each.piece.shape:
+        if values is None or values.shape != each.local_tensor.shape:
             return {}
-        views = self.views(each.piece.number)
+        views = self.views(each.local_tensor.number)
         return {view: reading.sketch(values, axes) for view, axes in views.items()}
 
     def read_optimizer(self, optimizer: Any, step: StepLog) -> None:
@@ -141,14 +149,16 @@ class Weights:
                 if known is None and tensor.grad is None:
                     continue
                 each = known or self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
-                first, each.piece.optimized = not each.piece.optimized, True
-                if not each.piece.digest:
+                first, each.local_tensor.optimized = not each.local_tensor.optimized, True
+                if not each.local_tensor.digest:
                     self.prepare(each)
                     self._take(each)
                 self.before_update(optimizer, each, first)
                 if first:
-                    each.piece.state = _state(optimizer.state.get(tensor, {}), tensor, self.whole)
-                step.settings[each.piece.number] = settings
+                    each.local_tensor.state = _state(
+                        optimizer.state.get(tensor, {}), tensor, self.whole
+                    )
+                step.settings[each.local_tensor.number] = settings
                 self._read_gradient(each, step)
 
     def read_gradients(self, step: StepLog) -> None:
@@ -170,11 +180,11 @@ class Weights:
             if any(pending):
                 ranks = reading.peers(gradient, pending)
                 averaged = any(p.is_partial("avg") for p in gradient.placements)
-                step.partial[each.piece.number] = ranks, 1 / len(ranks) if averaged else 1
+                step.partial[each.local_tensor.number] = ranks, 1 / len(ranks) if averaged else 1
         step.gradients |= self._sketches(each, reading.readable(gradient, self.whole))
 
     def _parameters(self) -> list[Tracked]:
-        return [each for each in self.tracked.values() if each.piece.kind == PARAMETER]
+        return [each for each in self.tracked.values() if each.local_tensor.kind == PARAMETER]
 
     def note_gradients(self) -> None:
         """After a backward pass, since a program that updates by hand may soon clear them."""
@@ -193,7 +203,7 @@ class Weights:
 
     def read_changes(self, step: StepLog) -> None:
         for each in self.tracked.values():
-            if each.piece.digest:
+            if each.local_tensor.digest:
                 now = self._sketches(each, reading.readable(each.tensor, self.whole))
                 for view, sketch in now.items():
                     step.changes[view] = sketch - each.last[view]
@@ -210,9 +220,11 @@ class Weights:
         )
         for each in self.tracked.values():
             is_parameter = isinstance(each.tensor, torch.nn.Parameter)
-            trained = each.piece.optimized or (each.had_gradient and (is_parameter or not declared))
-            if each.piece.digest and (trained or not each.loose):
-                self.log.pieces[each.piece.number] = each.piece
+            trained = each.local_tensor.optimized or (
+                each.had_gradient and (is_parameter or not declared)
+            )
+            if each.local_tensor.digest and (trained or not each.loose):
+                self.log.local_tensors[each.local_tensor.number] = each.local_tensor
         self.tracked.clear()
 
 

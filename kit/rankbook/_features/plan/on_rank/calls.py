@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankbook._core.protocol import Group
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._features.plan.job import Letter
 from rankbook._rank import stacks
 from rankbook._rank.compat import dispatcher, hollow, meshes, tensors, world
@@ -81,7 +81,7 @@ class Recorder:
         if call.op in ("send", "recv"):
             ends = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
             channel = Channel(group.name, ends[0], ends[1], request.get("tag"))
-        call._slot = Slot(channel, self.counts[channel])
+        call._sequence = SequenceNumber(channel, self.counts[channel])
         self.counts[channel] += 1
         self.calls.append(call)
         return call

@@ -146,11 +146,11 @@ class Journal:
                 own = sums.get(entry.form) or sums.setdefault(entry.form, [0, 0.0, 0])
                 own[0] += 1
                 own[1] += (call.end or call.start) - call.start
-                own[2] = call._slot.number + 1
+                own[2] = call._sequence.number + 1
         for form, (calls, seconds, count) in sums.items():
             self.dropped += calls
             self._add(form.call, calls, seconds)
-            channel = form.call._slot.channel
+            channel = form.call._sequence.channel
             self.counts[channel] = max(self.counts.pop(channel, 0), count)
         for channel in list(self.counts)[:-_CHANNELS]:
             del self.counts[channel]
@@ -189,7 +189,7 @@ class Journal:
             start, blocks = call.start, call._blocks_from or call.start
             rows.append(
                 (
-                    *(call.seq, form.number, call._slot.number, call._step, int(status)),
+                    *(call.seq, form.number, call._sequence.number, call._step, int(status)),
                     round((start - began) * 1e6),
                     -1 if blocks == math.inf else round((blocks - start) * 1e6),
                     round(((call.end or start) - start) * 1e6),

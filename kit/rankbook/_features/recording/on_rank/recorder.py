@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankbook._core.protocol import Group, Raised
-from rankbook._core.records import Call, Channel, Slot
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._features.recording.format import Status
 from rankbook._features.recording.on_rank.groups import Groups
 from rankbook._features.recording.on_rank.queues import Queues
@@ -179,7 +179,11 @@ class Recorder:
         call, number = pending.call, self.counts.get(channel, 0)
         self.counts[channel] = number + 1
         self.seq = call.seq = self.seq + 1
-        call._slot, call._step, call.start = Slot(channel, number), self.step, clock.now()
+        call._sequence, call._step, call.start = (
+            SequenceNumber(channel, number),
+            self.step,
+            clock.now(),
+        )
         pending.on_device = call._queued
         self.log.append(pending.notes.setdefault("entry", Entry(form, call)))
         if self.tail:
@@ -248,7 +252,7 @@ class Recorder:
             if status is Status.ENDED:
                 call.end = clock.now()
             elif status is Status.REFUSED:
-                self.counts[call._slot.channel] -= 1
+                self.counts[call._sequence.channel] -= 1
             entry.status = status
             if self.tail:
                 self.tail.add(entry.form, call, status)
@@ -291,14 +295,17 @@ class Recorder:
             self.queues.waited(pending)
             return
         call = pending.call
-        channel = call._slot.channel
+        channel = call._sequence.channel
         if channel.src is None and channel.dst is not None and pending.work:
             entry, peer = pending.notes["entry"], call.members[dispatcher.source_rank(pending.work)]
             self.counts[channel] -= 1
             channel = channel._replace(src=peer)
             number = self.counts.get(channel, 0)
             self.counts[channel] = number + 1
-            entry.form, call._slot = _received(entry.form, peer), Slot(channel, number)
+            entry.form, call._sequence = (
+                _received(entry.form, peer),
+                SequenceNumber(channel, number),
+            )
         self._settle(pending, Status.ENDED)
 
     def _open_batch(self, group: dist.ProcessGroup, _: Any, plain: Callable[[], None]) -> None:
@@ -350,7 +357,7 @@ class Recorder:
             channel = f"split {parent.group_name}"
         elif not local:
             channel = "new group"
-        call._slot = Slot(Channel(self.groups.name(channel)), 0)
+        call._sequence = SequenceNumber(Channel(self.groups.name(channel)), 0)
         return Form(call, Manner())
 
     def _joined(self, rank: int, size: int, store: dist.Store) -> None:
@@ -372,9 +379,9 @@ class Recorder:
 @functools.lru_cache(maxsize=1024)
 def _received(form: Form, peer: int) -> Form:
     """That of a receive from any source, once its sender is known."""
-    slot = Slot(form.channel._replace(src=peer), 0)
+    sequence = SequenceNumber(form.channel._replace(src=peer), 0)
     # Its buffer may rightly be larger than the message.
-    return Form(replace(form.call, peer=peer, _slot=slot, _signature=""), form.manner)
+    return Form(replace(form.call, peer=peer, _sequence=sequence, _signature=""), form.manner)
 
 
 def _batch_key(group: dist.ProcessGroup) -> tuple[int, int]:

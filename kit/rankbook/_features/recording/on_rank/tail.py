@@ -60,7 +60,7 @@ class Tail:
         memory, described = self.half
         start = call.start
         line = b'{"last_call":[%d,%d,%d,%d,%d,%d,0,%d]}\n' % (
-            *(call.seq, form.number, call._slot.number, call._step, status),
+            *(call.seq, form.number, call._sequence.number, call._step, status),
             *((start - self.began) * 1e6, ((call.end or start) - start) * 1e6),
         )
         if form.number not in described:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rankbook._core.records import Call, Channel, Slot, Via
+from rankbook._core.records import Call, Channel, SequenceNumber, Via
 from rankbook._features.recording.format import MALFORMED, MAX_RANKS, Json, Status, each, typed
 from rankbook._features.recording.read.journals import is_program
 from rankbook._features.recording.read.trace import Last, Rows, Trace, UnreadableError
@@ -198,7 +198,7 @@ class _Reader:
             call.peer, call._signature = members[int(peer[1])] if members else int(peer[1]), ""
             ends = (self.rank, call.peer) if op == "send" else (call.peer, self.rank)
             channel = Channel(label, *ends)
-        call._slot = Slot(channel, 0)
+        call._sequence = SequenceNumber(channel, 0)
         self.forms.append(call)
         return len(self.forms) - 1
 

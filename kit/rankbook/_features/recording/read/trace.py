@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rankbook._core import totals
 from rankbook._core.protocol import Frame, Raised
-from rankbook._core.records import Call, Channel, MemorySample, Slot, call_values
+from rankbook._core.records import Call, Channel, MemorySample, SequenceNumber, call_values
 from rankbook._features.recording.format import Status
 
 Indices = NDArray[np.intp]
@@ -105,7 +105,7 @@ class Trace:
         rows = self.rows
         call = Call(*call_values(self.forms[rows.form[index]]))
         call.seq, call._step = int(rows.seq[index]), int(rows.step[index])
-        call._slot = Slot(call._slot.channel, int(rows.number[index]))
+        call._sequence = SequenceNumber(call._sequence.channel, int(rows.number[index]))
         call.start, call._blocks_from = float(rows.start[index]), float(rows.blocks[index])
         call.end = None if math.isnan(end := float(rows.end[index])) else end
         call.before, call.after = [], []
@@ -129,7 +129,7 @@ class Trace:
     def channels(self) -> dict[Channel, Indices]:
         numbers: dict[Channel, int] = {}
         column = self.column(
-            [numbers.setdefault(f._slot.channel, len(numbers)) for f in self.forms]
+            [numbers.setdefault(f._sequence.channel, len(numbers)) for f in self.forms]
         )
         order = np.argsort(column, kind="stable")
         parts = np.split(order, np.searchsorted(column[order], np.arange(1, len(numbers))))
@@ -142,10 +142,10 @@ class Trace:
         found: NDArray[np.bool_] = self.column(able, bool) & ~np.isnan(self.rows.end)
         return found
 
-    def find(self, slot: Slot) -> Call | None:
-        if (indices := self.channels.get(slot.channel)) is None:
+    def find(self, sequence: SequenceNumber) -> Call | None:
+        if (indices := self.channels.get(sequence.channel)) is None:
             return None
-        found = indices[self.rows.number[indices] == slot.number]
+        found = indices[self.rows.number[indices] == sequence.number]
         return self.call(found[-1]) if len(found) else None
 
     def counts(self) -> dict[Channel, int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._cluster.feature import CellEnd, Feature
-from rankbook._core.records import Call, Finding, Kind, Slot
+from rankbook._core.records import Call, Finding, Kind, SequenceNumber
 from rankbook._core.text import call_label, line_label, ranks_label
 from rankbook._diagnose.scene import step_remark
 from rankbook._rank.observer import Observer
@@ -36,13 +36,13 @@ class Nonfinite(Feature):
 
 def nonfinite(sightings: Mapping[int, list[Sighting]], ended: set[int], cell: str) -> list[Finding]:
     """Only the earliest call counts: later ones are mostly the same values spreading."""
-    slots: dict[Slot, list[Sighting]] = defaultdict(list)
+    sequences: dict[SequenceNumber, list[Sighting]] = defaultdict(list)
     for rank in sorted(sightings):
         for record in sightings[rank]:
-            slots[record.call._slot].append(record)
-    if not slots:
+            sequences[record.call._sequence].append(record)
+    if not sequences:
         return []
-    records = min(slots.values(), key=lambda group: min(record.call.start for record in group))
+    records = min(sequences.values(), key=lambda group: min(record.call.start for record in group))
     sources = [record for record in records if record.brought]
     call = (sources or records)[0].call
     if sources:

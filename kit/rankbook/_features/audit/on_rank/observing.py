@@ -9,7 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankbook._features.audit.on_rank import reading
-from rankbook._features.audit.records import DRAW, INPUT, REPLICA, Log, Seen
+from rankbook._features.audit.records import DRAW, INPUT, REPLICA, Log, Observation
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 
@@ -35,7 +35,7 @@ def _has(storages: Any, tensor: torch.Tensor) -> bool:
     return tensors.has_storage(tensor) and tensor.untyped_storage() in storages
 
 
-class Sights:
+class Observing:
     def __init__(self, log: Log, device: torch.device, whole: bool) -> None:
         self.log, self.device, self.whole = log, device, whole
         self.begun = False
@@ -72,7 +72,9 @@ class Sights:
         if (known := seen.get(key)) is None:
             where = stacks.place(sys._getframe()), tuple(values.shape)
             traits = values.is_floating_point(), training, self.begun
-            known = Seen(kind, label, *where, sketch, moments, values.numel(), *traits, **more)
+            known = Observation(
+                kind, label, *where, sketch, moments, values.numel(), *traits, **more
+            )
             seen[key] = known
         else:
             known.moments, known.count = known.moments + moments, known.count + values.numel()

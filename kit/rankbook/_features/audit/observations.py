@@ -1,4 +1,4 @@
-"""Reads the inputs, outputs and draws of a step: what rightly differs, and where a fault enters."""
+"""Reads the inputs, outputs and draws of a step: expected differences, and where a fault enters."""
 
 import math
 import re
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankbook._features.audit.measure import Comparison, distance, factor
-from rankbook._features.audit.records import DRAW, INPUT, OUTPUT, Log, Place, Seen, length
+from rankbook._features.audit.records import DRAW, INPUT, OUTPUT, Log, Observation, Place, length
 
 # Data is the same to the last bit, so only the order of a sum comes into it.
 SAME = 1e-4
 _AFTER_LOADING = (
-    "Something after the DataLoader works on a whole batch, as mixup does, or is random. To go "
-    "on, leave that out for the audit."
+    "Something after the DataLoader works on a whole batch, as mixup does, or is random. Turn "
+    "that off for the audit."
 )
 _OWN_GENERATORS = re.compile(r"\b(np|numpy)\.random\b|\b(import|from) random\b|\brandom\.\w+\(")
 
@@ -25,7 +25,7 @@ _OWN_GENERATORS = re.compile(r"\b(np|numpy)\.random\b|\b(import|from) random\b|\
 class Pool:
     """What the processes saw at one place."""
 
-    by_rank: dict[int, Seen]
+    by_rank: dict[int, Observation]
 
     def __post_init__(self) -> None:
         self.first = next(iter(self.by_rank.values()))
@@ -52,9 +52,9 @@ class Pool:
 
 
 def pools(
-    logs: list[Log], step: int, kind: str, key: Callable[[int, Seen], Any] | None = None
+    logs: list[Log], step: int, kind: str, key: Callable[[int, Observation], Any] | None = None
 ) -> dict[Any, Pool]:
-    found: dict[Any, dict[int, Seen]] = defaultdict(dict)
+    found: dict[Any, dict[int, Observation]] = defaultdict(dict)
     for rank, log in enumerate(logs):
         for own, seen in log.steps[step].seen.items() if step < len(log.steps) else ():
             if seen.kind == kind and (name := key(rank, seen) if key else own) is not None:
@@ -62,7 +62,7 @@ def pools(
     return {name: Pool(by_rank) for name, by_rank in found.items()}
 
 
-class Ending(NamedTuple):
+class NotChecked(NamedTuple):
     """Why the two may differ from this step on, and what to do about it."""
 
     step: int
@@ -77,48 +77,48 @@ class TracedTensor(NamedTuple):
     step: int
     pool: Pool
     theirs: Pool | None
-    # "overlap" of batches, a "share" of a sum, or nothing that is known.
+    # "overlap" of batches, a "partial" sum, or nothing that is known.
     pattern: str = ""
 
 
 def before(
-    evidence: Comparison, last: int, training: bool, code: str
-) -> Ending | TracedTensor | None:
+    comparison: Comparison, last: int, training: bool, code: str
+) -> NotChecked | TracedTensor | None:
     """What came first, of all that could explain a difference at the step `last`."""
     for step in range(last + 1):
-        if found := _inputs(evidence, step, training, code) or _draws(evidence, step, training):
+        if found := _inputs(comparison, step, training, code) or _draws(comparison, step, training):
             return found
     return None
 
 
-def _unmatched(evidence: Comparison, step: int, kind: str) -> list[tuple[Pool, list[Pool]]]:
-    theirs = list(pools(evidence.twins, step, kind).values())
+def _unmatched(comparison: Comparison, step: int, kind: str) -> list[tuple[Pool, list[Pool]]]:
+    theirs = list(pools(comparison.references, step, kind).values())
 
     def matched(pool: Pool, other: Pool) -> bool:
         if pool.first.source == "batch norm":
             # Any batch comes out with the same moments.
-            slack = 50 * evidence.noise * length(other.first.sketch)
+            slack = 50 * comparison.noise * length(other.first.sketch)
             return all(
                 distance(s.sketch, other.first.sketch) <= slack for s in pool.by_rank.values()
             )
-        slack = max(SAME, 10 * evidence.noise) if pool.first.source == "dropout" else SAME
+        slack = max(SAME, 10 * comparison.noise) if pool.first.source == "dropout" else SAME
         if pool.first.source == "dropout" and pool.first.shape != other.first.shape:
             return False
         return pool.count * len(other.by_rank) >= other.count and pool.gap(other) <= slack
 
-    ours = pools(evidence.logs, step, kind).values()
+    ours = pools(comparison.logs, step, kind).values()
     return [(pool, theirs) for pool in ours if not any(matched(pool, other) for other in theirs)]
 
 
-def _noises(evidence: Comparison, last: int) -> list[Pool]:
-    found = (pool for step in range(last + 1) for pool, _ in _unmatched(evidence, step, DRAW))
+def _noises(comparison: Comparison, last: int) -> list[Pool]:
+    found = (pool for step in range(last + 1) for pool, _ in _unmatched(comparison, step, DRAW))
     return [pool for pool in found if pool.first.source == "noise"]
 
 
 def _inputs(
-    evidence: Comparison, step: int, training: bool, code: str
-) -> Ending | TracedTensor | None:
-    for pool, candidates in _unmatched(evidence, step, INPUT):
+    comparison: Comparison, step: int, training: bool, code: str
+) -> NotChecked | TracedTensor | None:
+    for pool, candidates in _unmatched(comparison, step, INPUT):
         seen = pool.first
         if training and not seen.training:
             continue
@@ -132,7 +132,7 @@ def _inputs(
             key=lambda other: (other.first.label != seen.label, other.first.first != seen.first)
         )
         theirs = next((other for other in alike if other.count == pool.count), None)
-        noises = _noises(evidence, step)
+        noises = _noises(comparison, step)
         if theirs and not noises and _overlaps(pool, theirs):
             return TracedTensor(step, pool, theirs, "overlap")
         if not (leading or seen.target or seen.floating):
@@ -140,18 +140,20 @@ def _inputs(
         if theirs and not (leading or noises or _OWN_GENERATORS.search(code)):
             return TracedTensor(step, pool, theirs)
         if noises and (noises[-1].first.begun or theirs):
-            return _noise_ending(step, noises[-1] if noises[-1].first.begun else noises[0])
-        if theirs and evidence.twins[0].joined and not evidence.twins[0].starved:
-            reason = "the loaders' batches were joined, but the model's inputs differ"
-            return Ending(step, reason, seen.place, _AFTER_LOADING)
-        return _batch_ending(step, pool, theirs or next(iter(alike), None))
-    if not (training and pools(evidence.logs, step, INPUT)) and (noises := _noises(evidence, step)):
-        return _noise_ending(step, noises[0])
+            return _draws_differ(step, noises[-1] if noises[-1].first.begun else noises[0])
+        if theirs and comparison.references[0].joined and not comparison.references[0].starved:
+            reason = "the model's inputs differ although the loaders' batches were concatenated"
+            return NotChecked(step, reason, seen.place, _AFTER_LOADING)
+        return _batches_differ(step, pool, theirs or next(iter(alike), None))
+    if not (training and pools(comparison.logs, step, INPUT)) and (
+        noises := _noises(comparison, step)
+    ):
+        return _draws_differ(step, noises[0])
     return None
 
 
 def _overlaps(pool: Pool, theirs: Pool) -> bool:
-    """The ranks hold as much as the twin, but some of it twice and some not at all."""
+    """The ranks hold as much as the reference, but some of it twice and some not at all."""
     if pool.are_copies():
         return True
     ours = [row for seen in pool.by_rank.values() for row in seen.rows]
@@ -159,72 +161,79 @@ def _overlaps(pool: Pool, theirs: Pool) -> bool:
     return len({*ours}) < len(ours) == len({*others}) and {*ours} < {*others}
 
 
-def _batch_ending(step: int, pool: Pool, theirs: Pool | None) -> Ending:
+def _batches_differ(step: int, pool: Pool, theirs: Pool | None) -> NotChecked:
     seen, reason = pool.first, "the global batches differ"
     if theirs and theirs.count < pool.count and not pool.are_copies():
         sizes = f"each rank has an input of shape {list(seen.shape)}"
-        reason += f": {sizes}, and the twin only one, of {list(theirs.first.shape)}"
+        reason += f": {sizes}, and the reference run has only {list(theirs.first.shape)}"
     advice = (
         "Make the same global batch on every rank, after torch.manual_seed(0), and let each take "
-        "its share, as in batch.chunk(world_size)[rank]. Or take batches of one shape from a "
-        "DataLoader, which the audit joins for the twin."
+        "its part, as in batch.chunk(world_size)[rank]. Or take batches of one shape from a "
+        "DataLoader, which the audit concatenates for the reference run."
     )
-    return Ending(step, reason, seen.place, advice)
+    return NotChecked(step, reason, seen.place, advice)
 
 
-def _noise_ending(step: int, pool: Pool) -> Ending:
+def _draws_differ(step: int, pool: Pool) -> NotChecked:
     reason = f"the global batches differ, since {pool.first.label} draws"
     if pool.first.begun:
         reason = f"{pool.first.label} draws"
     advice = (
-        "To go on, draw them for the global batch with the same seed on every rank, and let each "
-        "take its share."
+        "To check it, draw them for the global batch with the same seed on every rank, and let "
+        "each rank take its part."
     )
-    return Ending(step, f"{reason} other random numbers than in the twin", pool.first.place, advice)
+    return NotChecked(
+        step, f"{reason} different random numbers in the reference run", pool.first.place, advice
+    )
 
 
-def _draws(evidence: Comparison, step: int, training: bool) -> Ending | None:
-    for pool, _ in _unmatched(evidence, step, DRAW):
+def _draws(comparison: Comparison, step: int, training: bool) -> NotChecked | None:
+    for pool, _ in _unmatched(comparison, step, DRAW):
         seen = pool.first
         if seen.source == "batch norm":
             advice = (
-                "To go on, put it in eval() mode, or use LayerNorm, GroupNorm or SyncBatchNorm."
+                "To check it, put it in eval() mode, or use LayerNorm, GroupNorm or SyncBatchNorm."
             )
             reason = f"{seen.label} takes its statistics from each rank's own batch"
-            return Ending(step, reason, seen.place, advice)
+            return NotChecked(step, reason, seen.place, advice)
         if seen.source == "dropout":
-            advice = "To go on, set the dropout rate to 0, or put the module in eval() mode."
-            return Ending(step, f"{seen.label} draws random numbers", seen.place, advice)
+            advice = "To check it, set the dropout rate to 0, or put the module in eval() mode."
+            return NotChecked(step, f"{seen.label} draws random numbers", seen.place, advice)
         if seen.begun:
-            return _noise_ending(step, pool)
+            return _draws_differ(step, pool)
     return None
 
 
-def outputs(evidence: Comparison, step: int) -> list[tuple[Pool, Pool | None, str]]:
-    """The ranks' outputs in the twin's order, each "same", a "share" of a sum, "off" or "alone"."""
-    spots = evidence.lineup.spots
-    if len({tuple(p.digest for p in log.pieces.values()) for log in evidence.twins}) > 1:
+def outputs(comparison: Comparison, step: int) -> list[tuple[Pool, Pool | None, str]]:
+    """The ranks' outputs in the reference's order, each "same", "partial", "off" or "alone"."""
+    spots = comparison.matching.spots
+    if (
+        len({tuple(p.digest for p in log.local_tensors.values()) for log in comparison.references})
+        > 1
+    ):
         return []
 
-    def translated(rank: int, seen: Seen) -> object:
+    def translated(rank: int, seen: Observation) -> object:
         numbers = [spots.get((rank, number), (0, -1))[1] for number in seen.module[0]]
         return seen.training, frozenset(numbers), seen.module[1]
 
-    def own(_: int, seen: Seen) -> object:
+    def own(_: int, seen: Observation) -> object:
         return seen.training, frozenset(seen.module[0]), seen.module[1]
 
-    ours = pools(evidence.logs, step, OUTPUT, translated)
-    shaken = [pools(run, step, OUTPUT, own) for run in evidence.shaken]
+    ours = pools(comparison.logs, step, OUTPUT, translated)
+    perturbed = [pools(run, step, OUTPUT, own) for run in comparison.perturbed]
     found: list[tuple[Pool, Pool | None, str]] = []
-    for key, theirs in pools(evidence.twins, step, OUTPUT, own).items():
+    for key, theirs in pools(comparison.references, step, OUTPUT, own).items():
         if pool := ours.pop(key, None):
-            slack = 10 * max([evidence.noise, *(r[key].gap(theirs) for r in shaken if key in r)])
+            slack = 10 * max(
+                [comparison.noise, *(r[key].gap(theirs) for r in perturbed if key in r)]
+            )
             state = "same" if pool.gap(theirs) <= slack else "off"
             found.append(
                 (
                     pool,
                     theirs,
-                    "share" if state == "off" and _adds_up(pool, theirs, slack) else state,
+                    "partial" if state == "off" and _adds_up(pool, theirs, slack) else state,
                 )
             )
     return found + [(pool, None, "alone") for pool in ours.values()]
@@ -242,27 +251,27 @@ def _adds_up(pool: Pool, theirs: Pool, slack: float) -> bool:
     return bool(abs(pool.sums[0] - theirs.sums[0]) <= slack * math.sqrt(theirs.sums[2]))
 
 
-def first_output(evidence: Comparison, step: int, training: bool) -> TracedTensor | None:
+def first_output(comparison: Comparison, step: int, training: bool) -> TracedTensor | None:
     """The first module whose output is off, and is not put right by a module around it."""
     found = [
         (pool, theirs, state)
-        for pool, theirs, state in outputs(evidence, step)
+        for pool, theirs, state in outputs(comparison, step)
         if theirs and (pool.first.training or not training)
     ]
     if not found or found[-1][2] == "same":
         return None
-    share = None
+    partial_sum = None
     for index, (pool, theirs, state) in enumerate(found):
         around = [t for _, t, later in found[index + 1 :] if later != "off"]
         if state == "off" and not any(
             {*theirs.first.module[0]} <= {*t.first.module[0]} for t in around
         ):
-            unreduced = share and pool.count > theirs.count and not pool.are_copies()
-            return share if unreduced else TracedTensor(step, pool, theirs)
-        if state == "share":
-            share = share or TracedTensor(step, pool, theirs, "share")
+            unreduced = partial_sum and pool.count > theirs.count and not pool.are_copies()
+            return partial_sum if unreduced else TracedTensor(step, pool, theirs)
+        if state == "partial":
+            partial_sum = partial_sum or TracedTensor(step, pool, theirs, "partial")
         elif state == "same":
-            share = None
-    # The program may add the shares up after the model, and then its loss is right.
-    losses = [log.steps[step].loss for log in evidence.logs]
-    return share if len({*losses}) > 1 else None
+            partial_sum = None
+    # The program may add the partial sums up after the model, and then its loss is right.
+    losses = [log.steps[step].loss for log in comparison.logs]
+    return partial_sum if len({*losses}) > 1 else None

@@ -1,4 +1,4 @@
-"""The twin: a smaller lab in a sandbox, which runs the earlier cells and then the one."""
+"""The reference run: a smaller lab in a sandbox, which runs the earlier cells and then the one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from rankbook._core.remote import RemoteModule
 from rankbook._core.text import file_label
 from rankbook._features.audit import Audit
 from rankbook._features.audit.files import FilesBefore, Reads
-from rankbook._features.audit.records import Log, Orders
+from rankbook._features.audit.records import Log, RunConfig
 
 if TYPE_CHECKING:
     from rankbook._features.audit.on_rank import jobs
@@ -33,7 +33,7 @@ else:
     jobs = RemoteModule("rankbook._features.audit.on_rank.jobs")
     values = RemoteModule("rankbook._rank.values")
 
-# The twin gets this many seconds for a cell, and this many times the ranks' seconds together.
+# The reference gets this many seconds for a cell, and this many times the ranks' seconds together.
 PATIENCE, SLOWER = 30.0, 4
 IDLE_MINUTES = 5
 # Seconds by which a cell may outlast the time that is recorded for it.
@@ -45,8 +45,8 @@ _CONFINED = (
 _FEATURES = (Audit(),)
 
 
-class TwinError(Exception):
-    """Its text says what happened to the twin."""
+class ReferenceRunError(Exception):
+    """Its text says what happened to the reference run."""
 
 
 class _SmallLab:
@@ -62,7 +62,7 @@ class _SmallLab:
 
 @contextlib.contextmanager
 def _small_lab(lab: Session, settings: Settings) -> Iterator[_SmallLab]:
-    """A fix is usually audited again, so a twin that holds no device is kept, emptied."""
+    """A fix is usually audited again, so a lab that holds no device is kept, emptied."""
     kept, lab.companion = lab.companion, None
     if isinstance(kept, _SmallLab) and kept.settings == settings and not kept.session.cluster.lost:
         small = kept
@@ -82,9 +82,9 @@ def _small_lab(lab: Session, settings: Settings) -> Iterator[_SmallLab]:
 
 
 @contextlib.contextmanager
-def open_twin(
+def open_reference(
     lab: Session, task: Task, before: FilesBefore, say: Callable[[str], None]
-) -> Iterator[Twin]:
+) -> Iterator[ReferenceRun]:
     size, plan = task.cell.options.against, lab.cluster.plan
     settings = dataclasses.replace(
         lab.settings,
@@ -99,9 +99,9 @@ def open_twin(
         preload=tuple(dict.fromkeys([*lab.settings.preload, "torch._dynamo"])),
         features=_FEATURES,
     )
-    say("starting the twin")
+    say("starting the reference run")
     with _small_lab(lab, settings) as small:
-        yield Twin(lab, task, small, before, say)
+        yield ReferenceRun(lab, task, small, before, say)
 
 
 def keep_files(lab: Session, before: FilesBefore) -> None:
@@ -116,7 +116,7 @@ def fetch(session: Session, folder: Path) -> None:
                 (folder / digest).write_bytes(data)
 
 
-class Twin:
+class ReferenceRun:
     def __init__(
         self,
         lab: Session,
@@ -137,25 +137,25 @@ class Twin:
         # Why a difference from the ranks may be none of the program's.
         self.doubt = ""
         self.runs, self.limit, self.timed_out = 0, 0.0, False
-        # The earlier cells that the ranks got through and the twin did not.
-        self.stumbles: list[str] = []
+        # The earlier cells that the ranks got through and the reference did not.
+        self.earlier_failures: list[str] = []
 
-    def run(self, orders: list[Orders], purpose: str) -> list[Log]:
+    def run(self, config: list[RunConfig], purpose: str) -> list[Log]:
         try:
-            return self._run(orders, purpose)
-        except TwinError:
+            return self._run(config, purpose)
+        except ReferenceRunError:
             if self.runs < 2 or self.timed_out:
                 raise
         # A library may have kept something from the last run.
         self.session.restart()
-        return self._run(orders, purpose)
+        return self._run(config, purpose)
 
-    def _run(self, orders: list[Orders], purpose: str) -> list[Log]:
+    def _run(self, config: list[RunConfig], purpose: str) -> list[Log]:
         self.runs, self.timed_out = self.runs + 1, False
         self.sandbox.reset(self.before.view)
         reads = Reads(self.before, self.sandbox.folder / "file-uses")
         self.session.on_agent(jobs.reset, working_directory(), str(reads.journal), self.since)
-        self.stumbles = []
+        self.earlier_failures = []
         for number, entry in enumerate(self.earlier, 1):
             self._replay(entry, f"{purpose}: earlier cell {number} of {len(self.earlier)}")
             if path := reads.of_earlier_cell(entry.began, entry.began + entry.elapsed + SLACK):
@@ -164,10 +164,10 @@ class Twin:
                 reads.own.clear()
                 if not self.entry.script:
                     self.doubt = f"an earlier cell read {file_label(path)}, which has changed since"
-        self.session.on_agent(jobs.instruct, orders)
+        self.session.on_agent(jobs.instruct, config)
         task = self._wait(self._cell(), None, self.entry, purpose)
         if path := reads.of_audited_cell(self.entry.began):
-            raise TwinError(
+            raise ReferenceRunError(
                 f"the reference run needs {file_label(path)} as it was before the cell, and that "
                 "is gone. rankbook keeps a copy of a file that Python, torch.save or safetensors "
                 "is about to change, but this one was changed in another way, or is too large. "
@@ -175,11 +175,11 @@ class Twin:
             )
         outcomes = [task.outcomes.get(rank) for rank in task.ranks]
         logs: list[Log] = [o.records["Audit"] for o in outcomes if o and "Audit" in o.records]
-        enough = [log.stopped or (log.went_on and not orders[0].finish) for log in logs]
+        enough = [log.stopped or (log.went_on and not config[0].finish) for log in logs]
         if self.timed_out or (
             not task.result.ok and not (len(logs) == len(outcomes) and all(enough))
         ):
-            raise TwinError(self._account(task.result.findings[0]))
+            raise ReferenceRunError(self._summarize(task.result.findings[0]))
         fetch(self.session, self.store)
         return logs
 
@@ -196,11 +196,11 @@ class Twin:
             return
         if not (ranks and code.strip()):
             return
-        file = entry.file if entry.script else f"{CELL_PREFIX} {id(entry)} of the twin>"
+        file = entry.file if entry.script else f"{CELL_PREFIX} {id(entry)} of the reference run>"
         cell = Cell(code, file, PLAIN, script=entry.script)
         result = self._wait(cell, ranks, entry, purpose).result
         if not result.ok and not entry.failure:
-            self.stumbles.append(result.findings[0].message.partition("\n")[0])
+            self.earlier_failures.append(result.findings[0].message.partition("\n")[0])
             if _was_refused(result.findings[0].message) and not self.entry.script:
                 self.doubt = f"an earlier cell could not run to its end. {_CONFINED.rstrip('.')}"
 
@@ -229,20 +229,20 @@ class Twin:
         self.timed_out = TIMED_OUT in errors
         return task
 
-    def _account(self, finding: Finding) -> str:
+    def _summarize(self, finding: Finding) -> str:
         message = finding._bare().replace(self.sandbox.view.root, "")
         lines = [f"  {line}" for line in message.splitlines()]
         what = f"did not end in {self.limit:.0f} s" if self.timed_out else "failed"
         size = self.session.world_size
-        lines.insert(0, f"the twin, with a world_size of {size}, {what}.")
-        if self.stumbles:
-            lines.append(f"An earlier cell had failed on it too: {self.stumbles[0]}")
+        lines.insert(0, f"the reference run, with a world_size of {size}, {what}.")
+        if self.earlier_failures:
+            lines.append(f"An earlier cell had failed there too: {self.earlier_failures[0]}")
         if _was_refused(message):
             lines.append(_CONFINED)
         elif not self.task.cell.options.reference:
             lines.append(
-                "If the program cannot run on fewer ranks, give plain code or a script for the "
-                "twin as reference= (--reference), or a larger twin as against= (--against)."
+                "If the program cannot run on fewer ranks, give single-process code or a script "
+                "as reference= (--reference), or more ranks as against= (--against)."
             )
         return "\n".join(lines)
 
