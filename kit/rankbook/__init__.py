@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rankbook._core.records import Call, CellError, CellResult, Finding, MemorySample, Snapshot
+from rankbook._core.findings import Finding
+from rankbook._core.records import Call, CellError, CellResult, MemorySample, Snapshot
 from rankbook._lab import Lab
 from rankbook._notebook.plan_magic import register as _register
 from rankbook._notebook.start import start

@@ -4,7 +4,8 @@ import shlex
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 
-from rankbook._core.records import CellError, wrapped
+from rankbook._core.findings import wrapped
+from rankbook._core.records import CellError
 from rankbook._core.terminal import CannotRunError, say
 from rankbook._features.plan import flags
 from rankbook._features.plan.run import plan_script

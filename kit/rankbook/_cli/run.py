@@ -15,8 +15,9 @@ from rankbook._cluster.cluster import ClusterError
 from rankbook._cluster.scripts import script_cell, script_line
 from rankbook._cluster.supervise.task import Task
 from rankbook._core import terminal
+from rankbook._core.findings import FAILURES, wrapped
 from rankbook._core.options import CellOptions
-from rankbook._core.records import DIFFER, FAILURES, INCOMPLETE, CellResult, wrapped
+from rankbook._core.records import DIFFER, INCOMPLETE, CellResult
 from rankbook._core.terminal import CannotRunError, say
 from rankbook._lab import Lab
 

@@ -5,8 +5,9 @@ import time
 from collections.abc import Mapping
 
 from rankbook._cluster.supervise.task import Task
+from rankbook._core.findings import FAILURES, wrapped
 from rankbook._core.protocol import Output
-from rankbook._core.records import FAILURES, CellResult, wrapped
+from rankbook._core.records import CellResult
 from rankbook._plot.display import Live, notebook, publish
 from rankbook._plot.transcript import by_rank
 

@@ -17,6 +17,7 @@ from rankbook._cluster.forkserver import ForkServerClient, forks, hash_seeds, ha
 from rankbook._cluster.placement import Placement
 from rankbook._cluster.settings import Settings
 from rankbook._core import devices, network
+from rankbook._core.findings import wrapped
 from rankbook._core.protocol import (
     Connected,
     Death,
@@ -27,7 +28,6 @@ from rankbook._core.protocol import (
     Outcome,
     is_users,
 )
-from rankbook._core.records import wrapped
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import plural
 

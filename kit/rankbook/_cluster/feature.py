@@ -10,9 +10,10 @@ from rankbook._rank.observer import RankFeature
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
     from rankbook._cluster.supervise.task import Task
+    from rankbook._core.findings import Finding
     from rankbook._core.options import CellOptions
     from rankbook._core.protocol import Cell, Outcome
-    from rankbook._core.records import CellResult, Finding
+    from rankbook._core.records import CellResult
     from rankbook._plot.theme import Figure
 
 

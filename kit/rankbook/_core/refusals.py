@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from rankbook._core.findings import wrapped
 from rankbook._core.protocol import KIT
-from rankbook._core.records import wrapped
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -5,8 +5,9 @@ import signal
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from rankbook._core.findings import INTERRUPTED, QUIT, TIMED_OUT, Finding, Kind
 from rankbook._core.protocol import Frame, Raised, State
-from rankbook._core.records import INTERRUPTED, QUIT, TIMED_OUT, Call, Finding, Kind
+from rankbook._core.records import Call
 from rankbook._core.text import alike, call_label, plural, ranks_label
 from rankbook._diagnose import deadlock, stalls
 from rankbook._diagnose.hints import TIMEOUT, hints

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from rankbook._core.records import Finding, Kind, LiveTensor, MemorySample
+from rankbook._core.findings import Finding, Kind
+from rankbook._core.records import LiveTensor, MemorySample
 from rankbook._core.text import bytes_label, line_label, plural, ranks_label
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30

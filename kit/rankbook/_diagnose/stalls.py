@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from rankbook._core.records import Call, Finding, Kind
+from rankbook._core.findings import Finding, Kind
+from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, odd_ones, plural, ranks_label
 from rankbook._diagnose import advice, deadlock, siblings
 from rankbook._diagnose.scene import Scene, innermost, step_remark, table

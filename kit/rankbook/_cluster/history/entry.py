@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rankbook._core.findings import FAILURES
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import Cell, Script
-from rankbook._core.records import FAILURES
 
 # A symptom's `error` when the cell was interrupted or ran into its timeout.
 STOPPED = "stopped"

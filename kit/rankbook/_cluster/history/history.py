@@ -14,8 +14,9 @@ from rankbook._cluster.history.entry import STOPPED, Entry, Symptom
 from rankbook._cluster.history.modules import local_sources
 from rankbook._cluster.scripts import script_cell
 from rankbook._core import source
+from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding
 from rankbook._core.protocol import Cell, working_directory
-from rankbook._core.records import INTERRUPTED, TIMED_OUT, CellResult, Finding
+from rankbook._core.records import CellResult
 from rankbook._core.text import file_label
 
 # In characters: a rank's output in one cell, all output, and all pushed values. A replay compares

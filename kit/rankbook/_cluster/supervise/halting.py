@@ -7,7 +7,7 @@ from rankbook._cluster.supervise import recovery
 from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.repair import repair_models
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.records import Finding, Kind
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.text import file_label, ranks_label
 from rankbook._diagnose import deadlock, failures
 from rankbook._diagnose.scene import Scene, agree

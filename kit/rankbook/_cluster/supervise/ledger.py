@@ -6,8 +6,9 @@ from rankbook._cluster.cluster import Cluster
 from rankbook._cluster.supervise.evidence import Evidence
 from rankbook._cluster.supervise.poller import Poller
 from rankbook._cluster.supervise.task import Task
+from rankbook._core.findings import Finding
 from rankbook._core.protocol import Death, Frame, Raised
-from rankbook._core.records import Call, Finding
+from rankbook._core.records import Call
 from rankbook._diagnose.scene import Scene
 
 

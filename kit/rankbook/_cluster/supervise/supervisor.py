@@ -13,8 +13,8 @@ from rankbook._cluster.supervise.halting import GRACE, Listener, fail
 from rankbook._cluster.supervise.keyboard import Keyboard
 from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.task import Task
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.protocol import Job
-from rankbook._core.records import Finding, Kind
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.scene import Scene
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from rankbook._cluster.feature import CellEnd, Feature
+from rankbook._core.findings import FAILURES, QUIT, Finding
 from rankbook._core.protocol import Cell, Job, Outcome, Output, State, Transcript
-from rankbook._core.records import FAILURES, QUIT, CellResult, Finding
+from rankbook._core.records import CellResult
 
 
 class Task:

@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rankbook._cluster.feature import CellEnd, Feature
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
-from rankbook._core.records import INCOMPLETE, CellResult, Finding, Kind
+from rankbook._core.records import INCOMPLETE, CellResult
 from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:

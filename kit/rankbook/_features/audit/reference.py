@@ -17,9 +17,9 @@ from rankbook._cluster.settings import Settings
 from rankbook._cluster.supervise.task import Task
 from rankbook._confine.sandbox import Sandbox
 from rankbook._core import source
+from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import CELL_PREFIX, NO_DEBUGGER, Cell, working_directory
-from rankbook._core.records import INTERRUPTED, TIMED_OUT, Finding
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import file_label
 from rankbook._features.audit import Audit

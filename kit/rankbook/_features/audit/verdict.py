@@ -5,7 +5,8 @@ import re
 from collections.abc import Container
 
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.records import DIFFER, INCOMPLETE, MATCH, Finding, Kind
+from rankbook._core.findings import Finding, Kind
+from rankbook._core.records import DIFFER, INCOMPLETE, MATCH
 from rankbook._core.text import line_label, listed, plural, ranks_label
 from rankbook._features.audit import observations, parity
 from rankbook._features.audit.measure import BLIND, Comparison, TensorError

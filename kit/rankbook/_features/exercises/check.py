@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from rankbook._cluster.session import Session, current
 from rankbook._core import wire
-from rankbook._core.records import FAILURES, CellResult, Channel, Kind
+from rankbook._core.findings import FAILURES, Kind
+from rankbook._core.records import CellResult, Channel
 from rankbook._core.refusals import plainly
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import call_label, line_label, ranks_label

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from rankbook._cluster.session import Session
 from rankbook._core.devices import SHARED_NOTE
+from rankbook._core.findings import FAILURES
 from rankbook._core.ops import OPS
 from rankbook._core.options import CellOptions
-from rankbook._core.records import FAILURES, CellResult, MemorySample
+from rankbook._core.records import CellResult, MemorySample
 from rankbook._core.text import plural, ranks_label
 from rankbook._features.explorer.check import Check, check_code, read_check
 from rankbook._features.explorer.choice import BUILT_IN, Choice, ChoiceError

@@ -5,15 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rankbook._cluster.feature import CellEnd, Feature
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
-from rankbook._core.records import (
-    CellResult,
-    Finding,
-    Kind,
-    MemorySample,
-    Usage,
-)
+from rankbook._core.records import CellResult, MemorySample, Usage
 from rankbook._diagnose.leaks import find_leaks
 from rankbook._features.memory.curves import add_rank
 from rankbook._rank.observer import Observer

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from rankbook._core.records import CellResult, Finding, MemorySample
+from rankbook._core.findings import Finding
+from rankbook._core.records import CellResult, MemorySample
 from rankbook._core.refusals import plainly
 from rankbook._core.text import plural, ranks_label
 from rankbook._diagnose.leaks import find_leaks

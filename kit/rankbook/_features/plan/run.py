@@ -16,8 +16,9 @@ from typing import Any, overload
 from rankbook._cluster import arguments, screen
 from rankbook._cluster.forkserver import place
 from rankbook._cluster.scripts import script_cell
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.protocol import PLAN_PREFIX, Cell
-from rankbook._core.records import MEMORY_KINDS, CellError, CellResult, Finding, Kind
+from rankbook._core.records import MEMORY_KINDS, CellError, CellResult
 from rankbook._core.text import line_label, plural, ranks_label, remember_cell
 from rankbook._diagnose.scene import innermost
 from rankbook._features.plan import links, process

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rankbook._core.records import MEMORY_KINDS, Call, wrapped
+from rankbook._core.findings import wrapped
+from rankbook._core.records import MEMORY_KINDS, Call
 from rankbook._core.text import (
     alike,
     bytes_label,

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rankbook._core.records import Call, Finding, Kind
+from rankbook._core.findings import Finding, Kind
+from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, ranks_label
 from rankbook._diagnose import deadlock, stalls
 from rankbook._diagnose.scene import Scene, agree, table

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.protocol import Death, Frame, Raised
-from rankbook._core.records import Call, Finding, Kind
+from rankbook._core.records import Call
 from rankbook._core.text import alike, call_label, duration_label, plural, ranks_label
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.hints import TIMEOUT

@@ -10,7 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rankbook._core.records import FAILURES, Call, CellResult, Finding, wrapped
+from rankbook._core.findings import FAILURES, Finding, wrapped
+from rankbook._core.records import Call, CellResult
 from rankbook._core.refusals import plain_methods, plainly
 from rankbook._core.text import plural, ranks_label
 from rankbook._features.recording import gaps, warnings

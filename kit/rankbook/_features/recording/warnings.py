@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankbook._core.records import Call, Finding, Kind
+from rankbook._core.findings import Finding, Kind
+from rankbook._core.records import Call
 from rankbook._core.text import call_label, duration_label, line_label, plural
 from rankbook._diagnose.leaks import find_leaks
 from rankbook._diagnose.stragglers import find_straggler

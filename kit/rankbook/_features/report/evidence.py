@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from rankbook._cluster.history.entry import Symptom
-from rankbook._core.records import Kind
+from rankbook._core.findings import Kind
 from rankbook._features.report.model import Report
 
 _SHOW = """\

@@ -7,8 +7,8 @@ import re
 from rankbook._cluster.history.entry import STOPPED, Entry
 from rankbook._core import source
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES
+from rankbook._core.findings import Kind
 from rankbook._core.protocol import NO_DEBUGGER
-from rankbook._core.records import Kind
 from rankbook._features.report import evidence
 from rankbook._features.report.model import Report
 from rankbook._scrub import variables

@@ -9,8 +9,9 @@ from rankbook._cluster.feature import Feature
 from rankbook._cluster.history.entry import STOPPED, Entry, Symptom
 from rankbook._cluster.history.history import History, displayed
 from rankbook._core import source
+from rankbook._core.findings import Kind
 from rankbook._core.options import CellOptions
-from rankbook._core.records import CellResult, Kind
+from rankbook._core.records import CellResult
 from rankbook._features.report.model import PATIENCE
 from rankbook._plot.call_grid import call_grid
 

@@ -20,8 +20,9 @@ from rankbook._cluster.session import Session
 from rankbook._cluster.settings import Settings
 from rankbook._core import source
 from rankbook._core.devices import DevicePlan
+from rankbook._core.findings import wrapped
 from rankbook._core.protocol import NO_DEBUGGER, check_directory
-from rankbook._core.records import CellError, CellResult, wrapped
+from rankbook._core.records import CellError, CellResult
 from rankbook._core.text import plural
 from rankbook._features.report import environment, files, markdown, selection
 from rankbook._features.report.model import FOLDER, Report

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rankbook._cluster.feature import CellEnd, Feature
+from rankbook._core.findings import Finding
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
-from rankbook._core.records import CellResult, Finding
+from rankbook._core.records import CellResult
 from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:

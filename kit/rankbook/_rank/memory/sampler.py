@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
+from rankbook._core.findings import Kind
 from rankbook._core.protocol import Cell, Raised
-from rankbook._core.records import MAX_SAMPLES, Call, Kind, LiveTensor, MemorySample, Usage
+from rankbook._core.records import MAX_SAMPLES, Call, LiveTensor, MemorySample, Usage
 from rankbook._rank import clock, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.probes import supports

@@ -1,12 +1,15 @@
 """Updates a stored report's code to today's package.
 
 A pushed value of rankbook's own, such as a sweep, is written as code that names its class by a
-private module. When such a module moves, it gets a row here.
+private module. When such a module or class moves, it gets a row here.
 """
 
 import re
 
+# The first row that fits is used, so a name comes before its module.
 _MOVED = {
+    "_records.Kind": "_core.findings.Kind",
+    "_core.records.Kind": "_core.findings.Kind",
     "_records": "_core.records",
     "_protocol": "_core.protocol",
     "_memory_log": "_features.memory.log",

@@ -17,8 +17,8 @@ from rankbook._cluster.scripts import script_cell
 from rankbook._cluster.session import Session, new_cell
 from rankbook._cluster.supervise.task import Task
 from rankbook._confine.sandbox import NoConfinementError, Sandbox
+from rankbook._core.findings import INTERRUPTED
 from rankbook._core.protocol import NO_DEBUGGER, Cell
-from rankbook._core.records import INTERRUPTED
 from rankbook._core.terminal import CannotRunError
 from rankbook._features.report.model import FOLDER
 from rankbook._features.report.replay.program import Program, ReplayStep

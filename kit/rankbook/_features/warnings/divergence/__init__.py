@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster.feature import CellEnd, Feature
-from rankbook._core.records import Finding, Kind
+from rankbook._core.findings import Finding, Kind
 from rankbook._core.text import alike, line_label, listed, odd_ones, plural, ranks_label
 from rankbook._rank.observer import Observer
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._cluster.feature import CellEnd, Feature
-from rankbook._core.records import Call, Finding, Kind, SequenceNumber
+from rankbook._core.findings import Finding, Kind
+from rankbook._core.records import Call, SequenceNumber
 from rankbook._core.text import call_label, line_label, ranks_label
 from rankbook._diagnose.scene import step_remark
 from rankbook._rank.observer import Observer
