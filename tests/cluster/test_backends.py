@@ -351,7 +351,7 @@ def test_models_survive_a_hang_and_an_interrupt(labs, mode, sharded):
     lab = labs(2, mode)
     passes(lab, f"{sharded = }" + MODELS)
     finding = fails(lab, TRAIN.format(steps=4, fault="if rank and step == 2: break"), "hang")
-    assert (finding.line, "optimizer step 2" in finding.message) == (5, True), finding.message
+    assert (finding.line, "2 optimizer steps" in finding.message) == (5, True), finding.message
     assert "variables are kept" in finding.message
     passes(lab, TRAIN.format(steps=1, fault="") + GRADIENTS)
     finding = fails(lab, TRAIN.format(steps=10**9, fault=""), "error", timeout=0.3)

@@ -69,7 +69,7 @@ HANGS = {
     "a ring of blocking sends": (
         "dist.send(torch.ones(1), (rank + 1) % 3)",
         (0, 1, 2),
-        "other way",
+        "swap send and recv",
     ),
     "monitored_barrier": ("if rank != 1: dist.monitored_barrier()", (1,), "barrier"),
 }
@@ -298,7 +298,7 @@ def test_ddp_survives_and_the_step_is_named(labs):
         """,
     )
     finding = fails(lab, TRAIN.format(steps=500, fault="if rank and step == 400: break"), "hang")
-    assert "optimizer step 400" in finding.message
+    assert "after 400 optimizer steps" in finding.message
     assert "DDP gradient all_reduce during backward" in finding.message
     assert finding.line == 5
     result = passes(lab, TRAIN.format(steps=3, fault=""))
@@ -344,7 +344,7 @@ del model, optimizer, part
 @pytest.mark.parametrize(
     ("call", "says"),
     [
-        ("dist.all_reduce(torch.ones(1))", "peers got as far as optimizer step 151,"),
+        ("dist.all_reduce(torch.ones(1))", "peers had completed 151 optimizer steps"),
         ("time.sleep(0.003)", "after at least"),
     ],
 )

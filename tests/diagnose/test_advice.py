@@ -1,11 +1,13 @@
 """Who is blamed and what is advised, for scenes that are written down. No rank runs."""
 
 import linecache
+import re
 import signal
 from dataclasses import replace
 
 import pytest
 
+from rankbook._core.findings import Reader
 from rankbook._core.protocol import Death, Frame, Raised, State
 from rankbook._core.records import BATCHED, Call, Channel, SequenceNumber, Via
 from rankbook._core.text import odd_ones
@@ -146,7 +148,7 @@ HANGS = {
     "a local group has two names": (
         scene(new_group(PAIR, "a", "new a"), new_group(PAIR, "b", "new b"), DONE),
         PAIR,
-        "after how many groups the rank is already in",
+        "how many groups the rank is already in",
     ),
     "groups of a message differ": (
         scene(send(0, 1, group="a"), recv(0, 1)),
@@ -180,7 +182,7 @@ HANGS = {
 def test_a_hang(scene, odd, advice):
     finding = only(scene, "hang")
     assert finding.ranks == odd
-    assert advice in finding.message.splitlines()[-1]
+    assert advice in finding._parts.advice[0]
 
 
 @pytest.mark.parametrize(
@@ -217,9 +219,9 @@ WORDING = {
     "a send": (scene(send(0, 1), DONE), ["from rank 0 to rank 1", "no matching recv"]),
     "any source": (scene(recv(None, 0), DONE, DONE), ["from any rank to", "no matching send"]),
     "new_group": (scene(new_group(PAIR), DONE), ["Hang at new_group.", "0 new_group calls"]),
-    "a slow rank": (scene(call(), DONE, BUSY), ["was still on the way", "line 7"]),
+    "a slow rank": (scene(call(), DONE, BUSY), ["was still running", "line 7"]),
     "not sent": (scene(call(), DONE, DONE, sent_to=(0,)), ["were not sent the cell"]),
-    "in training": (scene(call(_step=3), DONE, DONE), ["after 3 steps"]),
+    "in training": (scene(call(_step=3), DONE, DONE), ["after 3 optimizer steps"]),
     "a mismatch beside a dead rank": (scene(held(call()), call("barrier"), Death(1, [])), ["died"]),
     "a mismatch beside an error": (
         scene(held(call()), call("barrier"), raised()),
@@ -259,7 +261,12 @@ MISMATCHES = {
     "shape": (one_differs(shape=(5,), root=1), (1,), "shape", "Pad the tensors"),
     "root": (one_differs({"root": 0}, root=1), (1,), "root", "the same root"),
     "reduce op": (one_differs(reduce_op="MAX"), (1,), "reduce op", "the same reduce op"),
-    "form": (one_differs(_signature="list"), (1,), "their tensors or their form", "same function"),
+    "form": (
+        one_differs(_signature="list"),
+        (1,),
+        "their tensors or the function called",
+        "same function",
+    ),
     "the first to come is the odd one": (
         scene(held(call()), held(call()), call(shape=(5,))),
         (2,),
@@ -272,7 +279,7 @@ MISMATCHES = {
         scene(held(send(0, 1, dtype="int64")), recv(0, 1)),
         PAIR,
         "dtype",
-        "a buffer of its own dtype",
+        "the message's dtype",
     ),
     "splits": (
         scene(exchange(1, 1, 1), exchange(1, 1, 1), held(exchange(2, 1, 1))),
@@ -353,7 +360,7 @@ FAILURES = {
     "an error leaves peers waiting": (
         scene(call(), raised(step=2), DONE),
         [("error", (1,))],
-        ["rank 0 was left waiting in all_reduce(float32[4]), line 10", "after 2 steps"],
+        ["rank 0 was left waiting in all_reduce(float32[4]), line 10", "after 2 optimizer steps"],
     ),
     "and their peers": (
         scene(recv(1, 0), recv(2, 1), raised()),
@@ -432,7 +439,10 @@ def aborted_after(last):
 MISSING = raised("NameError: name 'x' is not defined", name="x")
 HINTS = {
     "a plain error": (scene(raised()), None),
-    "a second init": (scene(raised("initialize the default process group twice!")), "Leave the"),
+    "a second init": (
+        scene(raised("initialize the default process group twice!")),
+        "already made that group",
+    ),
     "no group": (scene(raised("Default process group has not been initialized")), "destroys every"),
     "an unused parameter": (scene(raised("Expected to have finished reduction")), "no gradient"),
     "a group's own rank": (scene(raised("Global rank 0 is not part of group")), "are global ranks"),
@@ -471,18 +481,42 @@ def test_whom_a_stopped_cell_points_at(scene, ranks, line):
     assert finding.message.startswith("Interrupted.\n")
 
 
+def test_the_text_of_an_exception_is_never_reworded():
+    text = "KeyError: {s} {is} the cell %pxrun "
+    assert stacks(scene(raised(text)), [0]) == [f"rank 0: raised {text}"]
+    assert text in only(scene(raised(text)), "error")._parts.render(Reader.SHELL)
+
+
+@pytest.mark.parametrize("reader", [Reader.SHELL, Reader.RECORDING])
+@pytest.mark.parametrize(
+    "scene",
+    [
+        scene(MISSING, notebook_names={"x"}, script=True),
+        scene(raised("Default process group has not been initialized"), script=True),
+        scene(raised("initialize the default process group twice!"), script=True),
+        scene(call(), DONE, DONE, sent_to=(0,), script=True),
+    ],
+)
+def test_only_a_notebook_is_told_what_to_do_in_a_notebook(scene, reader):
+    (finding,), _ = diagnose(scene)
+    finding._revise(lab=["Your variables are kept."], reportable=True)
+    for_a_notebook = r"cell|lab\b|rankbook\.|%px|--noblock|variables"
+    assert len(re.findall(for_a_notebook, finding.message)) > 2
+    assert not re.search(for_a_notebook, finding._parts.render(reader))
+
+
 def test_equal_stacks_are_merged():
     threaded = State(threads=[frame(3)])
     everything = scene(call(), BUSY, call(), Death(1, []), raised("A: one\ntwo"), threaded, None)
     assert stacks(everything, range(7)) == [
-        "  ranks 0, 2: wait in all_reduce(float32[4])",
-        "  rank 1: running",
-        "    line 7",
-        "  rank 3: died",
-        "  rank 4: raised A: one",
-        "  rank 5: idle",
-        "    a thread is at line 3",
-        "  rank 6: no answer: in native code that holds the GIL, or not being scheduled",
+        "ranks 0, 2: wait in all_reduce(float32[4])",
+        "rank 1: running",
+        "  line 7",
+        "rank 3: died",
+        "rank 4: raised A: one",
+        "rank 5: idle",
+        "  a thread is at line 3",
+        "rank 6: no answer: in native code that holds the GIL, or not being scheduled",
     ]
 
 
@@ -494,7 +528,7 @@ WAITS = "rank 0 waits for rank 1 in all_reduce(float32[4]) line 10"
     [
         (BUSY, 4, []),
         (BUSY, 6, [WAITS, "rank 1 is still at line 7"]),
-        (State(threads=[frame(3)]), 6, [WAITS, "rank 1 is done but for a thread at line 3"]),
+        (State(threads=[frame(3)]), 6, [WAITS, "rank 1 is done, except for a thread at line 3"]),
         (DONE, 6, [WAITS]),
         (call(members=PAIR), 6, []),
     ],

@@ -15,19 +15,13 @@ from rankbook._cluster.cluster import ClusterError
 from rankbook._cluster.scripts import script_cell, script_line
 from rankbook._cluster.supervise.task import Task
 from rankbook._core import terminal
-from rankbook._core.findings import FAILURES, wrapped
+from rankbook._core.findings import FAILURES, Reader, wrapped
 from rankbook._core.options import CellOptions
 from rankbook._core.records import DIFFER, INCOMPLETE, CellResult
 from rankbook._core.terminal import CannotRunError, say
 from rankbook._lab import Lab
 
 _START = ("ranks", "backend", "device", "seed", "watch", "machines", "address")
-# Advice in the terms of a notebook, and the same for a shell.
-_IN_A_SHELL = {
-    "%pxrun ": "rankbook run ",
-    "the cell with %%px ": "it with ",
-    "the cell": "the script",
-}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -92,7 +86,8 @@ def run(args: Namespace) -> int:
     options = {f.name: given[f.name] for f in fields(CellOptions) if given[f.name] is not None}
     try:
         # Whatever can be wrong without ranks is found before they are started.
-        cell = script_cell(script_line(args.script, args.arguments), CellOptions.of(**options))
+        line = script_line(args.script, args.arguments)
+        cell = script_cell(line, CellOptions.of(**options), "rankbook run")
         if args.report:
             from rankbook._features.report.write import targets
             from rankbook._scrub.variables import asked_for
@@ -113,7 +108,7 @@ def run(args: Namespace) -> int:
             )
             _conclude(lab, result, args)
     except (ClusterError, TypeError, ValueError) as error:
-        raise CannotRunError(_for_a_shell(str(error))) from None
+        raise CannotRunError(str(error)) from None
     if not result.ok or result.audit_outcome == DIFFER or (args.strict and result.findings):
         return 1
     return 3 if result.audit_outcome == INCOMPLETE else 0
@@ -126,26 +121,18 @@ class _Terminal(CellView):
         result = task.result
         self._print(result._outputs)
         if result.audit:
-            say(wrapped(_for_a_shell(result.audit)))
+            say(wrapped(result.audit))
         if not result.ok and (grid := call_grid(result)):
             say(f"\n{grid['text/plain']}", sys.stderr)
         for finding in result.findings:
-            text = finding._bare()
+            text = finding._parts.render(Reader.SHELL)
             if finding.kind not in FAILURES and finding.kind in _warnings(task):
                 text += f"\nTo turn this warning off: --ignore {finding.kind}"
-            say(f"\n{wrapped(_for_a_shell(text))}", sys.stderr)
+            say(f"\n{wrapped(text)}", sys.stderr)
 
 
 def _warnings(task: Task) -> set[str]:
     return {kind for feature in task.features for kind in (feature.warning, *feature.kinds)}
-
-
-def _for_a_shell(text: str) -> str:
-    """An indented line may quote the user's own text."""
-    lines = text.split("\n")
-    for words, instead in _IN_A_SHELL.items():
-        lines = [line if line.startswith(" ") else line.replace(words, instead) for line in lines]
-    return "\n".join(lines)
 
 
 def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:

@@ -67,14 +67,14 @@ def run(args: Namespace) -> int:
             return 1
         say(f"Shrunk from {before} to {search.size()}, in {plural(search.runs, 'run')}.")
         try:
-            account = _write(search, output, args.overwrite)
+            account = _write(search, output, typed, args.overwrite)
         except ValueError as error:
             raise CannotRunError(error) from None
-    say(account.replace(str(output), str(typed)))
+    say(account)
     return 0
 
 
-def _write(search: Search, output: Path, overwrite: bool) -> str:
+def _write(search: Search, output: Path, typed: Path, overwrite: bool) -> str:
     """A report of the search's last run."""
     session, program, text = search.runner.session, search.program, repr(search.steps)
     record = program.record
@@ -91,6 +91,7 @@ def _write(search: Search, output: Path, overwrite: bool) -> str:
         env=list(program.start.get("env") or ()),
         withheld=record.withheld,
         overwrite=overwrite,
+        shown_as=typed,
         about=search.found,
         # Without what the search added for its own sake.
         settings=dataclasses.replace(

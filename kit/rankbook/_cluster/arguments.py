@@ -87,7 +87,7 @@ def _names(given: Iterable[str]) -> tuple[str, ...]:
     return tuple(n.strip() for n in (given.split(",") if isinstance(given, str) else given) if n)
 
 
-def targets(on: Any, world_size: int) -> tuple[int, ...]:
+def targets(on: Any, world_size: int, of: str = "lab") -> tuple[int, ...]:
     """Ranks from a number, a collection, a slice, or text such as '0', '1,3', '0-2' or '::2'."""
     everyone = range(world_size)
     if on is None:
@@ -103,8 +103,8 @@ def targets(on: Any, world_size: int) -> tuple[int, ...]:
         chosen = []
     if not chosen:
         raise ValueError(
-            f"{on!r} does not name ranks of this lab, which has {ranks_label(everyone)}. "
-            "Write, say, 0 or 0,1 or 0:2."
+            f"{on!r} does not name ranks of this {of}, which has {ranks_label(everyone)}. "
+            "Write, for example, 0 or 0,1 or 0:2."
         )
     return tuple(sorted(set(chosen)))
 

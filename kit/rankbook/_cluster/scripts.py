@@ -12,22 +12,22 @@ from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import Cell, Script, check_directory, working_directory
 from rankbook._core.text import file_label
 
-_USAGE = "Write `%pxrun train.py --lr 0.1`, or `%pxrun script.py:worker` for a spawn-style script."
+_USAGE = "Write `{0} train.py --lr 0.1`, or `{0} script.py:worker` for a spawn-style script."
 _TARGET = re.compile(r"""\s*("[^"]+"|'[^']+'|\S+?)\s*:\s*([^\W\d][\w.]*)(?=[\s(]|$)\s*(.*)""")
 
 
-def script_cell(line: str, options: CellOptions = PLAIN) -> Cell:
+def script_cell(line: str, options: CellOptions = PLAIN, command: str = "%pxrun") -> Cell:
     """Raises ValueError, with one message for the user, if the script cannot be run."""
     typed, call, rest = "", "", line
     if (target := _TARGET.fullmatch(line)) and not _path(line.split()[0]).is_file():
         typed, function, rest = target.groups()
-        call, rest = _split_call(function, rest)
+        call, rest = _split_call(function, rest, command)
     try:
         argv = shlex.split(f"{typed} {rest}")
     except ValueError as error:
         raise ValueError(f"The arguments cannot be read: {error}.") from None
     if not argv:
-        raise ValueError(f"Name a script. {_USAGE}")
+        raise ValueError(f"Name a script. {_USAGE.format(command)}")
     path = _path(argv[0])
     if not path.is_file():
         raise ValueError(f"There is no file {argv[0]} in {working_directory() or path.parent}.")
@@ -47,7 +47,7 @@ def script_cell(line: str, options: CellOptions = PLAIN) -> Cell:
         raise ValueError(
             f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}."
         )
-    return Cell(source, str(path), options, script=Script(tuple(argv), call))
+    return Cell(source, str(path), options, script=Script(tuple(argv), call, command))
 
 
 def script_line(path: str | os.PathLike[str], arguments: Iterable[object]) -> str:
@@ -70,7 +70,7 @@ def _path(typed: str) -> Path:
     return path.resolve()
 
 
-def _split_call(function: str, rest: str) -> tuple[str, str]:
+def _split_call(function: str, rest: str, command: str) -> tuple[str, str]:
     """The call, and the command-line arguments after it."""
     if not rest.startswith("("):
         return f"{function}(rank, world_size)", rest
@@ -80,4 +80,4 @@ def _split_call(function: str, rest: str) -> tuple[str, str]:
         except SyntaxError:
             continue
         return function + rest[:end], rest[end:]
-    raise ValueError(f"`{function}{rest}` is not a Python call. {_USAGE}")
+    raise ValueError(f"`{function}{rest}` is not a Python call. {_USAGE.format(command)}")

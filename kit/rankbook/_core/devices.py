@@ -187,6 +187,27 @@ class DevicePlan(NamedTuple):
     shared: bool = False
 
 
+class TooFewDevicesError(ValueError):
+    def __init__(self, chosen: Option, ranks: int, count: int) -> None:
+        super().__init__(chosen, ranks, count)
+        self.problem = (
+            f"{chosen.backend} needs a device per rank: you asked for {ranks} ranks on {count} of "
+            f"type {chosen.device}."
+        )
+
+    def __str__(self) -> str:
+        chosen, ranks, count = self.args
+        ways = [
+            f'start({ranks}, device="{chosen.device}", backend="{name}")'
+            for name in DEVICE_TYPES[chosen.device].backends
+            if BACKENDS[name].shares_devices or BACKENDS[name].host_variable
+        ]
+        other = f'start({ranks}, device="cpu")'
+        if ways:
+            other = f"let the ranks share with {' or '.join(ways)}"
+        return f"{self.problem} Try start({count}), or {other}."
+
+
 def versions(torch: Any) -> dict[str, str]:
     """Of torch, and of those libraries beneath it that this build has."""
     found = {"torch": str(torch.__version__)}
@@ -261,23 +282,8 @@ def choose(
     # Sharing through sockets is slow, so it takes a named backend or a device named twice.
     wanted = backend is not None or count < len(indices)
     if shared and not (row.shares_devices or (row.host_variable and wanted)):
-        raise ValueError(_too_few(chosen, ranks, count))
+        raise TooFewDevicesError(chosen, ranks, count)
     return DevicePlan(chosen.device, chosen.backend, devices, SHARED_NOTE if shared else "", shared)
-
-
-def _too_few(chosen: Option, ranks: int, count: int) -> str:
-    ways = [
-        f'start({ranks}, device="{chosen.device}", backend="{name}")'
-        for name in DEVICE_TYPES[chosen.device].backends
-        if BACKENDS[name].shares_devices or BACKENDS[name].host_variable
-    ]
-    other = f'start({ranks}, device="cpu")'
-    if ways:
-        other = f"let the ranks share with {' or '.join(ways)}"
-    return (
-        f"{chosen.backend} needs a device per rank: you asked for {ranks} ranks on {count} of "
-        f"type {chosen.device}. Try start({count}), or {other}."
-    )
 
 
 def _particular(device: str | None, machine: Machine) -> tuple[str | None, list[int]]:

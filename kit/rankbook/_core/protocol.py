@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.records import Call, Channel, SequenceNumber
@@ -134,6 +134,8 @@ class Script(NamedTuple):
     argv: tuple[str, ...]
     # For a spawn-style script, such as "worker(rank, world_size)".
     call: str = ""
+    # What the user typed to run it, for messages that suggest another way.
+    command: str = "%pxrun"
 
     def __str__(self) -> str:
         """As it is typed after %pxrun."""
@@ -347,8 +349,8 @@ class Death(NamedTuple):
     stale: bool = False
     # The name of the machine, if that is what was lost.
     machine: str = ""
-    # In a recording, the words for a death of which no code is known.
-    how: str = ""
+    # What shows a death in a recording that has no exit code. "silent" is no proof.
+    sign: Literal["", "vanished", "silent"] = ""
 
 
 class Transcript:

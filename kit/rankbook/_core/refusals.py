@@ -23,12 +23,16 @@ def plainly(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         except (ValueError, TypeError, LookupError, RuntimeError, OSError) as error:
             if not hasattr(error, "_render_traceback_") and _is_refusal(error):
-                lines = wrapped(f"{type(error).__name__}: {error}").splitlines()
-                # Unlike a lambda, this leaves the exception picklable.
-                vars(error)["_render_traceback_"] = functools.partial(list, lines)
+                hide_frames(error)
             raise
 
     return call
+
+
+def hide_frames(error: Exception) -> None:
+    lines = wrapped(f"{type(error).__name__}: {error}").splitlines()
+    # Unlike a lambda, this leaves the exception picklable.
+    vars(error)["_render_traceback_"] = functools.partial(list, lines)
 
 
 def plain_methods(kind: type[T]) -> type[T]:

@@ -3,7 +3,7 @@
 import contextlib
 import linecache
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence, Sized
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,6 +11,14 @@ from typing import NamedTuple, TypeVar
 from rankbook._core.records import BATCHED, Call, Via
 
 _STAGES = {"wrapping": "while wrapping the model", "forward": "during forward"}
+_SINGULAR = {
+    "are": "is",
+    "were": "was",
+    "have": "has",
+    "call": "calls",
+    "make": "makes",
+    "wait": "waits",
+}
 _MOST_PARTS = 16
 Key = TypeVar("Key", bound=Hashable)
 
@@ -47,6 +55,11 @@ def ranks_label(ranks: Iterable[int]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def agree(verb: str, ranks: Sized) -> str:
+    """A verb, given in the plural, in the form that goes with `ranks_label(ranks)`."""
+    return _SINGULAR.get(verb, verb) if len(ranks) == 1 else verb
 
 
 def listed(names: Sequence[str], most: int) -> str:

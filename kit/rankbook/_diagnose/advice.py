@@ -6,9 +6,9 @@ import linecache
 from collections.abc import Collection, Mapping, Sequence
 
 from rankbook._core.records import BATCHED, Call
-from rankbook._core.text import line_label, listed, module_label, ranks_label
+from rankbook._core.text import agree, listed, module_label, ranks_label
 from rankbook._diagnose import deadlock
-from rankbook._diagnose.scene import Scene, agree
+from rankbook._diagnose.scene import Scene
 
 SAME_ORDER = "Every rank of a group must make the same calls in the same order."
 _EACH_OTHER = "The ranks wait for each other. Make these calls in the same order on every rank."
@@ -18,9 +18,10 @@ _ONE_MORE = (
     "whose length differs between the ranks."
 )
 _GRAPH = (
-    "A backward pass makes a call only where its graph reaches it. Keep the result of each "
-    "collective connected to the loss on every rank, even when it is empty."
+    "A backward pass makes this call only if the loss depends on the collective's result. Keep "
+    "that result connected to the loss on every rank, even when it is empty."
 )
+_SAME_FUNCTION = "Every rank must call the same function, with the same shapes."
 _FIELDS = (
     ("op", "op", SAME_ORDER),
     ("members", "group membership", _NEW_GROUP),
@@ -33,8 +34,9 @@ _SIZES = {
     "DDP": "Every rank must wrap the same model, with the same options and hooks.",
     "FSDP": "Every rank must shard the same model, with the same precision policy.",
     "DTensor": (
-        "The ranks' local tensors do not fit one global tensor. Give a group's ranks inputs of "
-        "one shape, and give DTensor.from_local `shape` and `stride` where shards are uneven."
+        "The ranks' local tensors are not shards of one global tensor. Give all ranks of a group "
+        "inputs of the same shape. If the shards are uneven, pass `shape` and `stride` to "
+        "DTensor.from_local."
     ),
 }
 
@@ -45,17 +47,13 @@ def on_mismatch(calls: Mapping[int, Call]) -> tuple[str, str]:
     vias = [call._via for call in each]
     if all(call._unit for call in each) and (found := _on_units(calls)):
         return found
-    differs, advice = next(
-        (
-            (words, advice)
-            for name, words, advice in _FIELDS
-            if len({getattr(call, name) for call in each}) > 1
-        ),
-        ("their tensors or their form", "Every rank must use the same function and shapes."),
+    name, differs, advice = next(
+        (row for row in _FIELDS if len({getattr(call, row[0]) for call in each}) > 1),
+        ("", "their tensors or the function called", _SAME_FUNCTION),
     )
     if any(via.library == "join()" for via in vias):
-        advice = "Under join(), a rank that has finished answers only DDP's own calls, not yours."
-    elif differs == "group membership":
+        advice = "Under join(), a rank that has finished matches only DDP's own calls, not yours."
+    elif name == "members":
         pass
     elif all(via.function.endswith("_list") for via in vias):
         advice = "Every rank must pass a list of the same length, and name the same root."
@@ -65,7 +63,7 @@ def on_mismatch(calls: Mapping[int, Call]) -> tuple[str, str]:
         advice = _ONE_MORE
     elif len({*vias}) > 1:
         advice = SAME_ORDER
-    elif differs != "op":
+    elif name != "op":
         advice = _SIZES.get(vias[0].library, advice)
     return differs, advice
 
@@ -74,7 +72,7 @@ def _on_units(calls: Mapping[int, Call]) -> tuple[str, str] | None:
     if len({label for call in calls.values() if (label := module_label(call))}) > 1:
         return "module", (
             "FSDP would mix the shards of different modules. Every rank must run the same sharded "
-            "modules in the same order, even if it has no use for a result."
+            "modules in the same order, even if it does not use their output."
         )
     idle = {rank: call._unit.idle for rank, call in calls.items() if call._unit}
     if len({call.op for call in calls.values()}) > 1 or len({*idle.values()}) == 1:
@@ -90,7 +88,7 @@ def _on_units(calls: Mapping[int, Call]) -> tuple[str, str] | None:
 
 
 def _in_branches(calls: Sequence[Call]) -> bool:
-    """Whether the calls may stand in different branches, and so be meant for each other."""
+    """Whether the calls may be in different branches, and so be meant to match each other."""
     lines = {call.line for call in calls}
     if len({call.file for call in calls}) > 1 or len(lines) == 1:
         return False
@@ -111,7 +109,7 @@ def _in_branches(calls: Sequence[Call]) -> bool:
 
 
 def on_threads(scene: Scene, calls: Collection[Call]) -> str:
-    """Nothing, unless two living threads of a rank have made calls on the group of these."""
+    """Empty, unless two running threads of a rank have made calls on the group of `calls`."""
     channels = {call._sequence.channel for call in calls if call.op not in ("send", "recv")}
     for channel in channels:
         made = [c for state in scene.states.values() for c in state.sharing.get(channel, ())]
@@ -120,25 +118,25 @@ def on_threads(scene: Scene, calls: Collection[Call]) -> str:
         ranks = [rank for rank, _ in {(call.rank, call.thread) for call in made}]
         if len(ranks) > len({*ranks}):
             places = [
-                f"  {name}, {line_label(call.file, call.line, scene.cell)}".rstrip(", ")
+                "  " + ", ".join(filter(None, [name, scene.line(call)]))
                 for name, call in sorted(by_thread.items())[:4]
             ]
             advice = (
                 "Give the other thread a group of its own from dist.new_group(), or let it finish "
                 "first."
             )
-            headline = "Two threads share the group, so the order of its calls is left to chance:"
+            headline = "Two threads share the group, so the order of its calls can vary:"
             return "\n".join([headline, *places, advice])
     return ""
 
 
 def on_hang(scene: Scene, call: Call, stuck: Mapping[int, Call], left: set[int]) -> str:
-    """`left` are the ranks that will never come to the call."""
+    """`left` are the ranks that will never reach the call."""
     calls = list(stuck.values())
     if unsent := sorted(left - {*scene.sent_to}):
         return (
-            f"The cell went only to {ranks_label(scene.sent_to)} (-t), but the call also needs "
-            f"{ranks_label(unsent)}. Send it to them too, or use --noblock."
+            f"The {scene.noun} went only to {ranks_label(scene.sent_to)} (-t), but the call also "
+            f"needs {ranks_label(unsent)}. Run it there too."
         )
     if parked := sorted(rank for rank in left if scene.states[rank].parked):
         return f"No thread of {ranks_label(parked)} is running, so none can end that wait."
@@ -146,8 +144,9 @@ def on_hang(scene: Scene, call: Call, stuck: Mapping[int, Call], left: set[int])
         c.op == "new_group" and c.members == call.members and c.group != call.group for c in calls
     ):
         return (
-            "torch names such a group after how many groups the rank is already in, and these "
-            "ranks are in different numbers. Have every rank make it, in the ordinary way."
+            "With use_local_synchronization, a group's name depends on how many groups the rank is "
+            "already in, and that differs between these ranks. Call new_group on every rank, "
+            "without that option."
         )
     if any(call.op == "new_group" for call in calls):
         return _NEW_GROUP
@@ -184,10 +183,9 @@ def _on_skipped(scene: Scene, call: Call, left: set[int]) -> str:
     earlier = (c for rank in left for c in scene.states[rank].recent)
     if any((c.file, c.line) == (call.file, call.line) for c in earlier):
         return f"{who} made this call fewer times. Give every rank the same number of iterations."
-    return agree(
-        f"{who} never make{{s}} this call, and a collective needs every rank of its group. Move "
-        "it out of any condition that differs between the ranks.",
-        list(left),
+    return (
+        f"{who} never {agree('make', left)} this call, and a collective needs every rank of its "
+        "group. Move it out of any condition that differs between the ranks."
     )
 
 
@@ -195,25 +193,25 @@ def _on_messages(call: Call, stuck: Mapping[int, Call], left: set[int]) -> str:
     for send in (c for c in stuck.values() if c.op == "send"):
         other = stuck.get(send.peer or 0)
         if other and other.op == "recv" and other.peer in (send.rank, None):
-            return _why_apart(send, other)
+            return _why_unmatched(send, other)
     if call.op not in ("send", "recv"):
         return ""
     if left:
         return "Every send needs a recv with the same peer, group and tag."
     if all(other.op == call.op for other in stuck.values()):
         return (
-            f"Each waits in {call.op} for a peer that has made no matching call. If the peers are "
-            "right, let one side go the other way round, or wait only once all calls are made."
+            f"Each waits in {call.op} for a peer that has made no matching call. Check the peers. "
+            "Then swap send and recv on one side, or post all calls with batch_isend_irecv."
         )
     return ""
 
 
-def _why_apart(send: Call, recv: Call) -> str:
+def _why_unmatched(send: Call, recv: Call) -> str:
     if recv.group != send.group:
         return "A send and its recv must name the same group."
     tags = send._sequence.channel.tag, recv._sequence.channel.tag
     if tags[0] == tags[1]:
         return _EACH_OTHER
     if BATCHED in tags:
-        return "On this backend, a message in batch_isend_irecv meets only another in a batch."
-    return f"The tags never meet: the send has tag {tags[0]} and the recv tag {tags[1]}."
+        return "On this backend, a message in batch_isend_irecv matches only another in a batch."
+    return f"The tags differ: the send has tag {tags[0]} and the recv tag {tags[1]}."

@@ -1,35 +1,50 @@
-"""Findings for a cell that failed: the cause first, with its consequences folded into it."""
+"""Findings for a cell that failed: the cause first, together with its effects on other ranks."""
 
 import re
 import signal
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
-from rankbook._core.findings import INTERRUPTED, QUIT, TIMED_OUT, Finding, Kind
+from rankbook._core.findings import (
+    INTERRUPTED,
+    QUIT,
+    TIMED_OUT,
+    Finding,
+    Kind,
+    Parts,
+    Reader,
+    indented,
+)
 from rankbook._core.protocol import Frame, Raised, State
 from rankbook._core.records import Call
 from rankbook._core.text import alike, call_label, plural, ranks_label
 from rankbook._diagnose import deadlock, stalls
-from rankbook._diagnose.hints import TIMEOUT, hints
-from rankbook._diagnose.scene import Scene, agree, folded, innermost, step_remark
+from rankbook._diagnose.hints import TIMEOUT, hints, tips
+from rankbook._diagnose.scene import Activity, Scene, folded, innermost, step_remark
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _SIGNAL_HINTS = {
     "SIGKILL": "The system kills a process this way when memory runs out.",
     "SIGTERM": "A launcher, a scheduler or a person ends a process this way.",
-    "SIGSEGV": "Native code touched memory that it does not own.",
+    "SIGSEGV": "Native code accessed memory that it does not own.",
     "SIGBUS": "This often means that shared memory (/dev/shm) or the disk is full.",
+}
+_WITHOUT_A_CODE = {
+    "vanished": "it vanished without a trace, as on SIGKILL or when memory runs out",
+    "silent": "not proved, but it stopped writing while its peers waited",
 }
 
 
 def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
-    """The findings, and the calls at which the ranks part."""
+    """The findings, and the calls at which the ranks diverge."""
     own = _causes(scene)
     abandoned = waiting_on(scene, {*scene.deaths, *scene.raised})
     effects = _left_waiting(scene, abandoned)
-    if cut_off := sorted({*scene.raised} - {*own}):
-        where = scene.line(innermost(scene.raised[cut_off[0]].frames))
-        effects.append(f"  {ranks_label(cut_off)} then lost the connection, {where}".rstrip(", "))
+    if disconnected := sorted({*scene.raised} - {*own}):
+        where = scene.line(innermost(scene.raised[disconnected[0]].frames))
+        effect = f"{ranks_label(disconnected)} then lost the connection"
+        effects.append(", ".join(filter(None, [effect, where])))
 
     findings: list[Finding] = []
     for ranks in alike(
@@ -63,11 +78,9 @@ def _behind_clean_up(scene: Scene, stall: Finding, calls: list[Call]) -> Finding
     raised = {call.rank: call._handling for call in calls if call._handling}
     if not raised or len(raised) == len(scene.sent_to) or not {*raised} <= {*stall.ranks}:
         return None
-    effects = [
-        "While it was being handled:",
-        *(fact.replace("\n", "\n  ") for fact in stall._facts),
-    ]
-    return _error(replace(scene, raised=raised), sorted(raised), [f"  {line}" for line in effects])
+    later = stall._parts
+    effects = ["While it was being handled:", later.headline, *indented(later.rows), *later.notes]
+    return _error(replace(scene, raised=raised), sorted(raised), effects)
 
 
 def waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
@@ -84,36 +97,49 @@ def waiting_on(scene: Scene, causes: Collection[int]) -> dict[int, Call]:
 
 
 def _left_waiting(scene: Scene, calls: Mapping[int, Call]) -> list[str]:
-    rows, rest = folded(alike({r: (call_label(c), scene.site(c)) for r, c in calls.items()}))
-    return [
-        agree(f"  {ranks_label(ranks)} {{was}} left waiting in ", ranks)
-        + f"{what}, {where}".replace("\n", "\n    ")
-        for (what, where), ranks in rows.items()
-    ] + rest
+    rows, rest = folded(
+        {
+            rank: Activity("were", f"left waiting in {call_label(call)}", *scene.site(call))
+            for rank, call in calls.items()
+        }
+    )
+    lines = []
+    for row, ranks in rows.items():
+        lines.append(", ".join([f"{ranks_label(ranks)} {row.of(ranks)}", *row.where[:1]]))
+        lines += indented(row.where[1:])
+    return lines + rest
 
 
 def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     raised = scene.raised[ranks[0]]
-    first, *rest = raised.text.splitlines()
-    lines = [f"Error on {ranks_label(ranks)}: {first}", *(f"  {line}" for line in rest)]
+    first, *rows = raised.text.splitlines()
+    headline = f"Error on {ranks_label(ranks)}: {first}"
     if raised.kind == QUIT:
-        lines = [f"Stopped, because you quit the debugger on {ranks_label(ranks)}."]
-    lines += [f"  {line}" for line in scene.stack([f for f in raised.frames if f.file != "bdb"])]
-    cause = raised.cause
+        headline, rows = f"Stopped, because you quit the debugger on {ranks_label(ranks)}.", []
+    rows += scene.stack([frame for frame in raised.frames if frame.file != "bdb"])
+    texts, cause = [raised.text], raised.cause
     while cause:
-        lines.append(f"  after {cause.text}")
-        lines += [f"    {line}" for line in scene.stack(cause.frames)]
+        texts.append(cause.text)
+        rows += [f"after {cause.text}", *indented(scene.stack(cause.frames))]
         cause = cause.cause
-    lines += [*effects, *step_remark([raised.step])]
-    lines += hints(raised.text, in_lab=not scene.recorded)
+    own_tips = tips(raised.text)
     if raised.name and raised.name in scene.notebook_names:
-        lines.append(
-            f"`{raised.name}` exists in the notebook, but the ranks are processes of their own.\n"
+        tip = (
+            f"`{raised.name}` exists in the notebook, but the ranks are separate processes.\n"
             f'Send it with lab["{raised.name}"] = {raised.name}, or import it in a %%px cell.'
         )
-    finding = _finding(Kind.ERROR, scene, ranks, innermost(raised.frames), lines)
+        own_tips.append((Reader.NOTEBOOK, tip))
     own = (f.line for f in raised.frames if (f.file, f.function) == (scene.cell, "<module>"))
-    return replace(finding, _error=raised.kind, _reason=first, _lines=tuple(own))
+    return _finding(
+        Kind.ERROR,
+        scene,
+        ranks,
+        innermost(raised.frames),
+        Parts(headline, rows + effects, step_remark([raised.step]), hints(raised.text), own_tips),
+        _error=raised.kind,
+        _raised=tuple(texts),
+        _lines=tuple(own),
+    )
 
 
 def _steps_before_crash(scene: Scene, ranks: list[int]) -> list[str]:
@@ -121,35 +147,33 @@ def _steps_before_crash(scene: Scene, ranks: list[int]) -> list[str]:
     steps = [raised.step for raised in scene.raised.values() if raised.transport]
     steps += [call._step for call in waiting_on(scene, ranks).values()]
     if done := max(steps, default=0):
-        return [f"Its peers got as far as optimizer step {done}, counting from 0."]
+        return [f"Its peers had completed {plural(done, 'optimizer step')}."]
     done = max((scene.states[rank].step for rank in ranks if rank in scene.states), default=0)
-    return [f"It came after at least {plural(done, 'optimizer step')}."] if done else []
+    return [f"It happened after at least {plural(done, 'optimizer step')}."] if done else []
 
 
 def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
-    death, hint = scene.deaths[ranks[0]], None
+    death, hint = scene.deaths[ranks[0]], ""
     if death.machine:
         how = f"the machine {death.machine} no longer answers"
-    elif death.how:
-        how = death.how
+    elif death.sign:
+        how = _WITHOUT_A_CODE[death.sign]
     elif death.code < 0:
         names = {int(member): member.name for member in signal.Signals}
         name = names.get(-death.code, "a signal")
-        how, hint = f"killed by {name} (signal {-death.code})", _SIGNAL_HINTS.get(name)
+        how, hint = f"killed by {name} (signal {-death.code})", _SIGNAL_HINTS.get(name, "")
     else:
         how = f"exited with code {death.code}"
     last = [call for rank in ranks if rank in scene.states for call in scene.states[rank].recent]
     if death.code == -signal.SIGABRT and any(c.op == "recv" and c.peer is None for c in last):
         hint = "gloo aborts when an irecv from any source gets a message larger than its buffer."
-    lines = [f"Crash of {ranks_label(ranks)}: {how}."]
+    rows = []
     if death.stack:
-        lines.append("  last seen at" if death.stale else "  the last line of Python was")
-        lines += [f"    {line}" for line in scene.stack(death.stack)]
-    lines += effects
-    lines += _steps_before_crash(scene, ranks)
-    return _finding(
-        Kind.CRASH, scene, ranks, innermost(death.stack), [*lines, *filter(None, [hint])]
-    )
+        rows.append("last seen at" if death.stale else "the last line of Python was")
+        rows += indented(scene.stack(death.stack))
+    headline = f"Crash of {ranks_label(ranks)}: {how}."
+    parts = Parts(headline, rows + effects, _steps_before_crash(scene, ranks), [hint])
+    return _finding(Kind.CRASH, scene, ranks, innermost(death.stack), parts)
 
 
 def halted(scene: Scene, timeout: float | None) -> Finding:
@@ -159,35 +183,46 @@ def halted(scene: Scene, timeout: float | None) -> Finding:
     ranks = [r for r in ranks if not deadlock.blocked_in(scene.states.get(r, State()))] or ranks
     place = innermost(scene.states.get(ranks[0], State()).stack)
     reason = "Interrupted." if timeout is None else f"Stopped at the timeout of {timeout:g} s."
-    finding = _finding(Kind.ERROR, scene, ranks, place, [reason, *stacks(scene, scene.sent_to)])
-    return replace(finding, _error=INTERRUPTED if timeout is None else TIMED_OUT)
+    parts = Parts(reason, stacks(scene, scene.sent_to))
+    error = INTERRUPTED if timeout is None else TIMED_OUT
+    return _finding(Kind.ERROR, scene, ranks, place, parts, _error=error)
 
 
 def stacks(scene: Scene, ranks: Collection[int]) -> list[str]:
-    """Every rank's stack, equal ones merged."""
+    """Every rank's stack, with equal ones merged."""
 
-    def whereabouts(rank: int) -> tuple[str, ...]:
+    def doing(rank: int) -> Activity:
         state = scene.states.get(rank)
         if rank in scene.deaths:
-            return ("died",)
+            return Activity("died")
         if rank in scene.raised:
-            return (f"raised {scene.raised[rank].text.splitlines()[0]}",)
+            return Activity("raised", scene.raised[rank].text.splitlines()[0])
         if state is None:
-            return ("no answer: in native code that holds the GIL, or not being scheduled",)
-        calls = deadlock.unmet(state, scene.states) or state.waits
-        what = f"wait{{s}} in {call_label(calls[0])}" if calls else "running"
-        what = "wait{s} for a lock, event or queue" if state.parked and not calls else what
+            return Activity(
+                "", "no answer: in native code that holds the GIL, or not being scheduled"
+            )
+        if rank not in scene.running:
+            return Activity("", "idle")
+        if calls := deadlock.unmet(state, scene.states) or state.waits:
+            return Activity("wait", f"in {call_label(calls[0])}")
+        return (
+            Activity("wait", "for a lock, event or queue") if state.parked else Activity("running")
+        )
+
+    def stack(rank: int) -> tuple[str, ...]:
+        if rank in scene.deaths or rank in scene.raised or not (state := scene.states.get(rank)):
+            return ()
         threads = [f"a thread is at {scene.line(frame)}" for frame in state.threads]
-        return (what if rank in scene.running else "idle", *scene.stack(state.stack), *threads)
+        return *scene.stack(state.stack), *threads
 
     lines = []
-    for (what, *stack), group in alike({rank: whereabouts(rank) for rank in ranks}).items():
-        lines += [f"  {ranks_label(group)}: {agree(what, group)}", *(f"    {s}" for s in stack)]
+    for (row, frames), group in alike({rank: (doing(rank), stack(rank)) for rank in ranks}).items():
+        lines += [f"{ranks_label(group)}: {row.of(group)}", *indented(frames)]
     return lines
 
 
 def _finding(
-    kind: Kind, scene: Scene, ranks: list[int], place: Frame | None, lines: list[str]
+    kind: Kind, scene: Scene, ranks: list[int], place: Frame | None, parts: Parts, **facts: Any
 ) -> Finding:
     file, line = (place.file, place.line) if place else (scene.cell, 0)
-    return Finding(kind, tuple(ranks), file, line, "\n".join(lines), _facts=tuple(lines))
+    return Finding._of(kind, ranks, file, line, parts, **facts)

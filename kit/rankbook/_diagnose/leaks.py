@@ -7,17 +7,17 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts, Reader
 from rankbook._core.records import LiveTensor, MemorySample
 from rankbook._core.text import bytes_label, line_label, plural, ranks_label
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-# An upper bound on what the kit's own record of a call adds to the heap.
+# An upper bound on what rankbook's own record of a call adds to the heap.
 _RECORD_BYTES = 4 * KIB
 
 
 class _Meter(NamedTuple):
-    """One figure that can grow, the least growth worth a warning, and how to say it."""
+    """One quantity that can grow, the least growth worth a warning, and how to say it."""
 
     read: Callable[[MemorySample], int]
     least_total: int
@@ -31,6 +31,14 @@ _KEPT = (
     "Something keeps each iteration's tensors alive: a list, a stored work handle, or a running "
     "total still attached to its autograd graph (add loss.item() or loss.detach() instead)."
 )
+_TO_TRACE = [
+    (reader, f"Run {how} to see which line allocates them.")
+    for reader, how in [
+        (Reader.NOTEBOOK, "the cell with %%px --memory"),
+        (Reader.SHELL, "it with --memory"),
+        (Reader.RECORDING, "the script with `rankbook run --memory`"),
+    ]
+]
 _TENSORS = _Meter(lambda s: s.allocated, 4 * MIB, 4 * KIB, "allocated memory grows by {}", _KEPT)
 _HEAP = _Meter(
     lambda s: s.allocated - _RECORD_BYTES * min(s._seq, 10_000),
@@ -78,7 +86,7 @@ def find_leaks(
     """One finding for each way in which memory grows. A rank's last sample is the cell's end.
 
     `capacity` is the bytes left on the device. Without `exact`, `allocated` is the whole heap.
-    On a CPU `reserved` is the resident size, which grows for too many innocent reasons to judge.
+    On a CPU `reserved` is the resident size, which grows for too many harmless reasons.
     """
     on_cpu = device == "cpu" or not exact
     meters = [_TENSORS if exact else _HEAP] + ([] if on_cpu else [_RESERVED, _FREE])
@@ -128,10 +136,10 @@ def _steady_slope(
 ) -> float | None:
     """Bytes gained per visit, if they are gained all through the loop and never given back.
 
-    After the warm-up the loop is cut into five stretches, and both their lowest and their middle
-    points must keep rising. A single step, a plateau and a sawtooth all fail that.
+    After the warm-up the loop is divided into five stretches, and both their lowest and their
+    middle points must keep rising. A single step, a plateau and a sawtooth all fail that.
     """
-    # Cut by visit, since samples are not evenly spread.
+    # Divided by visit, since samples are not evenly spread.
     numbers = [sample._visit for sample in visits]
     span = numbers[-1] - numbers[0] + 1
     edges = [bisect_left(numbers, numbers[0] + span * (5 + 4 * part) // 25) for part in range(6)]
@@ -166,7 +174,7 @@ def _even_rise(points: list[MemorySample], meter: _Meter) -> float | None:
 
 
 def _rhythm(visits: list[MemorySample], slope: float) -> tuple[int, float]:
-    """Visits per iteration and the growth in one: the fewest visits that usually gain their share.
+    """Visits per iteration and the growth in one: the fewest visits with a steady gain.
 
     Only the middle of the gains is judged, since a backend lets go of a tensor a little late.
     """
@@ -183,7 +191,7 @@ def _rhythm(visits: list[MemorySample], slope: float) -> tuple[int, float]:
 
 
 def _is_flat(series: list[MemorySample], name: str, growth: _Growth) -> bool:
-    """Whether this figure moved too little to explain `growth`."""
+    """Whether this quantity moved too little to explain `growth`."""
     levels: list[int] = [getattr(s, name) for s in series[len(series) // 5 :] if s._op]
     third = len(levels) // 3 + 1
     rise = max(levels[-third:], default=0) - max(levels[:third], default=0)
@@ -211,33 +219,32 @@ def _finding(
     rate = bytes_label(worst.step)
     if min(steps) < 0.9 * worst.step:
         rate = f"{bytes_label(min(steps))} to {rate}"
-    lines = [f"Leak on {ranks_label(growths)}: {meter.what.format(f'{rate} per iteration')}."]
+    headline = f"Leak on {ranks_label(growths)}: {meter.what.format(f'{rate} per iteration')}."
 
     file, line = worst.site._file, worst.site._line
     seen = f"{bytes_label(worst.step * worst.iterations)} over {worst.iterations:,} iterations"
     if line:
         calls = plural(worst.calls_per_iteration, f"{worst.site._op} call")
         seen += f", each with {calls} at {line_label(file, line, cell)}"
-    lines.append(f"  {seen}")
+    rows, notes = [seen], []
     keeps_tensors = not meter.while_flat
     if keeps_tensors and (culprit := _culprit(largest.get(rank, []), worst)):
-        held = f"  {plural(culprit.tensors, 'live tensor')} ({bytes_label(culprit.nbytes)})"
+        held = f"{plural(culprit.tensors, 'live tensor')} ({bytes_label(culprit.nbytes)})"
         if culprit.name:
             held += f" in `{culprit.name}`"
         if culprit.line:
             file, line = culprit.file, culprit.line
             held += f" allocated at {line_label(file, line, cell)}"
-        lines.append(held)
+        rows.append(held)
     if capacity is not None:
         left = int(max(capacity, 0) / (sum(steps) if shared else worst.step))
-        lines.append(
+        notes.append(
             f"At this rate the {bytes_label(max(capacity, 0))} left on the "
             f"{'machine' if shared else 'device'} would be full in about "
             f"{plural(int(float(f'{left:.2g}')), 'more iteration')}."
         )
-    lines += textwrap.wrap(meter.advice, 100)
-    if keeps_tensors and line and not largest.get(rank):
-        lines.append("Run the cell with %%px --memory to see which line allocates them.")
-    return Finding(
-        Kind.LEAK, tuple(growths), file, line, "\n".join(lines), worst.site._op if line else ""
+    untraced = keeps_tensors and line and not largest.get(rank)
+    parts = Parts(
+        headline, rows, notes, textwrap.wrap(meter.advice, 100), _TO_TRACE if untraced else ()
     )
+    return Finding._of(Kind.LEAK, growths, file, line, parts, _op=worst.site._op if line else "")

@@ -2,15 +2,34 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rankbook._core.protocol import Death, Frame, Raised, State
 from rankbook._core.records import Call
-from rankbook._core.text import TYPED, alike, line_label, plural, ranks_label
+from rankbook._core.text import TYPED, agree, alike, line_label, plural, ranks_label
 
 MOST_ROWS = 16
-Row = tuple[str, str]
+# A row that is wider than this has its source line below it.
+_WIDEST = 63
+
+
+class Activity(NamedTuple):
+    """What a rank is doing, and where. `verb` is in the plural, so that ranks can share a row."""
+
+    verb: str
+    what: str = ""
+    place: str = ""
+    # The cell's line that led to `place`.
+    caller: str = ""
+
+    def of(self, ranks: Sized) -> str:
+        return " ".join(filter(None, [agree(self.verb, ranks), self.what]))
+
+    @property
+    def where(self) -> list[str]:
+        return [*filter(None, [self.place, self.caller and f"called from {self.caller}"])]
 
 
 @dataclass
@@ -25,27 +44,31 @@ class Scene:
     # The ranks that are still in a cell.
     running: Container[int] = ()
     notebook_names: Container[str] = ()
-    # The scene is a recorded job's, and not a lab's.
+    # It comes from a recorded job, and not from a lab.
     recorded: bool = False
     # The lab's cell is a script.
     script: bool = False
 
+    @property
+    def noun(self) -> str:
+        return "script" if self.recorded or self.script else "cell"
+
     def line(self, place: Call | Frame | None) -> str:
         return line_label(place.file, place.line, self.cell) if place else ""
 
-    def site(self, call: Call) -> str:
-        """The line of a call that a rank is in and, below it, the cell's line that led there."""
+    def site(self, call: Call) -> tuple[str, str]:
+        """The line of a call that a rank is in, and the cell's line that led there, if another."""
         state = self.states.get(call.rank)
         frames = [frame for frame in state.stack if frame.user] if state else []
         own = frames and (frames[-1].file, frames[-1].line) == (call.file, call.line)
         if own and call.file != TYPED:
             for frame in reversed(frames):
                 if frame.file == self.cell and (frame.file, frame.line) != (call.file, call.line):
-                    return f"{self.line(call)}\ncalled from {self.line(frame)}"
-        return self.line(call)
+                    return self.line(call), self.line(frame)
+        return self.line(call), ""
 
     def stack(self, frames: Sequence[Frame]) -> list[str]:
-        """A line a frame, outermost first."""
+        """One line for each frame, outermost first."""
         lines = []
         for frame in frames:
             if not frame.user:
@@ -61,53 +84,45 @@ def innermost(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if frame.user), None)
 
 
-def table(rows: Mapping[int, tuple[str, str]]) -> list[str]:
-    """What each rank does and on which line, equal rows merged. '{s}' makes a verb agree."""
-    shown, rest = folded(alike(rows))
-    merged = [
-        (ranks_label(ranks), agree(what, ranks), where) for (what, where), ranks in shown.items()
-    ]
-    return _aligned(merged) + rest
+def table(rows: Mapping[int, Activity]) -> list[str]:
+    """What each rank does and on which line. Ranks that do the same share a row."""
+    shown, rest = folded(rows)
+    names = max(len(ranks_label(ranks)) for ranks in shown.values())
+    texts = {
+        row: f"{ranks_label(ranks):<{names}}   {row.of(ranks)}" for row, ranks in shown.items()
+    }
+    places = {(row.place, row.caller) for row in shown}
+    if len(shown) > 2 and len(places) == 1 and (where := next(iter(shown)).where):
+        return [*texts.values(), f"all at {where[0]}", *where[1:], *rest]
+    width = max((len(text) for row, text in texts.items() if row.place), default=0)
+    lines = []
+    below = width > _WIDEST or any(row.caller for row in shown)
+    for row, text in texts.items():
+        if below:
+            lines += [text, *(" " * (names + 5) + line for line in row.where)]
+        else:
+            lines.append(f"{text:<{width}}    {row.place}".rstrip())
+    return lines + rest
 
 
-def folded(rows: Mapping[Row, list[int]]) -> tuple[Mapping[Row, list[int]], list[str]]:
-    """At most a screenful, with a line for the rest. Of rows that differ only in their numbers,
-    the later ones go first."""
+def folded(by_rank: Mapping[int, Activity]) -> tuple[Mapping[Activity, list[int]], list[str]]:
+    """The rows that fit a screen, each with its ranks, and a line that counts the other ranks.
+
+    Of rows that differ only in their numbers, the later ones are dropped first.
+    """
+    rows = alike(by_rank)
     if len(rows) <= MOST_ROWS:
         return rows, []
-    seen: Counter[str] = Counter()
+    seen: Counter[Activity] = Counter()
     turns = {}
     for row in rows:
-        shape = re.sub(r"\d+", "", row[0]) + row[1]
+        shape = row._replace(what=re.sub(r"\d+", "", row.what))
         turns[row] = seen[shape] = seen[shape] + 1
     kept = {*sorted(rows, key=lambda row: (turns[row], len(rows[row])))[: MOST_ROWS // 2]}
     rest = sum(len(ranks) for row, ranks in rows.items() if row not in kept)
-    return {row: rows[row] for row in rows if row in kept}, [f"  and {plural(rest, 'more rank')}"]
-
-
-def _aligned(merged: list[tuple[str, str, str]]) -> list[str]:
-    names = max(len(name) for name, _, _ in merged)
-    places = {where for _, _, where in merged}
-    if len(merged) > 2 and len(places) == 1 and all(places):
-        place = places.pop().replace("\n", "\n  ")
-        return [*(f"  {n:<{names}}   {what}" for n, what, _ in merged), f"  all at {place}"]
-    width = max((len(what) for _, what, where in merged if where), default=0)
-    if names + width > 60 or any("\n" in where for where in places):
-        indent = "\n" + " " * (names + 7)
-        return [
-            indent.join([f"  {n:<{names}}   {what}", *where.splitlines()])
-            for n, what, where in merged
-        ]
-    return [f"  {n:<{names}}   {what:<{width}}    {where}".rstrip() for n, what, where in merged]
-
-
-def agree(text: str, ranks: Sequence[int]) -> str:
-    one = len(ranks) == 1
-    text = text.replace("{s}", "s" if one else "")
-    return text.replace("{is}", "is" if one else "are").replace("{was}", "was" if one else "were")
+    return {row: rows[row] for row in rows if row in kept}, [f"and {plural(rest, 'more rank')}"]
 
 
 def step_remark(steps: Iterable[int]) -> list[str]:
-    if done := max(steps, default=0):
-        return [f"It came after {plural(done, 'step')}: at optimizer step {done}, counting from 0."]
-    return []
+    done = max(steps, default=0)
+    return [f"It happened after {plural(done, 'optimizer step')}."] if done else []

@@ -1,14 +1,16 @@
 """Findings for ranks that are stuck: a hang, or a mismatch that the guard is holding back."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts, Reader, indented
 from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, odd_ones, plural, ranks_label
 from rankbook._diagnose import advice, deadlock, siblings
-from rankbook._diagnose.scene import Scene, innermost, step_remark, table
+from rankbook._diagnose.scene import Activity, Scene, innermost, step_remark, table
+
+_NOBLOCK = "If a later cell is to make the matching call, run this one with --noblock."
 
 
 def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
@@ -18,7 +20,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     odd = odd_ones(keys)
     if held.op in ("send", "recv"):
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
-        remedy = "A message needs a buffer of its own dtype and number of elements."
+        remedy = "The receiving buffer must have the message's dtype and number of elements."
     elif len({*keys.values()}) == 1:
         pairs, differs = split_disagreements(calls), "splits"
         odd = _odd_splits(calls, pairs)
@@ -32,23 +34,24 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     labels = {rank: call_label(call) for rank, call in calls.items()}
     if len({*labels.values()}) == 1 and not held._unit:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
-    rows = {rank: (f"call{{s}} {labels[rank]}", scene.site(c)) for rank, c in calls.items()}
+    rows = {rank: Activity("call", labels[rank], *scene.site(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
-    lines = [f"Mismatch at {position(scene, held)}: the calls differ in {differs}.", *table(rows)]
-    lines += step_remark(call._step for call in calls.values())
+    parts = Parts(
+        f"Mismatch at {position(scene, held)}: the calls differ in {differs}.",
+        table(rows),
+        step_remark(call._step for call in calls.values()),
+        [remedy],
+    )
     call = calls[held.rank if held.rank in odd else odd[0]]
-    return _finding(Kind.MISMATCH, odd, call, lines, remedy), list(calls.values())
+    return at_call(Kind.MISMATCH, odd, call, parts), list(calls.values())
 
 
-def _finding(
-    kind: Kind, odd: tuple[int, ...], call: Call, facts: list[str], remedy: str
-) -> Finding:
-    message = "\n".join([*facts, remedy])
-    return Finding(kind, odd, call.file, call.line, message, call.op, _facts=tuple(facts))
+def at_call(kind: Kind, ranks: Iterable[int], call: Call, parts: Parts) -> Finding:
+    return Finding._of(kind, ranks, call.file, call.line, parts, _op=call.op)
 
 
 def arrived(states: deadlock.States, held: Call) -> dict[int, Call]:
-    """Each rank's call in the slot of a held one."""
+    """Each rank's call with the same sequence number as a held one."""
     found = {rank: state.found.get(held._sequence) for rank, state in states.items()}
     return {rank: call for rank, call in found.items() if call} | {held.rank: held}
 
@@ -75,7 +78,7 @@ def split_disagreements(calls: Mapping[int, Call]) -> dict[tuple[int, int], str]
 
 
 def _odd_splits(calls: Mapping[int, Call], pairs: Collection[tuple[int, int]]) -> tuple[int, ...]:
-    """The rank that has a part in every disagreement, if there is just one."""
+    """The rank that is involved in every disagreement, if there is just one."""
     involved = {rank for pair in pairs for rank in pair} or {*calls}
     common = involved.intersection(*pairs)
     return tuple(sorted(common if len(common) == 1 else involved))
@@ -91,12 +94,12 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     # A needed rank that is still on its way is shown, but is no part of the fault.
     involved = {*stuck, *(rank for rank in needed if not _on_the_way(scene, rank))}
     idle = involved - {*stuck}
-    # Beside a rank that has left, it does not matter how far each of the others has come.
+    # Once a rank has finished, it does not matter how far each of the others has come.
     odd = odd_ones({r: r in stuck and (bool(idle) or stuck[r]._sequence.channel) for r in involved})
     for send in (call for call in stuck.values() if call.op == "send"):
         other = stuck.get(send.peer or 0)
         if other and other.op == "recv" and other.peer is None:
-            # A message was on offer, so the ranks that sent none are not at fault.
+            # A message was waiting, so the ranks that sent none are not at fault.
             odd, idle = tuple(sorted({send.rank, other.rank})), set()
     # The call to point at is the nearest to the cause: one that a finished rank left unanswered.
     call = min(
@@ -110,27 +113,32 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
             call, odd, idle = missed[0], tuple(sorted(absent)), absent
             others = ranks_label(other.rank for other in missed[1]).capitalize()
             remarks = [
-                f"{others} made this call along {call.mesh_dim}, but not {ranks_label(odd)}."
+                f"{others} made this call along {call.mesh_dim}, but {ranks_label(odd)} did not."
             ]
     elif not idle and (passed := _passed_by(scene.states, stuck)):
         call, odd, makers = passed
         remarks = [
             f"{ranks_label(makers).capitalize()} made this {call.op} before going on, "
-            f"but not {ranks_label(odd)}."
+            f"but {ranks_label(odd)} did not."
         ]
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
-    lines = [f"Hang at {position(scene, call)}.", *table(rows), *remarks]
-    remedy = advice.on_hang(scene, call, stuck, idle)
-    lines += step_remark(c._step for c in stuck.values())
-    return _finding(Kind.HANG, odd, call, lines, remedy)
+    parts = Parts(
+        f"Hang at {position(scene, call)}.",
+        table(rows),
+        [*remarks, *step_remark(c._step for c in stuck.values())],
+        [advice.on_hang(scene, call, stuck, idle)],
+        [(Reader.NOTEBOOK, _NOBLOCK)] if idle - {*scene.sent_to} else [],
+    )
+    return at_call(Kind.HANG, odd, call, parts)
 
 
 def _passed_by(
     states: deadlock.States, stuck: Mapping[int, Call]
 ) -> tuple[Call, tuple[int, ...], list[int]] | None:
-    """The one awaited call that some ranks made on their way to where others came without it.
+    """The one awaited call that some ranks made and others skipped, before both got stuck together.
 
-    That happens where a call needs no answer, as a gather does not for all but its root.
+    That happens where a call returns without waiting for peers, as a gather does on all ranks but
+    its root.
     """
     found = []
     for call in {call._sequence: call for call in reversed([*stuck.values()])}.values():
@@ -165,32 +173,33 @@ def position(scene: Scene, call: Call) -> str:
     return f"collective {number + 1} of {group_label(call)}"
 
 
-def _doing(scene: Scene, rank: int, awaited: Call) -> tuple[str, str]:
-    """A row of the table: what a rank does instead of its part in `awaited`."""
+def _doing(scene: Scene, rank: int, awaited: Call) -> Activity:
+    """What a rank does instead of its part in `awaited`."""
     state = scene.states.get(rank)
     if call := scene.stuck.get(rank):
         group = f"its {call.mesh_dim} group" if call.mesh_dim else group_label(call)
         elsewhere = f" on {group}" * (call.group != awaited.group)
-        return f"wait{{s}} in {call_label(call)}{elsewhere}", scene.site(call)
+        return Activity("wait", f"in {call_label(call)}{elsewhere}", *scene.site(call))
     if rank in scene.deaths:
-        return "died", ""
+        return Activity("died")
     if rank in scene.raised:
-        return "raised an exception", scene.line(innermost(scene.raised[rank].frames))
+        return Activity("raised", "an exception", scene.line(innermost(scene.raised[rank].frames)))
     if state and state.parked and not state.active:
-        return "wait{s} for a lock, event or queue", scene.line(state.parked)
+        return Activity("wait", "for a lock, event or queue", scene.line(state.parked))
     if state is None and scene.recorded:
-        return "left no record", ""
+        return Activity("left", "no record")
     if rank in scene.running or state is None:
-        return "{was} still on the way", scene.line(innermost(state.stack) if state else None)
+        place = scene.line(innermost(state.stack) if state else None)
+        return Activity("were", "still running", place)
     if rank not in scene.sent_to:
-        return "{was} not sent the cell", ""
-    channel = awaited._sequence.channel
-    finished = f"finished the {'script' if scene.recorded or scene.script else 'cell'}"
+        return Activity("were", f"not sent the {scene.noun}")
     if awaited.op in ("send", "recv"):
-        return f"{finished} with no matching {'recv' if awaited.op == 'send' else 'send'}", ""
+        other = "recv" if awaited.op == "send" else "send"
+        return Activity("finished", f"the {scene.noun} with no matching {other}")
+    channel = awaited._sequence.channel
     made = state.counts.get(channel, 0) - state.counts_at_start.get(channel, 0)
-    noun = "collective" if channel.group == awaited.group else f"{awaited.op} call"
-    return f"{finished} after {plural(made, noun)}", ""
+    calls = "collective" if channel.group == awaited.group else f"{awaited.op} call"
+    return Activity("finished", f"the {scene.noun} after {plural(made, calls)}")
 
 
 def slow(scene: Scene, now: float, after: float) -> list[str]:
@@ -201,13 +210,15 @@ def slow(scene: Scene, now: float, after: float) -> list[str]:
         for call in deadlock.unmet(state, scene.states)[:1]:
             missing = deadlock.absent(call, scene.states)
             if now - call.start > after and missing:
-                what = f"wait{{s}} for {ranks_label(missing)} in {call_label(call)}"
-                rows[rank] = what, scene.line(call)
+                what = f"for {ranks_label(missing)} in {call_label(call)}"
+                rows[rank] = Activity("wait", what, scene.line(call))
                 late |= missing
     for rank in late - {*rows}:
         state = scene.states[rank]
         if state.job is None and state.threads:
-            rows[rank] = "{is} done but for a thread at", scene.line(state.threads[0])
+            rows[rank] = Activity(
+                "are", "done, except for a thread at", scene.line(state.threads[0])
+            )
         elif rank in scene.running:
-            rows[rank] = "{is} still at", scene.line(innermost(state.stack))
-    return table(rows) if rows else []
+            rows[rank] = Activity("are", "still at", scene.line(innermost(state.stack)))
+    return indented(table(rows)) if rows else []

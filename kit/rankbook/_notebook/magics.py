@@ -119,7 +119,9 @@ class PxMagics(Magics):
             raise UsageError(f"%pxdebug opens one rank at a time, not {ranks_label(ranks)}.")
         if ranks[0] not in stopped:
             others = f" Try {ranks_label(stopped)}." if stopped else ""
-            ending = failed._endings[ranks[0]].replace("not sent", "was not sent the cell")
+            ending = (
+                failed._endings[ranks[0]] if ranks[0] in failed._ranks else "was not sent the cell"
+            )
             raise UsageError(f"Rank {ranks[0]} {ending}, so it has no frames to look at.{others}")
         if not session.on_agent(jobs.post_mortem, failed._file, on=ranks)[0]:
             raise UsageError(f"Rank {ranks[0]} no longer has the frames of that failure.")

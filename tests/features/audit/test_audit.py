@@ -84,7 +84,7 @@ def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_reference(labs, m
     before = lab[patched]
     assert "--compare loss" in lab.run("x = 1", audit=True).audit
     assert "NameError" in lab.run("x = 1", audit="absent").audit
-    assert "the cell failed" in lab.run("1 / 0", audit=True, check=False).audit
+    assert "the code failed" in lab.run("1 / 0", audit=True, check=False).audit
     assert lab[patched] == before
 
 

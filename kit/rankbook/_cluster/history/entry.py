@@ -20,7 +20,8 @@ class Symptom(NamedTuple):
     # For an error, the type of the exception.
     error: str
     message: str
-    # For an error, the first line of the exception's text. A report does not store it.
+    # A report stores neither the message's headline nor the first line of an exception's text.
+    headline: str = ""
     reason: str = ""
 
     @property
@@ -31,10 +32,6 @@ class Symptom(NamedTuple):
     @property
     def fails(self) -> bool:
         return self.kind in FAILURES
-
-    @property
-    def headline(self) -> str:
-        return self.message.partition("\n")[0]
 
     def __str__(self) -> str:
         details = {"({})": self.error, "in {}": self.op, "at `{}`": self.source}

@@ -7,6 +7,7 @@ import time
 import weakref
 import zlib
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -148,8 +149,11 @@ def _symptom(finding: Finding, result: CellResult) -> Symptom:
         lines = linecache.getlines(finding.file)
     source = lines[finding.line - 1].strip() if 0 < finding.line <= len(lines) else ""
     error = STOPPED if finding._error in (INTERRUPTED, TIMED_OUT) else finding._error
-    message = finding.message.removesuffix(finding._hint)
-    return Symptom(str(finding.kind), finding._op, source, error, message, finding._reason)
+    parts = replace(finding._parts, reportable=False)
+    reason = finding._raised[0].splitlines()[0] if finding._raised else ""
+    return Symptom(
+        str(finding.kind), finding._op, source, error, parts.render(), parts.headline, reason
+    )
 
 
 def _clip(text: str) -> str:

@@ -7,10 +7,10 @@ from rankbook._cluster.supervise import recovery
 from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.repair import repair_models
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.findings import Finding, Kind
-from rankbook._core.text import file_label, ranks_label
+from rankbook._core.findings import Finding, Kind, Parts
+from rankbook._core.text import agree, file_label, ranks_label
 from rankbook._diagnose import deadlock, failures
-from rankbook._diagnose.scene import Scene, agree
+from rankbook._diagnose.scene import Scene
 
 # Seconds that a rank may take to stop, when it is blocked in a call or nobody can interrupt.
 GRACE = 5.0
@@ -71,7 +71,7 @@ def fail(
         findings += failures.diagnose(Scene(scene.cell, scene.sent_to, deaths=late))[0]
         scene.deaths = deaths
     if findings:
-        findings[-1]._close_with(" ".join(filter(None, remarks)))
+        findings[-1]._revise(lab=[" ".join(filter(None, remarks))])
     for task in [*culprits, *(other for other in ledger.tasks if other not in culprits)]:
         own = findings
         if task not in culprits:
@@ -111,10 +111,10 @@ def _stop(
             ledger.cluster.kill(running)
             return running
         if listen and waited > 1:
-            text = f"{ranks_label(running)} {{is}} in native code and will stop when it returns."
+            who = f"{ranks_label(running).capitalize()} {agree('are', running)}"
             lines = [finding.message for finding in findings[:1]]
             hint = "Interrupt again to replace it now, without its variables."
-            listen(task, [*lines, agree(text, list(running)).capitalize(), hint])
+            listen(task, [*lines, f"{who} in native code and will stop when it returns.", hint])
     return set()
 
 
@@ -127,5 +127,5 @@ def _bystander(
         return []
     other = file_label(culprit.cell.file) or "another job"
     text = f"This cell did not run to its end: the ranks were stopped because of {other}."
-    text += "" if causes else " " + " ".join(filter(None, remarks))
-    return [*causes, Finding(Kind.ERROR, task.ranks, task.cell.file, 0, text)]
+    parts = Parts(text, lab=[] if causes else [" ".join(filter(None, remarks))])
+    return [*causes, Finding._of(Kind.ERROR, task.ranks, task.cell.file, 0, parts)]

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from rankbook._cluster.cluster import Cluster, ClusterError, StuckError
 from rankbook._cluster.supervise.repair import repair_models
 from rankbook._core.protocol import Death, Registry
-from rankbook._core.text import alike, ranks_label
-from rankbook._diagnose.scene import agree
+from rankbook._core.text import agree, alike, ranks_label
 
 Names = Mapping[int, list[str]]
 
@@ -43,17 +42,14 @@ def recover(
             waits = f"A cell for {ranks_label(vacant)} waits until a machine has joined again."
             return _without(cluster, waits), deaths
         if not cluster.watching and (gone or partial):
-            return _restart(
-                cluster, "without the watcher a group cannot be repaired in place"
-            ), deaths
+            return _restart(cluster, "without the watcher, a group cannot be rebuilt."), deaths
         failures += bool(why and not more)
         if failures == ATTEMPTS:
             return _give_up(cluster, gone, why), deaths
         try:
             remarks = _heal(cluster)
         except StuckError as error:
-            why = f"the group could not be rebuilt ({str(error).rstrip('.')})"
-            return _restart(cluster, why), deaths
+            return _restart(cluster, f"the group could not be rebuilt. {error}"), deaths
         except ClusterError as error:
             cluster.check_alive()
             why = str(error)
@@ -82,7 +78,7 @@ def _heal(cluster: Cluster) -> list[str]:
 
 
 def _restart(cluster: Cluster, why: str) -> str:
-    text = f"The ranks were restarted and their variables are lost: {why}."
+    text = f"The ranks were restarted and their variables are lost: {why}"
     try:
         restart(cluster)
     except ClusterError as error:
@@ -119,7 +115,7 @@ def _account(cluster: Cluster, gone: Collection[int], partial: Names) -> str:
         return "Every rank was replaced, and the new ones have no variables."
     if gone:
         new = "the new rank has" if len(gone) == 1 else "the new ranks have"
-        text = agree(f"{ranks_label(gone).capitalize()} {{was}} replaced", list(gone))
+        text = f"{ranks_label(gone).capitalize()} {agree('were', gone)} replaced"
         text += f", and {new} no variables. The group was rebuilt and the others keep theirs"
     spoiled = alike(
         {r: ", ".join(names) for r, names in partial.items() if names and r not in gone}

@@ -13,7 +13,7 @@ from rankbook._cluster.supervise.halting import GRACE, Listener, fail
 from rankbook._cluster.supervise.keyboard import Keyboard
 from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts, indented
 from rankbook._core.protocol import Job
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.scene import Scene
@@ -94,7 +94,7 @@ class Supervisor:
         with self.lock:
             self._look()
             task = self.ledger.tasks[-1] if self.ledger.tasks else None
-            return failures.stacks(self.ledger.scene(task), self.cluster.ranks)
+            return indented(failures.stacks(self.ledger.scene(task), self.cluster.ranks))
 
     def query(self, name: str, *args: Any) -> dict[int, Any]:
         """Ask the ranks something that their control threads answer. Silent ones are left out."""
@@ -140,8 +140,9 @@ class Supervisor:
                 return
         for rank, errors in self.ledger.blind.items():
             if len(errors) >= BLIND:
-                text = f"rankbook could not watch rank {rank}, and stopped the cell: "
-                finding = Finding(Kind.ERROR, (rank,), task.cell.file, 0, text + errors[-1].text)
+                text = f"rankbook could not watch rank {rank}, and stopped the ranks: "
+                parts = Parts(text + errors[-1].text)
+                finding = Finding._of(Kind.ERROR, [rank], task.cell.file, 0, parts)
                 fail(self.ledger, [task], self.ledger.scene(task), finding, listen=listen)
                 return
         states = self.poller.states
@@ -173,10 +174,10 @@ class Supervisor:
         now = time.time()
         lines = stalls.slow(scene, now, SLOW)
         if lines and stalls.slow(scene, now, LONG):
-            lines += ["Where each rank is:", *failures.stacks(scene, self.cluster.ranks)]
+            lines += ["Where each rank is:", *indented(failures.stacks(scene, self.cluster.ranks))]
         if any(now > raised.time + SLOW for raised in scene.raised.values()):
-            cause = failures.diagnose(scene)[0][0]._facts[0]
-            lines = [cause, "The other ranks are running on.", *lines]
+            cause = failures.diagnose(scene)[0][0]._parts.headline
+            lines = [cause, "The other ranks are still running.", *lines]
         return lines
 
     def _halt(self, task: Task, timeout: float | None, listen: Listener) -> None:

@@ -10,6 +10,11 @@ from rankbook._core.findings import FAILURES, QUIT, Finding
 from rankbook._core.protocol import Cell, Job, Outcome, Output, State, Transcript
 from rankbook._core.records import CellResult
 
+_LOCALS = (
+    "The locals of the script's functions can be used in %%px cells until lab.release(), and "
+    "%pxdebug opens a debugger."
+)
+
 
 class Task:
     def __init__(
@@ -69,14 +74,13 @@ class Task:
             self.on_failure(result)
         end = CellEnd(result, self.cell.options, outcomes, failed=bool(failures))
         warnings = [found for feature in self.features for found in feature.conclude(end)]
-        if failures and self.cell.script and any(o.lent for o in outcomes.values()):
-            failures[-1]._close_with(
-                "The locals of the script's functions can be used in %%px cells until "
-                "lab.release(), and %pxdebug opens a debugger."
+        if failures:
+            lent = self.cell.script and any(outcome.lent for outcome in outcomes.values())
+            by_user = bool(self.cell.file) and not self.cell.scratch
+            failures[-1]._revise(
+                lab=[*failures[-1]._parts.lab, _LOCALS if lent else ""],
+                reportable=by_user and any(failure._error != QUIT for failure in failures),
             )
-        if any(f._error != QUIT for f in failures) and self.cell.file and not self.cell.scratch:
-            failures[-1]._hint = '\nTo write a bug report: lab.report("bug.ipynb")'
-            failures[-1].message += failures[-1]._hint
         result.findings = failures + warnings
         result.ok = not any(finding.kind in FAILURES for finding in result.findings)
         self.done = True

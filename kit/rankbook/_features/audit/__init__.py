@@ -53,7 +53,7 @@ class Audit(Feature):
         if end.options.audit:
             end.result.audit_outcome = INCOMPLETE
             if end.failed:
-                end.result.audit = "Audit: Not checked, because the cell failed."
+                end.result.audit = "Audit: Not checked, because the code failed."
         return []
 
     def follow_up(self, session: Session, task: Task) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankbook._core.findings import Parts
 from rankbook._core.text import listed, ranks_label
 from rankbook._features.audit import observations, patterns
 from rankbook._features.audit.measure import BLIND, MARGIN, Comparison, Part, TensorError, distance
@@ -257,12 +258,13 @@ def blind_from(rows: list[TensorError]) -> int | None:
     return next((step for step, blind in steps.items() if sum(blind) > len(blind) / 2), None)
 
 
-def message(difference: Difference, reference: str, line: str) -> str:
+def parts(difference: Difference, reference: str, line: str) -> Parts:
     start = (
         "The result" if difference.kind == VALUE else f"At step {difference.step + 1}, the result"
     )
-    lines = [f"{start} differs from {reference}: {difference.what} {difference.how}."]
-    lines += [f"  {ranks_label(difference.ranks)}  {line}".rstrip(), difference.cause]
-    if difference.others:
-        lines.append(f"These differ at the same point: {listed(difference.others, 3)}.")
-    return "\n".join(filter(None, lines))
+    others = f"These differ at the same point: {listed(difference.others, 3)}."
+    return Parts(
+        f"{start} differs from {reference}: {difference.what} {difference.how}.",
+        [f"{ranks_label(difference.ranks)}  {line}".rstrip()],
+        advice=[difference.cause, others if difference.others else ""],
+    )

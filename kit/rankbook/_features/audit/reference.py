@@ -17,7 +17,7 @@ from rankbook._cluster.settings import Settings
 from rankbook._cluster.supervise.task import Task
 from rankbook._confine.sandbox import Sandbox
 from rankbook._core import source
-from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding
+from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding, indented
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import CELL_PREFIX, NO_DEBUGGER, Cell, working_directory
 from rankbook._core.remote import RemoteModule
@@ -40,7 +40,7 @@ IDLE_MINUTES = 5
 SLACK = 0.05
 _CONFINED = (
     "A reference run cannot reach the network. Native code and shell commands in it can write "
-    "only to the working directory, by relative paths."
+    "only to the working directory, by relative paths"
 )
 _FEATURES = (Audit(),)
 
@@ -168,7 +168,7 @@ class ReferenceRun:
         task = self._wait(self._cell(), None, self.entry, purpose)
         if path := reads.of_audited_cell(self.entry.began):
             raise ReferenceRunError(
-                f"the reference run needs {file_label(path)} as it was before the cell, and that "
+                f"the reference run needs {file_label(path)} as it was before this run, and that "
                 "is gone. rankbook keeps a copy of a file that Python, torch.save or safetensors "
                 "is about to change, but this one was changed in another way, or is too large. "
                 "For the audit, save to another path than the one that you resume from."
@@ -200,9 +200,9 @@ class ReferenceRun:
         cell = Cell(code, file, PLAIN, script=entry.script)
         result = self._wait(cell, ranks, entry, purpose).result
         if not result.ok and not entry.failure:
-            self.earlier_failures.append(result.findings[0].message.partition("\n")[0])
-            if _was_refused(result.findings[0].message) and not self.entry.script:
-                self.doubt = f"an earlier cell could not run to its end. {_CONFINED.rstrip('.')}"
+            self.earlier_failures.append(result.findings[0]._parts.headline)
+            if _was_refused(result.findings[0]) and not self.entry.script:
+                self.doubt = f"an earlier cell could not run to its end. {_CONFINED}"
 
     def _cell(self) -> Cell:
         cell, given = self.task.cell, self.task.cell.options
@@ -230,15 +230,16 @@ class ReferenceRun:
         return task
 
     def _summarize(self, finding: Finding) -> str:
-        message = finding._bare().replace(self.sandbox.view.root, "")
-        lines = [f"  {line}" for line in message.splitlines()]
+        message = dataclasses.replace(finding._parts, lab=(), reportable=False).render()
+        # The user knows the files by their real paths, and not by those in the sandbox.
+        lines = indented([message.replace(self.sandbox.view.root, "")])
         what = f"did not end in {self.limit:.0f} s" if self.timed_out else "failed"
         size = self.session.world_size
         lines.insert(0, f"the reference run, with a world_size of {size}, {what}.")
         if self.earlier_failures:
             lines.append(f"An earlier cell had failed there too: {self.earlier_failures[0]}")
-        if _was_refused(message):
-            lines.append(_CONFINED)
+        if _was_refused(finding):
+            lines.append(f"{_CONFINED}.")
         elif not self.task.cell.options.reference:
             lines.append(
                 "If the program cannot run on fewer ranks, give single-process code or a script "
@@ -247,6 +248,7 @@ class ReferenceRun:
         return "\n".join(lines)
 
 
-def _was_refused(error: str) -> bool:
+def _was_refused(finding: Finding) -> bool:
     """Native code has its own types of exception, but quotes the system."""
-    return f"[Errno {errno.EACCES}]" in error or os.strerror(errno.EACCES) in error
+    signs = f"[Errno {errno.EACCES}]", os.strerror(errno.EACCES)
+    return any(sign in text for text in finding._raised for sign in signs)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container
 
 from rankbook._cluster.supervise.task import Task
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts
 from rankbook._core.records import DIFFER, INCOMPLETE, MATCH
 from rankbook._core.text import line_label, listed, plural, ranks_label
 from rankbook._features.audit import observations, parity
@@ -48,7 +48,7 @@ class AuditVerdict:
     def has_work(self) -> bool:
         if any(log.local_tensors or log.values for log in self.logs):
             return self.difference is None
-        self.not_checked("Not checked, because the cell used no model and trained nothing.")
+        self.not_checked("Not checked, because the code used no model and trained nothing.")
         self.notes += self._missing([]) or ['Name a result, as in audit="loss" or --compare loss.']
         return False
 
@@ -239,20 +239,18 @@ class AuditVerdict:
     def conclude(self, ignored: Container[str]) -> None:
         findings, difference = [], self.difference
         for suspect in suspects(self.logs, self.result, self.values_agree):
-            lines = [
-                suspect.headline,
-                f"  {ranks_label(suspect.ranks)}  {self._line(suspect.place)}",
-            ]
-            lines += [f"{suspect.why} {suspect.fix}"]
+            rows = [f"{ranks_label(suspect.ranks)}  {self._line(suspect.place)}"]
+            advice = [f"{suspect.why} {suspect.fix}"]
             if difference and difference.kind == suspect.explains and Kind.SUSPECT not in ignored:
                 effect = f"{difference.what} {difference.how}"
-                lines.append(f"The result therefore differs from {self.reference}: {effect}.")
+                advice.append(f"The result therefore differs from {self.reference}: {effect}.")
                 difference = None
-            findings.append(Finding(Kind.SUSPECT, suspect.ranks, *suspect.place, "\n".join(lines)))
+            parts = Parts(suspect.headline, rows, advice=advice)
+            findings.append(Finding._of(Kind.SUSPECT, suspect.ranks, *suspect.place, parts))
         if difference:
             place = difference.place if difference.place[1] else self._assignment(difference.name)
-            text = parity.message(difference, self.reference, self._line(place))
-            findings.insert(0, Finding(Kind.PARITY, difference.ranks, *place, text))
+            parts = parity.parts(difference, self.reference, self._line(place))
+            findings.insert(0, Finding._of(Kind.PARITY, difference.ranks, *place, parts))
         self.result.findings[:0] = [found for found in findings if found.kind not in ignored]
         if self.difference:
             self.notes.insert(0, f"The ranks do not compute what {self.reference} does.")

@@ -74,9 +74,7 @@ def _run(session: Session, choice: Choice, code: str, *, memory: bool) -> CellRe
     if result.ok:
         return result
     failure = next(finding for finding in result.findings if finding.kind in FAILURES)
-    raise ChoiceError(
-        f"{choice.op} with {session.backend}: {(failure._facts or [failure.message])[0]}"
-    )
+    raise ChoiceError(f"{choice.op} with {session.backend}: {failure._parts.headline}")
 
 
 def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:

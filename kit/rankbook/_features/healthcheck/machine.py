@@ -75,10 +75,10 @@ class MachineCheck:
         device = "cpu" if spec.backend in devices.DEVICE_TYPES["cpu"].backends else None
         try:
             plan = devices.choose(spec.ranks or None, spec.backend or None, device, machine)
+        except devices.TooFewDevicesError as error:
+            raise CheckError("devices", f"{error.problem} Try fewer --ranks.") from None
         except ValueError as error:
-            # Its advice is for a notebook.
-            text, cut, _ = str(error).partition(" Try start(")
-            raise CheckError("devices", text + (cut and " Try fewer --ranks.")) from None
+            raise CheckError("devices", str(error)) from None
         if plan.shared and not spec.may_share:
             text = f"--num-gpus is {spec.ranks}, but torch sees {len(set(plan.devices))}."
             raise CheckError("devices", f"{text}\nTo let ranks share a device, use --ranks.")

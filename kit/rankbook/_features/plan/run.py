@@ -16,7 +16,7 @@ from typing import Any, overload
 from rankbook._cluster import arguments, screen
 from rankbook._cluster.forkserver import place
 from rankbook._cluster.scripts import script_cell
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts
 from rankbook._core.protocol import PLAN_PREFIX, Cell
 from rankbook._core.records import MEMORY_KINDS, CellError, CellResult
 from rankbook._core.text import line_label, plural, ranks_label, remember_cell
@@ -171,10 +171,7 @@ def _counts(ranks: Any) -> list[int]:
 
 
 def _targets(on: Any, size: int) -> tuple[int, ...]:
-    try:
-        chosen = (0,) if on is None else arguments.targets(on, size)
-    except ValueError as error:
-        raise ValueError(str(error).replace("this lab", "this plan")) from None
+    chosen = (0,) if on is None else arguments.targets(on, size, "plan")
     if len(chosen) > MOST_RANKS:
         raise ValueError(
             f"on names {len(chosen):,} ranks, but a plan runs up to {MOST_RANKS}. "
@@ -206,22 +203,20 @@ def _raise_failure(job: PlanJob, outcomes: dict[int, PlanOutcome]) -> None:
     if not failed:
         return
     _, rank, failure = min(failed)
-    finding = Finding(Kind.ERROR, (rank,), "", 0, _wording(job, rank, failure), _error=failure.kind)
-    if frame := innermost(failure.frames):
-        finding.file, finding.line = frame[:2]
-    if failure.kind == "SystemExit":
-        finding.message += f"\nIts last output:\n{outcomes[rank].stdout[-600:].rstrip()}"
+    parts = _parts(job, rank, failure, outcomes[rank].stdout)
+    file, line = frame[:2] if (frame := innermost(failure.frames)) else ("", 0)
+    finding = Finding._of(Kind.ERROR, [rank], file, line, parts, _error=failure.kind)
     raise CellError(replace(_result(job, {rank: outcomes[rank]}), ok=False, findings=[finding]))
 
 
-def _wording(job: PlanJob, rank: int, failure: Failure) -> str:
-    first, *rest = failure.text.splitlines()
+def _parts(job: PlanJob, rank: int, failure: Failure, output: str) -> Parts:
+    first, *rows = failure.text.splitlines()
     verb = "failed" if failure.kind else "stopped"
-    lines = [
+    headline = (
         f"The plan for {plural(job.world_size, 'rank')} {verb} on {ranks_label([rank])}: {first}"
-    ]
-    lines += [f"  {line}" for line in rest]
+    )
     for frame in failure.frames:
         inside = "" if frame.function == "<module>" else f"in {frame.function}, "
-        lines.append(f"  {inside}{line_label(frame.file, frame.line, job.cell.file)}")
-    return "\n".join(filter(None, [*lines, failure.advice]))
+        rows.append(f"{inside}{line_label(frame.file, frame.line, job.cell.file)}")
+    notes = ["Its last output:", output[-600:].rstrip()] if failure.kind == "SystemExit" else []
+    return Parts(headline, rows, notes, [failure.advice])

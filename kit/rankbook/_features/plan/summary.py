@@ -143,7 +143,7 @@ def _verdict(plan: Plan) -> str:
 def _traffic(plan: Plan, rank: int) -> str:
     span, network = "in one step" if plan._steps[rank] else "in all", plan._network
     if not (rows := traffic_rows(plan, rank)):
-        return f"Rank {rank} makes no calls {span}.".replace(" in all", "")
+        return f"Rank {rank} makes no calls{' in one step' * bool(plan._steps[rank])}."
     table = [("mesh_dim", "op", "p", "calls", "on the wire", "time", "link", "formula")]
     for row in rows:
         what = row["mesh_dim"] or NO_MESH, row["op"], f"{row['group_size']:,}", f"{row['calls']:,}"

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts, indented
 from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, ranks_label
 from rankbook._diagnose import deadlock, stalls
-from rankbook._diagnose.scene import Scene, agree, table
+from rankbook._diagnose.scene import Activity, Scene, table
 from rankbook._features.recording.format import Status
 from rankbook._features.recording.mismatches import first_mismatch
 from rankbook._features.recording.read.trace import Trace
@@ -77,32 +77,30 @@ def _hang(scene: Scene, waits: Mapping[int, Call]) -> tuple[Finding, list[Call]]
     rows = {}
     for rank, own in waits.items():
         elsewhere = f" on {group_label(own)}" * (own.group != call.group)
-        rows[rank] = f"wait{{s}} in {call_label(own)}{elsewhere}", scene.line(own)
+        rows[rank] = Activity("wait", f"in {call_label(own)}{elsewhere}", scene.line(own))
     for rank in set().union(*missing.values()) - waits.keys():
-        recent = scene.states[rank].recent
-        what = f"last made {call_label(recent[-1])}" if recent else "made no call"
-        rows[rank] = what, scene.line(recent[-1]) if recent else ""
-    advice = agree(
+        rows[rank] = Activity("made", "no call")
+        for last in scene.states[rank].recent[-1:]:
+            rows[rank] = Activity("last made", call_label(last), scene.line(last))
+    advice = (
         f"{ranks_label(absent).capitalize()} never made this call. A dump cannot show whether a "
         "rank skipped it, died or was only slow, so read the log of "
-        f"{ranks_label(sorted(absent)[:1])} first.",
-        [*absent],
+        f"{ranks_label(sorted(absent)[:1])} first."
     )
-    lines = [f"Hang at {stalls.position(scene, call)} (not proved).", *table(rows), advice]
-    finding = Finding(Kind.HANG, tuple(sorted(absent)), call.file, call.line, "\n".join(lines))
-    finding._op = call.op
-    return finding, list(waits.values())
+    headline = f"Hang at {stalls.position(scene, call)} (not proved)."
+    parts = Parts(headline, table(rows), advice=[advice])
+    return stalls.at_call(Kind.HANG, sorted(absent), call, parts), list(waits.values())
 
 
 def _unended(traces: Mapping[int, Trace], scene: Scene) -> list[str]:
     rows = {
-        rank: (f"{{was}} in {call_label(call)} on {group_label(call)}", scene.line(call))
+        rank: Activity("were", f"in {call_label(call)} on {group_label(call)}", scene.line(call))
         for rank, trace in traces.items()
         for call in trace.calls(trace.having(Status.OPEN)[:20])[::-1]
         if not _is_being_retired(call, traces)
     }
     headline = "A hang is not proved: these calls had not ended, but no dump shows a rank missing."
-    return ["\n".join([headline, *table(rows)])] if rows else []
+    return ["\n".join([headline, *indented(table(rows))])] if rows else []
 
 
 def _is_being_retired(call: Call, traces: Mapping[int, Trace]) -> bool:
@@ -127,7 +125,7 @@ def _unseen(traces: Mapping[int, Trace], states: deadlock.States) -> list[str]:
     if empty := [rank for rank, trace in traces.items() if not len(trace.rows.seq)]:
         doubts.append(
             f"The dump of {ranks_label(empty)} has no calls. The flight recorder may have been "
-            "off, which TORCH_FR_BUFFER_SIZE sets."
+            "off. Check TORCH_FR_BUFFER_SIZE."
         )
     if behind := set().union(*(deadlock.absent(call, states) for call in newest)) - {*empty}:
         doubts.append(
@@ -139,7 +137,7 @@ def _unseen(traces: Mapping[int, Trace], states: deadlock.States) -> list[str]:
     if first := next((c for c in newest if c.group != "default" and _may_lack(c, newest)), None):
         doubts.append(
             f"{group_label(first).capitalize()} made only one call, and gloo does not list its "
-            "members. That call may have timed out for want of another rank."
+            "members. That call may have timed out because a rank was missing."
         )
     return doubts
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, indented
 from rankbook._core.protocol import Death, Frame, Raised
 from rankbook._core.records import Call
 from rankbook._core.text import alike, call_label, duration_label, plural, ranks_label
 from rankbook._diagnose import deadlock, failures, stalls
 from rankbook._diagnose.hints import TIMEOUT
-from rankbook._diagnose.scene import Scene, innermost, table
+from rankbook._diagnose.scene import Activity, Scene, innermost, table
 from rankbook._features.recording import gaps
 from rankbook._features.recording.mismatches import first_mismatch
 from rankbook._features.recording.read.trace import Trace
@@ -28,15 +28,16 @@ _LAG = 1.0
 # A file that ends this long before the others is that of a rank that has stopped writing.
 _SILENCE = 5.0
 _GLOO_ABORTS = (
-    "gloo aborts a rank that is sent more than it expects, so the calls at this line may differ in "
-    "shape or splits. That is not proved; `rankbook run` checks each call before gloo sees it."
+    "gloo aborts a rank that gets more data than it expects, so the calls at this line may "
+    "differ in shape or splits. That is not proved. `rankbook run` checks each call before gloo "
+    "sees it."
 )
 
 
 @dataclass
 class RecordingVerdict:
     findings: list[Finding] = field(default_factory=list)
-    # The calls at which the ranks part.
+    # The calls at which the ranks diverge.
     marked: list[Call] = field(default_factory=list)
     endings: dict[int, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -135,7 +136,7 @@ def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[i
     deaths = {}
     lost = [e.time for e in raised.values() if e.transport and TIMEOUT not in e.text]
     waited = max((t.last.time for t in traces.values() if t.last.waits or t.last.maybe), default=0)
-    met = _last_meetings(traces) if any(t.last.exit is None for t in traces.values()) else {}
+    met = _last_alive(traces) if any(t.last.exit is None for t in traces.values()) else {}
     for rank, trace in traces.items():
         last = trace.last
         stack = [frame for frame in last.stack if frame.user]
@@ -151,7 +152,7 @@ def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[i
         stack = stack or [
             Frame(c.file, c.line, "<module>", True) for c in trace.calls(slice(-1, None))
         ]
-        how = "vanished without a word, as on SIGKILL or when memory runs out"
+        death = Death(0, [frame for frame in stack if frame.line], stale=True, sign="vanished")
         # A copy of a living rank's file also ends early, but then its peers have gone on.
         outlived = any(met.get(channel, 0) > last.time + 2 * _LAG for channel in trace.channels)
         if not last.vanished or (outlived and last.lacks_calls):
@@ -159,12 +160,12 @@ def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[i
             if last.left or outlived or not (cut_off or waited > last.time + _SILENCE):
                 continue
             if not cut_off:
-                how = "not proved, but it stopped writing while its peers waited"
-        deaths[rank] = Death(0, [frame for frame in stack if frame.line], stale=True, how=how)
+                death = death._replace(sign="silent")
+        deaths[rank] = death
     return deaths
 
 
-def _last_meetings(traces: Mapping[int, Trace]) -> dict[object, float]:
+def _last_alive(traces: Mapping[int, Trace]) -> dict[object, float]:
     """For each channel, when all its members were last known to be alive."""
     met: dict[object, float] = {}
     for trace in traces.values():
@@ -232,23 +233,28 @@ def _add_failures(
     found, marked = failures.diagnose(replace(scene, stuck=left))
     found.sort(key=lambda finding: min(_when(scene, traces, rank) for rank in finding.ranks))
     for finding in found:
-        if finding.kind == Kind.CRASH and _gloo_may_have_aborted(scene, finding.ranks[0]):
-            finding.message += f"\n{_GLOO_ABORTS}"
-        elif TIMEOUT in finding._reason:
-            finding.message += _latecomers(scene, finding.ranks)
+        rank, parts = finding.ranks[0], finding._parts
+        if finding.kind == Kind.CRASH and _gloo_may_have_aborted(scene, rank):
+            finding._revise(advice=[*parts.advice, _GLOO_ABORTS])
+        elif finding._raised and TIMEOUT in finding._raised[0]:
+            finding._revise(rows=[*parts.rows, *_latecomers(scene, finding.ranks)])
+        if rank in scene.deaths and scene.deaths[rank].sign == "silent":
+            verdict.unproved.append(finding)
     verdict.findings += found
-    verdict.unproved += [finding for finding in found if "not proved" in _how(scene, finding)]
     failed = [call for rank in scene.raised for call in scene.states[rank].maybe[:1]]
     verdict.marked = verdict.marked or marked + failed
 
 
-def _latecomers(scene: Scene, timed_out: tuple[int, ...]) -> str:
-    """Where the ranks were last seen that never came to the calls which timed out."""
+def _latecomers(scene: Scene, timed_out: tuple[int, ...]) -> list[str]:
+    """The ranks that never reached a call that timed out, and where they were last seen."""
     calls = [call for rank in timed_out for call in scene.states[rank].maybe[:1]]
     late = set().union(*(deadlock.absent(call, scene.states) for call in calls))
     places = {r: scene.line(innermost(scene.states[r].stack)) for r in late & scene.states.keys()}
-    rows = {r: ("{was} last seen at" if at else "had not come", at) for r, at in places.items()}
-    return "".join(f"\n{line}" for line in table(rows)) if rows else ""
+    rows = {
+        rank: Activity("were", "last seen at", place) if place else Activity("had", "not arrived")
+        for rank, place in places.items()
+    }
+    return table(rows) if rows else []
 
 
 def _gloo_may_have_aborted(scene: Scene, rank: int) -> bool:
@@ -258,11 +264,6 @@ def _gloo_may_have_aborted(scene: Scene, rank: int) -> bool:
         (c.file, c.line) for s in scene.states.values() for c in s.recent[-1:] if not c._queued
     }
     return death.code == -signal.SIGABRT and any(frame[:2] in lines for frame in death.stack[-1:])
-
-
-def _how(scene: Scene, finding: Finding) -> str:
-    death = scene.deaths.get(finding.ranks[0])
-    return death.how if death else ""
 
 
 def _when(scene: Scene, traces: Mapping[int, Trace], rank: int) -> float:
@@ -306,14 +307,14 @@ def _waits(traces: Mapping[int, Trace], scene: Scene, finished: set[int]) -> lis
     if not waits:
         return []
     late = set().union(*(deadlock.absent(call, scene.states) for call in waits.values()))
-    rows = {r: (f"wait{{s}} in {call_label(c)}", scene.line(c)) for r, c in waits.items()}
+    rows = {r: Activity("wait", f"in {call_label(c)}", scene.line(c)) for r, c in waits.items()}
     for rank in late - {*rows}:
         place = scene.line(innermost(scene.states[rank].stack))
-        rows[rank] = ("{is} still at" if place else "{is} still on the way", place)
+        rows[rank] = Activity("are", "still at" if place else "still running", place)
     longest = duration_label(max(traces[rank].last.still for rank in waits))
     why = "the ranks that they wait for may only be slow"
     if not late:
         why = "every rank on record has made the call"
     headline = f"A hang is not proved. {plural(len(waits), 'rank')} had waited for up to {longest}"
     running = ["The job is still running."] * any(trace.last.alive for trace in going)
-    return ["\n".join([f"{headline}, but {why}.", *table(rows), *running])]
+    return ["\n".join([f"{headline}, but {why}.", *indented(table(rows)), *running])]

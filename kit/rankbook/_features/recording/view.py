@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rankbook._core.findings import FAILURES, Finding, wrapped
+from rankbook._core.findings import FAILURES, Finding, Reader, wrapped
 from rankbook._core.records import Call, CellResult
 from rankbook._core.refusals import plain_methods, plainly
 from rankbook._core.text import plural, ranks_label
@@ -73,6 +73,8 @@ class Recording:
             self.findings: list[Finding] = list(verdict.findings)
             if not self._run.is_dump:
                 self.findings += warnings.stragglers(traces) + warnings.leaks(traces)
+        for finding in self.findings:
+            finding._revise(Reader.RECORDING)
         self.world_size = len(verdict.endings)
         doubts = verdict.doubts + gaps.in_files(traces, self.world_size) + self._run.unreadable
         if any(finding.kind in FAILURES for finding in self.findings):

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts
 from rankbook._core.records import Call
 from rankbook._core.text import call_label, duration_label, line_label, plural
 from rankbook._diagnose.leaks import find_leaks
+from rankbook._diagnose.stalls import at_call
 from rankbook._diagnose.stragglers import find_straggler
 from rankbook._features.recording.gaps import MAKING
 from rankbook._features.recording.read.trace import Trace
@@ -22,12 +23,9 @@ FEW = 16
 def leaks(traces: Mapping[int, Trace]) -> list[Finding]:
     samples = {rank: trace.memory for rank, trace in traces.items() if trace.memory}
     device = device_of(traces)
-    found = find_leaks(
+    return find_leaks(
         samples, capacity=None, largest={}, cell="", exact=device != "heap", device=device
     )
-    for finding in found:
-        finding.message = finding.message.replace("the cell with %%px", "the script with %pxrun")
-    return found
 
 
 def device_of(traces: Mapping[int, Trace]) -> str:
@@ -64,14 +62,14 @@ def stragglers(traces: Mapping[int, Trace]) -> list[Finding]:
         return []
     call = _after_longest_work(calls[whole.rank])
     before = ", ".join(filter(None, [call_label(call), line_label(call.file, call.line)]))
-    lines = [
+    parts = Parts(
         f"Rank {whole.rank} is the straggler: it came last to {whole.late:,} of "
         f"{plural(whole.calls, 'call')}, and kept others waiting for "
         f"{duration_label(whole.seconds)} of {duration_label(last - first)}.",
-        f"  it works longest before {before}",
-        "Look at its share of the data, its device, and any work that only it does.",
-    ]
-    return [Finding(Kind.STRAGGLER, (whole.rank,), call.file, call.line, "\n".join(lines), call.op)]
+        [f"it works longest before {before}"],
+        advice=["Look at its batches, its device, and any work that only this rank does."],
+    )
+    return [at_call(Kind.STRAGGLER, [whole.rank], call, parts)]
 
 
 def after_start_up(calls: list[Call]) -> list[Call]:

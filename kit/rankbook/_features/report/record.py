@@ -75,7 +75,8 @@ def find(markdown: str) -> tuple[Any, dict[str, Any]] | None:
 
 def load(fields: dict[str, Any]) -> Record:
     def symptom(found: dict[str, Any]) -> Symptom:
-        return Symptom(*(str(found[name]) for name in _STORED))
+        kind, op, source, error, message = (str(found[name]) for name in _STORED)
+        return Symptom(kind, op, source, error, message, headline=message.partition("\n")[0])
 
     def texts(name: str) -> dict[str, str]:
         return {key: str(value) for key, value in fields[name].items()}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 import re
@@ -20,9 +19,9 @@ from rankbook._cluster.session import Session
 from rankbook._cluster.settings import Settings
 from rankbook._core import source
 from rankbook._core.devices import DevicePlan
-from rankbook._core.findings import wrapped
 from rankbook._core.protocol import NO_DEBUGGER, check_directory
 from rankbook._core.records import CellError, CellResult
+from rankbook._core.refusals import hide_frames
 from rankbook._core.text import plural
 from rankbook._features.report import environment, files, markdown, selection
 from rankbook._features.report.model import FOLDER, Report
@@ -63,12 +62,11 @@ def targets(given: str | Path, overwrite: bool, switch: str = "overwrite=True") 
 
 @contextlib.contextmanager
 def _briefly() -> Iterator[None]:
-    """A notebook shows a refusal as its sentence, without the kit's frames."""
+    """A notebook shows these errors as their messages, without rankbook's frames."""
     try:
         yield
     except (OSError, RuntimeError, TypeError, ValueError) as error:
-        lines = wrapped(f"{type(error).__name__}: {error}").splitlines()
-        vars(error)["_render_traceback_"] = functools.partial(list, lines)
+        hide_frames(error)
         raise
 
 
@@ -87,9 +85,14 @@ def write_report(
     withheld: Iterable[str] = (),
     settings: Settings | None = None,
     switch: str = 'env=["{}"]',
+    shown_as: Path | None = None,
 ) -> str:
-    """`about` chooses the finding, `missing` and `withheld` add to what the report says that it
-    lacks, and `settings` stand in for the session's. `switch` is how the user would type `env`."""
+    """Returns a summary for the user.
+
+    `about` chooses the finding, `missing` and `withheld` add to what the report says that it lacks,
+    and `settings` replace the session's. `switch` is how the user would type `env`, and `shown_as`
+    is how they typed `path`.
+    """
     history, plan = session.history, session.cluster.plan
     settings = settings or session.settings
     about = about.result if isinstance(about, CellError) else about
@@ -155,8 +158,9 @@ def write_report(
     # A name stays, even where it is another variable's value.
     report.withheld = raw.withheld
     report.missing += _changed_by_scrubbing(raw, report) + _drop_pictures(report, scrub)
-    lines, warnings = _save(report, paths, scrub, verify)
-    lines[2:2] = choice.reasons
+    trial, warnings = _save(report, paths, scrub, verify)
+    lines = [f"Wrote {shown_as or paths[0]}, {paths[1].name} and {paths[2].name}."]
+    lines += [*_subject(report, choice.reasons), *trial]
     warnings += [f"`{name}` has been edited. It is carried as it failed." for name in restored]
     warnings += [
         f"`{word}` is a word of the code, so it was not scrubbed." for word in scrub.spared
@@ -266,26 +270,26 @@ def _changed_by_scrubbing(raw: Report, report: Report) -> list[str]:
     ]
 
 
+def _subject(report: Report, reasons: list[str]) -> list[str]:
+    lines = ["It has no finding: a replay compares the output.", *reasons]
+    if report.symptom:
+        lines[0] = f"It is about the {report.symptom}, from {report.cells[report.subject].name}."
+    if failed := sum(bool(c.failure) for n, c in enumerate(report.cells) if n != report.subject):
+        lines.append(f"It keeps {plural(failed, 'other failed cell')}, which later cells may need.")
+    return lines
+
+
 def _save(
     report: Report, paths: list[Path], scrub: Scrubber, verify: bool
 ) -> tuple[list[str], list[str]]:
-    """The opening lines of the account, and the warnings that only the writer needs."""
+    """Returns a line on the run under torchrun, if any, and warnings for the report's author."""
     names = [shlex.quote(scrub(path.name)) for path in paths]
     ranks = report.start["ranks"]
     command = f"torchrun --nproc-per-node {ranks} {names[1]}"
     plain, notes = script(report, command)
     book = notebook(report, names[0])
     warnings = [*notes, *filter(None, [add_pictures(book)])]
-    about = (
-        f"It is about the {report.symptom}, from {report.cells[report.subject].name}."
-        if report.symptom
-        else "It has no finding: a replay compares the output."
-    )
-    lines = [f"Wrote {paths[0]}, {paths[1].name} and {paths[2].name}.", about]
-    failed = [n for n, cell in enumerate(report.cells) if cell.failure and n != report.subject]
-    if failed:
-        lines.append(f"It keeps {plural(len(failed), 'other failed cell')}, for what came of them.")
-    trial = ""
+    lines, trial = [], ""
     if verify:
         limit = 120 + 4 * patience(report) + 4 * sum(cell.seconds for cell in report.cells)
         # The script sets the lab's variables itself, and they may name a network interface.

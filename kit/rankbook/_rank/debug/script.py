@@ -122,7 +122,7 @@ class _Run:
         call = name if usual else f"{name}({', '.join(['rank', *parameters[1:]])})"
         raise RuntimeError(
             f"{self.script.argv[0]} starts ranks of its own, but the lab already has them. "
-            f"Call its worker on each: %pxrun {self.script.argv[0]}:{call}"
+            f"Call its worker on each: {self.script.command} {self.script.argv[0]}:{call}"
         )
 
     def adopt(self, backend: Any = None, rank: int = -1, world_size: int = -1, **_: Any) -> None:

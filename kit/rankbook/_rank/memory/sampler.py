@@ -65,7 +65,7 @@ def current() -> MemorySample:
         raise RuntimeError("Memory is read on a rank: call this in a %%px cell.")
     if not _sampler.exact:
         raise RuntimeError(
-            "torch keeps no memory counters for the CPU. Run the cell with `%%px --memory`, "
+            "torch keeps no memory counters for the CPU. Run this again with `--memory`, "
             "which counts its tensors."
         )
     return _sampler.read()

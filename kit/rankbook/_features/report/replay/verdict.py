@@ -59,7 +59,7 @@ def check_needs(record: Record, outcome: ReplayRun) -> None:
     for found in outcome.symptoms:
         if record.is_other(found):
             continue
-        if name := next((name for name in unset if f"KeyError: {name!r}" in found.headline), ""):
+        if name := next((name for name in unset if found.reason == f"KeyError: {name!r}"), ""):
             raise CannotRunError(
                 f"The report cannot run here. It lacks the value of {name}, which the code reads.\n"
                 "Set that variable in this shell."

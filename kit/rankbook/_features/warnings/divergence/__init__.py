@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster.feature import CellEnd, Feature
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts, Reader
 from rankbook._core.text import alike, line_label, listed, odd_ones, plural, ranks_label
 from rankbook._rank.observer import Observer
 
@@ -65,32 +65,31 @@ def divergence(found: Mapping[int, list[Replica]], cell: str) -> list[Finding]:
         key = (first.name, first.line, first.dimension) if first.dimension else first.key
         if key in findings:
             ranks = tuple(sorted({*ranks, *findings[key].ranks}))
-        text = _message(first, ranks, differing, len(sums), cell)
-        findings[key] = Finding(Kind.DIVERGENCE, ranks, first.file, first.line, text)
+        parts = _parts(first, ranks, differing, len(sums), cell)
+        findings[key] = Finding._of(Kind.DIVERGENCE, ranks, first.file, first.line, parts)
     return list(findings.values())
 
 
-def _message(first: Replica, ranks: tuple[int, ...], names: list[str], of: int, cell: str) -> str:
+def _parts(first: Replica, ranks: tuple[int, ...], names: list[str], of: int, cell: str) -> Parts:
     model = f"`{first.name}`" if first.name else "a model" if first.dimension else "a DDP model"
     along = f" along {first.dimension}" if first.dimension else ""
     quoted = [f"`{name}`" for name in names]
     which = f": {listed(quoted, 6)}" if first.dimension else f". The first is {quoted[0]}"
-    lines = [
+    headline = (
         f"Divergence: the replicas of {model}{along} differ on {ranks_label(ranks)}, in "
         f"{len(names)} of {plural(of, 'parameter')}{which}."
-    ]
-    if place := line_label(first.file, first.line, cell):
-        lines.append(f"  {'run' if first.dimension else 'wrapped'} at {place}")
+    )
+    place = line_label(first.file, first.line, cell)
+    rows = [f"{'run' if first.dimension else 'wrapped'} at {place}"] if place else []
     if first.dimension:
-        lines.append(
+        advice = (
             f"Usual causes: the ranks of one {first.dimension} group get different batches or "
             "dropout masks, or each sees a share of the tokens and the gradient is never summed."
         )
     else:
-        lines.append(
+        advice = (
             "Usual causes: a forward pass through `.module`, an optimizer step after `no_sync()`, "
             "and a learning rate, clipping or loaded state that differs between ranks."
         )
-    if first.name:
-        lines.append(f'lab.diff("{first.name}") shows by how much.')
-    return "\n".join(lines)
+    tips = [(Reader.NOTEBOOK, f'lab.diff("{first.name}") shows by how much.')] if first.name else []
+    return Parts(headline, rows, advice=[advice], tips=tips)

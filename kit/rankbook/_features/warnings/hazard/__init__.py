@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._cluster.feature import CellEnd, Feature
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts
 from rankbook._core.text import line_label, ranks_label
 from rankbook._rank.observer import Observer
 
@@ -42,8 +42,7 @@ def hazards(notices: Mapping[int, list[Notice]], cell: str) -> list[Finding]:
             ranks[notice].append(rank)
     findings = []
     for (file, line, what, advice, op), group in ranks.items():
-        message = (
-            f"Hazard on {ranks_label(group)}. {what}\n  {line_label(file, line, cell)}\n{advice}"
-        )
-        findings.append(Finding(Kind.HAZARD, tuple(group), file, line, message, op))
+        headline = f"Hazard on {ranks_label(group)}. {what}"
+        parts = Parts(headline, [line_label(file, line, cell)], advice=[advice])
+        findings.append(Finding._of(Kind.HAZARD, group, file, line, parts, _op=op))
     return findings

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._cluster.feature import CellEnd, Feature
-from rankbook._core.findings import Finding, Kind
+from rankbook._core.findings import Finding, Kind, Parts
 from rankbook._core.records import Call, SequenceNumber
 from rankbook._core.text import call_label, line_label, ranks_label
 from rankbook._diagnose.scene import step_remark
+from rankbook._diagnose.stalls import at_call
 from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
@@ -59,6 +60,6 @@ def nonfinite(sightings: Mapping[int, list[Sighting]], ended: set[int], cell: st
         advice = f"Divide before reducing, or reduce in a wider dtype than {call.dtype}."
     else:
         return []
-    lines = [f"Non-finite values: {headline}", f"  {line_label(call.file, call.line, cell)}"]
-    message = "\n".join([*lines, *step_remark([call._step]), advice])
-    return [Finding(Kind.NONFINITE, ranks, call.file, call.line, message, call.op)]
+    place = line_label(call.file, call.line, cell)
+    parts = Parts(f"Non-finite values: {headline}", [place], step_remark([call._step]), [advice])
+    return [at_call(Kind.NONFINITE, ranks, call, parts)]
