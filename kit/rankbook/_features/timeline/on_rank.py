@@ -4,20 +4,13 @@ import contextlib
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Pass
-from rankbook._rank import clock
-from rankbook._rank.compat import autograd, tensors
-from rankbook._rank.compat.patches import patched
+from rankbook._rank import clock, events
+from rankbook._rank.compat import pipelines
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 from rankbook._rank.watch.threads import MAIN
@@ -32,54 +25,50 @@ class Passes(Observer):
         self.step_began = 0.0
         # Wrapping every module's call costs time, so that is done only for --timeline.
         self.follows_modules = False
-        autograd.wrap_backward(functools.partial(self._timed, "backward", False))
+        events.backward.subscribe(functools.partial(self._begin, "backward", False))
+        events.before_step.subscribe(self._before_step)
+        events.after_step.subscribe(self._after_step)
 
-        def before(*_: object) -> None:
-            if not torch.compiler.is_compiling():
-                self.step_began = self.step_began or clock.now()
+    def _before_step(self, *_: object) -> None:
+        self.step_began = self.step_began or clock.now()
 
-        def after(*_: object) -> None:
-            if not torch.compiler.is_compiling() and self.step_began:
-                # An optimizer may call another, or a closure that runs the model.
-                began = max(self.step_began, self.passes[-1].end if self.passes else 0)
-                if not self.inside:
-                    self.passes.append(Pass("optimizer", began, clock.now(), None))
-                self.step_began = 0.0
+    def _after_step(self, *_: object) -> None:
+        if self.step_began and not self.inside:
+            # An optimizer may call another, or a closure that runs the model.
+            began = max(self.step_began, self.passes[-1].end if self.passes else 0)
+            self.passes.append(Pass("optimizer", began, clock.now(), None))
+        self.step_began = 0.0
 
-        tensors.hide_from_dynamo(before, after)
-        register_optimizer_step_pre_hook(before)
-        register_optimizer_step_post_hook(after)
-
-    def _timed(self, phase: str, numbered: bool, function: Callable[..., Any]) -> Any:
+    def _begin(self, phase: str, numbered: bool, args: Any, _: Any) -> events.OnReturn | None:
         """With `numbered`, the argument after `self` is the microbatch."""
+        if self.inside or threading.get_ident() != MAIN:
+            return None
+        self.inside, began = True, clock.now()
+        microbatch = args[1] if numbered and len(args) > 1 else None
 
-        @functools.wraps(function)
-        def timing(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self.inside or threading.get_ident() != MAIN:
-                return function(*args, **kwargs)
-            self.inside, began = True, clock.now()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                number = args[1] if numbered and len(args) > 1 else None
-                self.inside = False
-                self.passes.append(Pass(phase, began, clock.now(), number))
+        def end(_: object) -> None:
+            self.inside = False
+            self.passes.append(Pass(phase, began, clock.now(), microbatch))
 
-        return autograd.untraced(timing)
+        return end
 
     def starting(self, pending: PendingCall | None = None) -> None:
-        if not self.follows_stages:
-            self.follows_stages = autograd.wrap_stages(lambda p, f: self._timed(p, True, f))
+        if not self.follows_stages and pipelines.imported():
+            self.follows_stages = True
+            for phase, event in events.stage_passes:
+                event.subscribe(functools.partial(self._begin, phase, True))
 
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
         self.passes.clear()
         self.inside, self.step_began = False, 0.0
         self.starting()
-        with contextlib.ExitStack() as stack:
-            if self.follows_modules:
-                call = self._timed("forward", False, torch.nn.Module.__call__)
-                stack.enter_context(patched("torch.nn.Module", "__call__", call))
+        forward = functools.partial(self._begin, "forward", False)
+        with (
+            events.module_call.subscribe(forward)
+            if self.follows_modules
+            else contextlib.nullcontext()
+        ):
             yield
 
     def record(self, raised: Raised | None, readable: bool) -> list[Pass]:

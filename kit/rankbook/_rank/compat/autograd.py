@@ -14,7 +14,6 @@ from rankbook._rank.compat.tensors import hide_from_dynamo
 
 # The functions that call a module, and that enter autograd's engine.
 MODULE_CALL, BACKWARD = "_wrapped_call_impl", "_engine_run_backward"
-_STAGES = "torch.distributed.pipelining.stage"
 
 
 def current_node() -> Any:
@@ -74,18 +73,3 @@ def untraced(wrapper: Callable[..., Any]) -> Callable[..., Any]:
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(wrapper.__code__, strategy)
     return wrapper
-
-
-def wrap_backward(wrap: Callable[[Any], Any]) -> None:
-    if supports("passes"):
-        patch("torch.autograd", BACKWARD, wrap(getattr(torch.autograd, BACKWARD)))
-
-
-def wrap_stages(wrap: Callable[[str, Any], Any]) -> bool:
-    """Wrap a pipeline stage's passes, given their phase. False until the user has imported it."""
-    if (stage := getattr(sys.modules.get(_STAGES), "_PipelineStageBase", None)) is None:
-        return False
-    for name in ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk"):
-        if method := getattr(stage, name, None):
-            patch("stage", name, wrap(name.partition("_")[0], method), on=stage)
-    return True

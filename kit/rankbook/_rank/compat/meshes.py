@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankbook._core.protocol import Group
+from rankbook._rank import events
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.tensors import hide_from_dynamo
 
@@ -28,6 +29,9 @@ def watch() -> None:
 
     hide_from_dynamo(noting)
     patch("torch.distributed.device_mesh.DeviceMesh", "__init__", noting)
+    events.ddp_init.subscribe(
+        lambda _, given: note_ddp(bool(given.get("process_group") or given.get("device_mesh")))
+    )
 
 
 def names(group: str) -> tuple[str | None, ...]:

@@ -50,7 +50,7 @@ PATCHES = {
     ),
     "torch.autograd": ("_engine_run_backward", "The timeline shows backward passes."),
     "torch.nn.Module": ("__call__", "During --timeline and --audit: it shows forward passes."),
-    "stage": (
+    f"{_DIST}.pipelining.stage._PipelineStageBase": (
         "forward_one_chunk backward_one_chunk backward_weight_one_chunk",
         "The timeline shows a pipeline's passes by microbatch.",
     ),
@@ -121,14 +121,14 @@ PLAN_PATCHES = {
 
 def patch(owner: str, name: str, value: Any, on: object = None) -> None:
     """For good. `on` is the owner itself, where its entry is no importable name."""
-    setattr(_resolve(owner, name, on), name, value)
+    setattr(resolve(owner, name, on), name, value)
 
 
 def patched(owner: str, name: str, value: Any) -> AbstractContextManager[object]:
-    return mock.patch.object(_resolve(owner, name, None), name, value)
+    return mock.patch.object(resolve(owner, name), name, value)
 
 
-def _resolve(owner: str, name: str, on: object) -> object:
+def resolve(owner: str, name: str, on: object = None) -> object:
     if name not in f"{PATCHES.get(owner, [''])[0]} {PLAN_PATCHES.get(owner, '')}".split():
         raise LookupError(f"{owner}.{name} is not in the list of patches.")
     if on is not None:

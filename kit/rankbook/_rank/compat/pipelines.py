@@ -8,11 +8,24 @@ from typing import Any
 
 import torch.distributed as dist
 
+STAGE = "torch.distributed.pipelining.stage._PipelineStageBase"
+# A stage's methods that run one microbatch, whose number is their first argument.
+PASSES = {
+    "forward_one_chunk": "forward",
+    "backward_one_chunk": "backward",
+    "backward_weight_one_chunk": "backward",
+}
 # What only a step under way holds, in a schedule and in its stages.
 _UNDER_WAY = {
     *("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages"),
     *("backward_counter", "fwd_cache", "bwd_cache", "output_chunks", "backward_state", "dw_runner"),
 }
+
+
+def imported() -> bool:
+    """Importing pipelining takes seconds, so that is left to the program."""
+    module, _, name = STAGE.rpartition(".")
+    return hasattr(sys.modules.get(module), name)
 
 
 def schedule_class() -> type | None:

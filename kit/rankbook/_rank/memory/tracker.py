@@ -20,12 +20,11 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankbook._core.memory_ledger import MemoryBlock, MemoryLedger
 from rankbook._core.records import Breakdown, LiveTensor
 from rankbook._core.text import tensor_label
-from rankbook._rank import clock, stacks
+from rankbook._rank import clock, events, stacks
 from rankbook._rank.compat import autograd, tensors, units
 from rankbook._rank.compat.patches import patched
 from rankbook._rank.memory.purpose import Purpose, purpose
@@ -82,17 +81,16 @@ class Tracker:
             swap(*pair)  # type: ignore[no-untyped-call]
 
         def stepped(optimizer: Optimizer, *_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.ledger.stepped = True
-                with tensors.plain_functions():
-                    self._optimizer(optimizer)
+            self.ledger.stepped = True
+            with tensors.plain_functions():
+                self._optimizer(optimizer)
 
         self.find_live()
         self.ledger.begin()
         with (
             patched("torch.UntypedStorage", "resize_", resized),
             patched("torch.utils", "swap_tensors", swapped),
-            register_optimizer_step_post_hook(stepped),
+            events.after_step.subscribe(stepped),
         ):
             modules.listeners.append(self.models.add)
             try:

@@ -11,9 +11,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from rankbook._core.protocol import Outcome
-from rankbook._rank import stacks
-from rankbook._rank.compat import autograd, meshes, parallel, reducers, tensors
-from rankbook._rank.compat.patches import patch
+from rankbook._rank import events, stacks
+from rankbook._rank.compat import autograd, parallel, reducers, tensors
 from rankbook._rank.recovery import steps
 from rankbook._rank.recovery.suspects import state_of
 from rankbook._rank.watch.watcher import Watcher
@@ -48,20 +47,16 @@ class Models:
         self.libraries: set[str] = set()
 
     def install(self) -> None:
-        watcher, construct = self.watcher, DistributedDataParallel.__init__
-
-        @functools.wraps(construct)
-        def tracked(model: Any, *args: Any, **kwargs: Any) -> None:
-            meshes.note_ddp(bool(kwargs.get("process_group") or kwargs.get("device_mesh")))
-            construct(model, *args, **kwargs)
-            if known := watcher.groups.known.get(model.process_group):
-                # Members wrap a model at the same point of their group's sequence of calls.
-                key = (watcher.guard.epoch, known.group.name, watcher.counts[known.channel])
-                self.ddp[model] = _Tracked(key, known.group.members, stacks.place(sys._getframe()))
-
-        patch("torch.nn.parallel.DistributedDataParallel", "__init__", tracked)
+        events.ddp_init.subscribe(lambda args, _: functools.partial(self._track, args[0]))
         self.steps.install()
         parallel.watch_builtin_hooks()
+
+    def _track(self, model: Any, result: object) -> None:
+        watcher = self.watcher
+        if result is not events.RAISED and (known := watcher.groups.known.get(model.process_group)):
+            # Members wrap a model at the same point of their group's sequence of calls.
+            key = (watcher.guard.epoch, known.group.name, watcher.counts[known.channel])
+            self.ddp[model] = _Tracked(key, known.group.members, stacks.place(sys._getframe()))
 
     def begin_cell(self, job: int, namespace: dict[str, Any]) -> None:
         self.job, self.in_backward, self.tainted = job, False, False

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
+from rankbook._rank import events
 from rankbook._rank.compat import tensors
 from rankbook._rank.recovery.suspects import state_of
 from rankbook._rank.watch.pending_call import Stopped
@@ -51,8 +48,8 @@ class Steps:
         self._stop_after = False
 
     def install(self) -> None:
-        register_optimizer_step_pre_hook(self._before)
-        register_optimizer_step_post_hook(self._after)
+        events.before_step.subscribe(self._before)
+        events.after_step.subscribe(self._after)
 
     def begin_cell(self) -> None:
         self.under_way, self.by_parameter, self._stop_after = set(), {}, False
@@ -65,12 +62,9 @@ class Steps:
         return self._stop_after
 
     def _before(self, optimizer: Any, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.under_way.add(id(optimizer))
+        self.under_way.add(id(optimizer))
 
     def _after(self, optimizer: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
         watcher, tally = self.watcher, self.tallies.setdefault(optimizer, Tally())
         tally.steps += 1
         for group in vars(optimizer).get("param_groups", ()):

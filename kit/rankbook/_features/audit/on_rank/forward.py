@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from rankbook._features.audit.on_rank.observing import tensors_in
 from rankbook._features.audit.records import DRAW, EVALUATION, OUTPUT, TRAINING
-from rankbook._rank import stacks
+from rankbook._rank import events, stacks
 from rankbook._rank.compat import autograd, tensors
 from rankbook._rank.compat.patches import patched
 from rankbook._rank.watch import modules
@@ -48,20 +48,7 @@ class Forward(TorchFunctionMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        call = torch.nn.Module.__call__
-
-        @functools.wraps(call)
-        def calling(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._enter(module, args, kwargs):
-                return call(module, *args, **kwargs)
-            try:
-                output = call(module, *args, **kwargs)
-            finally:
-                self.running.pop()
-            self._leave(module, output)
-            return output
-
-        with self.stack, patched("torch.nn.Module", "__call__", autograd.untraced(calling)), self:
+        with self.stack, events.module_call.subscribe(self._enter), self:
             yield
         self.numbers.clear()
         self.roots.clear()
@@ -72,16 +59,17 @@ class Forward(TorchFunctionMode):
         busy = recorder.busy or recorder.loaders.fetching or tensors.backward_pass() != -1
         return not busy and threading.get_ident() == MAIN and not torch.utils.data.get_worker_info()
 
-    def _enter(self, module: Any, args: Any, kwargs: Any) -> bool:
+    def _enter(self, args: Any, kwargs: Any) -> events.OnReturn | None:
+        module, arguments = args[0], (args[1:], kwargs)
         if not (self._listens() and modules.nameable(module)):
-            return False
+            return None
         with self.recorder.aside():
-            if not self.running and not self._enter_model(module, (args, kwargs)):
-                return False
+            if not self.running and not self._enter_model(module, arguments):
+                return None
             if self.observing.has_drawn() and self.running:
-                self._varies(self.running[-1], "dropout", (args, kwargs))
+                self._varies(self.running[-1], "dropout", arguments)
         self.running.append(module)
-        return True
+        return self._leave
 
     def _enter_model(self, model: Any, arguments: Any) -> bool:
         if next(model.parameters(), None) is None or _infers_shapes():
@@ -97,7 +85,10 @@ class Forward(TorchFunctionMode):
             self.observing.inputs(_label(model), data)
         return recorder.recording
 
-    def _leave(self, module: Any, output: Any) -> None:
+    def _leave(self, output: Any) -> None:
+        module = self.running.pop()
+        if output is events.RAISED:
+            return
         with self.recorder.aside():
             if self.observing.has_drawn():
                 self._varies(module, "dropout", output)
@@ -208,7 +199,7 @@ class Forward(TorchFunctionMode):
         self.stack.enter_context(patched(owner, "from_local", staticmethod(replacement)))
 
 
-tensors.hide_from_dynamo(Forward._enter, Forward._leave, Forward._operate)
+tensors.hide_from_dynamo(Forward._operate)
 autograd.untraced(Forward.__torch_function__)
 
 

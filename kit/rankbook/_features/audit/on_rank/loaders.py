@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -9,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from rankbook._core import wire
 from rankbook._features.audit.on_rank import reading
 from rankbook._features.audit.records import Epoch, JoinedPass, LoaderPass, Log, RunConfig
-from rankbook._rank import stacks
+from rankbook._rank import events, stacks
 from rankbook._rank.compat import tensors
-from rankbook._rank.compat.patches import patched
 
 # Of one rank's batches, in bytes, and of the passes that are remembered.
 MAX_KEPT, MAX_PASSES = 1 << 28, 200
@@ -30,45 +30,40 @@ class Loaders:
         # The rounds that gave a batch since the last backward pass.
         self.fresh: list[LoaderPass] = []
         self.lengths: dict[int, int] = {}
+        self.own_length = DataLoader.__len__
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        iterate, measure, sample = (
-            DataLoader.__iter__,
-            DataLoader.__len__,
-            DistributedSampler.__iter__,
-        )
-
-        def batches(loader: Any) -> Any:
-            with self._fetching():
-                inner = iterate(loader)
-            if len(self.log.rounds) == MAX_PASSES or torch.utils.data.get_worker_info():
-                return inner
-            size = None
-            with contextlib.suppress(TypeError):
-                size = measure(loader)
-            self.log.rounds.append(LoaderPass(stacks.place(sys._getframe()), size))
-            return _Batches(self, loader, inner, len(self.log.rounds) - 1)
-
-        def size(loader: Any) -> int:
-            own = measure(loader)
-            # A schedule is made from this length before the first batch is joined.
-            early = self.config.lengths if self.config and not self.updates else {}
-            return self.lengths.get(id(loader)) or early.get(own, own)
-
-        def indices(sampler: Any) -> Iterator[int]:
-            return self._epoch(sampler, sample(sampler))
-
-        tensors.hide_from_dynamo(batches, size, indices)
         with (
-            patched("torch.utils.data.DataLoader", "__iter__", batches),
-            patched("torch.utils.data.DataLoader", "__len__", size),
-            patched("torch.utils.data.DistributedSampler", "__iter__", indices),
+            events.loader_iter.subscribe(self._iterating),
+            events.loader_len.subscribe(lambda args, _: functools.partial(self._length, args[0])),
+            events.sampler_iter.subscribe(lambda args, _: functools.partial(self._epoch, args[0])),
         ):
             try:
                 yield
             finally:
                 self.recording = False
+
+    def _iterating(self, args: Any, _: Any) -> events.OnReturn:
+        before, self.fetching, loader = self.fetching, True, args[0]
+
+        def follow(inner: Any) -> Any:
+            self.fetching = before
+            full = len(self.log.rounds) == MAX_PASSES
+            if inner is events.RAISED or full or torch.utils.data.get_worker_info():
+                return None
+            size = None
+            with contextlib.suppress(TypeError):
+                size = self.own_length(loader)
+            self.log.rounds.append(LoaderPass(stacks.place(sys._getframe()), size))
+            return _Batches(self, loader, inner, len(self.log.rounds) - 1)
+
+        return follow
+
+    def _length(self, loader: Any, own: Any) -> int | None:
+        # A schedule is made from this length before the first batch is joined.
+        early = self.config.lengths if self.config and not self.updates else {}
+        return self.lengths.get(id(loader)) or early.get(own)
 
     @contextlib.contextmanager
     def _fetching(self) -> Iterator[None]:

@@ -8,10 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Raised
@@ -22,7 +18,7 @@ from rankbook._features.audit.on_rank.loaders import Loaders
 from rankbook._features.audit.on_rank.observing import Observing
 from rankbook._features.audit.on_rank.weights import Weights
 from rankbook._features.audit.records import VALUE, LocalTensor, Log, StepLog, Value
-from rankbook._rank import stacks
+from rankbook._rank import events, stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
 from rankbook._rank.observer import Observer
@@ -59,8 +55,8 @@ class AuditObserver(Observer):
     def around(self) -> Iterator[None]:
         self.log.generator = torch.get_rng_state().numpy().tobytes()
         with (
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
+            events.before_step.subscribe(self._before_update),
+            events.after_step.subscribe(self._after_update),
             files.keeping(),
             self.loaders.watching(),
             Forward(self).watching(),
@@ -129,11 +125,6 @@ class AuditObserver(Observer):
                     step.loss = (step.loss or 0) + float(reading.sketch(value)[0])
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return None
-        return self._update(optimizer, args, kwargs)
-
-    def _update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         stack = contextlib.ExitStack()
         self.stepping.append((stack, self.watcher.seq))
         if len(self.stepping) > 1:
@@ -171,7 +162,7 @@ class AuditObserver(Observer):
                     weights.perturb_gradient(tensor)
 
     def _after_update(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self.stepping:
+        if self.stepping:
             stack, before = self.stepping.pop()
             stack.close()
             late = list(self.watcher.calls)[before - self.watcher.seq :]
@@ -235,8 +226,3 @@ class AuditObserver(Observer):
         if raised and not self.config:
             reading.stash.clear()
         return self.log
-
-
-tensors.hide_from_dynamo(
-    AuditObserver._before_update, AuditObserver._update, AuditObserver._after_update
-)

@@ -12,8 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rankbook._features.plan.on_rank.values import UNKNOWN
-from rankbook._rank import stacks
-from rankbook._rank.compat import autograd
+from rankbook._rank import events, stacks
 from rankbook._rank.compat.patches import patch
 
 _CPU = torch.device("cpu")
@@ -101,11 +100,7 @@ def install(local_rank: int, per_machine: int) -> None:
         "torch.distributed.device_mesh.DeviceMesh",
         device_type=lambda kind: str(on_cpu(kind)),
     )
-    _rewrite(
-        "torch.nn.parallel.DistributedDataParallel",
-        device_ids=lambda _: None,
-        output_device=lambda _: None,
-    )
+    events.ddp_init.subscribe(_without_device_ids)
     _rewrite("torch.utils._device.DeviceContext", device=on_cpu)
     _rewrite("torch.distributed.pipelining.PipelineStage", device=on_cpu)
     # A batch is made in the plan's own process, where it takes no memory.
@@ -115,17 +110,21 @@ def install(local_rank: int, per_machine: int) -> None:
         **dict.fromkeys(("pin_memory", "persistent_workers"), lambda _: False),
         **dict.fromkeys(("prefetch_factor", "multiprocessing_context"), lambda _: None),
     )
-    autograd.wrap_backward(_still_on_cpu)
+    events.backward.subscribe(_still_on_cpu)
 
 
-def _still_on_cpu(run: Callable[..., Any]) -> Callable[..., Any]:
+def _without_device_ids(args: list[Any], kwargs: dict[str, Any]) -> None:
+    """DDP takes `device_ids` and `output_device` after the module."""
+    args[2:4] = [None] * len(args[2:4])
+    kwargs.pop("device_ids", None)
+    kwargs.pop("output_device", None)
+
+
+def _still_on_cpu(*_: Any) -> events.OnReturn:
     """torch leaves a mode while that handles `backward()`, in which hooks and layers may run."""
-
-    def running(*args: Any, **kwargs: Any) -> Any:
-        with OnCpu():
-            return run(*args, **kwargs)
-
-    return running
+    stack = contextlib.ExitStack()
+    stack.enter_context(OnCpu())
+    return lambda _: stack.close()
 
 
 def _for_user(plain: Any, answer: object) -> Any:

@@ -14,15 +14,14 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import torch
-from torch.optim import optimizer as optimizers
 
 from rankbook._core.protocol import Frame
 from rankbook._core.text import plural, remember_cell
 from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
 from rankbook._features.plan.on_rank.calls import Recorder
-from rankbook._rank import errors, stacks
-from rankbook._rank.compat import autograd, hollow
+from rankbook._rank import errors, events, stacks
+from rankbook._rank.compat import hollow
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.memory.tracker import Tracker
 
@@ -85,9 +84,9 @@ class Rank:
         accelerator.install(names["local_rank"], min(self.job.per_machine, self.job.world_size))
         self.recorder.install()
         hollow.watch_sizes()
-        optimizers.register_optimizer_step_pre_hook(self.before_step)
-        optimizers.register_optimizer_step_post_hook(self.after_step)
-        autograd.wrap_backward(self.counting)
+        events.before_step.subscribe(self.before_step)
+        events.after_step.subscribe(self.after_step)
+        events.backward.subscribe(lambda *_: self.after_backward)
         return names
 
     def enough(self, after: str) -> NoReturn:
@@ -108,25 +107,21 @@ class Rank:
         if self.steps[id(optimizer)] > self.recorder.step:
             self.recorder.step += 1
             if self.recorder.step == self.job.steps:
-                torch.nn.modules.module.register_module_forward_pre_hook(self.before_forward)
+                events.module_call.subscribe(self.before_forward)
 
-    def before_forward(self, module: torch.nn.Module, _: Any) -> None:
-        if module.training and torch.is_grad_enabled():
+    def before_forward(self, args: Any, _: Any) -> None:
+        if args[0].training and torch.is_grad_enabled():
             self.enough(plural(self.job.steps, "optimizer step"))
 
     def before_call(self) -> None:
         if self.cut or len(self.recorder.calls) >= MAX_CALLS:
             self.enough(plural(MAX_CALLS, "call"))
 
-    def counting(self, backward: Any) -> Any:
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            result = backward(*args, **kwargs)
+    def after_backward(self, result: object) -> None:
+        if result is not events.RAISED:
             self.passes += 1
             if self.passes == MAX_PASSES * self.job.steps and not _has_optimizer():
                 self.enough(f"{self.passes} backward passes with no optimizer")
-            return result
-
-        return counted
 
     def note(self, text: str) -> None:
         self.outcome.notes += [text] * (text not in self.outcome.notes)
@@ -183,7 +178,7 @@ def _here() -> list[Frame]:
 
 
 def _has_optimizer() -> bool:
-    return any(issubclass(type(each), optimizers.Optimizer) for each in gc.get_objects())
+    return any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects())
 
 
 def execute(job: PlanJob, names: dict[str, Any]) -> None:
