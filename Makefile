@@ -18,7 +18,7 @@ CASES ?= tests/cases
 # Ranks mostly wait, so more workers than cores still help. A file's tests share their labs.
 PARALLEL ?= -n 3 --dist loadfile
 BIN := .venv/bin
-# Some containers set this, and each of the tests' many processes would then compile the kit anew.
+# Some containers set this, and each of the tests' many processes would then compile rankbook anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test test-broad test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
@@ -56,7 +56,7 @@ test-oldest:
 		tests/features/explorer tests/features/exercises \
 		-k "not test_notebooks and not completion or runs_as and ($(FIRST_LESSONS) or 11-)" $(ARGS)
 
-# In an environment that is kept, each run upgrades torch and points the kit at this checkout.
+# In an environment that is kept, each run upgrades torch and points rankbook at this checkout.
 test-newest:
 	set -e; env="$(NEWEST_ENV)"; \
 	if [ -z "$$env" ]; then env=$$(mktemp -d); trap 'rm -rf "$$env"' EXIT; fi; \

@@ -1,5 +1,5 @@
-# Where `make test-oldest` starts: what Colab has installed of all that the kit uses, as listed in
-# googlecolab/backend-info. Colab has torch 2.11; 2.10 is the oldest that the kit supports.
+# Where `make test-oldest` starts: what Colab has installed of all that rankbook uses, as listed in
+# googlecolab/backend-info. Colab has torch 2.11; 2.10 is the oldest that rankbook supports.
 name: rankbook-oldest
 channels:
   - conda-forge

@@ -146,7 +146,7 @@ class Lab:
         return [wire.loads(value) for value in pulled if value]
 
     def pull(self, name: str, rank: int = 0, *, full: bool = False) -> Any:
-        """A variable, or any expression, from one rank. `full` makes its DTensors whole."""
+        """A variable, or any expression, from one rank. `full` gathers its DTensors."""
         name, (rank, *others) = _expression(name), arguments.targets(rank, self.world_size)
         if others:
             raise ValueError(f"lab.pull takes one rank. lab[{name!r}] has an item for each.")
@@ -320,7 +320,7 @@ class Lab:
         `include` names local modules to carry along. `verify` runs the script under torchrun.
         `env` names variables of `start(env=...)` whose values are no secret, and are to be carried.
         `about` is the result of the cell to report, in place of the failure that still stands.
-        Returns an account of what was written, scrubbed and left out.
+        Returns a summary of what was written, scrubbed and left out.
         """
         from rankbook._features.report.write import write_report
 

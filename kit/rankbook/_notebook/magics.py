@@ -97,7 +97,7 @@ class PxMagics(Magics):
     def pxdebug(self, line: str = "") -> None:
         """Open a debugger where the last failure stopped: on the rank at fault, or on this one.
 
-        --last  open the very last error, even a slip in a cell that made no call
+        --last  open the very last error, even an unrelated one in a cell that made no call
         """
         session = _running_lab()
         evidence = session.supervisor.ledger.evidence
@@ -107,8 +107,8 @@ class PxMagics(Magics):
             raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
         if failed is not evidence.latest:
             print(
-                f"This is the failure of {file_label(failed._file)}. The last error counts as a "
-                "slip, and %pxdebug --last opens that."
+                f"This is the failure of {file_label(failed._file)}. A later error looks "
+                "unrelated, and %pxdebug --last opens that."
             )
         stopped = [
             r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")

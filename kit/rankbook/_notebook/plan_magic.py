@@ -50,6 +50,6 @@ def plan(line: str, cell: str) -> None:
 
 
 def register() -> None:
-    """A recorded job imports the kit too, and must not pay for IPython."""
+    """A recorded job imports rankbook too, and must not pay for IPython."""
     if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
         shell.register_magic_function(plan, "cell")

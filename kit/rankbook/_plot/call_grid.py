@@ -1,4 +1,4 @@
-"""A failed cell as a grid of ranks by calls, marking where the ranks part."""
+"""A failed cell as a grid of ranks by calls, marking where the ranks differ."""
 
 from dataclasses import dataclass
 
@@ -74,7 +74,7 @@ def call_grid(result: CellResult) -> dict[str, str] | None:
             return _Box()
         mark = "missing" if sequence in marked else ""
         if result._endings[rank] in ("died", "no record"):
-            return _Box("no record", mark, "A rank's latest records may die with it.")
+            return _Box("no record", mark, "A dead rank's last calls may be missing.")
         return _Box("no call", mark) if mark else _Box()
 
     boxes = {rank: tuple(box(rank, sequence) for sequence in sequences) for rank in result._endings}

@@ -37,7 +37,7 @@ def reduce_scatter(
     group: Group = None,
     async_op: bool = True,
 ) -> tuple[Tensor, dist.Work | None]:
-    """Reduce the ranks' tensors, cut the result along `dim`, and give the i-th rank piece i.
+    """Reduce the ranks' tensors, split the result along `dim`, and give the i-th rank chunk i.
 
     Returns the new tensor and the work handle, as `all_gather` does.
     """
@@ -50,9 +50,9 @@ def reduce_scatter(
             f"reduce_scatter splits dim {dim} among {ranks} ranks, but its size is {len(mine)}. "
             f"Try {nearest}."
         )
-    piece = mine.new_empty(size, *mine.shape[1:])
-    work = _reduce_scatter(piece, mine, op=op, group=group, async_op=async_op)
-    return piece.movedim(0, dim), work
+    chunk = mine.new_empty(size, *mine.shape[1:])
+    work = _reduce_scatter(chunk, mine, op=op, group=group, async_op=async_op)
+    return chunk.movedim(0, dim), work
 
 
 def _dim_first(name: str, tensor: Tensor, dim: int) -> Tensor:

@@ -18,7 +18,7 @@ from rankbook._core.refusals import plainly
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import call_label, line_label, ranks_label
 from rankbook._features.exercises.rules import op_names
-from rankbook._features.exercises.verdict import Plan, Row, Try, Verdict
+from rankbook._features.exercises.verdict import CaseSpec, RankResult, Try, Verdict
 from rankbook._plot.display import publish
 
 if TYPE_CHECKING:
@@ -53,9 +53,9 @@ def check_exercise(
 
     A wrong answer raises nothing: the result is true if the exercise is solved. For an exercise
     of your own, `inputs(rank, world_size)` lists a rank's argument, or tuple of arguments, for
-    each try, and `expected(given, rank)` gives a rank's result from all the ranks' arguments.
+    each test case, and `expected(given, rank)` gives a rank's result from all the ranks' arguments.
     `forbid` names ops, or "collectives", and `require` the ops that must be used. The limits hold
-    for each try, and may be functions of `given`. With `in_place=True` the result must be in the
+    for each case, and may be functions of `given`. With `in_place=True` the result must be in the
     first argument, and with `in_place=False` it must be returned.
     """
     if (session := current()) is None:
@@ -116,7 +116,7 @@ def _validate(inputs: Any, expected: Any, in_place: object, limits: dict[str, Li
     except TypeError:
         raise TypeError(
             "An exercise of your own needs two functions: inputs(rank, world_size), which lists a "
-            "rank's input for each try, and expected(given, rank)."
+            "rank's input for each test case, and expected(given, rank)."
         ) from None
     for key, limit in limits.items():
         if not (limit is None or callable(limit) or isinstance(limit, int | float)):
@@ -170,7 +170,7 @@ def _locate(
 
 def _plans(
     session: Session, exercise: str | wire.Packed, function: str | wire.Packed, modules: set[str]
-) -> list[tuple[Plan, ...]]:
+) -> list[tuple[CaseSpec, ...]]:
     """`plans[n][r]` is rank r's account of try n."""
     if modules:
         session.on_agent(trial.load, modules)
@@ -184,14 +184,14 @@ def _plans(
     return plans
 
 
-def _tries(session: Session, plans: list[tuple[Plan, ...]]) -> Iterator[Try]:
+def _tries(session: Session, plans: list[tuple[CaseSpec, ...]]) -> Iterator[Try]:
     """Up to the first that fails."""
     for number, plan in enumerate(plans):
         result = session.scratch(_CELL.format(number=number), file=_FILE)
-        # A misused buffer fails a try too, since its result is then a matter of luck.
+        # A misused buffer fails a test case too, since its result is then a matter of luck.
         kinds = {Kind.HAZARD} if result.ok else FAILURES
         problems = [finding.message for finding in result.findings if finding.kind in kinds]
-        rows = [Row(own.given) for own in plan]
+        rows = [RankResult(own.given) for own in plan]
         if unanswered := session.unanswered():
             problems = _strays(result, unanswered) if result.ok else problems
             session.rebuild()

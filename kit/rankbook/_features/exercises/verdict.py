@@ -33,8 +33,8 @@ _BLOCKS = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
 Table = list[list[str]]
 
 
-class Plan(NamedTuple):
-    """One rank's account of a try, before it is made."""
+class CaseSpec(NamedTuple):
+    """One rank's description of a test case, before it runs."""
 
     label: str
     given: str
@@ -42,8 +42,8 @@ class Plan(NamedTuple):
     expects: bool
 
 
-class Row(NamedTuple):
-    """One rank in one try. A try that did not end has only what was given."""
+class RankResult(NamedTuple):
+    """One rank in one test case. A test case that did not end has only what was given."""
 
     given: str
     got: str = ""
@@ -56,7 +56,7 @@ class Row(NamedTuple):
 class Try(NamedTuple):
     label: str
     result: CellResult
-    rows: list[Row]
+    rows: list[RankResult]
     problems: list[str]
 
     @property

@@ -41,7 +41,7 @@ def print_check(choice: Choice, rank: int, device: Any, result: Any) -> None:
     from rankbook._rank.memory.sampler import current
 
     left, sample = time.time(), {}
-    # Not every torch lets the kit count a CPU's tensors.
+    # Not every torch lets rankbook count a CPU's tensors.
     with contextlib.suppress(RuntimeError):
         sample = asdict(current())
     counts = compare(choice, rank, device, result) if OPS[choice.op].has_data else ()

@@ -119,7 +119,7 @@ def _rows(drawn: list[Span]) -> int:
 def _lane(
     own: list[Span], lane: int, clock: _Clock, cell: str, taken: float
 ) -> list[dict[str, Any]]:
-    """`taken` is the share of the lane, at its top, that is left to the passes."""
+    """`taken` is the fraction of the lane, at its top, that is left to the passes."""
     rank, rows = own[0].call.rank, _rows(own)
     colour = rank_colour(rank)
     times = np.array([(span.call.start, span.ready, span.end) for span in own])
@@ -170,7 +170,7 @@ def _verdict(calls: list[Call]) -> str:
         ended = " in the calls that ended" * any(call.end is None for call in calls)
         return muted(f"No single rank held the others up{ended}.")
     return (
-        f"<b>Rank {straggler.rank} is the straggler</b>: it came last to {straggler.late:,} of "
+        f"<b>Rank {straggler.rank} is the straggler</b>: it arrived last at {straggler.late:,} of "
         f"{plural(straggler.calls, 'call')} and kept others waiting for "
         f"{duration_label(straggler.seconds)}."
     )

@@ -26,7 +26,7 @@ from rankbook._features.exercises.on_rank.compare import (
 from rankbook._features.exercises.on_rank.course import EXERCISES
 from rankbook._features.exercises.on_rank.exercise import Exercise
 from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, Rules
-from rankbook._features.exercises.verdict import Plan, Row
+from rankbook._features.exercises.verdict import CaseSpec, RankResult
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.observer import Observer
@@ -94,7 +94,7 @@ def prepare(
     which: str | wire.Packed,
     answer: str | wire.Packed,
     made: bytes,
-) -> list[Plan]:
+) -> list[CaseSpec]:
     """The exercise and the answer are each a name or a pickle."""
     rank, names = dist.get_rank(), _names(agent.namespace)
     # These come first, so that a class among them ends up with this rank's names.
@@ -118,7 +118,7 @@ def prepare(
         limits = {key: float(limit) for key, limit in limits.items() if limit is not None}
         rules = Rules(exercise.forbid, exercise.require, limits)
         label = ", ".join(map(describe, own))
-        plans.append(Plan(label, show_arguments(own), rules, expected is not None))
+        plans.append(CaseSpec(label, show_arguments(own), rules, expected is not None))
     return plans
 
 
@@ -153,15 +153,15 @@ def _device_generator_kept(device: torch.device) -> contextlib.AbstractContextMa
 
 
 def _inputs(make: Callable[[int, int], Any], size: int) -> list[list[Any]]:
-    """For each try, every rank's input. Seeded by rank, so that each check has the same ones."""
+    """For each test case, every rank's input. Seeded by rank, so every check has the same."""
     by_rank = []
     for rank in range(size):
         with _seeded(rank):
             made = make(rank, size)
             if not isinstance(made, list | range | Iterator):
                 raise TypeError(
-                    f"`inputs` must return a list with an item for each try, not a "
-                    f"{type(made).__name__}. For one try, put it in a list."
+                    f"`inputs` must return a list with an item for each test case, not a "
+                    f"{type(made).__name__}. For one test case, put it in a list."
                 )
             by_rank.append(list(made))
     counts = [len(made) for made in by_rank]
@@ -178,7 +178,7 @@ def _moved(value: Any, device: Any) -> Any:
     if isinstance(value, dict):
         return {key: _moved(item, device) for key, item in value.items()}
     if isinstance(value, torch.Tensor | torch.nn.Module):
-        # A copy even on the CPU: two tries may have been given the same tensor.
+        # A copy even on the CPU: two test cases may have been given the same tensor.
         return copy.deepcopy(value).to(device)
     return value.copy() if isinstance(value, np.ndarray) else value
 
@@ -204,11 +204,11 @@ def attempt(number: int) -> None:
         watcher.observers = [each for each in watcher.observers if each is not this.functions]
 
 
-def judge(namespace: dict[str, Any], number: int) -> tuple[Row, dict[int, set[str]]]:
+def judge(namespace: dict[str, Any], number: int) -> tuple[RankResult, dict[int, set[str]]]:
     """This rank's row, less what it was given, and the functions behind its calls."""
     this = _tries[number]
     got, remark = _result(this)
-    row = Row("", *compare(got, this.expected, this.size))
+    row = RankResult("", *compare(got, this.expected, this.size))
     if not (row.difference or isinstance(got, kind := this.exercise.returns)):
         row = row._replace(difference=f"type {type(got).__name__}, not {kind.__name__}")
     return row._replace(remark=remark if row.difference else ""), this.functions.by_seq

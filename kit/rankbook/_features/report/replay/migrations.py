@@ -1,7 +1,7 @@
 """Updates a stored report's code to today's package.
 
 A pushed value of rankbook's own, such as a sweep, is written as code that names its class by a
-private module. When such a module or class moves, it gets a row here.
+private module. When such a module or class moves, it gets a row here, the longer name first.
 """
 
 import re
@@ -16,7 +16,9 @@ _MOVED = {
     "_sweep.result": "_features.sweep.result",
     "_sweep_curves": "_core.curves",
     "_figures.theme": "_plot.theme",
+    "_notebook.exercise.verdict.Row": "_features.exercises.verdict.RankResult",
     "_notebook.exercise.verdict": "_features.exercises.verdict",
+    "_features.exercises.verdict.Row": "_features.exercises.verdict.RankResult",
     "_features.sweep.curves": "_core.curves",
     "_features.traffic.figure": "_views.traffic.figure",
 }

@@ -100,7 +100,7 @@ EXERCISES = {
         max_calls=2,
         in_place=False,
         task="Rank r has the r-th block of tokens as the rows of x, its rows of up, and its "
-        "columns of down. Return relu(x @ up.T) @ down.T of the whole weights, for this rank's "
+        "columns of down. Return relu(x @ up.T) @ down.T for the full weights, for this rank's "
         "tokens. Use one all_gather and one reduce_scatter, and send no weights.",
         starter="def sequence_parallel_mlp(x, up, down):\n    return torch.relu(x @ up.T) @ down.T",
     ),
@@ -143,7 +143,8 @@ EXERCISES = {
         in_place=False,
         task="Rank r has the r-th block of a sequence's queries, keys and values. Return its rows "
         "of softmax(q @ k.T) @ v over the whole sequence, also where the scores are large. Use "
-        "only send and recv, to one neighbour, and pass on no block that has been all round.",
+        "only send and recv, to one neighbour, and pass each block on at most world_size - 1 "
+        "times.",
         starter="def ring_attention(q, k, v):\n    return (q @ k.T).softmax(1) @ v",
     ),
     "hybrid_gradient": Exercise(
