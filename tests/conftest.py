@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import stand_ins
@@ -9,6 +10,10 @@ from namespaces import hosts  # noqa: F401
 import rankbook
 
 KEPT_LABS = 6
+
+# Each further hash seed costs a lab another import of torch, which is most of a start. The shared
+# lab of 4 ranks on gloo, and the tests that take `default_hash_seeds`, have what a user has.
+os.environ["PYTHONHASHSEED"] = "0"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,6 +35,11 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture
+def default_hash_seeds(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED")
+
+
 def _current_file():
     return os.environ["PYTEST_CURRENT_TEST"].partition("::")[0]
 
@@ -48,7 +58,9 @@ def labs():
         if key not in running:
             arguments = stand_ins.arguments(mode)
             arguments["preload"] += ["torch._dynamo"] if ranks in (2, 3) else []
-            with stand_ins.rows():
+            with stand_ins.rows(), mock.patch.dict(os.environ):
+                if key == (4, "gloo", "{}"):
+                    os.environ.pop("PYTHONHASHSEED", None)
                 running[key] = rankbook.Lab(ranks, seed=0, **arguments, **options)
             own_names[key] = running[key]["list(globals())"][0]
         elif last_file[key] != _current_file():

@@ -82,7 +82,7 @@ def test_an_audits_outcome_is_the_exit_code(run, tmp_path, name, expected, words
 
 
 @pytest.mark.broad
-def test_each_rank_has_a_hash_seed_of_its_own(run, tmp_path):
+def test_each_rank_has_a_hash_seed_of_its_own(run, tmp_path, default_hash_seeds):
     (tmp_path / "train.py").write_text("print('hash', hash('a'))")
     assert len(set(re.findall(r"hash (\S+)", run("-n 3 train.py")[1]))) == 3
 

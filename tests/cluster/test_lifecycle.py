@@ -13,7 +13,7 @@ from helpers import Kernel, alive, assert_healthy, eventually, fails, passes, ru
 import rankbook
 from rankbook._cluster import limits
 
-pytestmark = pytest.mark.broad
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("default_hash_seeds")]
 
 
 def processes(lab):

@@ -19,6 +19,8 @@ from rankbook._cli import main
 from rankbook._confine import system
 from rankbook._features.plan import process
 
+pytestmark = pytest.mark.broad
+
 TRAIN = """
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
@@ -79,7 +81,9 @@ def out(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def lab(labs):
+def lab(labs, tmp_path, monkeypatch):
+    if not Path.cwd().is_relative_to(tmp_path):
+        monkeypatch.chdir(tmp_path)
     labs(2).restart()
     return labs(2)
 
@@ -164,7 +168,6 @@ def test_a_plan_reads_the_files_and_writes_none(out, tmp_path):
     assert files_in(tmp_path) == before
 
 
-@pytest.mark.broad
 def test_a_replay_a_shrink_and_a_verification_write_nothing(lab, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
@@ -201,7 +204,6 @@ def test_nothing_starts_on_a_system_without_confinement(lab, tmp_path, monkeypat
         assert "RANKBOOK_UNCONFINED=1" in capsys.readouterr().err
 
 
-@pytest.mark.broad
 def test_a_killed_audit_leaves_no_folder_and_no_process(tmp_path):
     (tmp_path / "tmp").mkdir()
     os.mkfifo(fifo := tmp_path / "never")

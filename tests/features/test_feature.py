@@ -4,6 +4,7 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import nbformat
@@ -18,6 +19,7 @@ from rankbook._features import FEATURES
 KIT = Path(rankbook.__file__).parent
 
 
+@pytest.mark.broad
 def test_the_manuals_worked_example_is_a_working_warning(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     code = re.search(r"```py\n(.*?)```", page.partition("## Adding a feature")[2], re.DOTALL)[1]
@@ -43,6 +45,7 @@ def test_an_unknown_option_is_refused(labs):
         labs(2).run("pass", shwo=True)
 
 
+@pytest.mark.broad
 def test_a_report_keeps_the_timeline(tmp_path):
     with rankbook.Lab(2, device="cpu") as lab:
         lab.run("dist.barrier()", timeline=True)
@@ -55,7 +58,11 @@ def test_a_report_keeps_the_timeline(tmp_path):
 def test_the_notebook_needs_no_torch():
     modules = [
         ".".join(path.relative_to(KIT.parent).with_suffix("").parts).removesuffix(".__init__")
-        for path in (KIT / "_features").rglob("*.py")
+        for path in [
+            *KIT.glob("_features/**/*.py"),
+            *KIT.glob("_views/**/*.py"),
+            *KIT.glob("_cluster/**/*.py"),
+        ]
         if not re.search("on_rank|healthcheck", str(path.relative_to(KIT)))
     ]
     code = f"import sys, rankbook._notebook.magics, {', '.join(modules)}\n"
@@ -66,3 +73,12 @@ def test_the_notebook_needs_no_torch():
 def test_no_folder_is_crowded():
     folders = {path.parent for path in KIT.rglob("*.py")}
     assert [folder for folder in folders if len([*folder.glob("*.py")]) > 20] == []
+
+
+def test_no_class_name_is_used_twice():
+    names = Counter(
+        name
+        for path in KIT.rglob("*.py")
+        for name in re.findall(r"(?m)^class ([A-Z]\w*)", path.read_text())
+    )
+    assert [name for name, count in names.items() if count > 1] == []

@@ -70,6 +70,7 @@ def keeps(name, released, now):
     return now == released
 
 
+@pytest.mark.broad
 def test_everything_released_is_still_there(today):
     broken = [
         f"{name}: was {released}, is {today.get(name, 'gone')}"
@@ -79,6 +80,7 @@ def test_everything_released_is_still_there(today):
     assert not broken, "\n".join(broken)
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize("magic", ["%px", "%%px", "%pxrun"])
 def test_a_magic_refuses_an_unknown_flag_so_that_taking_one_means_something(today, magic):
     assert "--no-such-flag" not in today[f"{magic} flags"]

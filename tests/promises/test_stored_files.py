@@ -29,6 +29,7 @@ def command(folder, name, report, *flags):
     return done.stdout
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize(
     ("report", "expected"),
     [

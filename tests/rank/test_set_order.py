@@ -28,7 +28,7 @@ def test_which_loops_count(over, unordered):
 
 def test_a_loop_on_whose_order_both_seeds_agree_is_remarked_on_once(labs, capsys):
     for times in (1, 0):
-        passes(labs(2), BY_SET.replace("ord(name)", "1"))
+        passes(labs(4), BY_SET.replace("ord(name)", "1"))
         assert capsys.readouterr().err.count("PYTHONHASHSEED") == times
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rankbook._cluster import limits
 from rankbook._cluster.feature import Feature
-from rankbook._cluster.forkserver import forks, hashes_apart
+from rankbook._cluster.forkserver import forks
 from rankbook._cluster.settings import Settings
 from rankbook._core import network
 from rankbook._core.text import ranks_label
@@ -55,7 +55,8 @@ def settings(
     variables = {str(name): str(value) for name, value in (env or {}).items()}
     if "PYTHONHASHSEED" in variables:
         variables["PYTHONHASHSEED"] = variables["PYTHONHASHSEED"].strip().lower()
-    sharing = forks() and not hashes_apart(variables)
+    hash_seed = (os.environ | variables).get("PYTHONHASHSEED", "")
+    sharing = forks() and hash_seed != "random"
     return Settings(
         None if ranks is None else limits.check_ranks(ranks, sharing, machines),
         backend,
@@ -70,6 +71,7 @@ def settings(
         launcher,
         _number("RANKBOOK_IDLE_MINUTES", float),
         tuple(feature for feature in features if feature.warning not in {*kinds} - {""}),
+        hash_seed,
     )
 
 

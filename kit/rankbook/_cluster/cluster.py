@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._cluster import limits, requirements
-from rankbook._cluster.forkserver import ForkServerClient, forks, hash_seeds, hashes_apart, place
+from rankbook._cluster.forkserver import ForkServerClient, forks, hash_seeds, place
 from rankbook._cluster.placement import Placement
 from rankbook._cluster.settings import Settings
 from rankbook._core import devices, network
@@ -125,7 +125,7 @@ class Cluster:
         self.plan = self.placement.plan
         self.ranks = tuple(range(len(self.plan.devices)))
         if settings.ranks is None:
-            sharing = forks() and not hashes_apart(settings.env)
+            sharing = forks() and not settings.hashes_apart
             limits.check_ranks(len(self.ranks), sharing, settings.machines, self._free)
         self._store = settings.address, self._await_service("store")
         self.await_machines(progress)

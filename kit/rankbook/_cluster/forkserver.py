@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +27,17 @@ _BOOT = (
 )
 
 
-def hashes_apart(env: Mapping[str, object]) -> bool:
-    """Whether each rank is to have a hash seed of its own."""
-    return {**os.environ, **env}.get("PYTHONHASHSEED") == "random"
-
-
 def hash_seed(settings: Settings, rank: int) -> int | None:
     """None where the user has fixed one for all ranks, which then holds under torchrun too.
 
     Each seed costs a fork server, so by default the ranks alternate between two. They follow from
     the lab's seed, so that a report replays with the same orders of sets.
     """
-    if hashes_apart(settings.env):
+    if settings.hashes_apart:
         return (settings.seed + rank) % 2**32
-    fixed = (os.environ | settings.env).get("PYTHONHASHSEED")
-    return None if fixed else (settings.seed + (rank % 2 if forks() else rank)) % 2**32
+    if settings.hash_seed:
+        return None
+    return (settings.seed + (rank % 2 if forks() else rank)) % 2**32
 
 
 def hash_seeds(settings: Settings) -> list[int]:

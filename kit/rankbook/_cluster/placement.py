@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankbook._cluster.forkserver import hash_seed, hashes_apart
+from rankbook._cluster.forkserver import hash_seed
 from rankbook._cluster.settings import Settings
 from rankbook._core import devices
 from rankbook._core.protocol import Group, Seat
@@ -65,7 +65,7 @@ class Placement:
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
         }
-        if hashes_apart(settings.env):
+        if settings.hashes_apart:
             env["PYTHONHASHSEED"] = hash_seed(settings, rank)
         if self.plan.shared:
             backend = devices.BACKENDS[self.plan.backend]

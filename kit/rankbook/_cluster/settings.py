@@ -25,3 +25,10 @@ class Settings:
     idle_minutes: float = 0
     # Those that are not ignored.
     features: tuple[Feature, ...] = ()
+    # PYTHONHASHSEED, from `env` or from the notebook's environment when the lab was started.
+    hash_seed: str = ""
+
+    @property
+    def hashes_apart(self) -> bool:
+        """Whether each rank is to have a hash seed of its own."""
+        return self.hash_seed == "random"
