@@ -3,12 +3,9 @@
 import contextlib
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,15 +13,12 @@ from typing import Any
 from rankbook._cluster.requirements import pip
 from rankbook._cluster.settings import Settings
 from rankbook._confine import FOLDER_VARIABLE
+from rankbook._core.processes import ProcessTree, python_command
 from rankbook._core.protocol import ServerSpec, working_directory
 from rankbook._core.wire import JsonLines
 
-# -P keeps a file such as the user's own random.py from shadowing what the helper imports. The
-# collector would take a tenth of their time, and is enabled again in the helper's children.
-_BOOT = (
-    f"import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[2])!r}); "
-    "from rankbook._rank.launch.forkserver import main; main()"
-)
+# The collector would take a tenth of the imports' time. The fork server's children enable it again.
+_BOOT = "import gc; gc.disable(); from rankbook._rank.launch.forkserver import main; main()"
 
 
 def hash_seed(settings: Settings, rank: int) -> int | None:
@@ -75,26 +69,18 @@ class ForkServerClient:
         if seeds:
             env["PYTHONHASHSEED"] = str(seeds[0])
         self.folder = Path(tempfile.mkdtemp(prefix="rankbook-", dir=env.get(FOLDER_VARIABLE)))
-        # Still readable after the helper has removed the folder.
-        self._log = (self.folder / "helper.log").open("a+", errors="replace")
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
-            env=env,
-            # Jupyter interrupts the kernel's whole process group.
-            start_new_session=True,
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        # On SIGTERM the fork server reaps its children, which leaves no zombies behind.
+        self._tree = ProcessTree(
+            python_command(_BOOT), grace=1, folder=self.folder, env=env, **pipes
         )
+        self._process, self.stop = self._tree.process, self._tree.stop
         assert self._process.stdout
         self.descriptor = self._process.stdout.fileno()
         os.set_blocking(self.descriptor, False)
         self._lines = JsonLines()
-        self.stop = weakref.finalize(self, _end, self._process, self.folder, self._log, os.getpid())
         spec = ServerSpec(
             folder=str(self.folder),
-            parent=os.getpid(),
             path=place()[1],
             preload=preload,
             modules=modules,
@@ -127,20 +113,4 @@ class ForkServerClient:
         return json.loads(path.read_text()) if path.exists() else None
 
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()[-4000:]
-
-
-def _end(process: "subprocess.Popen[bytes]", folder: Path, log: Any, owner: int) -> None:
-    if os.getpid() != owner:
-        return
-    with process, log:
-        # The helper reaps its children on this signal, which leaves no zombies behind.
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-        # If it was killed itself, the others live on in its group.
-        if process.returncode is None or folder.exists():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-    shutil.rmtree(folder, ignore_errors=True)
+        return self._tree.log()[-4000:]

@@ -41,7 +41,6 @@ class ServerSpec(TypedDict):
     """What a machine's fork server is told, and tells every process that it starts."""
 
     folder: str
-    parent: int
     path: list[str]
     # The user's modules to import before the fork, and the kit's.
     preload: Sequence[str]

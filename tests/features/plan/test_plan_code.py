@@ -252,7 +252,7 @@ def test_a_spawned_worker_is_planned(tmp_path):
 @pytest.mark.slow
 def test_an_interrupt_leaves_no_process_and_the_next_plan_works():
     rankbook.plan("pass", 2)
-    server, here = psutil.Process(process._server.process.pid), psutil.Process().pid
+    server, here = psutil.Process(process._server.tree.process.pid), psutil.Process().pid
     with pytest.raises(KeyboardInterrupt):
         rankbook.plan(f"import os, time; os.kill({here}, 2); time.sleep(600)", 2)
     eventually(lambda: not alive([server]))

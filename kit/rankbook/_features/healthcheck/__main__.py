@@ -10,11 +10,6 @@ from rankbook._features.healthcheck.spec import Spec
 
 
 def main() -> None:
-    # The command holds the other end of stdin, so its death ends the group however it came.
-    if os.fork() == 0:
-        os.close(1)
-        os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
     events = os.dup(1)
     # What a backend prints must not end up among the events.
     os.dup2(2, 1)

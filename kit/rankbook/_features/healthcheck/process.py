@@ -1,17 +1,14 @@
 """Keeps watch over the process that does a machine's check, so that the command never hangs."""
 
-import contextlib
 import json
 import os
 import select
-import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from rankbook._core.devices import BACKENDS
+from rankbook._core.processes import ProcessTree
 from rankbook._core.wire import JsonLines
 from rankbook._features.healthcheck.account import Account
 from rankbook._features.healthcheck.spec import Spec
@@ -25,36 +22,16 @@ _VERBOSE = {"TORCH_CPP_LOG_LEVEL": "INFO"} | {
 
 def supervise(spec: Spec, account: Account, *, verbose: bool) -> None:
     """Afterwards the account has its verdict, and nothing of the process is left."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        with _machine(spec, verbose, log) as events:
-            silence = _relay(events, account, spec)
-        if account.ok is None:
-            log.seek(0)
-            account.fail("\n".join([silence, *log.read().splitlines()[-5:]]))
-
-
-@contextlib.contextmanager
-def _machine(spec: Spec, verbose: bool, log: IO[str]) -> Iterator[IO[bytes]]:
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "rankbook._features.healthcheck", json.dumps(vars(spec))],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=None if verbose else log,
-        env=(_VERBOSE if verbose else {}) | os.environ,
-        start_new_session=True,
-    )
-    assert process.stdin
-    assert process.stdout
-    with process.stdin, process.stdout:
-        try:
-            yield process.stdout
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            # A process that is stuck in a driver cannot even be killed.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
+    command = [sys.executable, "-P", "-m", "rankbook._features.healthcheck", json.dumps(vars(spec))]
+    options: dict[str, Any] = {"stderr": None, "env": _VERBOSE | os.environ} if verbose else {}
+    tree = ProcessTree(command, stdout=subprocess.PIPE, **options)
+    try:
+        assert tree.process.stdout
+        silence = _relay(tree.process.stdout, account, spec)
+    finally:
+        log = tree.stop() or ""
+    if account.ok is None:
+        account.fail("\n".join([silence, *log.splitlines()[-5:]]))
 
 
 def _relay(events: IO[bytes], account: Account, spec: Spec) -> str:

@@ -1,23 +1,17 @@
 """The notebook's end of the process that makes plans, which stays for a few minutes after one."""
 
-import contextlib
 import multiprocessing
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
-from pathlib import Path
 
 from rankbook._cluster.forkserver import forks
 from rankbook._cluster.limits import cores
 from rankbook._confine.sandbox import Sandbox
+from rankbook._core.processes import ProcessTree, python_command
 from rankbook._features.plan.job import PlanJob, PlanOutcome
 
-# -P keeps a file such as the user's own random.py from shadowing what the server imports.
 _BOOT = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
     "from rankbook._confine import sandbox; sandbox.enter(); "
     "from rankbook._features.plan.on_rank.server import serve; serve({}, {}, {})"
 )
@@ -27,31 +21,20 @@ _ENV = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 class _Server:
     def __init__(self) -> None:
         self.origin, self.sandbox = _origin(), Sandbox("a plan")
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT.format(theirs.fileno(), forks(), cores())],
-                stdin=subprocess.DEVNULL,
-                stdout=self.log,
-                stderr=self.log,
+            self.tree = ProcessTree(
+                python_command(_BOOT.format(theirs.fileno(), forks(), cores())),
                 pass_fds=[theirs.fileno()],
                 env=self.sandbox.environment(os.environ | _ENV),
-                # Jupyter interrupts the kernel's whole process group.
-                start_new_session=True,
             )
 
     def stop(self) -> str:
-        """Returns its last words."""
+        """Returns the end of its log."""
         self.connection.close()
-        if self.origin[0] == os.getpid():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-            self.sandbox.remove()
-        with self.log:
-            self.log.seek(0)
-            return self.log.read().decode(errors="replace")[-2000:]
+        log = self.tree.stop() or ""
+        self.sandbox.remove()
+        return log[-2000:]
 
 
 _server: _Server | None = None

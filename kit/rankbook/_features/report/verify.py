@@ -8,6 +8,7 @@ from pathlib import Path
 from rankbook._confine.sandbox import NoConfinementError, Sandbox
 from rankbook._core import network
 from rankbook._core.devices import BACKENDS
+from rankbook._core.processes import ProcessTree
 
 MAX_LINES = 120
 # Python runs this as it starts, in torchrun and in each rank.
@@ -61,20 +62,15 @@ def _run(sandbox: Sandbox, script: str, name: str, ranks: int, limit: float) -> 
     env = sandbox.environment({"OMP_NUM_THREADS": "1"} | inherited | on_loopback())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(boot), env.get("PYTHONPATH")]))
     command = [sys.executable, "-c", _TORCHRUN, f"--nproc-per-node={ranks}", name]
-    with (sandbox.folder / "log").open("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
-        try:
-            ending = f"exited with code {process.wait(limit)}"
-        except subprocess.TimeoutExpired:
-            ending = f"was still running after {limit:.0f} s, and was stopped"
-        finally:
-            # torchrun ends its workers on this signal.
-            process.terminate()
-            process.wait()
-        log.seek(0)
-        lines = log.read().replace(f"{folder}/", "").splitlines()
+    # On SIGTERM torchrun ends its workers, which have sessions of their own, within 30 s.
+    tree = ProcessTree(command, grace=40, cwd=folder, env=env)
+    try:
+        ending = f"exited with code {tree.process.wait(limit)}"
+    except subprocess.TimeoutExpired:
+        ending = f"was still running after {limit:.0f} s, and was stopped"
+    finally:
+        log = tree.stop() or ""
+    lines = log.replace(f"{folder}/", "").splitlines()
     if (extra := len(lines) - MAX_LINES) > 0:
         lines[MAX_LINES // 2 : -MAX_LINES // 2] = [f"… {extra:,} lines left out …"]
     return ending, "\n".join(lines)

@@ -14,7 +14,6 @@ import importlib
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from rankbook._confine import sandbox
+from rankbook._core.processes import Sweeper
 from rankbook._core.protocol import BOARD_BYTES, ServerSpec, working_directory
 from rankbook._core.remote import Remote, RemoteModule
 from rankbook._core.wire import JsonLines
@@ -32,8 +32,6 @@ from rankbook._rank.launch.last_words import Files, nameless_file
 Command = dict[str, Any]
 _services = RemoteModule("rankbook._rank.launch.services")
 _engine = RemoteModule("rankbook._rank.launch.engine")
-# Its input ends when the fork server does, even by SIGKILL. It is given the group and the folder.
-_SWEEP = 'read _; kill -s KILL -- "-$0"; sleep 0.2; rm -rf -- "$1"'
 
 
 class Second(NamedTuple):
@@ -68,21 +66,14 @@ class ForkServer:
         # Written out now, since a page that finds no room when it is first touched is a SIGBUS.
         if not hasattr(os, "memfd_create"):
             os.write(self.board, bytes(BOARD_BYTES))
-        watched, lifeline = os.pipe()
-        command = ["/bin/sh", "-c", _SWEEP, str(os.getpid()), settings["folder"]]
-        self.sweeper = subprocess.Popen(command, stdin=watched, start_new_session=True)
-        os.close(watched)
-        self.private.append(lifeline)
+        # For when this process is killed while the notebook lives on, and is not looking.
+        self.sweeper = Sweeper(Path(settings["folder"]), os.getpid())
 
     def serve(self) -> None:
         os.set_blocking(self.waker, False)
         signal.set_wakeup_fd(self.waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: self.end())
-        # End of input usually tells that the notebook is gone. The timer also tells during a
-        # long import, and when a child of the notebook has kept the pipe open.
-        signal.signal(signal.SIGALRM, lambda *_: self.end_if_orphaned())
-        signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
         self.find_footing()
         for seed in self.settings["hash_seeds"][1:] if self.settings["fork"] else ():
             self.start_second(seed)
@@ -162,7 +153,7 @@ class ForkServer:
         assert process.stdin
         assert process.stdout
         self.private += [log, process.stdin.fileno(), process.stdout.fileno()]
-        own = {"parent": os.getpid(), "address": None, "hash_seeds": [seed], "board": self.board}
+        own = {"address": None, "hash_seeds": [seed], "board": self.board}
         _send(process, {**self.settings, **own})
         self.seconds[seed] = Second(process, process.stdout.fileno(), JsonLines(), log)
         return self.seconds[seed]
@@ -207,7 +198,7 @@ class ForkServer:
             pid = process.pid
         elif (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM):
+            for number in (signal.SIGCHLD, signal.SIGTERM):
                 signal.signal(number, signal.SIG_DFL)
             for descriptor in self.private:
                 os.close(descriptor)
@@ -238,14 +229,9 @@ class ForkServer:
         while data:
             data = data[os.write(self.events, data) :]
 
-    def end_if_orphaned(self) -> None:
-        if os.getppid() != self.settings["parent"]:
-            self.end()
-
     def end(self) -> None:
-        # Both lead here, and a second entry could wait for ever for a lock that the first holds.
-        for number in (signal.SIGALRM, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        # A second entry could wait for ever for a lock that the first holds.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         # A child that is still alive could write a file after the folder has been emptied.
         with contextlib.suppress(OSError):
             for second in self.seconds.values():
@@ -260,9 +246,8 @@ class ForkServer:
             # Not Popen.wait: this may be a signal's handler, inside a call that holds its lock.
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(second.process.pid, 0)
-        shutil.rmtree(self.settings["folder"], ignore_errors=True)
-        self.sweeper.kill()
-        self.sweeper.wait()
+        self.sweeper.folder = Path(self.settings["folder"])
+        self.sweeper.finish()
         # The group also holds the controller's heart monitor and whatever the ranks started.
         os.killpg(os.getpid(), signal.SIGKILL)
 
