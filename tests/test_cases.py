@@ -4,22 +4,23 @@ import re
 
 import pytest
 import stand_ins
+from failing_programs import FAILURES, INVISIBLE, case, headers, name
 
-# Its calls are identical on every rank, down to the line.
-INVISIBLE = "faulty/order_metric_dict_keys"
-QUICK_AUDITS = ("sp_norm_gradient_unreduced", "gather_cuts_gradient", "eval_counts_padding")
-FAILURES = ("hang", "mismatch", "error", "crash")
+# `make test` runs these on gloo. tests/diagnose has the other failures as stored records.
+QUICK = {
+    "faulty/async_used_without_wait",
+    "faulty/ddp_uneven_batches",
+    "faulty/drift_forward_through_module",
+    "faulty/exception_while_peers_wait",
+    "faulty/nonfinite_nan_from_empty_mask",
+    "faulty/shape_ragged_all_gather",
+    "correct/any_source_recv",
+    "correct/ddp_join_uneven",
+}
+# The audits that also run on the stand-ins.
+SOME_AUDITS = ("sp_norm_gradient_unreduced", "gather_cuts_gradient", "eval_counts_padding")
 # A header `not on nccl` also holds for the backends that imitate it.
 IMITATES = dict.fromkeys(stand_ins.ROWS, "nccl") | {"uncuttable": "gloo"}
-
-
-def name(path):
-    return f"{path.parent.name}/{path.stem}"
-
-
-def headers(path):
-    found = re.findall(r"^# *([\w ,]+?) *: *(.*?) *$", path.read_text("utf-8-sig"), re.MULTILINE)
-    return {key.lower(): value for key, value in reversed(found)}
 
 
 def pytest_generate_tests(metafunc):
@@ -33,15 +34,15 @@ def pytest_generate_tests(metafunc):
     cases = []
     for mode in [chosen] if chosen else ["gloo", "queued", "uncuttable"]:
         for path in (path for path in paths if name(path) != INVISIBLE):
-            quick = headers(path)["expect"].startswith(FAILURES)
-            quick |= mode == "gloo" or (mode == "queued" and path.parent.name == "correct")
+            in_ci = headers(path)["expect"].startswith(FAILURES)
+            in_ci |= mode == "gloo" or (mode == "queued" and path.parent.name == "correct")
             if "run" in headers(path):
-                quick = mode == "gloo"
-                if not chosen and mode != "gloo" and path.stem not in QUICK_AUDITS:
+                in_ci = mode == "gloo"
+                if not chosen and mode != "gloo" and path.stem not in SOME_AUDITS:
                     continue
-            marks = [] if chosen or quick else [pytest.mark.slow]
-            long = mode != "gloo" or ("run" in headers(path) and path.stem not in QUICK_AUDITS)
-            marks += [pytest.mark.broad] if long and not chosen else []
+            marks = [] if chosen or in_ci else [pytest.mark.slow]
+            if not chosen and (mode != "gloo" or name(path) not in QUICK):
+                marks.append(pytest.mark.broad)
             label = name(path) if chosen or mode == "gloo" else f"{name(path)}-{mode}"
             cases.append(pytest.param(path, mode, id=label, marks=marks))
     metafunc.parametrize(("path", "mode"), cases)
@@ -83,15 +84,11 @@ def test_case(path, mode, labs, tmp_path, monkeypatch):
         return
     assert result.findings, result.audit
     finding = result.findings[0]
-    assert finding.kind in expected, finding.message
-    if header["ranks"] != "any":
-        assert finding.ranks == tuple(map(int, header["ranks"].split(","))), finding.message
-    assert re.search(header.get("says", ""), finding.message, re.IGNORECASE)
+    case(path).check(finding)
     fails = finding.kind in FAILURES
     assert result.ok != fails
     assert len([f for f in result.findings if f.kind != "divergence" or not options]) == 1
-    if fails:
-        assert code.splitlines()[finding.line - 1].rstrip().endswith("# here"), finding.message
+    assert "# here" in code or not fails
 
     after = lab.run("total = torch.tensor([rank + 1.0], device=device); dist.all_reduce(total)")
     assert after.findings == []

@@ -40,6 +40,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.broad
 def test_a_hang_fails_and_is_reported(run, tmp_path):
     code, text = run("-n 3 --device CPU --report bug.ipynb train.py skip -n 9 --strict")
     assert code == 1
@@ -92,13 +93,22 @@ def test_each_rank_has_a_hash_seed_of_its_own(run, tmp_path, default_hash_seeds)
     [
         ("absent.py", "There is no file absent.py"),
         ("train.py:worker", "has no `worker`"),
+        ("train.py:worker(", "Write `rankbook run train.py"),
         ("--ignore hang train.py", "cannot be ignored"),
-        ("-n 100000 train.py", "128"),
+        ("-n 100000 train.py", "too many"),
     ],
 )
 def test_what_cannot_run(run, line, words):
     code, text = run(line)
     assert (code, words in text) == (2, True), text
+
+
+@pytest.mark.broad
+def test_advice_names_the_command_that_was_typed(run, tmp_path):
+    code = "import torch\ndef worker(rank, size): 'init_process_group'\n"
+    (tmp_path / "train.py").write_text(f"{code}torch.multiprocessing.spawn(worker, (2,), 2)")
+    code, text = run("-n 1 train.py")
+    assert (code, "rankbook run train.py:worker" in text) == (1, True), text
 
 
 def test_run_script(labs, tmp_path):

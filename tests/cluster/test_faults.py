@@ -17,6 +17,8 @@ from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.cluster import ClusterError
 from rankbook._cluster.scripts import script_cell
 
+pytestmark = pytest.mark.broad
+
 
 @pytest.fixture(scope="module")
 def shared():
@@ -241,8 +243,8 @@ def test_a_lab_starts_in_a_deleted_directory_and_outlives_its_own_folder(tmp_pat
         passes(lab, "import os; kept = 1")
         folder = lab._session.cluster.forkserver.folder
         shutil.rmtree(folder)
-        result = run(lab, "if rank: print('last words'); os._exit(1)\ndist.barrier()")
-        assert (result.findings[0].kind, result.stdout[1]) == ("crash", "last words\n")
+        result = run(lab, "if rank: print('goodbye'); os._exit(1)\ndist.barrier()")
+        assert (result.findings[0].kind, result.stdout[1]) == ("crash", "goodbye\n")
         assert kept(lab) == [1, None]
         assert_healthy(lab)
     assert not folder.exists()
@@ -314,7 +316,6 @@ def test_a_lost_service_ends_the_lab_with_one_sentence(name):
             assert_healthy(lab)
 
 
-@pytest.mark.broad
 def test_nothing_stays_waiting_for_a_peer_that_died_as_it_connected(labs):
     """Which end of a pair waits for the other depends on their ports, so this takes some tries."""
     lab = labs(4)

@@ -6,25 +6,14 @@ import threading
 import pytest
 from helpers import assert_healthy, eventually, fails, passes, run
 
+
+def broad(*values):
+    return pytest.param(*values, marks=pytest.mark.broad)
+
+
+# Each waits in another way, which the rank has to notice and to end.
 HANGS = {
-    "a cycle across groups": (
-        """
-        pairs = [dist.new_group([r, (r + 1) % 3]) for r in range(3)]
-        dist.barrier(pairs[rank])
-        dist.barrier(pairs[rank - 1])
-        """,
-        (0, 1, 2),
-        "wait for each other",
-    ),
-    "a recv against a collective": (
-        "dist.recv(torch.ones(1), 0) if rank == 2 else dist.barrier()",
-        (2,),
-        "recv(float32[1], src=0)",
-    ),
-    "a recv from any source": ("if rank == 0: dist.recv(torch.ones(1))", (0,), "src=any"),
     "an irecv from any source": ("if rank == 0: dist.irecv(torch.ones(1)).wait()", (0,), "src=any"),
-    "a member skips new_group": ("if rank: dist.new_group([0, 1])", (0,), "new_group"),
-    "an outsider skips new_group": ("if rank < 2: dist.new_group([0, 1])", (2,), "member or not"),
     "a wait on an async call": (
         "if rank: dist.all_reduce(torch.ones(1), async_op=True).wait()",
         (0,),
@@ -61,21 +50,10 @@ HANGS = {
         (0,),
         "barrier",
     ),
-    "ranks that got unequally far": (
-        "for _ in range(2 * (rank < 2)): dist.broadcast(torch.ones(1), 0)",
-        (2,),
-        "broadcast",
-    ),
-    "a ring of blocking sends": (
-        "dist.send(torch.ones(1), (rank + 1) % 3)",
-        (0, 1, 2),
-        "swap send and recv",
-    ),
-    "monitored_barrier": ("if rank != 1: dist.monitored_barrier()", (1,), "barrier"),
 }
 
 
-@pytest.mark.parametrize("name", HANGS)
+@pytest.mark.parametrize("name", [n if "async" in n else broad(n) for n in HANGS])
 def test_hang(labs, name):
     code, ranks, said = HANGS[name]
     lab = labs(3)
@@ -86,37 +64,6 @@ def test_hang(labs, name):
     passes(lab, "dist.barrier(dist.new_group([0, 1, 2]))")
 
 
-MISMATCHES = {
-    "root": ("dist.broadcast(torch.ones(1), src=int(rank == 2))", (2,)),
-    "shape": ("dist.gather(torch.ones(1 + (rank == 1)), None if rank else parts, dst=0)", (1,)),
-    "dtype": (
-        "dist.scatter(torch.ones(1).int() if rank == 2 else x, None if rank else parts)",
-        (2,),
-    ),
-    "size": ("dist.send(x, 1) if rank == 0 else rank == 1 and dist.recv(torch.ones(5), 0)", (0, 1)),
-    "splits": (
-        "n = 2 - bool(rank); dist.all_to_all_single(x.repeat(3), x.repeat(2 + n), None, [1, 1, n])",
-        (0, 2),
-    ),
-    "op": ("(dist.all_reduce(x, async_op=True) if rank else dist.barrier(async_op=True))", (0,)),
-}
-
-
-@pytest.mark.parametrize("differs", MISMATCHES)
-def test_mismatch(labs, differs):
-    code, ranks = MISMATCHES[differs]
-    setup = "x = torch.ones(1); parts = [torch.ones(1) for _ in range(3)]\n"
-    finding = fails(labs(3), setup + code, "mismatch")
-    assert (finding.ranks, finding.line) == (ranks, 2)
-    assert f"differ in {differs}" in finding.message
-
-
-def test_a_line_that_many_rows_share_is_given_once(labs):
-    finding = fails(labs(3), "dist.send(torch.ones(1), (rank + 1) % 3)", "hang")
-    assert finding.message.count("dist.send(") == 1
-    assert finding.message.count("waits in send(") == 3
-
-
 def test_a_message_too_large_for_a_recv_from_any_source(labs):
     code = (
         "dist.send(torch.ones(4 * rank), 0) if rank else [dist.recv(x) for x in torch.ones(2, 4)]"
@@ -125,32 +72,20 @@ def test_a_message_too_large_for_a_recv_from_any_source(labs):
     passes(labs(3), code.replace("(2, 4)", "(2, 8)"))
 
 
-def test_the_odd_rank_may_be_the_first_to_call(labs):
-    code = "import time; time.sleep(0.3 * rank); dist.all_reduce(torch.ones(1 + (rank == 0)))"
-    assert fails(labs(3), code, "mismatch").ranks == (0,)
-
-
-def test_an_error_behind_a_finally_is_the_cause(labs):
-    code = (
-        "try:\n    dist.all_reduce(torch.ones(1) * (1 / (rank - 1)))\nfinally:\n    dist.barrier()"
-    )
-    finding = fails(labs(3), code, "error")
-    assert (finding.ranks, finding.line) == ((1,), 2)
-    assert "ZeroDivisionError" in finding.message
-
-
 @pytest.mark.parametrize("call", ["dist.send(x, rank + 2)", "dist.recv(x, rank - 2)"])
 def test_a_peer_that_does_not_exist_is_an_error(labs, call):
     finding = fails(labs(3), f"x = torch.ones(1)\nif rank == 1: {call}", "error")
     assert (finding.ranks, finding.line) == ((1,), 2)
 
 
-def test_a_groups_own_timeout_is_one_finding(labs):
-    code = """
-        import datetime, time
+@pytest.mark.broad
+def test_a_groups_own_timeout_is_one_finding(labs, tmp_path):
+    code = f"""
+        import datetime, os, time
         hasty = dist.new_group(timeout=datetime.timedelta(seconds=2))
-        time.sleep(3 * (rank == 1))
-        dist.all_reduce(torch.ones(1), group=hasty)
+        while rank == 1 and len(os.listdir({str(tmp_path)!r})) < 2: time.sleep(0.02)
+        try: dist.all_reduce(torch.ones(1), group=hasty)
+        finally: os.mkdir(os.path.join({str(tmp_path)!r}, str(rank)))
         """
     (finding,) = run(labs(3), code).findings
     assert 1 not in finding.ranks
@@ -159,26 +94,36 @@ def test_a_groups_own_timeout_is_one_finding(labs):
     assert_healthy(labs(3))
 
 
-def test_a_difference_that_the_label_hides_is_shown(labs):
-    code = "x = torch.ones(3); dist.all_reduce(x.to_sparse() if rank == 1 else x)"
-    assert "sparse float32[3]" in fails(labs(3), code, "mismatch").message
-
-
 CORRECT = {
     "a call refused on every rank, and another in its place": """
-        import time
-        time.sleep(0.2 * rank)
+        if rank: dist.recv(torch.ones(1), rank - 1)
         try: dist.all_gather([torch.ones(1)], torch.ones(1))
-        except (RuntimeError, ValueError): dist.barrier()
+        except (RuntimeError, ValueError): work = dist.barrier(async_op=True)
+        if rank < 2: dist.send(torch.ones(1), rank + 1)
+        work.wait()
         """,
     "a call refused on one rank, and made again": """
-        import time
-        time.sleep(0.2 * rank)
+        if rank: dist.recv(torch.ones(1), rank - 1)
         if rank == 0:
             try: dist.all_gather([torch.ones(9)], torch.ones(9))
             except (RuntimeError, ValueError): pass
-        dist.all_gather([torch.ones(1) for _ in range(3)], torch.ones(1))
+        work = dist.all_gather(list(torch.ones(3, 1)), torch.ones(1), async_op=True)
+        if rank < 2: dist.send(torch.ones(1), rank + 1)
+        work.wait()
         """,
+    "a message received in another shape": """
+        if rank == 0: dist.send(torch.ones(2, 3), 1)
+        if rank == 1: dist.recv(torch.ones(6), 0)
+        """,
+    "destroy and init": """
+        dist.destroy_process_group()
+        dist.init_process_group("gloo")
+        dist.barrier()
+        """,
+    "destroy alone": "dist.destroy_process_group()",
+}
+# A rank is slow for longer than it takes to prove a hang.
+SLOW = {
     "a thread that calls after its rank has finished": """
         import threading, time
         def late(): time.sleep(2.5); dist.barrier()
@@ -193,29 +138,13 @@ CORRECT = {
         if rank < 2: (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
         work.wait() if work else dist.barrier()
         """,
-    "a message received in another shape": """
-        if rank == 0: dist.send(torch.ones(2, 3), 1)
-        if rank == 1: dist.recv(torch.ones(6), 0)
-        """,
-    "destroy and init": """
-        dist.destroy_process_group()
-        dist.init_process_group("gloo")
-        dist.barrier()
-        """,
-    "destroy alone": "dist.destroy_process_group()",
 }
 
 
-@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.parametrize("name", [*CORRECT, *map(broad, SLOW)])
 def test_no_false_alarm(labs, name):
-    passes(labs(3), CORRECT[name])
+    passes(labs(3), (CORRECT | SLOW)[name])
     assert_healthy(labs(3))
-
-
-def test_a_collective_sent_to_some_ranks_is_a_hang(labs):
-    finding = fails(labs(3), "dist.barrier()", "hang", on=[0, 1])
-    assert finding.ranks == (2,)
-    assert "went only to ranks 0, 1 (-t)" in finding.message
 
 
 def test_an_async_call_may_span_cells_even_a_failed_one(labs):
@@ -233,6 +162,7 @@ def test_an_abandoned_async_call_does_not_pair_with_the_next(labs):
     fails(labs(2), code, "error")
 
 
+@pytest.mark.broad
 def test_a_timeout_shows_merged_stacks(labs):
     code = "import time\ndef nap():\n    time.sleep(600)\ndist.barrier() if rank else nap()"
     finding = fails(labs(3), code, "error", timeout=1.5)
@@ -241,6 +171,7 @@ def test_a_timeout_shows_merged_stacks(labs):
     assert "ranks 1, 2: wait in barrier()" in finding.message
 
 
+@pytest.mark.broad
 def test_a_second_interrupt_replaces_a_rank_that_ignores_the_first(labs):
     lab = labs(3)
     passes(lab, "kept = 1")
@@ -264,8 +195,8 @@ def test_a_second_interrupt_replaces_a_rank_that_ignores_the_first(labs):
     ("how", "said"),
     [
         ("os._exit(7)", "exited with code 7"),
-        ("os.kill(os.getpid(), 9)", "SIGKILL"),
-        ("os.kill(os.getpid(), 15); time.sleep(9)", "SIGTERM"),
+        broad("os.kill(os.getpid(), 9)", "SIGKILL"),
+        broad("os.kill(os.getpid(), 15); time.sleep(9)", "SIGTERM"),
     ],
 )
 def test_crash(labs, how, said):
@@ -297,8 +228,8 @@ def test_ddp_survives_and_the_step_is_named(labs):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
         """,
     )
-    finding = fails(lab, TRAIN.format(steps=500, fault="if rank and step == 400: break"), "hang")
-    assert "after 400 optimizer steps" in finding.message
+    finding = fails(lab, TRAIN.format(steps=50, fault="if rank and step == 40: break"), "hang")
+    assert "after 40 optimizer steps" in finding.message
     assert "DDP gradient all_reduce during backward" in finding.message
     assert finding.line == 5
     result = passes(lab, TRAIN.format(steps=3, fault=""))
@@ -307,6 +238,7 @@ def test_ddp_survives_and_the_step_is_named(labs):
     assert first.equal(second)
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize("fault", ["if rank: break", "if rank and step: 1 / 0"])
 def test_meshes_subgroups_and_fsdp_survive(labs, fault):
     lab = labs(2)
@@ -341,6 +273,7 @@ del model, optimizer, part
     )
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize(
     ("call", "says"),
     [

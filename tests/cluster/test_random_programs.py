@@ -6,6 +6,8 @@ import pytest
 from helpers import assert_healthy, passes, run
 from random_programs import program
 
+pytestmark = pytest.mark.broad
+
 SIZE = 3
 
 

@@ -420,6 +420,16 @@ FAILURES = {
         [("crash", (1, 2))],
         ["the machine far no longer answers", "last seen at"],
     ),
+    "a crash whose peers know the step": (
+        scene(call(members=PAIR, _step=7), State(step=5), deaths={1: killed(9)}),
+        [("crash", (1,))],
+        ["Its peers had completed 7 optimizer steps."],
+    ),
+    "a crash that only the dead rank's last report dates": (
+        scene(DONE, State(step=5), deaths={1: killed(9)}),
+        [("crash", (1,))],
+        ["after at least 5 optimizer steps."],
+    ),
     "a signal with no name": (scene(killed(200)), [("crash", (0,))], ["a signal (signal 200)"]),
 }
 

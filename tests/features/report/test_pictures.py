@@ -9,6 +9,8 @@ import rankbook
 from rankbook._plot.static import NO_PICTURE, add_pictures
 from rankbook._plot.theme import PLOTLY_MIME
 
+pytestmark = pytest.mark.broad
+
 SHOWN = "dist.all_reduce(torch.ones(2))"
 
 
@@ -34,7 +36,6 @@ def fail(*args, **kwargs):
     raise ArithmeticError
 
 
-@pytest.mark.broad
 def test_control_characters_in_a_modules_name(lab):
     lab.run(
         r"""
@@ -56,7 +57,6 @@ raise ValueError(name)
     assert compile(Path("bug.py").read_text(), "bug.py", "exec")
 
 
-@pytest.mark.broad
 def test_a_figure_that_chrome_refuses_costs_only_its_own_picture():
     huge = {"width": 10**9, "height": 10**9}
     bad, good = ({PLOTLY_MIME: {"data": [], "layout": layout}} for layout in (huge, {}))

@@ -36,6 +36,7 @@ def replay(capsys):
     return run
 
 
+@pytest.mark.broad
 def test_format_1_replays_again_and_again_once_allowed(replay, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     code, output = replay(FORMAT_1, "--repeat", "2")
@@ -53,6 +54,7 @@ def test_nothing_runs_without_consent(replay, edited, tmp_path, monkeypatch, ans
     assert "--yes" in output
 
 
+@pytest.mark.broad
 def test_an_nccl_report_on_gloo(replay, edited):
     path = edited(
         ("backend='gloo', device='cpu'", "backend='nccl', device='cuda'"),
@@ -64,6 +66,7 @@ def test_an_nccl_report_on_gloo(replay, edited):
     assert re.search(r"backend +nccl +gloo\n", output)
 
 
+@pytest.mark.broad
 def test_a_fixed_program_does_not_reproduce(replay, edited):
     code, output = replay(edited(("range(steps)", "range(2)")), "--yes")
     assert code == 1

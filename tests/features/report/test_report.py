@@ -80,6 +80,7 @@ def test_each_kind_replays_and_shows_under_torchrun(lab, kind, code, shown, caps
     assert f"Reproduced: the same {kind}" in capsys.readouterr().out
 
 
+@pytest.mark.broad
 def test_a_session_with_pushes_modules_and_earlier_failures(lab):
     Path("shapes.py").write_text("SIZE = 3\n")
     Path("other.py").write_text("")
@@ -121,6 +122,7 @@ def test_a_session_with_pushes_modules_and_earlier_failures(lab):
     assert replay_elsewhere() == 0
 
 
+@pytest.mark.broad
 def test_no_finding_compares_the_output_of_seeded_ranks(lab, capsys):
     lab.run("print(typo)", check=False)
     lab.run("import random\nprint(random.random(), object())\ntorch.rand(2)")

@@ -103,6 +103,7 @@ def test_a_scripts_arguments(lab):
     assert "--lr 0.125" in written()
 
 
+@pytest.mark.broad
 def test_an_inherited_variable_that_the_code_prints(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("UNASSUMING", f"{MARK}cake")
@@ -125,6 +126,7 @@ def test_a_value_on_request(lab):
     assert MARK not in written()
 
 
+@pytest.mark.broad
 def test_a_replay_says_what_it_lacks_and_takes_it_from_the_shell(lab, monkeypatch, capsys):
     lab.run("import os\nname = os.environ['DATASET']\nprint(name, len(name))")
     lab.report()

@@ -49,6 +49,7 @@ def test_a_cut_that_orphans_a_name_is_known_without_a_run():
     assert cuts.undefined(steps[2:], steps) == {"parts/a.py"}
 
 
+@pytest.mark.broad
 def test_a_used_up_budget_still_writes_a_report(tmp_path, capsys):
     command = ["shrink", str(FORMAT_1), "-o", str(tmp_path / "small.ipynb"), "--yes"]
     assert main([*command, "--budget", "0.01"]) == 0

@@ -1,5 +1,7 @@
 """The run of a report's plain script under torchrun."""
 
+import pytest
+
 from rankbook._features.report.verify import verify
 
 LISTENERS = """\
@@ -18,6 +20,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.broad
 def test_torchrun_and_its_ranks_listen_on_loopback_only(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "fabric0")
     monkeypatch.setenv("PET_STANDALONE", "1")
