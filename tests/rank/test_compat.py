@@ -9,12 +9,12 @@ from helpers import fails, passes
 
 import rankbook
 from rankbook._rank.compat.patches import PATCHES, patch
-from rankbook._rank.compat.probes import NEEDS
+from rankbook._rank.compat.probes import NEEDS, supports
 
 KIT = Path(rankbook.__file__).parent
 TREES = {path: ast.parse(path.read_text()) for path in KIT.rglob("*.py")}
 PYTHONS = {"_replace", "_asdict", "_getframe", "_fields", "_exit", "_current_frames"}
-PYTHONS |= {"_set_running_loop", "_args", "_target"}
+PYTHONS |= {"_set_running_loop", "_args", "_target", "_run_module_as_main"}
 # They belong to instances. Their absence is caught where they are used, in `recovery/repairs.py`.
 FSDP = {"_get_fsdp_state", "_unsharded_param", "_training_state", "_comm_ctx", "_device_handle"}
 FSDP |= {"_fsdp_param_group", "_fsdp_param_groups", "_is_root", "_state_ctx", "_module_info"}
@@ -51,6 +51,13 @@ def test_every_private_name_is_in_compat_and_probed():
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         private = {name for name in used if re.fullmatch(r"_[^_]\w*", name)} - allowed
         assert private <= (probed | FSDP | DDP if path.parent.name == "compat" else set()), path
+
+
+def test_the_functions_that_are_matched_on_a_stack_are_probed(monkeypatch):
+    in_source = [feature for feature, need in NEEDS.items() if ":" in need.names]
+    assert [feature for feature in in_source if not supports(feature)] == []
+    monkeypatch.setitem(NEEDS, "renamed", NEEDS["microbatches"]._replace(names="_ops.py:_no_such"))
+    assert not supports("renamed")
 
 
 def lacking(tmp_path, monkeypatch, code):

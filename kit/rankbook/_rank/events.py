@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankbook._rank.compat import autograd, pipelines, tensors
+from rankbook._rank.compat import autograd, functions, pipelines, tensors
 from rankbook._rank.compat.patches import patched, resolve
 
 Listener = TypeVar("Listener")
@@ -125,7 +125,7 @@ parameter_added = HookEvent(register_module_parameter_registration_hook)
 
 # This one slows every module down, so subscribe only for a cell that needs it.
 module_call = CallEvent("torch.nn.Module", "__call__")
-backward = CallEvent("torch.autograd", autograd.BACKWARD)
+backward = CallEvent("torch.autograd", functions.BACKWARD)
 ddp_init = CallEvent("torch.nn.parallel.DistributedDataParallel", "__init__")
 loader_iter = CallEvent("torch.utils.data.DataLoader", "__iter__")
 loader_len = CallEvent("torch.utils.data.DataLoader", "__len__")

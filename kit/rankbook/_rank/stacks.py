@@ -1,16 +1,18 @@
-"""Reading Python stacks: whose code a frame is, and who made a call for the user."""
+"""The one reader of Python stacks: whose code a frame is, and who made a call for the user."""
 
 import ast
 import contextlib
+import copy
 import gc
+import itertools
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
 import torch
@@ -18,7 +20,7 @@ import torch
 from rankbook._core.protocol import KIT, Frame, is_users
 from rankbook._core.records import Via
 from rankbook._rank import clock
-from rankbook._rank.compat import compiled
+from rankbook._rank.compat import compiled, functions
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 # The first match wins.
@@ -48,6 +50,8 @@ _MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gra
 _MAKERS |= {"ZeroRedundancyOptimizer"}
 _DDP_STAGES = {"__init__": "wrapping", "forward": "forward"}
 _NOBODY, _DDP_GRADIENT = Via(), Via("DDP", "gradient")
+MAX_CACHED_STACKS = 16_384
+_cached = itertools.count(1)
 # The threads that are holding the frames of others.
 _readers: set[int] = set()
 os.register_at_fork(after_in_child=_readers.clear)
@@ -78,6 +82,25 @@ def owner(file: str) -> str:
     return "plumbing" if Path(file).name in _DEPRECATORS else "library"
 
 
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def enclosing(frame: FrameType | None, names: Container[str]) -> FrameType | None:
+    """The innermost frame, from this one on, whose function has one of these names."""
+    while frame is not None and frame.f_code.co_name not in names:
+        frame = frame.f_back
+    return frame
+
+
+def user_frames(frame: FrameType | None) -> list[FrameType]:
+    """The frames of the user's own code, innermost first."""
+    return [outer for outer in walk(frame) if owner(outer.f_code.co_filename) == "user"]
+
+
 def origin(frame: FrameType | None) -> Origin:
     """The user's line behind a call, and the outermost part of torch that made it for them."""
     inner, names = frame, []
@@ -88,8 +111,8 @@ def origin(frame: FrameType | None) -> Origin:
         return _origin("", 0, *names)[0]._replace(direct=False)
     found, depth = _origin(file, frame.f_lineno, *names)
     if depth is not None:
-        graph, line = list(traceback.walk_stack(inner))[depth]
-        if traced := compiled.frames(frame, graph, line):
+        graph = list(walk(inner))[depth]
+        if traced := compiled.frames(frame, graph, graph.f_lineno):
             return found._replace(file=traced[-1].file, line=traced[-1].line)
     return found
 
@@ -110,7 +133,7 @@ def _origin(user: str, line: int, *between: tuple[str, str]) -> tuple[Origin, in
             direct = False
             graph = depth if compiled.is_graph(file) else graph
             backward = backward or part == "autograd"
-            # Beyond a module's call, frames are those of whoever runs the model.
+            # Beyond a module's call, the frames belong to the code that runs the model.
             settled = settled or part == "module"
             if part in _MAKERS and not settled:
                 via = _DDP_GRADIENT if part == "DDP gradient" else Via(part)
@@ -121,6 +144,107 @@ def _origin(user: str, line: int, *between: tuple[str, str]) -> tuple[Origin, in
         made = via or in_python or graph is not None
         via = (via if made else _DDP_GRADIENT)._replace(backward=True)
     return Origin(user, line, via, direct, awaited, in_python), graph
+
+
+class CachedStack:
+    """What follows from the functions that a call is inside, from the innermost to some caller."""
+
+    def __init__(self) -> None:
+        # The outermost function's, which is kept so that no other code gets its id.
+        self.code: CodeType | None = None
+        # By the id of their code, since a code's hash goes through all that it holds.
+        self.callers: dict[int, CachedStack] = {}
+        # By the instruction that the user's frame is at.
+        self.origins: dict[int, Origin] = {}
+        # Whether `read` returns the outermost frame, and whether it need look no further.
+        self.keeps = self.complete = False
+        # Among the kept frames: the user's, a module's call, a graph of torch.compile, and FSDP2's.
+        self.user: int | None = None
+        self.module: int | None = None
+        self.graph: int | None = None
+        self.units: tuple[int, ...] = ()
+        # Inside the user's frame: the functional collectives that take a group, and the frame with
+        # the arguments of the outermost function of torch.distributed, if there is either.
+        self.functional: tuple[int, ...] = ()
+        self.arguments: int | None = None
+        self.in_c10d = False
+        self.kept = 0
+        self.phase: str | None = None
+        # Callers further out say nothing of the module or the phase.
+        self.placed = False
+        # A graph lies inside the user's frame, and has lines of its own.
+        self.traced = False
+
+    def extend(self, code: CodeType) -> "CachedStack":
+        if next(_cached) % MAX_CACHED_STACKS == 0:
+            forget()
+        stack = copy.copy(self)
+        stack.code, stack.callers, stack.origins, stack.keeps = code, {}, {}, False
+        if self.user is None:
+            stack._note_library(code)
+        if not self.placed:
+            stack._note_phase(code.co_name, code.co_filename)
+        stack.kept += stack.keeps
+        stack.complete = stack.placed and stack.user is not None
+        self.callers[id(code)] = stack
+        return stack
+
+    def _keep(self) -> int:
+        self.keeps = True
+        return self.kept
+
+    def _note_library(self, code: CodeType) -> None:
+        part = owner(code.co_filename)
+        self.traced = self.traced or compiled.is_graph(code.co_filename)
+        if part == "user":
+            self.user = self._keep()
+        elif part == "functional" and "group" in code.co_varnames:
+            self.functional += (self._keep(),)
+        elif part == "plumbing" and code.co_name == functions.WRAPPER:
+            self.arguments = self._keep()
+        elif part == "c10d":
+            self.arguments, self.in_c10d = None, True
+
+    def _note_phase(self, function: str, file: str) -> None:
+        steps = function == functions.WRAPPER and file == functions.OPTIMIZER_FILE
+        if function in ("<module>", functions.BACKWARD):
+            self.placed = True
+        elif function == functions.MODULE_CALL:
+            self.module, self.phase, self.placed = self._keep(), self.phase or "forward", True
+        elif function == "forward":
+            self.phase = self.phase or "forward"
+        elif function in functions.FSDP_METHODS:
+            self.units += (self._keep(),)
+        elif steps or function in functions.CLIPPING:
+            self.phase = self.phase or "optimizer"
+        # Inductor calls a graph "call".
+        if self.graph is None and function in ("forward", "call") and compiled.is_graph(file):
+            self.graph = self._keep()
+
+
+_empty = CachedStack()
+
+
+def forget() -> None:
+    _empty.callers.clear()
+
+
+def read(innermost: FrameType | None) -> tuple[Origin, CachedStack, list[FrameType]]:
+    """A call's origin, its cached stack, and the frames that the latter's numbers refer to.
+
+    Each chain of callers is interpreted only once. Every frame is still looked at on every call, so
+    the cache never answers for a stack that differs.
+    """
+    frame, stack, kept = innermost, _empty, []
+    while frame is not None and not stack.complete:
+        stack = stack.callers.get(id(frame.f_code)) or stack.extend(frame.f_code)
+        if stack.keeps:
+            kept.append(frame)
+        frame = frame.f_back
+    at = 0 if stack.user is None else kept[stack.user].f_lasti
+    if stack.traced or (found := stack.origins.get(at)) is None:
+        found = stack.origins[at] = origin(innermost)
+    return found, stack, kept
 
 
 @contextlib.contextmanager
@@ -190,7 +314,7 @@ def outermost_place(frame: FrameType) -> tuple[str, int]:
 def describe(start: FrameType | TracebackType | None) -> list[Frame]:
     """The user's frames, outermost first, then the library function that the last one called."""
     if isinstance(start, FrameType):
-        entries = list(traceback.walk_stack(start))[::-1]
+        entries = [(frame, frame.f_lineno) for frame in walk(start)][::-1]
     else:
         entries = list(traceback.walk_tb(start))
     frames: list[Frame] = []

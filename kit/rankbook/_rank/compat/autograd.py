@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
+from rankbook._rank.compat.functions import BACKWARD
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.compat.tensors import hide_from_dynamo
-
-# The functions that call a module, and that enter autograd's engine.
-MODULE_CALL, BACKWARD = "_wrapped_call_impl", "_engine_run_backward"
 
 
 def current_node() -> Any:

@@ -9,7 +9,7 @@ import itertools
 import linecache
 import re
 import threading
-import traceback
+from collections.abc import Iterable
 from functools import lru_cache
 from types import FrameType
 from typing import Any
@@ -43,12 +43,14 @@ def frames(user: FrameType, graph: FrameType, line: int) -> tuple[Frame, ...]:
     return ()
 
 
-def route(graph: FrameType) -> Route:
-    """The module that was traced for the running line of a graph, or () if that is not known."""
+def route(graph: FrameType, stack: Iterable[FrameType]) -> Route:
+    """The module that was traced for the running line of a graph, or () if that is not known.
+
+    `stack` is the graph's frame and its callers.
+    """
     file, line, function = graph.f_code.co_filename, graph.f_lineno, None
     if inductor := not file.startswith("<"):
         # Its files are shared by all graphs that come to the same code. Backward has no caller.
-        stack = (frame for frame, _ in traceback.walk_stack(graph))
         callers = itertools.takewhile(lambda f: f.f_code.co_name != "backward", stack)
         if not (function := next(filter(None, map(_compiled_function, callers)), None)):
             return ()

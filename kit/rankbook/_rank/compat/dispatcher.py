@@ -152,7 +152,11 @@ def install(
 
     def kernel(operator: Operator) -> Callable[..., Any]:
         def intercept(keys: Any, *args: Any) -> Any:
-            request = Request(operator, keys & below, args, sys._getframe().f_back)
+            try:
+                caller = sys._getframe(1)
+            except ValueError:
+                caller = None
+            request = Request(operator, keys & below, args, caller)
             on_call(request)
             return request.result
 

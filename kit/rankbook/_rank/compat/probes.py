@@ -2,15 +2,19 @@
 
 from functools import cache
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 
+from rankbook._rank.compat import functions
+
 
 class Need(NamedTuple):
     # What `start` says if a name is missing. Nothing, where only speed is lost.
     without: str
+    # Dotted names, or 'file:word' for a module of torch's that takes too long to import.
     names: str
 
 
@@ -21,6 +25,14 @@ _C, _C10D, _GROUP = (
 )
 _GLOO = "torch.distributed.ProcessGroupGloo"
 _DDP, _REDUCER = "torch.nn.parallel.DistributedDataParallel", "torch.distributed.Reducer"
+_STAGE = "distributed/pipelining/stage.py"
+_FSDP_GROUP = "distributed/fsdp/_fully_shard/_fsdp_param_group.py"
+
+
+def _in_file(file: str, *words: str) -> str:
+    return " ".join(f"{file}:{word}" for word in words)
+
+
 NEEDS = {
     "watch": Need(
         "The watcher is off: this torch lacks the hooks it needs. Cells run, but calls are not "
@@ -59,6 +71,26 @@ NEEDS = {
         "Calls do not name their module: this torch calls modules in another way.",
         "torch.nn.Module._wrapped_call_impl torch.autograd.graph._engine_run_backward",
     ),
+    "wrapped modules": Need(
+        "Module names may include wrappers: this torch keeps wrapped modules under other names.",
+        """_dynamo/eval_frame.py:_orig_mod distributed/fsdp/_common_utils.py:_fsdp_wrapped_module
+        distributed/algorithms/_checkpoint/checkpoint_wrapper.py:_checkpoint_wrapped_module""",
+    ),
+    "optimizer phase": Need(
+        "Some calls in an optimizer step name no phase: this torch runs steps in another way.",
+        f"{_in_file('nn/utils/clip_grad.py', *functions.CLIPPING)} "
+        + _in_file("optim/optimizer.py", functions.WRAPPER),
+    ),
+    "FSDP2 units": Need(
+        "FSDP2's calls do not name their module: this torch makes them in another way.",
+        _in_file(_FSDP_GROUP, "FSDPParamGroup", "fsdp_params_with_grad", *functions.FSDP_METHODS),
+    ),
+    "microbatches": Need(
+        "A pipeline's calls do not name their microbatch: this torch makes them in another way.",
+        _in_file(_STAGE, *functions.STAGE_METHODS, "fwd_chunk_id", "bwd_chunk_id"),
+    ),
+    # Older releases have no such vote.
+    "stages' vote": Need("", _in_file(_STAGE, *functions.STAGE_VOTE)),
     "passes": Need(
         "The timeline shows no backward passes: this torch starts them in another way.",
         "torch.autograd._engine_run_backward",
@@ -111,13 +143,22 @@ roots = SimpleNamespace(torch=torch)
 
 @cache
 def supports(feature: str) -> bool:
-    try:
-        attrgetter(*NEEDS[feature].names.split())(roots)
-    except AttributeError:
+    if not all(map(_exists, NEEDS[feature].names.split())):
         return False
     if feature in ("watch", "memory") and not supports("tensors"):
         return False
     return feature != "watch" or _reduce_ops_have_names()
+
+
+def _exists(name: str) -> bool:
+    file, _, word = name.rpartition(":")
+    try:
+        if file:
+            return word.encode() in Path(torch.__file__).parent.joinpath(file).read_bytes()
+        attrgetter(name)(roots)
+    except (AttributeError, OSError):
+        return False
+    return True
 
 
 def remarks(skip: str) -> list[str]:

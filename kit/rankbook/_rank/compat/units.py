@@ -14,9 +14,9 @@ from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.compat.tensors import hide_from_dynamo
 
-# The methods of FSDP2's parameter group that make its calls.
-FSDP_METHODS = ("unshard", "post_backward")
-# The file in which FSDP2 makes the buffers of those calls.
+# The attributes in which torch.compile, activation checkpointing and FSDP1 keep what they wrap.
+WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# The file in which FSDP2 makes the buffers of its calls.
 FSDP_BUFFERS = "_fsdp_collectives.py"
 # How the methods begin in which DTensor tries an operator on fake tensors of the whole shape.
 SHAPE_TRIAL = "_propagate_tensor_meta"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from rankbook._rank import stacks
-from rankbook._rank.compat import autograd, tensors, units
+from rankbook._rank.compat import functions, tensors, units
 
 _OPTIMIZER = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
 
@@ -20,9 +20,9 @@ def purpose(frame: FrameType | None, differentiable: bool) -> Purpose | None:
     """`differentiable` says that autograd follows an input. None if no memory is really taken."""
     phase = "backward" if tensors.backward_pass() >= 0 else None
     buffer, maker = False, ""
-    while frame is not None and frame.f_code.co_name != autograd.BACKWARD:
+    while frame is not None and frame.f_code.co_name != functions.BACKWARD:
         code = frame.f_code
-        if code.co_name == autograd.MODULE_CALL:
+        if code.co_name == functions.MODULE_CALL:
             phase = phase or "forward"
             break
         if code.co_filename == _OPTIMIZER and code.co_name == "wrapper":

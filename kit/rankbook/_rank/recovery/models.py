@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankbook._core.protocol import Outcome
 from rankbook._rank import events, stacks
-from rankbook._rank.compat import autograd, parallel, reducers, tensors
+from rankbook._rank.compat import functions, parallel, reducers, tensors
 from rankbook._rank.recovery import steps
 from rankbook._rank.recovery.suspects import state_of
 from rankbook._rank.watch.watcher import Watcher
 
 # The functions of torch's in which a model or a pipeline's schedule is `self`.
-_PASSES = {autograd.MODULE_CALL, "forward", "step", "eval"}
+_PASSES = {functions.MODULE_CALL, "forward", "step", "eval"}
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.pipelining")
 
 
@@ -74,7 +74,7 @@ class Models:
     def note_failure(self, error: BaseException) -> None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             code = frame.f_code
-            if code.co_name == autograd.BACKWARD:
+            if code.co_name == functions.BACKWARD:
                 self.in_backward = True
             elif code.co_name in _PASSES and stacks.owner(code.co_filename) != "user":
                 self.midway.add(id(frame.f_locals.get("self")))

@@ -15,16 +15,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Unit, Via
-from rankbook._rank.compat import autograd, compiled, meshes, tensors, units
+from rankbook._rank import stacks
+from rankbook._rank.compat import autograd, compiled, functions, meshes, tensors, units
 from rankbook._rank.compat.patches import patch
-from rankbook._rank.watch import modules, trails
+from rankbook._rank.watch import modules
 from rankbook._rank.watch.modules import Name
-
-_STAGE_METHODS = {
-    f"get_{short}_{op}_ops": (phase, f"{short}_chunk_id")
-    for short, phase in (("fwd", "forward"), ("bwd", "backward"))
-    for op in ("send", "recv")
-}
 
 _units: WeakKeyDictionary[torch.nn.Module, tuple[Name | None, Unit]] = WeakKeyDictionary()
 # By tensor: the stage that is about to send or receive it, the phase, and the microbatch.
@@ -41,8 +36,8 @@ def install() -> None:
     @functools.wraps(construct)
     def noting(message: Any, *args: Any, **kwargs: Any) -> None:
         construct(message, *args, **kwargs)
-        for caller in (inner := sys._getframe(1), inner.f_back or inner):
-            if found := _STAGE_METHODS.get(caller.f_code.co_name):
+        for caller in itertools.islice(stacks.walk(sys._getframe(1)), 2):
+            if found := functions.STAGE_METHODS.get(caller.f_code.co_name):
                 scope = caller.f_locals
                 if stage := getattr(scope.get("self"), "submod", None):
                     _messages[message.tensor] = modules.name_of(stage), found[0], scope[found[1]]
@@ -52,7 +47,7 @@ def install() -> None:
 
 def forget() -> None:
     modules.forget()
-    trails.forget()
+    stacks.forget()
     compiled.forget()
     _units.clear()
     _owners.clear()
@@ -68,8 +63,8 @@ Place = tuple[
 def place(
     call: Call, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
 ) -> None:
-    _, trail, kept = trails.follow(frame)
-    apply(call, locate(call.op, call._via, frame, trail, kept, handle, group, tensor))
+    _, stack, kept = stacks.read(frame)
+    apply(call, locate(call.op, call._via, frame, stack, kept, handle, group, tensor))
 
 
 def apply(call: Call, where: Place) -> None:
@@ -84,18 +79,18 @@ def locate(
     op: str,
     via: Via,
     frame: FrameType | None,
-    trail: trails.Trail,
+    stack: stacks.CachedStack,
     kept: list[FrameType],
     handle: dist.ProcessGroup,
     group: Group,
     tensor: Any,
 ) -> Place:
-    """`frame` is any inside the call, `trail` and `kept` are from there, and `tensor` its first."""
-    name = None if trail.module is None else modules.running(kept[trail.module])
-    phase, unit, staged, microbatch, carried = trail.phase, None, None, None, None
+    """`frame` is any inside the call, `stack` and `kept` are from there, and `tensor` its first."""
+    name = None if stack.module is None else modules.running(kept[stack.module])
+    phase, unit, staged, microbatch, carried = stack.phase, None, None, None, None
     parameters: tuple[str, ...] = ()
     idle: tuple[int, ...] = ()
-    for at in trail.units:
+    for at in stack.units:
         unit = unit or units.fsdp_unit(kept[at])
     if op in ("send", "recv") and _messages:
         staged = _messages.pop(tensor, None)
@@ -112,13 +107,14 @@ def locate(
     elif unit and not phase:
         # A pipeline's schedule gathers and reduces between the passes.
         phase = "forward" if op == "all_gather" else "backward"
-    if trail.graph is not None and not unit and (route := compiled.route(kept[trail.graph])):
-        name = modules.traced(name, route)
+    if stack.graph is not None and not unit:
+        route = compiled.route(kept[stack.graph], stacks.walk(kept[stack.graph]))
+        name = modules.traced(name, route) if route else name
     mesh_dim = meshes.made_for(group)
     if mesh_dim is None and meshes.names(handle.group_name):
         mesh = unit.mesh if unit else None
         on_mesh = unit or staged or group.name != "default"
-        if on_mesh or (mesh := _asked_for(via, trail, kept, handle)):
+        if on_mesh or (mesh := _asked_for(via, stack, kept, handle)):
             known = mesh if isinstance(mesh, DeviceMesh) else None
             mesh_dim = meshes.dimension(handle.group_name, known)
     return name, phase, mesh_dim, microbatch, parameters, carried, idle
@@ -160,11 +156,12 @@ def _carry_gradient(
 def _carry_bucket(frame: FrameType | None, tensor: Any) -> tuple[Name | None, tuple[str, ...]]:
     found = tensor is not None and units.bucket(tensor)
     # A communication hook may send a copy. DDP requires its argument to have this name.
-    while not found and frame is not None and frame.f_code.co_name != autograd.BACKWARD:
-        if "bucket" in frame.f_code.co_varnames[:3]:
-            given = frame.f_locals.get("bucket")
+    for caller in () if found else stacks.walk(frame):
+        if found or caller.f_code.co_name == functions.BACKWARD:
+            break
+        if "bucket" in caller.f_code.co_varnames[:3]:
+            given = caller.f_locals.get("bucket")
             found = isinstance(given, dist.GradBucket) and units.bucket(given.buffer())
-        frame = frame.f_back
     return found or (None, ())
 
 
@@ -187,18 +184,18 @@ def _of_gradient(node: Any) -> Name | None:
 
 
 def _asked_for(
-    via: Via, trail: trails.Trail, kept: list[FrameType], handle: dist.ProcessGroup
+    via: Via, stack: stacks.CachedStack, kept: list[FrameType], handle: dist.ProcessGroup
 ) -> object:
     """The mesh, or just True, if a call is on the default group because a mesh uses that."""
     if via.library == "DDP":
         return meshes.serves_ddp()
-    for at in trail.functional:
+    for at in stack.functional:
         given = kept[at].f_locals.get("group")
         if isinstance(mesh := given[0] if isinstance(given, tuple) else given, DeviceMesh):
             return mesh
     if via.library in ("DTensor", "FSDP"):
         return True
-    if trail.arguments is None:
-        return not trail.in_c10d
-    scope = kept[trail.arguments].f_locals
+    if stack.arguments is None:
+        return not stack.in_c10d
+    scope = kept[stack.arguments].f_locals
     return id(handle) in map(id, (*scope.get("args", ()), *scope.get("kwargs", {}).values()))

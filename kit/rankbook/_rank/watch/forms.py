@@ -15,7 +15,7 @@ from rankbook._core.records import BATCHED, Call, Channel, SequenceNumber, call_
 from rankbook._rank import errors, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.dispatcher import Request, Tensors
-from rankbook._rank.watch import context, threads, trails
+from rankbook._rank.watch import context, threads
 from rankbook._rank.watch.describe import describe
 from rankbook._rank.watch.pending_call import PendingCall
 
@@ -68,11 +68,11 @@ def form_of(request: Request, known: Followed, rank: int, batched: bool, home: s
     """`home` is the device of a call that has no tensor."""
     inputs, outputs, frame = request.inputs, request.outputs, request.caller
     given = inputs if inputs is outputs else inputs + outputs
-    origin, trail, kept = trails.follow(frame)
+    origin, stack, kept = stacks.read(frame)
     origin, thread, handling = _maker(origin)
     operator, first = request.operator, given[0] if given else None
     place = context.locate(
-        operator.op, origin.via, frame, trail, kept, request.group, known.group, first
+        operator.op, origin.via, frame, stack, kept, request.group, known.group, first
     )
     key = (
         (operator, origin, thread, place, batched, home, request.settings(), len(inputs)),

@@ -6,7 +6,6 @@ name is first wanted.
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -17,10 +16,9 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from rankbook._rank import stacks
-from rankbook._rank.compat import autograd
+from rankbook._rank.compat import functions, units
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_BOUNDS = {autograd.MODULE_CALL, autograd.BACKWARD}
+_BOUNDS = {functions.MODULE_CALL, functions.BACKWARD}
 
 
 class Name(NamedTuple):
@@ -49,7 +47,7 @@ def named(
     yield prefix, root
     above += (id(root),)
     for key, child in root.named_children():
-        wrapped = key in _WRAPPED or isinstance(root, DistributedDataParallel)
+        wrapped = key in units.WRAPPED or isinstance(root, DistributedDataParallel)
         if id(child) not in above:
             yield from named(child, prefix if wrapped else f"{prefix}.{key}".lstrip("."), above)
 
@@ -74,6 +72,12 @@ def name_of(module: Module) -> Name | None:
 
 def running(frame: FrameType | None) -> Name | None:
     """The innermost module that is being called."""
+    # The innermost one nearly always has a name already, and this runs for every call.
+    frame = stacks.enclosing(frame, _BOUNDS)
+    if frame is None or frame.f_code.co_name == functions.BACKWARD:
+        return None
+    if nameable(module := frame.f_locals["self"]) and (name := _names.get(module)):
+        return name
     for module in _running(frame):
         if name := name_of(module):
             return name
@@ -89,7 +93,7 @@ def traced(compiled: Name | None, route: tuple[str, ...]) -> Name | None:
     else:
         start = Name("", root)
         _learn([*_variables()], apart=True)
-    path = ".".join(key for key in (start.module, *keys) if key and key not in _WRAPPED)
+    path = ".".join(key for key in (start.module, *keys) if key and key not in units.WRAPPED)
     return name if (name := Name(path, start.model)) in _names.values() else compiled
 
 
@@ -107,19 +111,16 @@ def owners(parameters: list[torch.Tensor]) -> list[tuple[Name, str] | None]:
 
 
 def _running(frame: FrameType | None) -> Iterator[Module]:
-    while frame is not None:
-        if (function := frame.f_code.co_name) in _BOUNDS:
-            if function == autograd.BACKWARD:
-                return
-            if nameable(module := frame.f_locals["self"]):
-                yield module
-        frame = frame.f_back
+    for caller in stacks.walk(frame):
+        if (function := caller.f_code.co_name) == functions.BACKWARD:
+            return
+        if function == functions.MODULE_CALL and nameable(module := caller.f_locals["self"]):
+            yield module
 
 
 def _variables() -> dict[Module, str]:
     """Reading a function's locals would keep a copy of them, and so its tensors, alive."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    scopes = [f.f_globals for f in frames if stacks.owner(f.f_code.co_filename) == "user"]
+    scopes = [frame.f_globals for frame in stacks.user_frames(sys._getframe(1))]
     items = [item for scope in {id(s): s for s in scopes}.values() for item in list(scope.items())]
     return {value: name for name, value in reversed(items) if nameable(value)}
 

@@ -1,8 +1,8 @@
 """Answers, from another thread, where a rank is and whether it can go on by itself."""
 
+import itertools
 import linecache
 import threading
-import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Protocol
@@ -113,20 +113,19 @@ def _participants(
 def _may_communicate(thread: threading.Thread, frame: FrameType) -> bool:
     """torch.compile, a DataLoader and tqdm leave idle threads behind, which must not count."""
     return isinstance(thread, threading.Timer) or any(
-        stacks.owner(outer.f_code.co_filename) in _COMMUNICATES
-        for outer, _ in traceback.walk_stack(frame)
+        stacks.owner(outer.f_code.co_filename) in _COMMUNICATES for outer in stacks.walk(frame)
     )
 
 
 def _is_in(frame: FrameType, function: object) -> bool:
     code = getattr(function, "__code__", None)
-    return any(outer.f_code is code for outer, _ in traceback.walk_stack(frame))
+    return any(outer.f_code is code for outer in stacks.walk(frame))
 
 
 def _is_joining(frame: FrameType, frames: dict[int, FrameType]) -> bool:
     """Waiting without a timeout for a thread, which speaks for itself if it can matter."""
-    for outer in (frame, frame.f_back):
-        if outer is not None and outer.f_code is threading.Thread.join.__code__:
+    for outer in itertools.islice(stacks.walk(frame), 2):
+        if outer.f_code is threading.Thread.join.__code__:
             joined, timeout = outer.f_locals["self"], outer.f_locals["timeout"]
             other = frames.get(joined.ident)
             return timeout is None and other is not None and _may_communicate(joined, other)
@@ -203,9 +202,8 @@ def partial_names(
     calls = [pending.call for pending in pending_calls] + [entry.call for entry in queued]
     names = ["the gradients"] * any(call._via.backward for call in calls)
     with stacks.main_thread() as main:
-        for frame, _ in traceback.walk_stack(main) if main and calls else ():
-            if stacks.owner(frame.f_code.co_filename) == "user":
-                namespace = dict(frame.f_locals) | namespace
+        for frame in stacks.user_frames(main) if calls else ():
+            namespace = dict(frame.f_locals) | namespace
     with tensors.plain_functions():
         storage = tensors.storage_address
         written = {storage(tensor) for pending in pending_calls for tensor in pending.outputs}

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Container
 from types import FrameType
@@ -124,7 +123,7 @@ def may_release(
 
 def _modules(frame: FrameType) -> list[str]:
     """Those of a stack's frames, outermost first."""
-    return [outer.f_globals.get("__name__", "") for outer, _ in traceback.walk_stack(frame)][::-1]
+    return [outer.f_globals.get("__name__", "") for outer in stacks.walk(frame)][::-1]
 
 
 def _serves_rpc() -> bool:

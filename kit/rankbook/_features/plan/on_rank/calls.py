@@ -15,7 +15,7 @@ from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._features.plan.job import Letter
 from rankbook._rank import stacks
-from rankbook._rank.compat import dispatcher, hollow, meshes, tensors, world
+from rankbook._rank.compat import dispatcher, functions, hollow, meshes, tensors, world
 from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch import context
@@ -89,7 +89,7 @@ class Recorder:
     def _deliver(self, request: Request, call: Call) -> None:
         """What comes from other ranks is unknown, except for torch's own bookkeeping."""
         known = all(map(hollow.is_known, request.inputs))
-        objects = bool(call._via.function) or _is_vote()
+        objects = call._via.function or stacks.enclosing(request.caller, functions.STAGE_VOTE)
         if objects and call.op in ("send", "recv", "broadcast", "scatter"):
             self._by_letter(request, call)
         elif known and (objects or call._via.library in ("DDP", "join()")):
@@ -115,13 +115,3 @@ class Recorder:
         own = content[call.members.index(self.rank) if call.op == "scatter" else 0]
         for output in request.outputs:
             output.copy_(torch.frombuffer(bytearray(own), dtype=output.dtype).view_as(output))
-
-
-def _is_vote() -> bool:
-    """A pipeline's stages first agree on whether to tell each other their shapes."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and stacks.owner(frame.f_code.co_filename) != "user":
-        if frame.f_code.co_qualname.startswith("PipelineStage._warmup"):
-            return True
-        frame = frame.f_back
-    return False

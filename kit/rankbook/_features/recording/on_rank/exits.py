@@ -7,18 +7,17 @@ import dis
 import functools
 import sys
 import threading
-import traceback
 from types import FrameType
 from typing import Any
 
+from rankbook._rank import stacks
 from rankbook._rank.compat.patches import patch
 
 
 class Exits:
     def __init__(self) -> None:
         innermost = sys._current_frames()[threading.main_thread().ident or 0]
-        frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-        self.outermost: FrameType | None = frames[-1]
+        self.outermost: FrameType | None = list(stacks.walk(innermost))[-1]
         self.latest: SystemExit | None = None
         leave = sys.exit
 

@@ -93,12 +93,8 @@ def _is_textbook(frame: FrameType) -> bool:
 
 def _program(frame: FrameType | None) -> list[FrameType]:
     """The frames of the user's code and of the kit's algorithms, outermost first."""
-    frames = []
-    while frame is not None:
-        if _is_textbook(frame) or stacks.owner(frame.f_code.co_filename) == "user":
-            frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+    frames = list(stacks.walk(frame))[::-1]
+    return [f for f in frames if _is_textbook(f) or stacks.owner(f.f_code.co_filename) == "user"]
 
 
 def _buffers(
