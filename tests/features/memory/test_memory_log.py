@@ -147,6 +147,7 @@ RISING, FLAT = range(1000, 9000, 100), [1000] * 80
         pytest.param([(range(40), RISING), (range(3), RISING)], None, id="from the start"),
         pytest.param([(range(40), RISING), (range(3), RISING)], 9000, id="constant peaks"),
         pytest.param([(range(40), RISING), (range(30, 70), FLAT)], None, id="from a checkpoint"),
+        pytest.param([(range(40), RISING), (range(30, 40), FLAT)], 9000, id="as far, from there"),
         pytest.param([(range(40), RISING), (range(40, 45), RISING)], None, id="at the next step"),
         pytest.param([(range(60), FLAT), (range(30), RISING)], None, id="in the second run"),
         pytest.param([(range(n), RISING) for n in (30, 34, 20)], None, id="again and again"),
@@ -171,6 +172,26 @@ def test_a_restart_keeps_the_leak(runs, peak, prefixes):
 )
 def test_what_only_looks_like_a_leak_before_a_restart(text):
     assert read_memory_log(text).findings == []
+
+
+@pytest.mark.parametrize("prefixes", [("[rank0]:",), ("",), ("", "")])
+@pytest.mark.parametrize("lengths", [(30, 30), (40, 40, 40), (40, 40, 7), (50, 47, 49, 20)])
+def test_epochs_that_free_their_memory_below_a_peak_from_the_start(lengths, prefixes):
+    log = read_memory_log("".join(process(range(n), RISING, prefixes, 20_000) for n in lengths))
+    assert (log.findings, list(log.memory)) == ([], list(range(len(prefixes))))
+    assert "taken for the epochs of one process" in repr(log)
+
+
+@pytest.mark.parametrize("prefix", ["[rank0]:", ""])
+def test_equally_long_runs_whose_peaks_fall_are_no_epochs(prefix):
+    log = read_memory_log(process(range(40), RISING, [prefix]) * 3)
+    assert [finding.kind for finding in log.findings] == ["leak"]
+
+
+def test_a_restart_that_could_be_an_epoch_says_so():
+    for peak in (None, 9000):
+        said = repr(read_memory_log("".join(process(range(n), RISING, peak=peak) for n in (40, 3))))
+        assert ("If a new epoch began there" in said) == bool(peak)
 
 
 def test_a_leak_across_short_epochs():

@@ -1,5 +1,6 @@
 """Unchanged code is planned, and code that needs values is stopped at its line."""
 
+import py_compile
 import textwrap
 
 import psutil
@@ -77,6 +78,7 @@ def test_a_script_for_gpus_runs_unchanged_and_its_endless_loop_stops(tmp_path, m
     assert plan.stdout[9].count("torch.bfloat16 ? ? ? ?\n") == 3
     assert (tmp_path / "kept.pt").read_text() == "the user's checkpoint"
     assert "No checkpoint was written" in repr(plan)
+    assert "NaN" not in repr(plan)
     assert "stopped the code after 3 optimizer steps" in repr(plan)
     buckets = [call.nbytes for call in plan.calls if call.parameters]
     assert buckets == [4 * (112 + 8 + 1450)] * 3
@@ -109,6 +111,31 @@ def test_code_that_needs_values_is_stopped_at_its_line(line, words):
     assert words in finding.message
     assert line in finding.message
     assert "For the plan, " in finding.message
+
+
+@pytest.mark.parametrize("value", ["float(loss)", "float(loss.item())", "power(loss.item())"])
+def test_a_condition_in_an_imported_module_is_stopped_too(value, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = f"from math import exp as power\ndef check(loss):\n    if {value} > 3: pass"
+    (module := tmp_path / "checks.py").write_text(source)
+    py_compile.compile(module)
+    finding = stopped(f"{MODEL}import checks; checks.check(loss)")
+    assert (finding.file, finding.line, "a condition" in finding.message) == (str(module), 3, True)
+
+
+def test_the_plan_says_where_a_value_became_nan(tmp_path, monkeypatch):
+    (installed := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(installed)
+    (installed / "trainer.py").write_text("def diverged(loss):\n    return float(loss) > 3")
+    code = """\
+        import trainer; trainer.diverged(loss); trainer.diverged(torch.ones(()))
+        kept = [*map(float, [loss.item()])]
+        print(float(loss), f"{loss:.2f}", x * loss.item(), trainer.diverged(torch.tensor(4)))
+        """
+    plan = rankbook.plan(MODEL + textwrap.dedent(code), 2)
+    in_library, in_cell = plan.notes
+    assert ("trainer.py" in in_library, "line 4" in in_cell) == (True, True)
+    assert plan.stdout[0].endswith("True\n")
 
 
 def test_routing_by_data_is_stopped_at_its_line():

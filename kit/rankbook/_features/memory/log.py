@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +14,7 @@ from rankbook._core.records import CellResult, MemorySample
 from rankbook._core.refusals import plainly
 from rankbook._core.text import plural, ranks_label
 from rankbook._diagnose.leaks import find_leaks
-from rankbook._features.memory.restarts import runs
+from rankbook._features.memory.restarts import NOTICEABLE, look_like_epochs, peaks_fall, runs
 
 if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
@@ -133,13 +134,26 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
         notes.append(f"Skipped {skipped}, from line {unreadable[0]}.")
     if len(memory) > 1 and any(entry.rank is None for entry in entries):
         notes.append(
-            "Lines that name no rank were dealt out to ranks in their order within an iteration."
+            "Lines that name no rank were assigned to ranks in their order within an iteration."
         )
-    judged = {rank: _leaking_run(own, recounted[rank]) or own for rank, own in memory.items()}
+    judged = {
+        rank: _leaking_run(own, recounted[rank], look_like_epochs(own, recounted[rank])) or own
+        for rank, own in memory.items()
+    }
     if part := next((own for rank, own in judged.items() if len(own) < len(memory[rank])), None):
         notes.append(
             "The job seems to have restarted, so each run was judged by itself. The leak is in the "
             f"run that is drawn from iteration {part[0]._seq:,} to {part[-1]._seq:,}."
+        )
+        if not any(peaks_fall(*pair) for own in memory.values() for pair in pairwise(own)):
+            notes.append(
+                "Only the iteration count shows that restart. If a new epoch began there, the "
+                "memory was freed and there is no leak."
+            )
+    elif not _leaks(memory) and any(_leaking_run(memory[r], recounted[r], False) for r in memory):
+        notes.append(
+            "Memory rises, and is freed each time the iteration count starts again. That was taken "
+            "for the epochs of one process. If each is another process, the rise is a leak."
         )
     used = max(samples[-1].reserved for samples in judged.values())
     capacity = None if device_gib is None else int(device_gib * 2**30) - used
@@ -150,9 +164,12 @@ def _leaks(memory: dict[int, list[MemorySample]], capacity: int | None = None) -
     return find_leaks(memory, capacity=capacity, largest={}, cell="", exact=True, device="log")
 
 
-def _leaking_run(samples: list[MemorySample], recounted: set[int]) -> list[MemorySample] | None:
+def _leaking_run(
+    samples: list[MemorySample], recounted: dict[int, int]
+) -> list[MemorySample] | None:
     """The newest, if there are several."""
-    return next((run for run in reversed(runs(samples, recounted)) if _leaks({0: run})), None)
+    found = runs(samples, recounted, epochs)
+    return next((run for run in reversed(found) if _leaks({0: run})), None)
 
 
 def _text(log: str | os.PathLike[str]) -> str:
@@ -200,34 +217,49 @@ def _entries(text: str) -> tuple[list[_Entry], list[int]]:
     return entries, unreadable
 
 
-def _by_rank(entries: list[_Entry]) -> tuple[dict[int, list[MemorySample]], dict[int, set[int]]]:
-    """Each rank's samples, and those at which its count began again and was carried on."""
+def _by_rank(
+    entries: list[_Entry],
+) -> tuple[dict[int, list[MemorySample]], dict[int, dict[int, int]]]:
+    """Each rank's samples, numbered on where its count went back, and the logged counts there."""
     memory: dict[int, list[MemorySample]] = defaultdict(list)
-    recounted: dict[int, set[int]] = defaultdict(set)
+    recounted: dict[int, dict[int, int]] = defaultdict(dict)
     offsets: Counter[int] = Counter()
     for rank, (_, iteration, sizes) in zip(_ranks(entries), entries, strict=True):
         if memory[rank] and iteration + offsets[rank] <= memory[rank][-1]._seq:
             offsets[rank] = memory[rank][-1]._seq + 1 - iteration
-            recounted[rank].add(iteration + offsets[rank])
+            recounted[rank][iteration + offsets[rank]] = iteration
         at = iteration + offsets[rank]
         memory[rank].append(MemorySample(at, *sizes, _seq=at, _visit=at + 1, _op="log"))
     return dict(sorted(memory.items())), recounted
 
 
+def _has_epochs(entries: list[_Entry]) -> bool:
+    """As opposed to one rank's lines after another's: memory is freed, and no peak falls."""
+    leaders = [next(lines) for _, lines in groupby(entries, lambda entry: entry.iteration)]
+    turns = [(last, new) for last, new in pairwise(leaders) if new.iteration < last.iteration]
+    return bool(turns) and all(
+        new.iteration <= leaders[0].iteration
+        and max(last.sizes[at] - new.sizes[at] for at in (0, 2)) >= NOTICEABLE
+        and not peaks_fall(MemorySample(0, *last.sizes), MemorySample(0, *new.sizes))
+        for last, new in turns
+    )
+
+
 def _ranks(entries: list[_Entry]) -> Iterator[int]:
-    """Lines that name no rank are dealt out in their order within an iteration."""
+    """Lines that name no rank are assigned to ranks in their order within an iteration."""
     named = {entry.rank for entry in entries} - {None}
     spare = [rank for rank in range(len(entries) + len(named)) if rank not in named]
     lines = Counter(entry.iteration for entry in entries if entry.rank is None)
     # Only a restart gives some iterations more lines than others, apart from the very last.
     uneven = len({lines[iteration] for iteration in sorted(lines)[:-2]}) > 1
+    repeats = uneven or _has_epochs([entry for entry in entries if entry.rank is None])
     seen: Counter[int] = Counter()
     previous = ranks = 0
     for label, iteration, _ in entries:
         if label is not None:
             yield label
             continue
-        if uneven and iteration < previous and seen[iteration] == ranks and len(seen) > 2:
+        if repeats and iteration < previous and seen[iteration] == ranks and len(seen) > 2:
             seen.clear()
         yield spare[seen[iteration]]
         seen[iteration] += 1

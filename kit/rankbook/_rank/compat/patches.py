@@ -96,8 +96,10 @@ _CUDA = (
 )
 # In a plan's processes alone, which hold no values and have no device.
 PLAN_PATCHES = {
-    "torch.Tensor": "item tolist numpy __bool__ __int__ __repr__ record_stream",
+    "torch.Tensor": "item tolist numpy __bool__ __int__ __float__ __repr__ record_stream",
     "torch.nn.functional": "one_hot",
+    "builtins": "__plan_convert__",
+    "importlib.machinery.SourceFileLoader": "get_code",
     "math": "isnan isinf isfinite",
     "torch.UntypedStorage": "nbytes size",
     "torch": "load save compile",

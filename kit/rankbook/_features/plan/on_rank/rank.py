@@ -1,6 +1,5 @@
 """Runs the code as one rank of a plan, in a process that ends with it."""
 
-import ast
 import contextlib
 import faulthandler
 import gc
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from rankbook._core.protocol import Frame
-from rankbook._core.text import plural, remember_cell
+from rankbook._core.text import line_label, plural, remember_cell
 from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
 from rankbook._features.plan.on_rank.calls import Recorder
@@ -57,7 +56,7 @@ class Rank:
     def run(self) -> NoReturn:
         names = self.prepare()
         mode, tracker = hollow.Hollow(self.needs_values), Tracker(names["device"])
-        values.install(mode)
+        values.install(mode, self.read_as_nan)
         with accelerator.OnCpu(), mode, tracker.tracking():
             try:
                 execute(self.job, names)
@@ -126,6 +125,13 @@ class Rank:
     def note(self, text: str) -> None:
         self.outcome.notes += [text] * (text not in self.outcome.notes)
 
+    def read_as_nan(self) -> None:
+        for frame in _here()[-1:]:
+            self.note(
+                f"At {line_label(frame.file, frame.line, self.job.cell.file)}, the code got NaN "
+                "for a value that a plan does not have. A condition on it was not checked."
+            )
+
     def needs_values(self, what: str) -> NoReturn:
         """It ends the process, since an exception could be caught and the code go on wrongly."""
         text = f"{what} needs real values, and a plan has only shapes."
@@ -186,14 +192,13 @@ def execute(job: PlanJob, names: dict[str, Any]) -> None:
     # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
     module = ModuleType("__mp_main__" if call else "__main__")
     sys.modules["__main__"] = sys.modules[module.__name__] = module
-    vars(module).update(names | {values.CONVERT: values.convert})
+    vars(module).update(names)
     remember_cell(cell.file, cell.code, None)
     patch("sys", "argv", list(cell.script.argv) if cell.script else [""])
     if cell.script:
         module.__file__ = cell.file
         sys.path.insert(0, str(Path(cell.file).parent))
-    tree = values.keep_unknown(ast.parse(cell.code, cell.file))
-    exec(compile(tree, cell.file, "exec", dont_inherit=True), vars(module))
+    exec(values.compile_source(cell.code, cell.file), vars(module))
     if call:
         numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}
         eval(call, vars(module) | numbers)

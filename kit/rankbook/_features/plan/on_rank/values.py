@@ -2,28 +2,34 @@
 
 import ast
 import functools
+import importlib.machinery
 import math
 import re
 import sys
 from collections import deque
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from rankbook._core.text import tensor_label
+from rankbook._rank import stacks
 from rankbook._rank.compat.hollow import Hollow, is_known
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.snapshots import dtype_name
 
 CONDITION, SIZE = "a condition", "a number that is used as a size or an index"
-CONVERT = "__plan_convert__"
+_CONVERT = "__plan_convert__"
 _MOST_LISTED = 1 << 20
+# These packages hand a number to an operator, or format it.
+_ONLY_PASS_ON = ("torch", "rankbook", "logging")
+_load_code = importlib.machinery.SourceFileLoader.get_code
 # Functions from numbers to a number, which would turn an unknown one into a plain NaN.
 _NUMERIC = re.compile(
     r"float|int|min|max|math\.\w+"
-    r"|(np|numpy|statistics)\.(f?mean|median|std|stdev|sum|exp|log|sqrt|isnan|isinf|isfinite)"
+    r"|(numpy|statistics)\.(f?mean|median|std|stdev|sum|exp|log|sqrt|isnan|isinf|isfinite)"
 )
 
 
@@ -67,7 +73,8 @@ def was_refused(error: BaseException) -> bool:
     return bool(re.search(rf"{UnknownValue.__name__}|Invoked with: .*[\[ ]\?[,\]]", str(error)))
 
 
-def install(mode: Hollow) -> None:
+def install(mode: Hollow, read_as_nan: Callable[[], None]) -> None:
+    """`read_as_nan` is called where an unknown number becomes a plain float all the same."""
     UnknownValue.stop = stop = mode.stop
     item, one_hot = torch.Tensor.item, torch.nn.functional.one_hot
 
@@ -98,6 +105,17 @@ def install(mode: Hollow) -> None:
             return one_hot(tensor, num_classes)
         return tensor.unsqueeze(-1).expand(*tensor.shape, num_classes).contiguous()
 
+    def plain_float(value: Any) -> float:
+        if isinstance(value, torch.Tensor) and type(number := value.item()) is not UnknownValue:
+            return float(number)
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _ONLY_PASS_ON:
+            read_as_nan()
+        return math.nan
+
+    UnknownValue.__float__ = plain_float  # type: ignore[method-assign]
+    patch("torch.Tensor", "__float__", plain_float)
+    patch("builtins", _CONVERT, convert)
+    patch("importlib.machinery.SourceFileLoader", "get_code", _get_code)
     patch("torch.Tensor", "item", read)
     patch("torch.nn.functional", "one_hot", encoded)
     _when_hollow("__bool__", truth)
@@ -134,16 +152,29 @@ def convert(function: Callable[..., Any], /, *given: Any, **options: Any) -> Any
     return function(*given, **options)
 
 
-def keep_unknown(tree: ast.Module) -> ast.Module:
-    """Python lets `float(loss)` be nothing but a float, with which a condition would go on.
+def _get_code(loader: Any, name: str) -> CodeType | None:
+    """The user's modules are compiled as the cell is, and so never from cached bytecode."""
+    if stacks.owner(file := loader.get_filename(name)) != "user":
+        return _load_code(loader, name)
+    return compile_source(loader.get_data(file), file)
 
-    `min` and `max` would stop at their comparison, although their result is often only printed.
+
+def compile_source(source: str | bytes, file: str) -> CodeType:
+    """Sends the calls of numeric functions through `convert`.
+
+    `float(loss)` can only return a plain float, with which a condition would go on. `min` and `max`
+    would stop at their comparison, although their result is often only printed.
     """
-    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.alias)}
+    tree = ast.parse(source, file)
+    meanings = {node.name: "" for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            meanings |= {each.asname or each.name: package + each.name for each in node.names}
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
-            name = ast.unparse(node.func)
-            if _NUMERIC.fullmatch(name) and name not in own:
+            head, dot, rest = ast.unparse(node.func).partition(".")
+            if _NUMERIC.fullmatch(meanings.get(head, head) + dot + rest):
                 node.args.insert(0, node.func)
-                node.func = ast.copy_location(ast.Name(CONVERT, ast.Load()), node.func)
-    return tree
+                node.func = ast.copy_location(ast.Name(_CONVERT, ast.Load()), node.func)
+    return compile(tree, file, "exec", dont_inherit=True)
