@@ -165,7 +165,7 @@ def _leaks(memory: dict[int, list[MemorySample]], capacity: int | None = None) -
 
 
 def _leaking_run(
-    samples: list[MemorySample], recounted: dict[int, int]
+    samples: list[MemorySample], recounted: dict[int, int], epochs: bool
 ) -> list[MemorySample] | None:
     """The newest, if there are several."""
     found = runs(samples, recounted, epochs)
