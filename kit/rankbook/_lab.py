@@ -287,7 +287,7 @@ class Lab:
         `restore` also brings back the variables and settings that scripts have replaced.
         """
         self._session.on_agent(jobs.release, bool(restore))
-        self._session.supervisor.ledger.evidence.forget()
+        self._session.supervisor.ledger.kept_failure.forget()
 
     def restart(self) -> None:
         """Fresh ranks, with the same settings and seed and no variables."""

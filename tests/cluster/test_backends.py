@@ -246,10 +246,10 @@ def test_values_after_an_aborted_call_are_named_as_suspect(labs):
             torch.optim.SGD([weight], lr=0.1).step()
             never_assigned = loss.item()
         """
-    partial, suspect = fails(lab, code, "hang").message.split("The device ran on")
+    partial, suspect = fails(lab, code, "hang").message.split("The device kept running")
     assert "`loss` may hold partial data on rank 0" in partial
     assert (
-        "suspect: the parameters, the optimizer's state, `history`, `mean`, `weight` on rank 0."
+        "wrong: the parameters, the optimizer's state, `history`, `mean`, `weight` on rank 0."
         in suspect
     )
     assert lab["'never_assigned' in globals()"] == [False, False]
@@ -375,7 +375,7 @@ def test_stops_at_random_moments_cost_no_rank(labs, mode, ranks, stops):
         result = run(lab, TRAIN.format(steps=10**9, fault=""), timeout=moments.uniform(0.03, 0.15))
         assert len(result.findings) == 1, result.findings
         assert "our variables are kept" in result.findings[0].message
-        if "suspect: the parameters" in result.findings[0].message:
+        if "wrong: the parameters" in result.findings[0].message:
             assert mode == "queued"
             passes(lab, MODELS)
     passes(lab, TRAIN.format(steps=1, fault="") + GRADIENTS + "del model, optimizer, part")

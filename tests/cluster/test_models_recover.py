@@ -58,7 +58,7 @@ def follow(lab, message):
 
 def goes_on_as_one_process(lab, kind, message):
     steps = lab["trainer.steps"]
-    torn = "the failure came inside" in message
+    torn = "the failure happened inside" in message
     assert ("a step apart" in message) == (len({*steps}) > 1 or torn), (steps, message)
     load = "load a checkpoint" in message
     assert not (load and kind in DDP_KINDS), message

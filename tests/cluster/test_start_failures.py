@@ -1,4 +1,4 @@
-"""What goes wrong in a start is reported with its cause and a remedy, never by a timeout."""
+"""What goes wrong in a start is reported with its cause and a fix, never by a timeout."""
 
 import os
 import re

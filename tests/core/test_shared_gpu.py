@@ -49,7 +49,7 @@ def test_other_labs_leave_nccl_s_transports_alone(place, machine, backend):
 
 def test_another_machine_must_have_the_devices_that_were_planned(place):
     place(ONE, ranks=4, backend="nccl", machines=2).check("node1", TWO)
-    with pytest.raises(ValueError, match=r"On node1: .* not all of cuda:0,cuda:1"):
+    with pytest.raises(ValueError, match=r"On node1: .* cannot use cuda:0,cuda:1"):
         place(TWO, ranks=4, backend="nccl", machines=2).check("node1", ONE)
 
 

@@ -234,8 +234,8 @@ def test_a_disagreement_counts_once_a_device_has_reached_it(ahead, third, held):
     assert (states[0].held, states[0].waits) == (call, [earlier])
 
 
-# The reference scheduler knows nothing of slots or counts. A call ends when all of its parties are
-# in it at once, and each of them then wakes in its own time.
+# The reference scheduler knows nothing of sequence numbers or counts. A call ends when all of its
+# parties are in it at once, and each of them then wakes in its own time.
 
 
 class Step(NamedTuple):
@@ -253,7 +253,7 @@ class Rank(NamedTuple):
     sender: int | None = None
 
 
-def meetings(world):
+def matches(world):
     """The sets of ranks whose calls can end together, each with the sender if it has one."""
     blocked = {rank: each.todo[0] for rank, each in enumerate(world) if each.phase == "blocked"}
     for rank, step in blocked.items():
@@ -271,7 +271,7 @@ def moves(world):
             each._replace(**fields) if r in ranks else each for r, each in enumerate(world)
         )
 
-    for ranks, sender in meetings(world):
+    for ranks, sender in matches(world):
         yield changed(ranks, phase="waking", sender=sender)
     for rank, (todo, done, phase, sender) in enumerate(world):
         if phase == "waking":

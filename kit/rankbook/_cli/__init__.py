@@ -18,10 +18,10 @@ COMMANDS = {
     "record": "Run one rank of an ordinary job, as under torchrun, and record its calls.",
     "explain": "Say what went wrong in a recorded job, or in one that left flight-recorder dumps.",
     "check": "Test, stage by stage, whether ranks can communicate here or across machines.",
-    "join": "Lend this machine to a lab that was started with machines=N, until that lab ends.",
-    "plan": "Say what a script would send and hold on many ranks, without running them.",
+    "join": "Add this machine to a lab that was started with machines=N, until that lab ends.",
+    "plan": "Estimate a script's traffic and memory on many ranks, without starting them.",
     "replay": "Run a bug report on fresh ranks, and say whether its finding comes back.",
-    "shrink": "Cut a bug report down to the cells, statements and ranks that its finding needs.",
+    "shrink": "Reduce a bug report to the cells, statements and ranks that its finding needs.",
 }
 
 

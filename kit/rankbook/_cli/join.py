@@ -1,4 +1,4 @@
-"""`rankbook join`: relays between a lab's door and a helper on this machine."""
+"""`rankbook join`: relays between a lab's join server and a fork server on this machine."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
     except PackageNotFoundError as error:
         raise SystemExit(requirements.unmet() or str(error)) from None
     except OSError as error:
-        raise SystemExit(f"There is no way to {host} from here: {error.strerror}.") from None
+        raise SystemExit(f"There is no route to {host} from here: {error.strerror}.") from None
 
     with zmq.Context() as context, context.socket(zmq.DEALER) as lab:
         lab.curve_serverkey = z85.encode(key)

@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
         nargs="?",
         type=Path,
         default=Path("rankbook-lessons"),
-        help="where your copies live; a file that is there is kept (default: %(default)s)",
+        help="where your copies live; existing files are kept (default: %(default)s)",
     )
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
@@ -53,7 +53,7 @@ def _copy_lessons(folder: Path) -> None:
 
 
 def _serve(folder: Path, *, browser: bool, port: int | None) -> None:
-    # A "python3" kernel that the user registered elsewhere would not have the kit.
+    # A "python3" kernel that the user registered elsewhere would not have rankbook.
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     # `!torchrun` and `!pip` in a cell should be this environment's, activated or not.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

@@ -23,7 +23,11 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = "It exits with 0 if the report reproduces, 1 if not, and 2 if it cannot run."
     replay_options.configure(parser)
     parser.add_argument(
-        "--repeat", type=terminal.count, default=1, metavar="N", help="run N times, for a rate"
+        "--repeat",
+        type=terminal.count,
+        default=1,
+        metavar="N",
+        help="run N times, and say how often it reproduces",
     )
 
 

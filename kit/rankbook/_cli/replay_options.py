@@ -14,13 +14,13 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("report", type=path, help="the .ipynb file that lab.report wrote")
     parser.add_argument("-y", "--yes", action="store_true", help="run its code without asking")
     parser.add_argument(
-        "--backend", type=terminal.name, help="in place of the report's, such as gloo"
+        "--backend", type=terminal.name, help="override the report's, such as with gloo"
     )
     parser.add_argument(
-        "--device", type=terminal.name, help="in place of the report's, such as cpu"
+        "--device", type=terminal.name, help="override the report's, such as with cpu"
     )
     parser.add_argument(
-        "--ranks", type=terminal.count, metavar="N", help="in place of the report's number"
+        "--ranks", type=terminal.count, metavar="N", help="override the report's number of ranks"
     )
     parser.add_argument(
         "--timeout",

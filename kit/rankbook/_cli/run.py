@@ -38,10 +38,10 @@ def configure(parser: ArgumentParser) -> None:
     add("--report", metavar="bug.ipynb", help="write a bug report if there is a finding")
     add("--overwrite", action="store_true", help="replace that report")
     many: dict[str, Any] = {"action": "append", "default": []}
-    add("--report-env", metavar="NAME", help="carry this --env value in that report", **many)
+    add("--report-env", metavar="NAME", help="include this --env value in that report", **many)
 
     add = parser.add_argument_group("as for rankbook.start").add_argument
-    add("-n", "--ranks", type=terminal.count, metavar="N", help="default: one a device, or 4")
+    add("-n", "--ranks", type=terminal.count, metavar="N", help="default: one per device, or 4")
     add("--backend", type=terminal.name, help="such as gloo or nccl")
     add("--device", type=terminal.name, help="such as cpu, cuda or cuda:2,cuda:3")
     add("--seed", type=int, metavar="N", help="rank r is seeded with N + r")
@@ -142,7 +142,7 @@ def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
         from rankbook._features.report.write import write_report
 
         try:
-            account = write_report(
+            summary = write_report(
                 lab._session,
                 args.report,
                 env=args.report_env,
@@ -151,8 +151,8 @@ def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
                 switch="--report-env {}",
             )
         except (OSError, RuntimeError, ValueError) as error:
-            account = f"No report was written: {error}"
-        say(f"\n{account}", sys.stderr)
+            summary = f"No report was written: {error}"
+        say(f"\n{summary}", sys.stderr)
     elif not result.ok:
         again = shlex.join(["--seed", str(lab.seed), "--report", "bug.ipynb"])
         say(f"To write a bug report, run it again with {again}", sys.stderr)

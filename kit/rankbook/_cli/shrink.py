@@ -29,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="the new report (default: NAME-small.ipynb)",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace files that are there")
+    parser.add_argument("--overwrite", action="store_true", help="replace existing files")
     parser.add_argument(
         "--budget",
         type=terminal.seconds,
@@ -43,7 +43,8 @@ def run(args: Namespace) -> int:
     program = read(args.report)
     if program.record.finding is None:
         raise CannotRunError(
-            f"{program.path} has no finding to keep. Assert what should hold, and report that."
+            f"{program.path} has no finding, so it cannot be shrunk. Add an assert that fails, and "
+            "write a report of that."
         )
     typed = args.output or program.path.with_name(f"{program.path.stem}-small.ipynb")
     typed = targets(typed, args.overwrite, "--overwrite")[0]
@@ -67,10 +68,10 @@ def run(args: Namespace) -> int:
             return 1
         say(f"Shrunk from {before} to {search.size()}, in {plural(search.runs, 'run')}.")
         try:
-            account = _write(search, output, typed, args.overwrite)
+            summary = _write(search, output, typed, args.overwrite)
         except ValueError as error:
             raise CannotRunError(error) from None
-    say(account)
+    say(summary)
     return 0
 
 

@@ -37,7 +37,7 @@ def settings(
     warnings += [str(kind) for feature in features for kind in feature.kinds]
     if unknown := [kind for kind in kinds if kind not in warnings]:
         raise ValueError(f"{unknown[0]!r} cannot be ignored. Choose from {', '.join(warnings)}.")
-    # What the keeper of a shared machine has set.
+    # Defaults from the administrator of a shared machine.
     if ranks is None and (default := _number("RANKBOOK_RANKS", int)):
         ranks = int(default) * machines
     if device is None and backend is None:

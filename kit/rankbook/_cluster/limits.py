@@ -39,7 +39,7 @@ def free_memory() -> int:
 
 
 def check_ranks(ranks: Any, fork: bool, machines: int = 1, free: int | None = None) -> int:
-    """`free` is the memory that there was before the lab began to take its share."""
+    """`free` is the memory that there was before the lab started."""
     try:
         count = int(ranks) if isinstance(ranks, str) else operator.index(ranks)
     except (TypeError, ValueError):
@@ -49,11 +49,11 @@ def check_ranks(ranks: Any, fork: bool, machines: int = 1, free: int | None = No
     if count < 1 or isinstance(ranks, bool):
         raise ValueError(f"ranks must be a whole number from 1 to {most} here, not {ranks!r}.")
     if count % machines:
-        raise ValueError(f"{count} ranks cannot be shared evenly among {machines} machines.")
+        raise ValueError(f"{count} ranks cannot be divided evenly among {machines} machines.")
     if count > most * machines:
-        why = "that is the kit's limit" if most == MAX_RANKS else f"{bytes_label(free)} is free"
+        why = "that is rankbook's limit" if most == MAX_RANKS else f"{bytes_label(free)} is free"
         raise ValueError(
-            f"{count} ranks are too many. This machine can run up to {most}: {why}. To learn what "
-            f"a cell would send and hold on so many, use rankbook.plan(code, ranks={count})."
+            f"{count} ranks are too many. This machine can run up to {most}: {why}. To estimate "
+            f"traffic and memory on that many ranks, use rankbook.plan(code, ranks={count})."
         )
     return count

@@ -1,15 +1,15 @@
-"""Which machine and device each rank gets, and what it is told at birth."""
+"""Which machine and device each rank gets, and the settings that it starts with."""
 
 from typing import Any
 
 from rankbook._cluster.forkserver import hash_seed
 from rankbook._cluster.settings import Settings
 from rankbook._core import devices
-from rankbook._core.protocol import Group, Seat
+from rankbook._core.protocol import Group, RankPlacement
 
 
 class Placement:
-    """Every machine has as many ranks, numbered one after another."""
+    """Every machine has the same number of ranks, numbered consecutively."""
 
     def __init__(self, settings: Settings, machine: devices.Machine) -> None:
         self.settings = settings
@@ -38,7 +38,7 @@ class Placement:
         backend = self.plan.backend
         return [Group(f"machine{n}", self.ranks_on(n), backend, None, "local") for n in numbers]
 
-    def spec(self, rank: int, host: dict[str, Any], store: tuple[str, int]) -> Seat:
+    def spec(self, rank: int, host: dict[str, Any], store: tuple[str, int]) -> RankPlacement:
         settings, size = self.settings, len(self.plan.devices)
         number, local_rank = divmod(rank, self.each)
         defaults = {"OMP_NUM_THREADS": str(max(host["cores"] // self.each, 1))}

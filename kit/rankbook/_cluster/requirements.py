@@ -1,4 +1,4 @@
-"""Holds what is installed against the kit's own metadata, which pyproject.toml is the source of.
+"""Compares the installed packages with the requirements in rankbook's metadata.
 
 An install with --no-deps, as on Colab, checks nothing, and a later one may downgrade a package.
 """
@@ -20,7 +20,7 @@ def pip() -> str:
 
 
 def _in_checkout() -> list[str]:
-    """For a kit that was put on sys.path and not installed."""
+    """For a checkout that was put on sys.path and not installed."""
     import tomllib
 
     with contextlib.suppress(OSError, KeyError):
@@ -32,7 +32,7 @@ def _in_checkout() -> list[str]:
 
 def unmet() -> str:
     """Which packages are missing or too old, and what to do. None of them is imported."""
-    # These take a moment, which a start has to spare only once the helper is under way.
+    # These imports are slow, so they wait until the fork server is starting.
     from importlib import metadata, util
 
     from packaging.requirements import Requirement

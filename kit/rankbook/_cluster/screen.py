@@ -9,7 +9,7 @@ def locate(code: str) -> Screen | None:
     number, text = running_cell()
     wanted = [line.strip() for line in code.rstrip().split("\n")]
     shown = [line.strip() for line in text.split("\n")]
-    # Around the code may stand `%px` or quotes. The place with the least around it is the one.
+    # `%px` or quotes may surround the code. The match with the least extra text wins.
     fits = [
         (sum(map(len, lines)), above)
         for above in range(len(shown) - len(wanted) + 1)

@@ -192,10 +192,10 @@ class Session:
         """Try again for the ranks that a recovery had to leave out."""
         with Progress() as progress:
             self.cluster.await_machines(progress)
-        account, _ = recovery.recover(self.cluster, [], {}, {})
+        summary, _ = recovery.recover(self.cluster, [], {}, {})
         if {*ranks} - {*self.cluster.engines}:
-            raise ClusterError(account)
-        print(account, flush=True)
+            raise ClusterError(summary)
+        print(summary, flush=True)
 
     def collect(
         self,
@@ -247,7 +247,7 @@ class Session:
         return [task.outcomes[rank].value for rank in task.ranks]
 
     def unanswered(self) -> dict[Channel, int]:
-        """The channels on which an async call still lacks a partner, with its slot's number."""
+        """The channels on which an async call still lacks a partner, with its sequence number."""
         tallies = self.on_agent(jobs.tallies)
         found = {}
         for channel, (_, members) in {c: t for own in tallies for c, t in own.items()}.items():
@@ -258,7 +258,7 @@ class Session:
         return found
 
     def rebuild(self) -> None:
-        """Build the groups anew, which drops every unanswered call."""
+        """Rebuild the groups, which drops every unanswered call."""
         with self.supervisor.lock:
             recovery.recover(self.cluster, [], {}, {})
 

@@ -92,7 +92,7 @@ BACKENDS = {
                 "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
                 "TORCH_NCCL_ENABLE_MONITORING": "0",
                 # Connects rings and trees with the communicator. Otherwise that blocks the host in
-                # whichever call is the first of a size to use one, which the kit cannot foresee.
+                # whichever call is the first of a size to use one, which rankbook cannot foresee.
                 "NCCL_RUNTIME_CONNECT": "0",
             },
             interface_variable="NCCL_SOCKET_IFNAME",
@@ -300,9 +300,13 @@ def _particular(device: str | None, machine: Machine) -> tuple[str | None, list[
         return kind, [0] * len(parts)
     count = machine.accelerators.get(kind, 0)
     if any(other != kind for other, _, _ in parts) or not all(map(str.isdigit, indices)):
-        raise ValueError(f"Devices must be of one type and numbered, unlike {device}.")
+        raise ValueError(
+            f"Devices must all have one type and an index, as in cuda:0,cuda:1. Got {device}."
+        )
     if count and max(map(int, indices)) >= count:
-        raise ValueError(f"torch sees only {kind}:0 to {kind}:{count - 1}, so not all of {device}.")
+        raise ValueError(
+            f"torch sees only {kind}:0 to {kind}:{count - 1}, so it cannot use {device}."
+        )
     return kind, [int(index) for index in indices]
 
 

@@ -81,7 +81,7 @@ def parse(line: str) -> tuple[Flags, str]:
     except ValueError as error:
         raise UsageError(str(error)) from None
     if flags.options.audit and not flags.block:
-        raise UsageError("An audit has to wait for its cell, so it cannot go with --noblock.")
+        raise UsageError("An audit has to wait for its cell, so it cannot be used with --noblock.")
     return flags, line.strip()
 
 

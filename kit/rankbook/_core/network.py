@@ -42,7 +42,11 @@ def own_address(wanted: str | None) -> str:
             found = [address for address in found if usable[address] == _default_interface()]
     if not found:
         listed = ", ".join(f"{address} ({name})" for address, name in usable.items())
-        problem = f"This machine has no {wanted!r}" if wanted else "No network is the obvious one"
+        problem = (
+            f"This machine has no {wanted!r}"
+            if wanted
+            else "This machine has no single default network"
+        )
         raise ValueError(f"{problem}. Pass address= with one of: {listed}.")
     return found[0]
 

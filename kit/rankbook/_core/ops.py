@@ -62,7 +62,7 @@ class Op:
     # torch's name for the root's argument: "src" if only the root sends, "dst" if only it receives.
     root: str = ""
     reduces: bool = False
-    # The input is cut into one part for each rank.
+    # The input is split into one part for each rank.
     splits: bool = False
     # The output is made of one part from each rank.
     joins: bool = False

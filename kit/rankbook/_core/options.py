@@ -41,7 +41,7 @@ class CellOptions:
         if unknown := [name for name in given if name not in _ABOUT]:
             hint = " For fresh ranks, call lab.restart() first." * ("fresh" in unknown)
             raise TypeError(
-                f"There is no option {unknown[0]}=. Beside on, check and timeout, a run takes "
+                f"There is no option {unknown[0]}=. Besides on, check and timeout, a run takes "
                 f"{', '.join(_ABOUT)}.{hint}"
             )
         given = {name: value for name, value in given.items() if value is not None}
@@ -92,7 +92,7 @@ def _names(given: Any) -> list[str]:
         try:
             tree = ast.parse(text.strip(), mode="eval").body
         except SyntaxError:
-            raise ValueError(f"{text!r} is no name or expression to compare.") from None
+            raise ValueError(f"{text!r} is not a name or an expression to compare.") from None
         names += map(ast.unparse, tree.elts if isinstance(tree, ast.Tuple | ast.List) else [tree])
     return names
 

@@ -42,7 +42,7 @@ class ServerSpec(TypedDict):
 
     folder: str
     path: list[str]
-    # The user's modules to import before the fork, and the kit's.
+    # The user's modules to import before the fork, and rankbook's.
     preload: Sequence[str]
     modules: Sequence[str]
     # Where it serves the controller and the store. None on a machine that has joined a lab.
@@ -58,8 +58,8 @@ class ServerSpec(TypedDict):
     pip: str
 
 
-class Seat(TypedDict):
-    """A rank's place in the lab."""
+class RankPlacement(TypedDict):
+    """A rank's place in the lab, and its settings."""
 
     rank: int
     local_rank: int
@@ -76,7 +76,7 @@ class Seat(TypedDict):
     defaults: dict[str, str]
 
 
-class RankSpec(ServerSpec, Seat):
+class RankSpec(ServerSpec, RankPlacement):
     name: str
     # ipyparallel's connection file for engines.
     connection: dict[str, Any]
@@ -212,9 +212,9 @@ class ModelState(NamedTuple):
     key: tuple[Any, ...]
     # An expression for it in a cell, or "".
     name: str
-    # Where it stands between its passes, which must be the same on every member.
+    # Where it is between its passes, which must be the same on every member.
     phase: tuple[Any, ...]
-    # The failure came inside one of its passes.
+    # The failure happened inside one of its passes.
     midway: bool
     # What the members must agree on again: a hook's iteration, or a pipeline's shape exchanges.
     iteration: int = 0
@@ -235,7 +235,7 @@ class OptimizerState(NamedTuple):
 
     # The steps that it completed in the failed cell. None if the rank did not run that cell.
     steps: int | None
-    # The failure came inside a step.
+    # The failure happened inside a step.
     torn: bool
     # The device made a step after a call of the model's that was then aborted.
     tainted: bool
@@ -293,8 +293,8 @@ class State:
     held: Call | None = None
     # Its device is stuck in `maybe`, but the host may yet go on to calls that need no device.
     may_wake: bool = False
-    # For the channels and slots that were asked about. The host has come to the slots `ahead`,
-    # but its device has not, and they are left out of the rest.
+    # For the channels and sequence numbers that were asked about. The host has reached those in
+    # `ahead` but its device has not, so they are left out of the other fields.
     ahead: set[SequenceNumber] = field(default_factory=set)
     counts: dict[Channel, int] = field(default_factory=dict)
     counts_at_start: dict[Channel, int] = field(default_factory=dict)

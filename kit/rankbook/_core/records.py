@@ -1,4 +1,4 @@
-"""What a cell leaves behind. Fields that start with an underscore are the kit's own."""
+"""What a cell leaves behind. Fields that start with an underscore are private."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MATCH, DIFFER, INCOMPLETE = "match", "differ", "incomplete"
 
 
-# Stands for the tag of a message in a batch, on a backend where it meets only another such.
+# Stands for the tag of a message in a batch, on a backend where it matches only another such.
 BATCHED = -1
 # Begins the name of the channel that the groups of a mesh dimension have in common.
 MESH = "mesh "
@@ -37,7 +37,7 @@ class Channel(NamedTuple):
 
 
 class SequenceNumber(NamedTuple):
-    """A place in a channel. Calls on different ranks belong together when their slots are equal."""
+    """A place in a channel. Calls on different ranks belong together when these are equal."""
 
     channel: Channel
     number: int
@@ -163,8 +163,8 @@ call_values = attrgetter(*(each.name for each in fields(Call)))
 
 
 def along_dimension(call: Call, start: int) -> SequenceNumber | None:
-    """The slot that a collective shares with its counterparts in the other groups of its mesh
-    dimension. `start` is how many its group had made before the cell."""
+    """The sequence number that a collective shares with its counterparts in the other groups of
+    its mesh dimension. `start` is how many its group had made before the cell."""
     if call.mesh_dim is None or call._sequence.channel != Channel(call.group):
         return None
     return SequenceNumber(Channel(f"{MESH}{call.mesh_dim}"), call._sequence.number - start)
@@ -291,7 +291,7 @@ class CellResult:
     # The sums over each rank's dropped calls.
     _earlier: dict[int, Totals] = field(default_factory=dict)
     _passes: dict[int, list[Pass]] = field(default_factory=dict)
-    # The calls at which the ranks part, when the cell failed.
+    # The calls at which the ranks diverge, when the cell failed.
     _marked: list[Call] = field(default_factory=list)
     # How each rank's part ended, when the cell failed: "finished", "raised", "died" and so on.
     _endings: dict[int, str] = field(default_factory=dict)
@@ -312,5 +312,5 @@ class CellError(RuntimeError):
         return "\n\n".join(f.message for f in self.result.findings if f.kind in FAILURES)
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the kit's own frames."""
+        """IPython shows this in place of rankbook's own frames."""
         return wrapped(str(self)).splitlines()

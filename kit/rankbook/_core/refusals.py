@@ -1,4 +1,4 @@
-"""Has IPython show an error that the kit raises on purpose as its sentence, without frames."""
+"""Has IPython show the errors that rankbook raises on purpose without a traceback."""
 
 import dis
 import functools
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def plainly(function: Callable[P, T]) -> Callable[P, T]:
-    """The exception keeps its type. One that no `raise` of the kit's made keeps its frames too."""
+    """The exception keeps its type. Unless rankbook itself raised it, it keeps its frames too."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""Names functions that run on the ranks, where the notebook cannot import them for want of torch.
+"""Names functions that run on the ranks, which the notebook cannot import without torch.
 
     if TYPE_CHECKING:
         from rankbook._rank import values

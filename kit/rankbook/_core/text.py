@@ -155,7 +155,7 @@ def _on_behalf(via: Via, op: str) -> str:
 
 
 class Screen(NamedTuple):
-    """Where a px cell's code stands: the number beside the notebook's cell, and the lines above."""
+    """Where a px cell's code is shown: the notebook cell's number, and the lines above it."""
 
     number: int
     above: int

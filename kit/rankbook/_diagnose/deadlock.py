@@ -8,10 +8,10 @@ from rankbook._core.records import Call, Channel, SequenceNumber, along_dimensio
 
 States = Mapping[int, State]
 
-# How long a rank must stand still, in seconds, before its state is taken as settled.
+# Seconds for which a rank must make no progress before its state counts as settled.
 STILL = 0.5
-# Some calls can end before every member has made them. A rank in one is given this long a byte.
-_SECONDS_A_BYTE = 2e-8
+# Some calls can end before every member has made them. A rank in one gets this long per byte.
+_SECONDS_PER_BYTE = 2e-8
 
 
 class Settled(dict[int, State]):
@@ -43,7 +43,7 @@ def as_on_devices(states: States) -> dict[int, State]:
 
 def patience(state: State) -> float:
     unsure = [call for call in state.waits if call.root is not None] + state.maybe
-    return STILL + _SECONDS_A_BYTE * sum(call.nbytes for call in unsure)
+    return STILL + _SECONDS_PER_BYTE * sum(call.nbytes for call in unsure)
 
 
 def questions(states: States) -> tuple[set[Channel], set[SequenceNumber]]:
@@ -98,7 +98,7 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
 
 
 def unmet(state: State, states: States, dead: Collection[int] = ()) -> list[Call]:
-    """The calls that hold a rank up for want of a peer, the earliest first."""
+    """The calls in which a rank waits for a missing peer, the earliest first."""
     calls = [call for call in blocked_in(state) if state.held or absent(call, states, dead)]
     return sorted(calls, key=lambda call: call.start)
 
@@ -106,9 +106,9 @@ def unmet(state: State, states: States, dead: Collection[int] = ()) -> list[Call
 def stuck(states: States, still: Collection[int], dead: Collection[int]) -> dict[int, Call]:
     """The ranks that wait for something that can no longer come, each with its call.
 
-    `still` are the ranks that have stood still for long enough, whether blocked or idle. All of
-    them are first taken to be lost; then any that another rank could yet free is let off, until
-    none is. What is left is proof, since a rank that is merely slow is never in `still`.
+    `still` are the ranks that have made no progress for long enough, whether blocked or idle. This
+    reduces a wait-for graph: it starts from all of them, and removes each that another rank could
+    still unblock. The rest are deadlocked, since a rank that is merely slow is never in `still`.
     """
     lost = {*still, *dead}
     waking = {rank for rank in still if rank not in dead and states[rank].may_wake}

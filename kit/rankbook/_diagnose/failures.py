@@ -60,7 +60,7 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
     elif rest := {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}:
         stall = stalls.hang(scene, rest)
     if stall:
-        findings.append(_behind_clean_up(scene, stall, marked) or stall)
+        findings.append(_error_before_cleanup(scene, stall, marked) or stall)
     return findings, marked
 
 
@@ -73,7 +73,7 @@ def _causes(scene: Scene) -> dict[int, Raised]:
     return timed_out or dict(scene.raised)
 
 
-def _behind_clean_up(scene: Scene, stall: Finding, calls: list[Call]) -> Finding | None:
+def _error_before_cleanup(scene: Scene, stall: Finding, calls: list[Call]) -> Finding | None:
     """An exception that sent some ranks into a `finally` or `except` with a call of its own."""
     raised = {call.rank: call._handling for call in calls if call._handling}
     if not raised or len(raised) == len(scene.sent_to) or not {*raised} <= {*stall.ranks}:
@@ -143,7 +143,7 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
 
 
 def _steps_before_crash(scene: Scene, ranks: list[int]) -> list[str]:
-    """A dead rank's own count is from when it was last heard of. Its peers' counts are exact."""
+    """A dead rank's own count is from its last report. Its peers' counts are exact."""
     steps = [raised.step for raised in scene.raised.values() if raised.transport]
     steps += [call._step for call in waiting_on(scene, ranks).values()]
     if done := max(steps, default=0):

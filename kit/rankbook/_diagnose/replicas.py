@@ -10,18 +10,18 @@ from rankbook._core.text import alike, plural, ranks_label
 
 Key = tuple[Any, ...]
 Surveys = Mapping[int, Survey]
-RUN = "Before you train on, run this in a %%px cell:"
+RUN = "Before you continue training, run this in a %%px cell:"
 
 
 @dataclass
 class Advice:
     sentences: list[str] = field(default_factory=list)
     code: list[str] = field(default_factory=list)
-    # The optimizers whose steps the advice has dealt with, and those that nothing can even out.
+    # The optimizers whose steps the advice has dealt with, and those that cannot be fixed.
     settled: set[str] = field(default_factory=set)
     spoiled: dict[str, str] = field(default_factory=dict)
 
-    def spoil(self, optimizer: str, why: str) -> None:
+    def invalidate(self, optimizer: str, why: str) -> None:
         self.spoiled[optimizer] = why
         self.settled.add(optimizer)
         self.sentences.append(
@@ -38,7 +38,7 @@ class Advice:
 def resets(surveys: Surveys) -> dict[Key, int]:
     """The models to reset, each with the lowest `iteration` that one of its ranks has reached.
 
-    A model that stands at the same point between two passes on every rank is left alone, so that
+    A model that is at the same point between two passes on every rank is left alone, so that
     a later cell can go on from there.
     """
     found = {}
@@ -59,9 +59,9 @@ def advise(surveys: Surveys, reset: Collection[Key]) -> Advice:
     for name, states in optimizers.items():
         copyable = all(state.copyable for state in states.values())
         tainted = [rank for rank, state in states.items() if state.tainted]
-        if tainted and not (copyable and _has_sound_replicas(name, tainted, surveys)):
+        if tainted and not (copyable and _has_intact_replicas(name, tainted, surveys)):
             why = f"`{name}` stepped on {ranks_label(tainted)} after a call that was aborted"
-            advice.spoil(name, f"{why}, so its parameters are wrong there.")
+            advice.invalidate(name, f"{why}, so its parameters are wrong there.")
         elif not copyable:
             _catch_up(advice, name, states, surveys)
     # An earlier wrapper of the same module may live on without a name.
@@ -72,7 +72,7 @@ def advise(surveys: Surveys, reset: Collection[Key]) -> Advice:
     return advice
 
 
-def _has_sound_replicas(optimizer: str, tainted: list[int], surveys: Surveys) -> bool:
+def _has_intact_replicas(optimizer: str, tainted: list[int], surveys: Surveys) -> bool:
     models = [model for rank in tainted for model in surveys[rank].models]
     return all({*m.replicas} - {*tainted} for m in models if optimizer in m.optimizers)
 
@@ -88,7 +88,7 @@ def _by_key(surveys: Surveys) -> dict[Key, dict[int, list[ModelState]]]:
 def _catch_up(
     advice: Advice, name: str, everywhere: Mapping[int, OptimizerState], surveys: Surveys
 ) -> None:
-    """Shards and stages cannot be copied from another rank, but a missing step can be made."""
+    """Shards and stages cannot be copied from another rank, but a missing step can be taken."""
     states = {rank: state for rank, state in everywhere.items() if state.steps is not None}
     steps = {rank: state.steps or 0 for rank, state in states.items()}
     if len(states) < 2 or not any(state.used for state in states.values()):
@@ -101,7 +101,7 @@ def _catch_up(
     if behind and (most - min(steps.values()) > 1 or not states[ahead[0]].communicated):
         return
     if torn and (behind or len(torn) < len(states)):
-        text = f"the failure came inside `{name}.step()` on {ranks_label(torn)}"
+        text = f"the failure happened inside `{name}.step()` on {ranks_label(torn)}"
         _give_up(advice, name, states, f"The ranks are a step apart: {text}.")
         return
     if behind:
@@ -111,7 +111,7 @@ def _catch_up(
             _give_up(advice, name, states, text)
             return
         advice.sentences.append(
-            f"{text} The code below makes the missing step. If your loop has more to do before "
+            f"{text} The code below takes the missing step. If your loop has more to do before "
             "that step, such as clipping, add it."
         )
         scalers = surveys[behind[0]].scalers
@@ -135,7 +135,7 @@ def _catch_up(
 
 def _give_up(advice: Advice, name: str, states: Mapping[int, OptimizerState], text: str) -> None:
     if any(state.distributed for state in states.values()):
-        advice.spoil(name, text)
+        advice.invalidate(name, text)
     else:
         # Nothing proves that plain parameters on different ranks belong to one model.
         advice.sentences.append(
@@ -144,7 +144,7 @@ def _give_up(advice: Advice, name: str, states: Mapping[int, OptimizerState], te
 
 
 def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) -> None:
-    """DDP's replicas are brought together by a copy from the rank that has come furthest."""
+    """DDP's replicas are made equal by a copy from the rank that has taken the most steps."""
     first = next(iter(states.values()), None)
     if not first or {*states} != {*first.replicas} or not any(s.used for s in states.values()):
         return
@@ -167,9 +167,10 @@ def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) ->
         text = f"differ between {' and '.join(map(ranks_label, sums.values()))}"
     else:
         return
-    whole = {rank: not any(each.torn or each.tainted for each in own[rank]) for rank in states}
+    intact = {rank: not any(each.torn or each.tainted for each in own[rank]) for rank in states}
     source = max(
-        states, key=lambda r: (whole[r], steps.get(r) or states[r].steps or 0, epochs.get(r, 0), -r)
+        states,
+        key=lambda r: (intact[r], steps.get(r) or states[r].steps or 0, epochs.get(r, 0), -r),
     )
     advice.settled.update(names)
     text = f"The replicas of {model} {text}."
@@ -218,7 +219,7 @@ def _clear(
     reset: list[dict[int, list[ModelState]]],
     surveys: Surveys,
 ) -> None:
-    """The gradients that the next backward pass would add to, by what has a `zero_grad`."""
+    """Advises `zero_grad` where the next backward pass would add to stale gradients."""
     holders: dict[str, set[int]] = defaultdict(set)
     present: dict[str, set[int]] = defaultdict(set)
     for name, states in optimizers.items():

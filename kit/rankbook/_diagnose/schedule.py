@@ -69,13 +69,15 @@ def rounds(calls: Iterable[Call]) -> list[list[list[Call]]]:
         )
         waiting = [partners[sequence] for sequence in sequences]
         # None is ready when sends were buffered: then their order is all there is to go by.
-        possible = [met for met in waiting if all(call in ready for call in met)] or waiting
+        possible = [
+            matched for matched in waiting if all(call in ready for call in matched)
+        ] or waiting
         step, busy = [], set[tuple[int, str]]()
-        for met in possible:
-            if busy.isdisjoint(ports := [(c.rank, port) for c in met for port in _ports(c)]):
+        for matched in possible:
+            if busy.isdisjoint(ports := [(c.rank, port) for c in matched for port in _ports(c)]):
                 busy.update(ports)
-                step.append(met)
-                for call in met:
+                step.append(matched)
+                for call in matched:
                     pending[call.rank].remove(call)
         steps.append(step)
     return steps

@@ -1,4 +1,4 @@
-"""Findings for ranks that are stuck: a hang, or a mismatch that the guard is holding back."""
+"""Findings for ranks that are stuck: a hang, or a mismatch that was kept from the backend."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping
@@ -20,17 +20,17 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     odd = odd_ones(keys)
     if held.op in ("send", "recv"):
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
-        remedy = "The receiving buffer must have the message's dtype and number of elements."
+        fix = "The receiving buffer must have the message's dtype and number of elements."
     elif len({*keys.values()}) == 1:
         pairs, differs = split_disagreements(calls), "splits"
         odd = _odd_splits(calls, pairs)
         first = next((text for pair, text in pairs.items() if {*pair} & {*odd}), "")
-        remedy = f"{first}The two numbers must be the same."
+        fix = f"{first}The two numbers must be the same."
     else:
-        differs, remedy = advice.on_mismatch(calls)
+        differs, fix = advice.on_mismatch(calls)
         if len(odd) == len(calls):
-            odd = siblings.strays(scene.states, calls) or odd
-    remedy = advice.on_threads(scene, list(calls.values())) or remedy
+            odd = siblings.outliers(scene.states, calls) or odd
+    fix = advice.on_threads(scene, list(calls.values())) or fix
     labels = {rank: call_label(call) for rank, call in calls.items()}
     if len({*labels.values()}) == 1 and not held._unit:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
@@ -40,7 +40,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
         f"Mismatch at {position(scene, held)}: the calls differ in {differs}.",
         table(rows),
         step_remark(call._step for call in calls.values()),
-        [remedy],
+        [fix],
     )
     call = calls[held.rank if held.rank in odd else odd[0]]
     return at_call(Kind.MISMATCH, odd, call, parts), list(calls.values())
@@ -91,8 +91,8 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
         # Only its members wait in new_group, but every rank has to call it.
         everyone = ranks if own._sequence.channel.group.startswith("new group") else ()
         needed |= deadlock.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
-    # A needed rank that is still on its way is shown, but is no part of the fault.
-    involved = {*stuck, *(rank for rank in needed if not _on_the_way(scene, rank))}
+    # A needed rank that is still running is shown, but is not at fault.
+    involved = {*stuck, *(rank for rank in needed if not _may_still_arrive(scene, rank))}
     idle = involved - {*stuck}
     # Once a rank has finished, it does not matter how far each of the others has come.
     odd = odd_ones({r: r in stuck and (bool(idle) or stuck[r]._sequence.channel) for r in involved})
@@ -155,7 +155,7 @@ def _passed_by(
     return found[0] if len(found) == 1 else None
 
 
-def _on_the_way(scene: Scene, rank: int) -> bool:
+def _may_still_arrive(scene: Scene, rank: int) -> bool:
     state = scene.states.get(rank)
     return rank in scene.running and not (state and state.parked and not state.active)
 

@@ -47,17 +47,17 @@ class TimeSplit(NamedTuple):
     transfer: float
 
 
-def _meetings(calls: Iterable[Call]) -> dict[SequenceNumber, list[Call]]:
-    meetings: dict[SequenceNumber, list[Call]] = defaultdict(list)
+def _by_sequence(calls: Iterable[Call]) -> dict[SequenceNumber, list[Call]]:
+    matching: dict[SequenceNumber, list[Call]] = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.start):
-        meetings[call._sequence].append(call)
-    return meetings
+        matching[call._sequence].append(call)
+    return matching
 
 
 def spans(calls: Sequence[Call], until: float = 0.0) -> list[Span]:
     """The calls in order of their start. The ranks were watched at least `until` then."""
     arrivals = {
-        sequence: [call.start for call in met] for sequence, met in _meetings(calls).items()
+        sequence: [call.start for call in each] for sequence, each in _by_sequence(calls).items()
     }
     horizon = max([until, *(call.end or call.start for call in calls)])
     busy_until: dict[int, list[float]] = defaultdict(list)
@@ -104,7 +104,7 @@ def find_straggler(calls: Sequence[Call]) -> Straggler | None:
     rank, second = sorted(busy, key=busy.__getitem__, reverse=True)[:2]
     late = sum(
         last.rank == rank and any(call.end and call.end >= last.start for call in others)
-        for *others, last in _meetings(calls).values()
+        for *others, last in _by_sequence(calls).values()
     )
     seconds = busy[rank] - busy[second]
     if not late or seconds < max(_NOTICEABLE, 0.2 * elapsed):

@@ -100,18 +100,18 @@ class PxMagics(Magics):
         --last  open the very last error, even an unrelated one in a cell that made no call
         """
         session = _running_lab()
-        evidence = session.supervisor.ledger.evidence
+        kept_failure = session.supervisor.ledger.kept_failure
         line, last = re.subn(r"(?i)--last\b", "", line)
         typed = line.strip().removeprefix("-t").strip()
-        if (failed := (not last and evidence.subject) or evidence.latest) is None:
+        if (failed := (not last and kept_failure.subject) or kept_failure.latest) is None:
             raise UsageError("No cell has failed on this lab, so there is nothing to debug.")
-        if failed is not evidence.latest:
+        if failed is not kept_failure.latest:
             print(
                 f"This is the failure of {file_label(failed._file)}. A later error looks "
                 "unrelated, and %pxdebug --last opens that."
             )
         stopped = [
-            r for r, end in failed._endings.items() if end in ("raised", "stopped", "cut off")
+            r for r, end in failed._endings.items() if end in ("raised", "stopped", "disconnected")
         ]
         at_fault = [rank for rank in failed.findings[0].ranks if rank in stopped]
         ranks = _ranks(typed, session) if typed else (at_fault or stopped or [0])[:1]

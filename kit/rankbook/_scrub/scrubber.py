@@ -1,7 +1,7 @@
 """Takes what belongs to a person or a machine out of a report.
 
 A value is recognised once, wherever its context gives it away, and then replaced everywhere by the
-same stand-in. Equal strings therefore stay equal, and different ones different.
+same placeholder. Equal strings therefore stay equal, and different ones different.
 """
 
 import ast
@@ -22,7 +22,7 @@ from rankbook._scrub import credentials, secrets, variables
 
 T = TypeVar("T")
 
-_STAND_INS = {
+_PLACEHOLDERS = {
     "home path": "/home/user{}",
     "user name": "someone{}",
     "host name": "host{}.invalid",
@@ -32,7 +32,7 @@ _STAND_INS = {
     "email address": "someone{}@example.com",
     "token": "SCRUBBED_{}",
 }
-STAND_IN = re.compile(
+PLACEHOLDER = re.compile(
     r"/home/user\d+|someone\d+(@example\.com)?|host\d+\.invalid|192\.0\.2\.\d+|2001:db8::\d+"
     r"|00:00:5e:00:53:..|SCRUBBED_\d+"
 )
@@ -59,7 +59,7 @@ class Scrubber:
         kept: Iterable[str] = (),
     ) -> None:
         """`env` adds to this process's variables. `words` mean something to a replay, as the names
-        in the code do, and `kept` are values that the user wants carried as they are."""
+        in the code do, and `kept` are values that the user wants included as they are."""
         self.code = list(code)
         # What the program says outside its strings is never touched.
         self.program = "\n".join([*map(_without_strings, self.code), *words])
@@ -134,9 +134,9 @@ class Scrubber:
             if not _COMMON.fullmatch(name):
                 self._learn("host name", name)
 
-    def account(self) -> list[str]:
+    def summary(self) -> list[str]:
         lines = []
-        for value, stand_in in self.removed.items():
+        for value, placeholder in self.removed.items():
             kind = self.kinds[value]
             if kind != "token":
                 what = f'{kind} "{value}"'
@@ -144,7 +144,7 @@ class Scrubber:
                 what = f"the value of {self.variables[value]}"
             else:
                 what = f'token "{value[: min(len(value) // 5, 4)]}…"'
-            lines.append(f"{what}, now {stand_in}")
+            lines.append(f"{what}, now {placeholder}")
         return lines
 
     def _pattern(self, text: str) -> str:
@@ -170,7 +170,7 @@ class Scrubber:
 
     def _learn(self, kind: str, value: str) -> bool:
         """False if the value has to stay."""
-        if value in self.kinds or value in self.kept or STAND_IN.fullmatch(value):
+        if value in self.kinds or value in self.kept or PLACEHOLDER.fullmatch(value):
             return True
         if len(value) < 3 or value in vars(builtins) or self._in_program(value):
             return False
@@ -199,7 +199,7 @@ class Scrubber:
         if value not in self.removed:
             kind = self.kinds[value]
             number = 1 + sum(self.kinds[earlier] == kind for earlier in self.removed)
-            self.removed[value] = _STAND_INS[kind].format(number)
+            self.removed[value] = _PLACEHOLDERS[kind].format(number)
         return self.removed[value]
 
 

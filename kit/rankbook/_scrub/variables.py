@@ -1,4 +1,4 @@
-"""Decides which environment variables' values a report carries."""
+"""Decides which environment variables' values a report includes."""
 
 import ast
 import re
@@ -48,19 +48,19 @@ def looks_secret(name: str, value: str) -> bool:
 def asked_for(names: str | Iterable[str], given: Mapping[str, str]) -> list[str]:
     """The names as the user typed them, checked against the variables that the lab was given."""
     if isinstance(names, bool | Mapping):
-        raise TypeError('env= takes the names of the variables to carry, as in env=["DATA_DIR"].')
+        raise TypeError('env= takes the names of the variables to include, as in env=["DATA_DIR"].')
     typed = [names] if isinstance(names, str) else map(str, names)
     found = [name for text in typed for name in re.findall(r"[^,\s]+", text)]
     if unknown := [name for name in found if name not in given]:
         raise ValueError(
-            f"A report carries only variables that the ranks were started with, and {unknown[0]} "
+            f"A report includes only variables that the ranks were started with, and {unknown[0]} "
             f"is not among them ({', '.join(given) or 'there are none'})."
         )
     return found
 
 
 def lacking(names: Iterable[str]) -> str:
-    return f"The values of these environment variables are not carried: {', '.join(names)}."
+    return f"The values of these environment variables are not included: {', '.join(names)}."
 
 
 def choices(code: str) -> set[str]:

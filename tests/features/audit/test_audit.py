@@ -50,7 +50,7 @@ def test_flags_and_arguments_are_alike(typed, given):
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"audit": "loss +"}, "no name or expression"),
+        ({"audit": "loss +"}, "not a name or an expression"),
         ({"audit": [1.5]}, "with a string"),
         ({"audits": True}, "no option audits=.* audit, compare"),
         ({"fresh": True}, "lab.restart"),

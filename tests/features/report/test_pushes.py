@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rankbook._cluster.history.pushes import MAX_ITEMS, assignment
 
 
-def carried(value, name="value"):
+def rebuilt(value, name="value"):
     code, missing = assignment(name, value)
     assert missing == ""
     assert "pickle" not in code
@@ -37,7 +37,7 @@ plain = st.recursive(
 
 @given(plain)
 def test_plain_data(value):
-    assert carried(value) == value
+    assert rebuilt(value) == value
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_plain_data(value):
     ids=lambda value: repr(value).partition(" at 0x")[0],
 )
 def test_other_values(value):
-    again = carried(value)
+    again = rebuilt(value)
     assert (type(again), again) == (type(value), value)
 
 
@@ -81,11 +81,11 @@ def test_other_values(value):
     ids=lambda value: repr(value).partition(" at 0x")[0],
 )
 def test_arrays_come_back_exactly(value):
-    torch.testing.assert_close(carried(value), value, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(rebuilt(value), value, rtol=0, atol=0, equal_nan=True)
 
 
 def test_one_tensor_twice_is_still_one_tensor():
-    first, second = carried([torch.zeros(1)] * 2)
+    first, second = rebuilt([torch.zeros(1)] * 2)
     assert first is second
 
 
@@ -99,8 +99,8 @@ def test_a_model_keeps_its_class_weights_and_mode():
             return self.layers(x) * math.pi
 
     model, x = Net().eval(), torch.ones(4, 2)
-    assert torch.equal(carried(model)(x), model(x))
-    Net().load_state_dict(carried(model.state_dict()))
+    assert torch.equal(rebuilt(model)(x), model(x))
+    Net().load_state_dict(rebuilt(model.state_dict()))
 
 
 def test_a_function_brings_what_it_reads_but_sees_the_rank():
@@ -115,9 +115,9 @@ def test_a_function_brings_what_it_reads_but_sees_the_rank():
         b"""
         return inner(x) + rank, text, torch.is_grad_enabled()
 
-    assert carried(outer)(2) == (11, "a\n        b", False)
-    assert carried(functools.partial(inner, x=1))() == 3
-    assert [f(1) for f in carried([lambda x: x + 1, lambda x: x * scale])] == [2, 3]
+    assert rebuilt(outer)(2) == (11, "a\n        b", False)
+    assert rebuilt(functools.partial(inner, x=1))() == 3
+    assert [f(1) for f in rebuilt([lambda x: x + 1, lambda x: x * scale])] == [2, 3]
 
 
 def test_zeros_stand_in_for_a_large_tensor():
@@ -135,7 +135,7 @@ def cycle():
 @pytest.mark.parametrize(
     "value", [threading.Lock(), "x" * 10**6, list(range(10**5)), cycle()], ids=type
 )
-def test_what_cannot_be_carried_is_said(value):
+def test_what_cannot_be_included_is_said(value):
     code, missing = assignment("v", value)
-    assert "`v` was pushed, but is not carried" in missing
+    assert "`v` was pushed, but is not included" in missing
     assert all(line.startswith("#") for line in code.splitlines())

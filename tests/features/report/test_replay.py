@@ -77,7 +77,7 @@ def test_a_fixed_program_does_not_reproduce(replay, edited):
 @pytest.mark.parametrize(
     ("change", "options", "expected", "said"),
     [
-        (("range(steps)", "range(1 // 0)"), [], 1, "Another finding came instead"),
+        (("range(steps)", "range(1 // 0)"), [], 1, "another finding instead"),
         (("range(steps)", "iter(int, 1)"), ["--timeout", "2"], 1, "stopped at its timeout"),
         (("import sizes", "import absent"), [], 2, "No module named 'absent'"),
         (("'gloo'", "'pigeon'"), [], 2, "There is no backend 'pigeon'"),
@@ -99,7 +99,7 @@ def test_a_noblock_cell_that_outlasts_the_last_one_is_awaited(replay, edited):
     )
     code, output = replay(path, "--yes")
     assert code == 1
-    assert "Another finding came instead:\n  Error on rank 1: ZeroDivisionError" in output
+    assert "another finding instead:\n  Error on rank 1: ZeroDivisionError" in output
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_damage_is_found_before_anything_runs(tmp_path, capsys, command, damage)
 
 def test_the_script_in_place_of_the_notebook(replay, tmp_path):
     (tmp_path / "bug.py").write_text("import torch")
-    assert replay(tmp_path / "bug.py")[1].endswith("no notebook. Name the report's .ipynb file.\n")
+    assert replay(tmp_path / "bug.py")[1].endswith("a notebook. Name the report's .ipynb file.\n")
 
 
 def test_a_missing_file(replay, tmp_path):

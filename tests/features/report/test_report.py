@@ -96,22 +96,22 @@ def test_a_session_with_pushes_modules_and_earlier_failures(lab):
     lab.run("def unused():\n    import other\n    open('table.csv')")
     lab.run("dist.all_reduce(x)\nassert x[0] != 16 or rank == 0, (x, note)", check=False)
 
-    account = lab.report(
+    summary = lab.report(
         include="shapes", title="<b>Sum</b> is 16", expected="No *error*", verify=True
     )
 
     for said in (
         "about the error (AssertionError)",
         "A failed cell is left out, since none of it ran",
-        "A cell failed by being stopped",
+        "A cell that had to be stopped",
         "keeps 2 other failed cells",
-        "The script leaves out cell 5 from the statement that failed",
+        "The script leaves out cell 5 from the failed statement",
         'Add it: include=["other"]',
-        "`table.csv` is on disk and is not carried",
+        "`table.csv` is on disk and is not included",
         "bug.py exited with code 1",
     ):
-        assert said in account
-    assert "`shapes`" not in account
+        assert said in summary
+    assert "`shapes`" not in summary
     text = Path("bug.md").read_text()
     assert text.startswith("# &lt;b&gt;Sum&lt;/b&gt; is 16\n")
     assert (
@@ -141,7 +141,7 @@ def test_planted_secrets_are_in_no_file(lab, monkeypatch):
     lab.run("root = 0\nprint(key, settings.password, where, 'ampere-17', 'cusolver 11.6.1.9')")
     lab.run(f"raise OSError({'x' * 70!r} + {token!r})", check=False)
 
-    account = lab.report(title=f"Fails for mkowalski with {token}", include=["settings.py"])
+    summary = lab.report(title=f"Fails for mkowalski with {token}", include=["settings.py"])
 
     for file in Path().glob("bug.*"):
         text = file.read_text()
@@ -149,8 +149,8 @@ def test_planted_secrets_are_in_no_file(lab, monkeypatch):
             assert secret not in text, file
         assert "root = 0" in text
         assert "11.6.1.9" in text
-    assert 'host name "ampere-17", now host1.invalid' in account
-    assert "Scrubbing changed text in settings.py, cell 1, cell 2, cell 3, cell 4" in account
+    assert 'host name "ampere-17", now host1.invalid' in summary
+    assert "Scrubbing changed text in settings.py, cell 1, cell 2, cell 3, cell 4" in summary
     assert replay_elsewhere() == 0
 
 
@@ -188,9 +188,9 @@ def test_a_report_from_two_machines_makes_its_own_local_group(lab, monkeypatch):
         patch.setattr(
             lab._session, "settings", dataclasses.replace(lab._session.settings, machines=2)
         )
-        account = lab.report(verify=True)
-    assert "The ranks were on 2 machines" in account
-    assert "bug.py exited with code 0" in account
+        summary = lab.report(verify=True)
+    assert "The ranks were on 2 machines" in summary
+    assert "bug.py exited with code 0" in summary
     assert replay_elsewhere() == 0
 
 
@@ -245,22 +245,22 @@ def test_from_a_kernel_to_a_kernel(tmp_path, monkeypatch):
     assert error.evalue.startswith("Mismatch")
 
 
-def test_a_slip_a_mended_hang_and_a_chosen_cell(lab):
+def test_an_unrelated_error_a_fixed_hang_and_a_chosen_cell(lab):
     hung = lab.run("x = torch.ones(1)\nif rank: dist.all_reduce(x)", check=False)
-    slip = lab.run("print(x.shpe)", check=False)
-    account = lab.report("out/")
-    assert "It is about the hang in all_reduce" in account
-    assert "(AttributeError) at `print(x.shpe)` counts as a slip" in account
+    typo = lab.run("print(x.shpe)", check=False)
+    summary = lab.report("out/")
+    assert "It is about the hang in all_reduce" in summary
+    assert "(AttributeError) at `print(x.shpe)` counts as unrelated" in summary
     assert read(Path("out/bug.ipynb")).record.finding.kind == "hang"
-    assert "about the error (AttributeError)" in lab.report("slip", about=slip)
+    assert "about the error (AttributeError)" in lab.report("typo", about=typo)
 
-    mended = lab.run("dist.all_reduce(x)\nprint(x)")
+    fixed = lab.run("dist.all_reduce(x)\nprint(x)")
     lab.run("print('later')")
-    account = lab.report("mended")
-    assert "It has no finding" in account
-    assert "counts as mended" in account
+    summary = lab.report("fixed")
+    assert "It has no finding" in summary
+    assert "counts as fixed" in summary
     assert "about the hang" in lab.report("hung", about=hung)
-    lab.report("output", about=mended)
+    lab.report("output", about=fixed)
     assert read(Path("output.ipynb")).record.printed["0"] == "tensor([2.])\n"
 
     with pytest.raises(TypeError, match="takes the CellResult of a cell, not a Finding"):
@@ -270,7 +270,7 @@ def test_a_slip_a_mended_hang_and_a_chosen_cell(lab):
         lab.report("no", about=hung)
 
 
-def test_a_module_is_carried_as_it_failed(lab):
+def test_a_module_is_included_as_it_failed(lab):
     Path("parts").mkdir()
     Path("parts/__init__.py").write_text("from divisor import BY\n")
     Path("divisor.py").write_text("BY = 0\n")
@@ -279,11 +279,11 @@ def test_a_module_is_carried_as_it_failed(lab):
     Path("divisor.py").write_text("BY = 1  # Mended.\n")
     Path("parts/new.py").write_text("x = 1\n")
 
-    account = lab.report(include=["parts", "divisor"])
+    summary = lab.report(include=["parts", "divisor"])
 
-    assert "`divisor.py` has been edited. It is carried as it failed." in account
-    assert "`parts/new.py` was edited after the cell began" in account
-    assert "__init__" not in account
+    assert "`divisor.py` has been edited. It is included as it was at the failure." in summary
+    assert "`parts/new.py` was edited after the cell began" in summary
+    assert "__init__" not in summary
     files = {step.file: step.code for step in read(Path("bug.ipynb")).steps}
     assert files["divisor.py"] == "BY = 0\n"
 

@@ -110,10 +110,10 @@ def test_a_secret_goes_wherever_it_turns_up_even_cut_short():
     assert texts == ["using SCRUBBED_1", "line 1: f('SCRUBBED_1…"]
 
 
-def test_the_account_does_not_repeat_a_token():
+def test_the_summary_does_not_repeat_a_token():
     scrubber = Scrubber([], {})
     scrubber("hf_" + "aBcD" * 8)
-    assert scrubber.account() == ['token "hf_a…", now SCRUBBED_1']
+    assert scrubber.summary() == ['token "hf_a…", now SCRUBBED_1']
 
 
 CORPUS = runpy.run_path(str(Path(__file__).with_name("corpus") / "measure.py"))

@@ -1,4 +1,4 @@
-"""Which environment variables a report carries. Every secret here is made up."""
+"""Which environment variables a report includes. Every secret here is made up."""
 
 import base64
 import os
@@ -49,7 +49,7 @@ def written(stem="bug"):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "carried"),
+    ("name", "value", "included"),
     [
         ("PYTHONHASHSEED", "random", True),
         ("PYTHONHASHSEED", "4294967295", True),
@@ -65,8 +65,8 @@ def written(stem="bug"):
         ("ANYTHING", MARK, False),
     ],
 )
-def test_what_counts_as_harmless(name, value, carried):
-    assert variables.is_harmless(name, value) == carried
+def test_what_counts_as_harmless(name, value, included):
+    assert variables.is_harmless(name, value) == included
 
 
 def test_no_secret_reaches_a_file_however_the_code_prints_it(lab):
@@ -144,7 +144,7 @@ def test_a_replay_says_what_it_lacks_and_takes_it_from_the_shell(lab, monkeypatc
 
 
 @pytest.mark.slow
-def test_run_and_shrink_carry_only_what_was_asked_for(tmp_path, monkeypatch):
+def test_run_and_shrink_include_only_what_was_asked_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text("import os\nx = 1\nraise OSError(os.environ['DATASET'][:4])\n")
     given = ["--env", "DATASET=tiny-stories", "--env", f"UNASSUMING={MARK}"]

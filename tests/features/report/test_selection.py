@@ -18,8 +18,8 @@ CELLS = {
     "assertion": lambda: cell("error", "AssertionError"),
     "look": cell,
     "some_ranks_talk": lambda: cell(called=True),
-    "all_talk": lambda: cell(called=True, sound=True),
-    "warning": lambda: cell("hazard", called=True, sound=True),
+    "all_talk": lambda: cell(called=True, all_communicated=True),
+    "warning": lambda: cell("hazard", called=True, all_communicated=True),
     "local_warning": lambda: cell("hazard", called=True),
 }
 

@@ -5,7 +5,7 @@ import pytest
 import rankbook
 from rankbook._cli import main
 from rankbook._features.report.replay.program import ReplayStep, read
-from rankbook._features.report.shrink import cuts
+from rankbook._features.report.shrink import removal
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
 
@@ -35,18 +35,18 @@ def test_statements(code, needed, expected):
     def test(steps):
         return all(any(text in step.code for step in steps) for text in needed)
 
-    assert cuts.drop_statements([ReplayStep(code)], test) == [ReplayStep(expected)]
+    assert removal.drop_statements([ReplayStep(code)], test) == [ReplayStep(expected)]
 
 
 def test_a_cut_that_orphans_a_name_is_known_without_a_run():
     steps = [ReplayStep("import math\nx = 1"), ReplayStep("print(math.pi, x, rank, never_set)")]
-    assert cuts.undefined(steps[1:], steps) == {"math", "x"}
+    assert removal.undefined(steps[1:], steps) == {"math", "x"}
     steps = [
         ReplayStep("", file="parts/a.py"),
         ReplayStep("", file="b.py"),
         ReplayStep("from parts import a"),
     ]
-    assert cuts.undefined(steps[2:], steps) == {"parts/a.py"}
+    assert removal.undefined(steps[2:], steps) == {"parts/a.py"}
 
 
 @pytest.mark.broad

@@ -1,4 +1,4 @@
-"""One cell or push of the history, with what came of it."""
+"""One cell or push of the history, with its outcome."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Symptom(NamedTuple):
 
 @dataclass(eq=False)
 class Entry:
-    """A cell, a script or a push, with what came of it. A push is the cell that does the same."""
+    """A cell, a script or a push, with its outcome. A push is the cell that does the same."""
 
     code: str
     # What messages call a cell, or a script's file name, or the variable that was pushed.
@@ -64,7 +64,7 @@ class Entry:
     # Some rank made a call in it.
     called: bool = False
     # It did not fail, and every rank of the lab completed a call in it.
-    sound: bool = False
+    all_communicated: bool = False
     # When it was sent, as a Unix time.
     began: float = 0.0
     # Seconds until its last call began, and the longest that a completed call took.
@@ -73,10 +73,10 @@ class Entry:
     # How long it ran, and its file, which for a cell is a name in angle brackets.
     elapsed: float = 0.0
     file: str = ""
-    # The account of its audit, and the script that this had as a reference.
+    # The summary of its audit, and the audit's reference script.
     audit: str = ""
     reference: Cell | None = None
-    # For a push, what could not be carried.
+    # For a push, what could not be included.
     missing: str = ""
 
     @property

@@ -34,7 +34,7 @@ class History:
         self.scripts: set[Path] = set()
         # The entries of the results that the user still holds.
         self.known: weakref.WeakKeyDictionary[CellResult, Entry] = weakref.WeakKeyDictionary()
-        # The text of the local modules at each failure. Mending it is what changes them.
+        # The text of the local modules at each failure. The user edits them to fix it.
         self.modules: dict[Entry, dict[Path, str]] = {}
         self._imported: set[str] = set()
         self._scanned = 0
@@ -85,7 +85,7 @@ class History:
         self.entries.append(entry)
 
     def settle(self, but: CellResult | None = None) -> None:
-        """Keep the gist of the cells that have ended, and let go of their calls."""
+        """Summarize the cells that have ended, and free their calls."""
         ended = [item for item in self._running if item[1]._outputs and item[1] is not but]
         self._running = [item for item in self._running if item not in ended]
         for entry, result, ranks in ended:
@@ -133,7 +133,9 @@ def _digest(entry: Entry, result: CellResult, size: int) -> None:
     entry.elapsed, entry.file = result._seconds, result._file
     entry.audit = result.audit
     entry.called = bool(result.calls or result.dropped)
-    entry.sound = result.ok and len({call.rank for call in result.calls if call.end}) == size
+    entry.all_communicated = (
+        result.ok and len({call.rank for call in result.calls if call.end}) == size
+    )
     if not result.ok:
         places: list[Any] = [*result.findings, *result._marked]
         lines = {place.line for place in places if place.file == result._file}

@@ -40,19 +40,19 @@ def assignment(name: str, value: Any, *, room: bool = True) -> tuple[str, str]:
     # The push itself has succeeded, whatever the value's own methods raise here.
     except Exception as error:
         why = error if isinstance(error, LookupError) else "it cannot be written as source"
-        missing = f"`{name}` was pushed, but is not carried: {why}. Make it in a %%px cell."
+        missing = f"`{name}` was pushed, but is not included: {why}. Make it in a %%px cell."
         return f"{heading}\n# Its value is not in this report.", missing
     code = "\n".join(writer.statements)
     if {*writer.bound} - {name} or writer.shared:
         # What a pushed function reads in the notebook never became a variable of the ranks.
         code = f"def _pushed():\n{source.indent(code)}\n    return {name}\n{name} = _pushed()"
     lines, missing = [heading, *(f"import {module}" for module in sorted(writer.imports))], ""
-    if writer.stand_ins:
-        what = f"Zeros stand in for {', '.join(writer.stand_ins[:3])}"
-        if len(writer.stand_ins) > 3:
+    if writer.zeroed:
+        what = f"Zeros replace {', '.join(writer.zeroed[:3])}"
+        if len(writer.zeroed) > 3:
             what += " and more"
         lines.append(f"# {what}.")
-        missing = f"`{name}` is too large to carry (over {MAX_ITEMS:,} numbers). {what}."
+        missing = f"`{name}` is too large to include (over {MAX_ITEMS:,} numbers). {what}."
     return "\n".join([*lines, code]), missing
 
 
@@ -64,7 +64,7 @@ class _Writer:
         self.imports: set[str] = set()
         self.bound: dict[str, Any] = {}
         self.shared: dict[int, str] = {}
-        self.stand_ins: list[str] = []
+        self.zeroed: list[str] = []
         self.left = MAX_ITEMS
         # An object that was freed would pass its id on.
         self.alive: list[Any] = []
@@ -184,7 +184,7 @@ class _Writer:
 
     def fits(self, dtype: str, shape: tuple[int, ...]) -> bool:
         if math.prod(shape) > self.left + 1:
-            self.stand_ins.append(tensor_label(dtype, shape))
+            self.zeroed.append(tensor_label(dtype, shape))
             return False
         return bool(math.prod(shape))
 

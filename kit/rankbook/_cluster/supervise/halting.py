@@ -14,11 +14,11 @@ from rankbook._diagnose.scene import Scene
 
 # Seconds that a rank may take to stop, when it is blocked in a call or nobody can interrupt.
 GRACE = 5.0
-# Seconds for the messages that are on their way to arrive. gloo loses track of one that a cut
-# catches half sent, and its group then keeps its threads and sockets until its timeout.
+# Seconds for the messages that are on their way to arrive. gloo loses track of one that is
+# half sent at an abort, and its group then keeps its threads and sockets until its timeout.
 SETTLING = 0.04
 
-# Shown the task and some lines on its state, whenever there may be news.
+# Called with the task and some lines on its state, whenever those may have changed.
 Listener = Callable[[Task, list[str]], None]
 
 
@@ -45,22 +45,22 @@ def fail(
     if (
         gone
         or blocked
-        or ledger.cut
+        or ledger.aborting
         or any(o.broken or o.unfinished or (o.stopped and o.calls) for o in outcomes)
     ):
-        cut = {rank: ledger.partial.get(rank, []) for rank in blocked}
-        cut |= {rank: names for rank, names in ledger.partial.items() if names}
+        partial = {rank: ledger.partial.get(rank, []) for rank in blocked}
+        partial |= {rank: names for rank, names in ledger.partial.items() if names}
         if culprits[0].cell.scratch:
-            # Its buffers are the kit's own, and are gone.
-            cut = {rank: [] for rank in cut}
+            # Its buffers are rankbook's own, and are gone.
+            partial = {rank: [] for rank in partial}
         suspects = {
-            rank: [name for name in outcome.suspects if name not in cut.get(rank, ())]
+            rank: [name for name in outcome.suspects if name not in partial.get(rank, ())]
             for task in ledger.tasks
             for rank, outcome in task.outcomes.items()
             if outcome.suspects is not None
         }
-        account, more = recovery.recover(ledger.cluster, gone, cut, suspects, jobs)
-        remarks.append(account)
+        summary, more = recovery.recover(ledger.cluster, gone, partial, suspects, jobs)
+        remarks.append(summary)
         deaths |= more
     else:
         ledger.cluster.send(ledger.cluster.ranks, "resume")
@@ -75,9 +75,9 @@ def fail(
     for task in [*culprits, *(other for other in ledger.tasks if other not in culprits)]:
         own = findings
         if task not in culprits:
-            own = _bystander(task, culprits[0], findings, remarks)
+            own = _also_stopped(task, culprits[0], findings, remarks)
         ledger.complete(task, own, scene, marked if task in culprits else [])
-    ledger.deaths, ledger.partial, ledger.blind = {}, {}, {}
+    ledger.deaths, ledger.partial, ledger.poll_errors = {}, {}, {}
     ledger.poller.restart()
 
 
@@ -90,7 +90,11 @@ def _stop(
     grace: float | None,
 ) -> set[int]:
     """Stop every job. Returns the ranks that had to be killed for that."""
-    ledger.partial, ledger.cut, ledger.stop_token = {}, bool(blocked), next(ledger.cluster.tokens)
+    ledger.partial, ledger.aborting, ledger.stop_token = (
+        {},
+        bool(blocked),
+        next(ledger.cluster.tokens),
+    )
     ledger.cluster.send(ledger.cluster.ranks, "brace")
     began, sent = time.monotonic(), 0.0
     while {*ledger.cluster.engines} - {*ledger.partial} and time.monotonic() < began + 0.5:
@@ -101,7 +105,9 @@ def _stop(
         now = time.monotonic()
         if now > sent + 0.1:
             sent = now
-            ledger.cluster.send(ledger.cluster.ranks, "stop", ledger.cut, token=ledger.stop_token)
+            ledger.cluster.send(
+                ledger.cluster.ranks, "stop", ledger.aborting, token=ledger.stop_token
+            )
         ledger.receive(0.05)
         waited = now - began
         # Even after a second interrupt, the ranks that can stop get a moment to.
@@ -118,7 +124,7 @@ def _stop(
     return set()
 
 
-def _bystander(
+def _also_stopped(
     task: Task, culprit: Task, causes: list[Finding], remarks: list[str]
 ) -> list[Finding]:
     """The findings of a task that was under way or queued when another one failed."""

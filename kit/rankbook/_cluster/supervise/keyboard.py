@@ -1,4 +1,4 @@
-"""Lends the notebook's input box to the ranks that are in a debugger, one at a time."""
+"""Connects the notebook's input box to the ranks that are in a debugger, one at a time."""
 
 import signal
 import threading

@@ -1,9 +1,9 @@
-"""What the notebook knows of the ranks and their jobs, kept up from their replies."""
+"""What the notebook knows of the ranks and their jobs, updated from their replies."""
 
 from collections.abc import Collection, Container
 
 from rankbook._cluster.cluster import Cluster
-from rankbook._cluster.supervise.evidence import Evidence
+from rankbook._cluster.supervise.kept_failure import KeptFailure
 from rankbook._cluster.supervise.poller import Poller
 from rankbook._cluster.supervise.task import Task
 from rankbook._core.findings import Finding
@@ -16,15 +16,15 @@ class TaskLedger:
     def __init__(self, cluster: Cluster, notebook_names: Container[str]) -> None:
         self.cluster, self.notebook_names = cluster, notebook_names
         self.poller = Poller(cluster)
-        self.evidence = Evidence(cluster)
+        self.kept_failure = KeptFailure(cluster)
         self.tasks: list[Task] = []
         self.deaths: dict[int, Death] = {}
         # The variables that a stop may leave half written, from the ranks that are braced for it.
         self.partial: dict[int, list[str]] = {}
         # Some rank has said, during a stop, that its groups are lost.
-        self.cut, self.stop_token = False, 0
+        self.aborting, self.stop_token = False, 0
         # What went wrong in the polls that a rank has failed since it last answered one.
-        self.blind: dict[int, list[Raised]] = {}
+        self.poll_errors: dict[int, list[Raised]] = {}
         # Presses of the interrupt button that have not been acted on.
         self.interrupts = 0
 
@@ -35,21 +35,21 @@ class TaskLedger:
                     if task.job.id == value.job:
                         task.end(rank, value)
             elif name == "poll":
-                self.blind.pop(rank, None)
+                self.poll_errors.pop(rank, None)
                 self.poller.answer(rank, token, value)
                 for task in self.tasks:
                     if task.job.id == value.job and rank not in task.outcomes:
                         task.note(rank, value)
             elif name == "blind":
-                self.blind.setdefault(rank, []).append(value)
+                self.poll_errors.setdefault(rank, []).append(value)
             elif name == "brace":
                 self.partial[rank] = value
             elif name == "stop":
-                self.cut = self.cut or (value and token == self.stop_token)
+                self.aborting = self.aborting or (value and token == self.stop_token)
             elif name == "died":
-                self._mourn(rank, *value)
+                self._note_death(rank, *value)
 
-    def _mourn(self, rank: int, death: Death, written: dict[str, str]) -> None:
+    def _note_death(self, rank: int, death: Death, written: dict[str, str]) -> None:
         last = self.poller.last.get(rank)
         if not death.stack and last and last.stack:
             stack: list[Frame] = [frame for frame in last.stack if frame.user]
@@ -90,10 +90,12 @@ class TaskLedger:
             for rank in {*task.ranks} - {*task.outcomes}:
                 result.calls += self.poller.last[rank].recent if rank in self.poller.last else []
             result.calls.sort(key=lambda call: call.rank)
-            cut_off = {rank for rank, raised in scene.raised.items() if raised.transport}
-            result._marked = marked + [c for c in result.calls if c.rank in cut_off and not c.end]
+            disconnected = {rank for rank, raised in scene.raised.items() if raised.transport}
+            result._marked = marked + [
+                c for c in result.calls if c.rank in disconnected and not c.end
+            ]
             result._endings = {rank: _ending(rank, scene) for rank in self.cluster.ranks}
-        self.evidence.note(task)
+        self.kept_failure.note(task)
         if task in self.tasks:
             self.tasks.remove(task)
 
@@ -102,7 +104,7 @@ def _ending(rank: int, scene: Scene) -> str:
     if rank in scene.deaths:
         return "died"
     if rank in scene.raised:
-        return "cut off" if scene.raised[rank].transport and scene.deaths else "raised"
+        return "disconnected" if scene.raised[rank].transport and scene.deaths else "raised"
     if rank in scene.running:
         return "stopped"
     return "finished" if rank in scene.sent_to else "not sent"

@@ -1,4 +1,4 @@
-"""Asks the ranks where they are, round after round, and notes who is standing still."""
+"""Asks the ranks where they are, round after round, and notes which make no progress."""
 
 import time
 from collections.abc import Collection

@@ -47,18 +47,18 @@ def recover(
         if failures == ATTEMPTS:
             return _give_up(cluster, gone, why), deaths
         try:
-            remarks = _heal(cluster)
+            remarks = _rebuild(cluster)
         except StuckError as error:
             return _restart(cluster, f"the group could not be rebuilt. {error}"), deaths
         except ClusterError as error:
             cluster.check_alive()
             why = str(error)
         else:
-            account = _account(cluster, gone, partial) + _doubts(suspects)
-            return "\n".join([account, *remarks, *repair_models(cluster, failed)]), deaths
+            summary = _summary(cluster, gone, partial) + _suspect_variables(suspects)
+            return "\n".join([summary, *remarks, *repair_models(cluster, failed)]), deaths
 
 
-def _heal(cluster: Cluster) -> list[str]:
+def _rebuild(cluster: Cluster) -> list[str]:
     cluster.launch([rank for rank in cluster.ranks if rank not in cluster.engines])
     answers: dict[int, Registry | None]
     answers = cluster.ask(cluster.ranks, "resume", timeout=SILENCE, strict=False)
@@ -109,7 +109,7 @@ def _give_up(cluster: Cluster, gone: Collection[int], why: str) -> str:
     )
 
 
-def _account(cluster: Cluster, gone: Collection[int], partial: Names) -> str:
+def _summary(cluster: Cluster, gone: Collection[int], partial: Names) -> str:
     text = "The group was rebuilt and your variables are kept"
     if len(gone) == len(cluster.ranks):
         return "Every rank was replaced, and the new ones have no variables."
@@ -117,18 +117,18 @@ def _account(cluster: Cluster, gone: Collection[int], partial: Names) -> str:
         new = "the new rank has" if len(gone) == 1 else "the new ranks have"
         text = f"{ranks_label(gone).capitalize()} {agree('were', gone)} replaced"
         text += f", and {new} no variables. The group was rebuilt and the others keep theirs"
-    spoiled = alike(
+    incomplete = alike(
         {r: ", ".join(names) for r, names in partial.items() if names and r not in gone}
     )
-    for names, ranks in spoiled.items():
+    for names, ranks in incomplete.items():
         text += f"; {names} may hold partial data on {ranks_label(ranks)}"
     return f"{text}."
 
 
-def _doubts(suspects: Names) -> str:
+def _suspect_variables(suspects: Names) -> str:
     if not suspects:
         return ""
-    text = "\nThe device ran on past the aborted call, so what was computed after it is suspect"
+    text = "\nThe device kept running after the aborted call, so later results may be wrong"
     named = alike({rank: ", ".join(names) for rank, names in suspects.items() if names})
     places = [f"{names} on {ranks_label(ranks)}" for names, ranks in named.items()]
     return f"{text}: {'; '.join(places)}." if places else f"{text} on {ranks_label(suspects)}."

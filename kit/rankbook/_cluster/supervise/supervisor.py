@@ -1,4 +1,4 @@
-"""Sends jobs to the ranks and watches over them: every job ends in a result, never in a wait."""
+"""Sends jobs to the ranks and monitors them, so that every job ends in a result."""
 
 import contextlib
 import signal
@@ -23,7 +23,7 @@ SLOW, LONG = 3.0, 20.0
 # How long a certain failure waits for the other ranks to come to a stop.
 QUORUM = 1.2
 # Polls in a row that may fail on a rank. One can, by a race with the code that it looks at.
-BLIND = 3
+MAX_POLL_ERRORS = 3
 
 
 class Supervisor:
@@ -133,13 +133,13 @@ class Supervisor:
 
     def _judge(self, task: Task, listen: Listener) -> None:
         if not task.cell.file and (task.troubled or self.ledger.deaths):
-            # The kit's own jobs go unwatched, so the peers of a rank that failed would wait unseen.
+            # Internal jobs are not watched, so the peers of a rank that failed would wait unseen.
             self._abandoned = self._abandoned or time.monotonic()
             if time.monotonic() > self._abandoned + SLOW:
                 fail(self.ledger, [task], self.ledger.scene(task), listen=listen)
                 return
-        for rank, errors in self.ledger.blind.items():
-            if len(errors) >= BLIND:
+        for rank, errors in self.ledger.poll_errors.items():
+            if len(errors) >= MAX_POLL_ERRORS:
                 text = f"rankbook could not watch rank {rank}, and stopped the ranks: "
                 parts = Parts(text + errors[-1].text)
                 finding = Finding._of(Kind.ERROR, [rank], task.cell.file, 0, parts)
@@ -156,7 +156,7 @@ class Supervisor:
         if not awaited & {*stuck} or not self._has_quorum(stuck, still):
             listen(task, self._status(self.ledger.scene(task)))
             return
-        # The cell is lost, so those who have only just come to a stop are counted in.
+        # The cell has failed, so the ranks that have only just stopped are included.
         resting = {rank for rank, state in states.items() if not state.active}
         stuck |= deadlock.stuck(states, resting, self.ledger.deaths)
         jobs = {states[rank].job for rank in stuck}
@@ -164,7 +164,7 @@ class Supervisor:
         fail(self.ledger, culprits, self.ledger.scene(culprits[0], stuck), listen=listen)
 
     def _has_quorum(self, stuck: Collection[int], still: set[int]) -> bool:
-        """Ranks that are still on their way get a moment: they decide who the odd ones are."""
+        """Ranks that are still running get a moment, since they decide the majority."""
         settled = {*self.cluster.engines} <= still
         return settled or max(map(self.poller.still_for, stuck)) >= QUORUM
 

@@ -21,7 +21,7 @@ class Task:
         self, job: Job, ranks: tuple[int, ...], device: str, features: Sequence[Feature]
     ) -> None:
         self.job, self.ranks, self.features = job, ranks, features
-        # The feature that has had news from the running cell.
+        # The feature that has had progress reports from the running cell.
         self.progressed: Feature | None = None
         self.cell = job.args[0] if job.args and isinstance(job.args[0], Cell) else Cell("", "")
         self.result = CellResult(

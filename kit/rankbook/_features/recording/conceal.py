@@ -95,10 +95,10 @@ def _listdir(plain: Function, path: Any = None) -> list[Any]:
 
 def _scandir(plain: Function, path: Any = None) -> Any:
     entries, folder = plain(path), _known("." if path is None else path)
-    return _Entries(entries, folder) if folder else entries
+    return _FilteredScandir(entries, folder) if folder else entries
 
 
-class _Entries:
+class _FilteredScandir:
     def __init__(self, entries: Any, folder: Path) -> None:
         self.entries, self.folder, self.close = entries, folder, entries.close
 

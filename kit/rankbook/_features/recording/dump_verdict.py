@@ -97,13 +97,13 @@ def _unended(traces: Mapping[int, Trace], scene: Scene) -> list[str]:
         rank: Activity("were", f"in {call_label(call)} on {group_label(call)}", scene.line(call))
         for rank, trace in traces.items()
         for call in trace.calls(trace.having(Status.OPEN)[:20])[::-1]
-        if not _is_being_retired(call, traces)
+        if not _is_about_to_end(call, traces)
     }
     headline = "A hang is not proved: these calls had not ended, but no dump shows a rank missing."
     return ["\n".join([headline, *indented(table(rows))])] if rows else []
 
 
-def _is_being_retired(call: Call, traces: Mapping[int, Trace]) -> bool:
+def _is_about_to_end(call: Call, traces: Mapping[int, Trace]) -> bool:
     """gloo marks a call as ended only after the script has gone on from it."""
     if call.device != "cpu":
         return False

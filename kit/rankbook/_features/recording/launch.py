@@ -56,7 +56,7 @@ def _run(script: str, arguments: list[str], module: bool) -> None:
     if archive or not sys.flags.safe_path:
         home = path if archive else Path.cwd() if module else Path(path).resolve().parent
         sys.path.insert(0, str(home))
-        _forget_namesakes()
+        _unload_shadowed_modules()
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {})
     vars(main).update(__loader__=BuiltinImporter, __builtins__=builtins)
@@ -77,7 +77,7 @@ def _set_command(words: list[str]) -> None:
     sys.orig_argv[:] = [*(before[:-1] if before[-1:] == ["-m"] else before), *words]
 
 
-def _forget_namesakes() -> None:
+def _unload_shadowed_modules() -> None:
     """A `secrets.py` beside the script must not lose to the module that rankbook has imported."""
     names = list(sys.modules)
     since_start = names[names.index("site" if "site" in names else "__main__") + 1 :]

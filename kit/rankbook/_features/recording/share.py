@@ -35,7 +35,7 @@ def target(given: str, overwrite: bool) -> Path:
 
 
 def share(recording: Recording, path: Path, places: list[str]) -> str:
-    """Returns an account of what was written and scrubbed."""
+    """Returns a summary of what was written and scrubbed."""
     where = repr(places[0] if len(places) == 1 else places)
     which = f", run={recording._number}" * (len(recording._runs) > 1)
     reading = f"import rankbook\n\nrecording = rankbook.read_recording({where}{which})\nrecording"
@@ -68,6 +68,6 @@ def share(recording: Recording, path: Path, places: list[str]) -> str:
     problem = add_pictures(book)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(nbformat.writes(book) + "\n", encoding="utf-8", errors="replace")
-    scrubbed = [f"  {line}" for line in scrub.account()]
+    scrubbed = [f"  {line}" for line in scrub.summary()]
     lines = [f"Wrote {path}.", "Scrubbed:" if scrubbed else "Found nothing to scrub.", *scrubbed]
     return "\n".join([*lines, *filter(None, [problem]), "Read the file before you share it."])

@@ -23,7 +23,7 @@ class _Counts(dict[Channel, int]):
         return 0
 
 
-def is_cut_off(trace: Trace) -> bool:
+def is_disconnected(trace: Trace) -> bool:
     """Whether it raised only because a call failed, through a peer's end or a timeout."""
     return bool(trace.last.raised and trace.last.raised.transport)
 
@@ -56,7 +56,7 @@ def _state(trace: Trace) -> State:
     state = State(stack=last.stack, threads=last.threads, step=last.step, parked=last.parked)
     state.recent, state.may_wake = trace.calls(slice(-_RECENT, None)), last.may_wake
     undone = trace.numbered(last.behind)
-    if is_cut_off(trace):
+    if is_disconnected(trace):
         # It stood in the calls that failed. What it did about that came too late to help.
         late = np.flatnonzero(trace.column([_cleans_up(form) for form in trace.forms], bool))
         undone = trace.calls(late[late >= len(trace.rows.seq) - len(late)])

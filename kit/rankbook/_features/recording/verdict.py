@@ -1,8 +1,8 @@
 """What failed in a recorded job.
 
 A launcher ends every rank once one has gone, and a timeout ends a hang, so most of the errors and
-deaths on record only follow from something else. The proof of a hang rests on counts alone, and
-holds although each rank was seen at another moment.
+deaths on record only follow from something else. The proof of a hang uses only counts of calls,
+so it holds although the ranks were seen at different times.
 """
 
 import signal
@@ -21,7 +21,7 @@ from rankbook._diagnose.scene import Activity, Scene, innermost, table
 from rankbook._features.recording import gaps
 from rankbook._features.recording.mismatches import first_mismatch
 from rankbook._features.recording.read.trace import Trace
-from rankbook._features.recording.states import has_finished, is_cut_off, states_of
+from rankbook._features.recording.states import has_finished, is_disconnected, states_of
 
 # A rank's last line may be this many seconds older than its death.
 _LAG = 1.0
@@ -113,7 +113,7 @@ def _raised(trace: Trace) -> Raised | None:
 
 def _stood_still(trace: Trace, scene: Scene) -> bool:
     state, last = scene.states[trace.rank], trace.last
-    if is_cut_off(trace):
+    if is_disconnected(trace):
         return bool(state.maybe)
     blocked = deadlock.blocked_in(state) or state.parked
     return bool(blocked) and last.still >= deadlock.patience(state) and not last.abandoned
@@ -156,10 +156,10 @@ def _deaths(traces: Mapping[int, Trace], raised: Mapping[int, Raised]) -> dict[i
         # A copy of a living rank's file also ends early, but then its peers have gone on.
         outlived = any(met.get(channel, 0) > last.time + 2 * _LAG for channel in trace.channels)
         if not last.vanished or (outlived and last.lacks_calls):
-            cut_off = bool(lost) and last.time <= min(lost) + _LAG
-            if last.left or outlived or not (cut_off or waited > last.time + _SILENCE):
+            disconnected = bool(lost) and last.time <= min(lost) + _LAG
+            if last.left or outlived or not (disconnected or waited > last.time + _SILENCE):
                 continue
-            if not cut_off:
+            if not disconnected:
                 death = death._replace(sign="silent")
         deaths[rank] = death
     return deaths
@@ -185,21 +185,21 @@ def _first(
     times = {rank: traces[rank].last.time for rank in deaths}
     own = {rank: error for rank, error in raised.items() if _is_own(error)}
     interrupted = {r: e for r, e in raised.items() if not (e.transport or r in own)}
-    cut_off = {rank: error for rank, error in raised.items() if error.transport}
-    timed_out = [e.time for e in cut_off.values() if TIMEOUT in e.text or "Store" in e.kind]
+    disconnected = {rank: error for rank, error in raised.items() if error.transport}
+    timed_out = [e.time for e in disconnected.values() if TIMEOUT in e.text or "Store" in e.kind]
     sudden = {rank: death for rank, death in deaths.items() if death.code != -signal.SIGTERM}
     moments = [*(e.time for e in own.values()), *timed_out, *(times[rank] for rank in sudden)]
     if not moments:
         if interrupted:
             moments, own = [-np.inf], interrupted
-        elif any(error.time < min(times.values(), default=0) for error in cut_off.values()):
+        elif any(error.time < min(times.values(), default=0) for error in disconnected.values()):
             # The ranks that the launcher ended were still writing after this error.
             moments = [-np.inf]
         else:
             moments, sudden = [min(times.values(), default=0)], deaths
     first = {r: death for r, death in sudden.items() if times[r] <= min(moments) + _LAG}
     verdict.notes += _afterwards(traces, {*deaths} - {*first}, deaths)
-    return own | cut_off, first
+    return own | disconnected, first
 
 
 def _afterwards(
@@ -284,7 +284,7 @@ def _endings(
         if rank in stuck:
             return "stuck"
         if rank in raised:
-            return "cut off" if raised[rank].transport else "raised"
+            return "disconnected" if raised[rank].transport else "raised"
         if rank in deaths:
             return "terminated" if deaths[rank].code == -signal.SIGTERM else "died"
         if rank not in scene.running:

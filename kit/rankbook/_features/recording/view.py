@@ -169,7 +169,7 @@ class Recording:
         return figure
 
     def _grid(self) -> dict[str, str] | None:
-        """Every rank's calls in the last slots of a few."""
+        """Every rank's calls at the last few sequence numbers."""
         from rankbook._plot.call_grid import MAX_COLUMNS, call_grid
 
         if self.outcome != "failed":

@@ -29,13 +29,13 @@ _VARIABLE = re.compile(r"([NH]?CCL|TORCH|GLOO|PYTORCH)_|OMP_NUM_THREADS|ZE_AFF|\
 
 
 class Place(NamedTuple):
-    """One rank's view."""
+    """What one rank sees of its machine."""
 
     host: str
     device: str
     facts: dict[str, str]
     path: list[str]
-    account: str
+    details: str
     # All its environment variables, for the scrubber alone.
     env: dict[str, str]
 
@@ -59,7 +59,7 @@ def look(device: str, thorough: bool) -> Place:
     env = dict(os.environ)
     for name in sorted(filter(_VARIABLE.match, env.keys() - set_by_sandbox(env))):
         facts[name] = env[name] if variables.is_harmless(name, env[name]) else "<withheld>"
-    text = _account() if thorough else ""
+    text = _details() if thorough else ""
     return Place(platform.node(), device, facts, list(sys.path), text, env)
 
 
@@ -70,7 +70,7 @@ def set_by_sandbox(env: Mapping[str, str]) -> set[str]:
 
 
 @functools.cache
-def _account() -> str:
+def _details() -> str:
     from torch.utils.collect_env import get_pretty_env_info
 
     sections = [get_pretty_env_info().strip()]
@@ -83,7 +83,7 @@ def _account() -> str:
 
 
 def gather(session: "Session", thorough: bool) -> list[Place]:
-    """Every rank's view."""
+    """What every rank sees."""
     plan = session.cluster.plan
     try:
         return session.call(on_rank.place, plan.devices, thorough)
@@ -101,7 +101,7 @@ def facts(places: list[Place], plan: DevicePlan) -> dict[str, str]:
     return found
 
 
-def account(places: list[Place], plan: DevicePlan) -> str:
+def details(places: list[Place], plan: DevicePlan) -> str:
     """`collect_env`, and before it what that leaves out."""
     hosts = list(dict.fromkeys(place.host for place in places))
     rows = alike({r: (hosts.index(place.host), place.device) for r, place in enumerate(places)})
@@ -109,4 +109,4 @@ def account(places: list[Place], plan: DevicePlan) -> str:
         f"{ranks_label(ranks)}: machine {n + 1}, {device}" for (n, device), ranks in rows.items()
     ]
     lines += [f"{name}: {value}" for name, value in facts(places, plan).items()]
-    return "\n".join([*lines, "", places[0].account])
+    return "\n".join([*lines, "", places[0].details])

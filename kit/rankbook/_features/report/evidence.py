@@ -1,4 +1,4 @@
-"""Lines for the plain script that make a silent fault show without the kit."""
+"""Lines for the plain script that make a silent fault show without rankbook."""
 
 import keyword
 import re

@@ -1,4 +1,4 @@
-"""The user's own files: carrying those that were named, and noticing those that were not."""
+"""The user's own files: including those that were named, and noticing those that were not."""
 
 import ast
 import os
@@ -28,7 +28,7 @@ def included(include: Any, path: list[str]) -> dict[str, Path]:
         files |= {file.relative_to(found.parent).as_posix(): file for file in sources}
     if (size := sum(file.stat().st_size for file in files.values())) > MAX_BYTES:
         raise ValueError(
-            f"The included modules come to {bytes_label(size)}, and a report carries "
+            f"The included modules come to {bytes_label(size)}, and a report can hold "
             f"{bytes_label(MAX_BYTES)}. Include fewer, or say in the issue how to install them."
         )
     return files
@@ -65,7 +65,7 @@ def left_behind(
     carried = {name.partition("/")[0].removesuffix(".py") for name, _ in modules}
     carried |= {cell.name.removesuffix(".py") for cell in cells if cell.script}
     notes = [
-        (name, f'`{name}` is a local module and is not carried. Add it: include=["{name}"].')
+        (name, f'`{name}` is a local module and is not included. Add it: include=["{name}"].')
         for name in sorted(imported - carried - {"torch", "rankbook"})
         if find_local(name, path)
     ]
@@ -73,7 +73,7 @@ def left_behind(
     texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
     texts += [word.rpartition("=")[2] for c in cells if c.script for word in c.script.argv[1:]]
     names = sorted(filter(_is_data, {text for text in texts if isinstance(text, str)}))
-    return notes + [(name, f"`{name}` is on disk and is not carried.") for name in names]
+    return notes + [(name, f"`{name}` is on disk and is not included.") for name in names]
 
 
 def _find(item: Any, name: str, path: list[str]) -> Path:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rankbook._cluster.history.entry import Entry, Symptom
 
-# Where a report's notebook writes the files that it carries, clear of the reader's own.
+# Where a report's notebook writes the files that it includes, apart from the reader's own.
 FOLDER = "rankbook_files"
 # Seconds that a replay gives a cell which was interrupted by hand.
 PATIENCE = 30
@@ -23,10 +23,10 @@ class Report:
     # The finding that the report is about, and the index of its cell.
     symptom: Symptom | None
     subject: int
-    # Short facts, which replay compares, and the long account for a reader.
+    # Short facts, which replay compares, and the full details for a reader.
     facts: dict[str, str]
     environment: str
-    # What it does not carry.
+    # What it lacks.
     missing: list[str]
     # Those of the sentences that are about one variable, module or file, each after its name.
     named: list[tuple[str, str]]

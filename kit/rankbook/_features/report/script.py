@@ -34,8 +34,8 @@ if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.accelerator.device_count():
     os.environ["{host_variable}"] = f"rank{{rank}}"
     for _name, _value in {sharing!r}.items():
         os.environ.setdefault(_name, _value)"""
-_MEET = '''\
-def _meet(name, store=_store, size=world_size):
+_BARRIER = '''\
+def _store_barrier(name, store=_store, size=world_size):
     """Wait for all ranks, as a notebook does between cells, without making a collective."""
     store.set(f"{name}/{RANK}", "")
     store.wait([f"{name}/{peer}" for peer in range(size)])'''
@@ -106,9 +106,9 @@ def _cell(report: Report, index: int, notes: list[str]) -> str:
         code = _survive(cell, code, number, notes)
     if code.strip() and (ranks := cell.some_of(report.start["ranks"])):
         code = f"if RANK in {ranks}:\n{_body(code)}"
-    meet = f'_meet("cell {number}")' if cell.block else ""
+    barrier = f'_store_barrier("cell {number}")' if cell.block else ""
     heading = f"# Cell {number}" + (f" (was {cell.name})" if cell.ranks else "")
-    return "\n".join(filter(None, [before.strip(), heading, code.strip("\n"), meet, after]))
+    return "\n".join(filter(None, [before.strip(), heading, code.strip("\n"), barrier, after]))
 
 
 def _setup(report: Report, body: str) -> list[str]:
@@ -133,12 +133,15 @@ def _setup(report: Report, body: str) -> list[str]:
     if backend.queued:
         options += ", device_id=device"
     lines = [f"import {module}" for module in start.get("preload", ())]
-    lines += ['_meet("start")', f"dist.init_process_group({start['backend']!r}, {options})"]
+    lines += [
+        '_store_barrier("start")',
+        f"dist.init_process_group({start['backend']!r}, {options})",
+    ]
     seed = f"{start['seed']} + rank"
     lines += [f"random.seed({seed})", f"torch.manual_seed({seed})"]
     if any("numpy" in text for text in [body, *(text for _, text in report.modules)]):
         lines += ["import numpy", f"numpy.random.seed(({seed}) % 2**32)"]
-    return [*parts, _MEET, "\n".join(lines)]
+    return [*parts, _BARRIER, "\n".join(lines)]
 
 
 def _plain(cell: Entry, number: int, notes: list[str]) -> str:
@@ -163,13 +166,13 @@ def _plain(cell: Entry, number: int, notes: list[str]) -> str:
 
 
 def _survive(cell: Entry, code: str, number: int, notes: list[str]) -> str:
-    """An earlier cell that failed, as far as it got. Without the kit nothing frees a stuck rank."""
+    """An earlier cell that failed, as far as it got. Plain torch cannot free a stuck rank."""
     if not cell.fatal:
         handler = f'except BaseException as error:\n    print("Cell {number} raised", repr(error))'
         return f"try:\n{_body(code)}\n{handler}"
     assert cell.failure
     code = "" if cell.script else source.head(code, cell.marked)
-    what = "from the statement that failed on" if code else "altogether"
+    what = "from the failed statement onwards" if code else "altogether"
     notes.append(
         f"The script leaves out cell {number} {what}: it failed earlier ({cell.failure.kind})."
     )

@@ -72,8 +72,8 @@ def choose(
             continue
         elif stopped:
             code = "" if entry.script else source.head(entry.code, entry.marked)
-            rest = "the statements from the one that was running on are" if code else "it is"
-            notes.append(f"A cell failed by being stopped: {rest} left out.")
+            rest = "ends before the statement that was running" if code else "is left out"
+            notes.append(f"A cell that had to be stopped {rest}.")
             cell = Entry(code, entry.name, entry.ranks, block=entry.block)
         if cell.code.strip():
             cells.append(cell)
@@ -82,26 +82,26 @@ def choose(
 
 
 def standing(entries: list[Entry]) -> tuple[Entry | None, list[str]]:
-    """The cell whose finding still stands, and why any newer or mended failure is not it."""
+    """The cell whose finding still stands, and why any newer or fixed failure is not it."""
     subject: Entry | None = None
     reason = ""
     for entry in entries:
-        if entry.sound and subject and subject.failure:
+        if entry.all_communicated and subject and subject.failure:
             reason = (
-                f"The earlier {subject.failure} counts as mended, since a later cell completed "
+                f"The earlier {subject.failure} counts as fixed, since a later cell completed "
                 "its calls on all ranks."
             )
             subject = None
         if not entry.symptoms:
             continue
-        if _is_slip(entry, subject, last=entry is entries[-1]):
-            reason = f"The {entry.failure} counts as a slip, since its cell made no call."
+        if _is_unrelated(entry, subject, last=entry is entries[-1]):
+            reason = f"The {entry.failure} counts as unrelated, since its cell made no call."
         elif entry.failure or not (subject and subject.failure):
             subject, reason = entry, ""
     return subject, [reason, _HOW] if reason else []
 
 
-def _is_slip(entry: Entry, subject: Entry | None, last: bool) -> bool:
+def _is_unrelated(entry: Entry, subject: Entry | None, last: bool) -> bool:
     errors = {found.error for found in entry.symptoms if found.fails}
     # A hang, a mismatch and a crash have no `error`.
     if entry.called or not errors or errors & {"", STOPPED}:

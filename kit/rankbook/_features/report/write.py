@@ -1,4 +1,4 @@
-"""Writes the three files of a report, and gives an account of them."""
+"""Writes the three files of a report, and summarizes them."""
 
 import contextlib
 import dataclasses
@@ -117,7 +117,10 @@ def write_report(
     named = [*missing, *((cell.name, cell.missing) for cell in cells if cell.missing)]
     named += files.left_behind(cells, modules, search)
     named += [
-        (Path(name).stem, f"`{name}` was edited after the cell began, and is carried as it is now.")
+        (
+            Path(name).stem,
+            f"`{name}` was edited after the cell began, and is included as it is now.",
+        )
         for name in lost
     ]
     notes += [sentence for _, sentence in named]
@@ -148,7 +151,7 @@ def write_report(
         symptom=symptom,
         subject=choice.number,
         facts=environment.facts(places, plan),
-        environment=environment.account(places, plan),
+        environment=environment.details(places, plan),
         missing=list(dict.fromkeys(filter(None, notes))),
         named=named,
         withheld=list(private),
@@ -161,13 +164,15 @@ def write_report(
     trial, warnings = _save(report, paths, scrub, verify)
     lines = [f"Wrote {shown_as or paths[0]}, {paths[1].name} and {paths[2].name}."]
     lines += [*_subject(report, choice.reasons), *trial]
-    warnings += [f"`{name}` has been edited. It is carried as it failed." for name in restored]
     warnings += [
-        f"`{word}` is a word of the code, so it was not scrubbed." for word in scrub.spared
+        f"`{name}` has been edited. It is included as it was at the failure." for name in restored
+    ]
+    warnings += [
+        f"`{word}` is a name in the code, so it was not scrubbed." for word in scrub.spared
     ]
     if names := [name for name in private if name in settings.env]:
-        warnings.append(f"To carry a value that is no secret, pass {switch.format(names[0])}.")
-    lines += _section("Scrubbed:", scrub.account()) or ["Found nothing to scrub."]
+        warnings.append(f"To include a value that is not secret, pass {switch.format(names[0])}.")
+    lines += _section("Scrubbed:", scrub.summary()) or ["Found nothing to scrub."]
     lines += _section("Warnings:", [*report.missing, *warnings])
     return "\n".join([*lines, "Read the files before you share them."])
 
@@ -202,7 +207,7 @@ def _drop_pictures(report: Report, scrub: Scrubber) -> list[str]:
 
 
 def _references(cells: list[Entry]) -> Iterator[tuple[str, str]]:
-    """The scripts that audits were held against. Their cells are pointed at the carried copies."""
+    """The audits' reference scripts. Their cells are pointed at the included copies."""
     for number, cell in enumerate(cells, 1):
         if (reference := cell.reference) and reference.script:
             name, call = f"reference_{number}.py", reference.script.call
@@ -232,7 +237,7 @@ def _check_name(plain: Path, history: History, modules: list[tuple[str, str]]) -
     if plain.stem in taken or plain.resolve() in history.scripts:
         raise ValueError(
             f"The report would replace {plain.name}, or hide a module of that name. "
-            "Name it otherwise."
+            "Choose another name."
         )
 
 
@@ -265,9 +270,7 @@ def _changed_by_scrubbing(raw: Report, report: Report) -> list[str]:
     if not changed:
         return []
     names = ", ".join(changed[:10]) + (" and more" if changed[10:] else "")
-    return [
-        f"Scrubbing changed text in {names}. If the program depends on it, it may act otherwise."
-    ]
+    return [f"Scrubbing changed text in {names}. The program may now behave differently."]
 
 
 def _subject(report: Report, reasons: list[str]) -> list[str]:

@@ -58,7 +58,7 @@ class Program:
     steps: list[ReplayStep] = field(default_factory=list)
     # The files that come before the start call.
     modules: list[str] = field(default_factory=list)
-    # The numbers of the code cells that are no part of the format.
+    # The numbers of the code cells that are not part of the format.
     skipped: list[int] = field(default_factory=list)
 
 
@@ -103,9 +103,9 @@ def _open(path: Path) -> tuple[list[tuple[str, str]], Any]:
     except (ValueError, RecursionError) as error:
         problem = f"is not valid JSON ({error}). If it came from GitHub, download the raw file."
         if path.suffix.lower() != ".ipynb":
-            problem = "is no notebook."
+            problem = "is not a notebook."
     except (KeyError, TypeError, AttributeError):
-        problem = "is damaged or is no notebook: it has no list of cells."
+        problem = "is damaged or is not a notebook: it has no list of cells."
     hint = "" if path.suffix.lower() == ".ipynb" else " Name the report's .ipynb file."
     raise CannotRunError(f"{path} {problem}{hint}")
 

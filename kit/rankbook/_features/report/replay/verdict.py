@@ -21,7 +21,7 @@ def difference(record: Record, outcome: ReplayRun) -> str:
     if outcome.timed_out:
         return "The run was stopped at its timeout. --timeout gives it longer."
     if new := [found for found in outcome.symptoms if not record.is_other(found)]:
-        return f"Another finding came instead:\n{textwrap.indent(new[0].message, '  ')}"
+        return f"There was another finding instead:\n{textwrap.indent(new[0].message, '  ')}"
     if record.finding:
         return "The program ran to its end without that finding."
     for rank in sorted({*record.printed, *outcome.printed}):

@@ -10,7 +10,7 @@ from rankbook._core.text import plural
 from rankbook._features.report.replay.program import ReplayStep
 from rankbook._features.report.replay.runner import ReplayRun, Runner
 from rankbook._features.report.replay.verdict import check_needs, difference
-from rankbook._features.report.shrink import cuts
+from rankbook._features.report.shrink import removal
 
 # Each count costs a new lab.
 RANK_COUNTS = (1, 2, 3, 4, 8, 16)
@@ -49,7 +49,7 @@ class Search:
             return problem
         self.found = next(filter(self.record.is_finding, outcome.symptoms))
         self.known = {found.key for found in outcome.symptoms}
-        # A cut can make a loop endless.
+        # A removal can make a loop endless.
         self.timeout = min(self.timeout, 3 * outcome.seconds + 10)
         self._progress()
         return ""
@@ -57,14 +57,14 @@ class Search:
     def run(self) -> None:
         try:
             # Often all that matters is the line and what defines its names.
-            needed = cuts.drop_cells(self.steps, self._may_hold)
-            if not self._test(cuts.drop_statements(needed, self._may_hold)):
+            needed = removal.drop_cells(self.steps, self._may_hold)
+            if not self._test(removal.drop_statements(needed, self._may_hold)):
                 self._test(needed)
             before = None
             while self.steps != before:
                 before = self.steps
-                cuts.drop_cells(self.steps, self._test)
-                cuts.drop_statements(self.steps, self._test)
+                removal.drop_cells(self.steps, self._test)
+                removal.drop_statements(self.steps, self._test)
             for count in RANK_COUNTS:
                 if count < self.start["ranks"]:
                     self._test(self.steps, self.start | {"ranks": count})
@@ -78,7 +78,7 @@ class Search:
         return any(self._holds(self._run(self.steps, self.start)) for _ in range(3))
 
     def size(self) -> str:
-        cells, lines = plural(len(self.steps), "cell"), plural(cuts.lines(self.steps), "line")
+        cells, lines = plural(len(self.steps), "cell"), plural(removal.lines(self.steps), "line")
         return f"{cells}, {lines} and {plural(self.start['ranks'], 'rank')}"
 
     def _test(self, steps: list[ReplayStep], start: dict[str, Any] | None = None) -> bool:
@@ -99,18 +99,20 @@ class Search:
         return self.tried[key]
 
     def _may_hold(self, steps: list[ReplayStep]) -> bool:
-        """Most cuts that fail can be told without a run."""
+        """Most removals that fail can be recognized without a run."""
         assert self.found
         line = self.found.source
         had, has = (any(line in step.code for step in each) for each in (self.steps, steps))
-        before, after = (cuts.undefined(each, self.program.steps) for each in (self.steps, steps))
+        before, after = (
+            removal.undefined(each, self.program.steps) for each in (self.steps, steps)
+        )
         return (has or not had) and after <= before and any(not step.file for step in steps)
 
     def _holds(self, outcome: ReplayRun) -> bool:
-        """The same finding, for the same stated reason, and no failure that the cut brought in."""
+        """The same finding, for the same stated reason, and no failure that the removal caused."""
         for found in outcome.symptoms:
             if self.found and self.record.is_finding(found):
-                return _gist(found) == _gist(self.found)
+                return _reason(found) == _reason(self.found)
             if self._is_new(found):
                 return False
         return False
@@ -131,6 +133,6 @@ class Search:
         say(f"{time.monotonic() - self.began:4.0f} s, run {self.runs}: {self.size()}")
 
 
-def _gist(found: Symptom) -> str:
+def _reason(found: Symptom) -> str:
     """One line can raise RuntimeError for many reasons."""
     return re.sub(r"0x\w+|\d+", "", found.reason)

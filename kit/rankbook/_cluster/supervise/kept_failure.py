@@ -5,8 +5,8 @@ from rankbook._cluster.supervise.task import Task
 from rankbook._core.records import CellResult
 
 
-class Evidence:
-    """A slip is an error in a cell that made no call. It leaves the failure before it in place."""
+class KeptFailure:
+    """An error in a cell that made no call is unrelated, and the failure before it is kept."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster

@@ -15,7 +15,7 @@ Test = Callable[[list[ReplayStep]], bool]
 # A step's index, and the first and last line of a statement in it.
 Span = tuple[int, int, int]
 
-_GONE = "pass  # cut"
+_GONE = "pass  # removed"
 
 
 def drop_cells(steps: list[ReplayStep], test: Test) -> list[ReplayStep]:
@@ -67,11 +67,13 @@ def _most(parts: Sequence[T], can_drop: Callable[[set[T]], bool]) -> set[T]:
 
 def _drop_spans(steps: list[ReplayStep], spans: list[Span], test: Test) -> list[ReplayStep]:
     def without(dropped: set[Span]) -> list[ReplayStep]:
-        cut = [
-            dataclasses.replace(step, code=_cut(step.code, [s[1:] for s in dropped if s[0] == n]))
+        shorter = [
+            dataclasses.replace(
+                step, code=_remove(step.code, [s[1:] for s in dropped if s[0] == n])
+            )
             for n, step in enumerate(steps)
         ]
-        return [step for step in cut if step.code.strip() or step.file or step.script]
+        return [step for step in shorter if step.code.strip() or step.file or step.script]
 
     dropped = _most(spans, lambda dropped: test(without(dropped)))
     # Even with no statement gone, the comments are.
@@ -98,7 +100,7 @@ def _statements(node: ast.AST) -> Iterator[ast.stmt]:
             yield from child.body
 
 
-def _cut(code: str, spans: list[tuple[int, int]]) -> str:
+def _remove(code: str, spans: list[tuple[int, int]]) -> str:
     text = dict(enumerate(code.split("\n"), 1))
     strings = source.inside_strings(code)
     for first, last in spans:
