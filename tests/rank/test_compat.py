@@ -8,6 +8,7 @@ import pytest
 from helpers import fails, passes
 
 import rankbook
+from rankbook._rank import events
 from rankbook._rank.compat.patches import PATCHES, patch
 from rankbook._rank.compat.probes import NEEDS, supports
 
@@ -15,16 +16,22 @@ KIT = Path(rankbook.__file__).parent
 TREES = {path: ast.parse(path.read_text()) for path in KIT.rglob("*.py")}
 PYTHONS = {"_replace", "_asdict", "_getframe", "_fields", "_exit", "_current_frames"}
 PYTHONS |= {"_set_running_loop", "_args", "_target", "_run_module_as_main"}
-# They belong to instances. Their absence is caught where they are used, in `recovery/repairs.py`.
-FSDP = {"_get_fsdp_state", "_unsharded_param", "_training_state", "_comm_ctx", "_device_handle"}
-FSDP |= {"_fsdp_param_group", "_fsdp_param_groups", "_is_root", "_state_ctx", "_module_info"}
-FSDP |= {"_all_gather_result", "_all_handles", "_all_fsdp_states", "_exec_order_data", "_params"}
-FSDP |= {"_post_backward_callback_queued", "_post_backward_called", "_post_forward_index"}
-FSDP |= {"_ran_pre_backward_hook", "_needs_pre_backward_unshard", "_needs_pre_forward_unshard"}
-FSDP |= {"_prefetched", "_use_orig_params", "_use_sharded_grad_views"}
-FSDP |= {"_uses_param_mixed_precision", "_free_low_precision_sharded_param"}
-DDP = {"_join_config", "_comm_hooks", "_has_rebuilt_buckets"}
-DDP |= {"_static_graph_delay_allreduce_enqueued"}
+# Strings that look private: parts of names, and names of other libraries' or rankbook's own.
+OTHERS = {"_like", "_as", "_make", "_init_weights", "_shared_state", "_session", "_lessons"}
+OTHERS |= {
+    "_pdbcmd",
+    "_foreach",
+    "_clear_",
+    "_chunk_id",
+    "_ops",
+    "_py_warnings",
+    "_list",
+    "_revive",
+}
+# A method's prefix, and the modules that old reports name.
+OTHERS |= {"_on_", "_memory_log", "_protocol", "_sweep_curves"}
+# Only some releases of torch have these, and the code does without them.
+OPTIONAL = {"_fsdp_param_groups", "_grouped_mm"}
 TRAIN = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 for _ in range(3): model(torch.full((1, 2), float(rank))).sum().backward()
@@ -44,13 +51,66 @@ def own_names():
     return names
 
 
+def private_names(tree):
+    """Attributes, imports, and strings that are a private name or a path to one."""
+    prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name):
+                yield from re.findall(r"^_[^\W_]\w*", name)
+            case ast.Import() | ast.ImportFrom() if "torch" in (text := ast.unparse(node)):
+                yield from re.findall(r"\b_[^\W_]\w*", text)
+            case ast.Constant(str(text)) if node not in prose:
+                paths = re.findall(r"^_[a-z]\w+$|\btorch\.[\w.]+|^[\w/]+\.py$|^\w+/[\w/]+$", text)
+                yield from re.findall(r"\b_[^\W_]\w*", " ".join(paths))
+
+
 def test_every_private_name_is_in_compat_and_probed():
-    allowed = own_names() | PYTHONS
+    allowed = own_names() | PYTHONS | OTHERS | {path.stem for path in KIT.rglob("_*")}
     probed = {part for need in NEEDS.values() for part in re.findall(r"\w+", need.names)}
-    for path, tree in TREES.items():
-        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        private = {name for name in used if re.fullmatch(r"_[^_]\w*", name)} - allowed
-        assert private <= (probed | FSDP | DDP if path.parent.name == "compat" else set()), path
+    found = {
+        (path.name, name)
+        for path, tree in TREES.items()
+        for name in {*private_names(tree)} - allowed
+        if not ("compat" in path.parts and name in probed | OPTIONAL)
+    }
+    assert not found, sorted(found)
+
+
+def test_the_scan_finds_each_way_to_a_private_name():
+    code = (
+        "import torch._a; from torch.x import _b; t._c; getattr(t, '_dd'); f('torch.x._e', '_f.py')"
+    )
+    assert {*private_names(ast.parse(code))} == {"_a", "_b", "_c", "_dd", "_e", "_f"}
+
+
+def users_of(pattern):
+    """The files whose code, as opposed to its strings, has a name that matches."""
+    return {
+        path.relative_to(KIT).as_posix()
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute | ast.alias)
+        and re.fullmatch(pattern, ast.unparse(node).rpartition(".")[2])
+    }
+
+
+def test_only_one_module_walks_stacks():
+    walks = "f_back|walk_stack|extract_stack|format_stack|getouterframes"
+    assert users_of(walks) == {"_rank/stacks.py"}
+
+
+def test_only_one_module_hooks_steps_modules_and_batches():
+    assert users_of(r"register_(optimizer|module|step)_\w*hook( as \w+)?") == {"_rank/events.py"}
+    hooked = {(e._owner, e._name) for e in vars(events).values() if type(e) is events.CallEvent}
+    patches = {
+        tuple(getattr(argument, "value", None) for argument in node.args[:2])
+        for tree in TREES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("patch", "patched")
+    }
+    assert ("torch.nn.Module", "__call__") in hooked
+    assert hooked.isdisjoint(patches)
 
 
 def test_the_functions_that_are_matched_on_a_stack_are_probed(monkeypatch):

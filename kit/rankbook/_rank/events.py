@@ -19,7 +19,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankbook._rank.compat import autograd, functions, pipelines, tensors
+from rankbook._rank.compat import autograd, functions, tensors
+from rankbook._rank.compat.models import pipelines
 from rankbook._rank.compat.patches import patched, resolve
 
 Listener = TypeVar("Listener")

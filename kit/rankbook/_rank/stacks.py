@@ -23,27 +23,6 @@ from rankbook._rank import clock
 from rankbook._rank.compat import compiled, functions
 
 _TORCH = f"{Path(torch.__file__).parent}/"
-# The first match wins.
-_TORCH_PARTS = {
-    "distributed/distributed_c10d.py": "c10d",
-    "distributed/c10d_logger.py": "plumbing",
-    "overrides.py": "plumbing",
-    "_ops.py": "plumbing",
-    "distributed/fsdp/": "FSDP",
-    "distributed/tensor/": "DTensor",
-    "distributed/checkpoint/": "checkpoint",
-    "distributed/device_mesh.py": "DeviceMesh",
-    "distributed/_functional_collectives": "functional",
-    "distributed/algorithms/ddp_comm_hooks/": "DDP gradient",
-    "distributed/algorithms/join.py": "join()",
-    "distributed/optim/zero_": "ZeroRedundancyOptimizer",
-    "distributed/": "distributed",
-    "futures/": "distributed",
-    "nn/parallel/distributed.py": "DDP",
-    "nn/modules/module.py": "module",
-    "autograd/function.py": "distributed",
-    "autograd/": "autograd",
-}
 # Where `@deprecated` lives, which wraps such calls as `all_gather_into_tensor`.
 _DEPRECATORS = ("typing_extensions.py", "warnings.py", "_py_warnings.py")
 _MAKERS = {"FSDP", "DTensor", "checkpoint", "DeviceMesh", "functional", "DDP gradient", "join()"}
@@ -76,7 +55,7 @@ def owner(file: str) -> str:
         return "kit"
     if file.startswith(_TORCH):
         inside = file.removeprefix(_TORCH)
-        return next((v for k, v in _TORCH_PARTS.items() if inside.startswith(k)), "library")
+        return next((v for k, v in functions.PARTS.items() if inside.startswith(k)), "library")
     if is_users(file):
         return "user"
     return "plumbing" if Path(file).name in _DEPRECATORS else "library"
@@ -94,6 +73,12 @@ def enclosing(frame: FrameType | None, names: Container[str]) -> FrameType | Non
     while frame is not None and frame.f_code.co_name not in names:
         frame = frame.f_back
     return frame
+
+
+def called_by_user(frame: FrameType | None) -> bool:
+    """Whether the nearest code outside rankbook and torch's wrappers is the user's."""
+    owners = (owner(outer.f_code.co_filename) for outer in walk(frame))
+    return next((each for each in owners if each not in ("kit", "plumbing")), "") == "user"
 
 
 def user_frames(frame: FrameType | None) -> list[FrameType]:
@@ -127,7 +112,7 @@ def _origin(user: str, line: int, *between: tuple[str, str]) -> tuple[Origin, in
         if part == "c10d":
             in_python = True
             awaited = awaited or function in ("send", "recv")
-            if "_object" in function:
+            if functions.OF_OBJECTS in function:
                 via, direct = Via(function=function), False
         elif part not in ("kit", "plumbing"):
             direct = False

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from rankbook._core import wire
 from rankbook._core.protocol import RANK_NAMES
 from rankbook._core.text import ranks_label
-from rankbook._rank.compat import tensors, unwrapping
+from rankbook._rank.compat import tensors
+from rankbook._rank.compat.models import unwrapping
 from rankbook._rank.exchange import exchange
 
 

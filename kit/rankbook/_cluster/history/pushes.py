@@ -15,6 +15,7 @@ from rankbook._cluster.history.definitions import definition
 from rankbook._core import source
 from rankbook._core.protocol import RANK_NAMES
 from rankbook._core.text import tensor_label
+from rankbook._rank.compat import STATE_VERSIONS
 
 # Numbers and other items in one push. Text counts one item for ten characters.
 MAX_ITEMS = 20_000
@@ -141,8 +142,7 @@ class _Writer:
                     self.bound["_revive"] = None
                     self.statements.append(_REVIVE)
                 return f"_revive({self.named(kind)}, {self.write(state)})"
-        # A state dict's `_metadata` only says which version of a module saved it.
-        if items or (state and state != {"_metadata": getattr(value, "_metadata", None)}):
+        if items or (state and state != {STATE_VERSIONS: getattr(value, STATE_VERSIONS, None)}):
             raise LookupError(f"a {kind.__name__} cannot be written as source")
         if make.__name__ == "__newobj__":
             make, *arguments = arguments

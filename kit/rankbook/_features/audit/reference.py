@@ -25,6 +25,7 @@ from rankbook._core.text import file_label
 from rankbook._features.audit import Audit
 from rankbook._features.audit.files import FilesBefore, Reads
 from rankbook._features.audit.records import Log, RunConfig
+from rankbook._rank.compat import DYNAMO
 
 if TYPE_CHECKING:
     from rankbook._features.audit.on_rank import jobs
@@ -96,7 +97,7 @@ def open_reference(
         address=Settings.address,
         launcher=None,
         idle_minutes=IDLE_MINUTES,
-        preload=tuple(dict.fromkeys([*lab.settings.preload, "torch._dynamo"])),
+        preload=tuple(dict.fromkeys([*lab.settings.preload, DYNAMO])),
         features=_FEATURES,
     )
     say("starting the reference run")

@@ -10,7 +10,7 @@ from typing import Any
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Pass
 from rankbook._rank import clock, events
-from rankbook._rank.compat import pipelines
+from rankbook._rank.compat.models import pipelines
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 from rankbook._rank.watch.threads import MAIN

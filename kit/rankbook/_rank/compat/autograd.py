@@ -1,13 +1,13 @@
 """What shows where a thread is in a model's forward or backward pass."""
 
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 
+from rankbook._rank import stacks
 from rankbook._rank.compat.functions import BACKWARD
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
@@ -32,14 +32,15 @@ def next_node_number() -> int:
 
 def feeds_from_before(accumulators: list[Any], number: int) -> bool:
     """From inside a backward pass: whether it reaches one of these through an older node."""
-    roots = [
-        getattr(output, "grad_fn", None) or getattr(output, "node", None)
-        # On an accelerator, the thread that started the pass is another one.
-        for top in sys._current_frames().values()
-        for frame, _ in traceback.walk_stack(top)
-        if frame.f_code.co_name == BACKWARD
-        for output in frame.f_locals[frame.f_code.co_varnames[0]]
-    ]
+    # On an accelerator, the thread that started the pass is another one.
+    with stacks.other_threads() as others:
+        roots = [
+            getattr(output, "grad_fn", None) or getattr(output, "node", None)
+            for top in (sys._getframe(), *others.values())
+            for frame in stacks.walk(top)
+            if frame.f_code.co_name == BACKWARD
+            for output in frame.f_locals[frame.f_code.co_varnames[0]]
+        ]
     wanted, waiting = {*accumulators}, [*filter(None, roots)]
     seen = {*waiting}
     while waiting:

@@ -9,6 +9,7 @@ Small tensors that follow from constants alone are really computed, such as a me
 sampler's indices, positions and an optimizer's count of steps.
 """
 
+import importlib
 import math
 import mmap
 import sys
@@ -31,6 +32,8 @@ _aten, _Key, _META = torch.ops.aten, torch._C.DispatchKey, torch.device("meta")
 _CPU_KERNEL = torch._C.DispatchKeySet(_Key.CPU)
 # Their one number keeps the storage of the losses that it is the mean of.
 _REDUCED_IN_PLACE = {_aten.mse_loss.default, _aten.smooth_l1_loss.default}
+# The class behind `with torch.device(...)`, and the function that reads `Module.to`'s arguments.
+DEVICE_CONTEXT, PARSE_TO = "torch.utils._device.DeviceContext", "_parse_to"
 _NO_DATA = {"_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "record_stream"}
 
 
@@ -102,6 +105,7 @@ def watch_sizes() -> None:
 
 def use_fake_backend() -> None:
     """For every process group, whichever backend the code names."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
     make = torch.distributed.distributed_c10d._new_process_group_helper
 
     def helper(size: int, rank: int, ranks: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
@@ -293,15 +297,8 @@ def _computes(func: Any, traits: Traits, known: bool, made: list[Shape]) -> bool
         return False
     if traits.random and floats:
         # Random floats stand for data and weights. A library that draws one is tossing a coin.
-        return known and made[0].size == () and not _called_by_user()
+        return known and made[0].size == () and not stacks.called_by_user(sys._getframe())
     return known or (traits.like and not floats)
-
-
-def _called_by_user() -> bool:
-    frame = sys._getframe()
-    while frame.f_back and stacks.owner(frame.f_code.co_filename) in ("kit", "plumbing"):
-        frame = frame.f_back
-    return stacks.owner(frame.f_code.co_filename) == "user"
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

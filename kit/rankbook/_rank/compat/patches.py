@@ -1,6 +1,7 @@
 """Everything that the kit replaces in a rank's process, and why.
 
-The file calls of audits and of confined runs are listed in `_confine/file_calls.py` instead.
+Two modules replace file functions, and list those themselves: `_confine/file_calls.py` for audits
+and confined runs, and `_features/recording/conceal.py` for `os` and `pathlib` in a recorded job.
 """
 
 import pkgutil

@@ -1,5 +1,6 @@
-"""The private names of torch and ipykernel that each feature needs, and what goes without them."""
+"""The private names that each feature needs, and what goes without them."""
 
+import importlib
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -12,9 +13,11 @@ from rankbook._rank.compat import functions
 
 
 class Need(NamedTuple):
-    # What `start` says if a name is missing. Nothing, where only speed is lost.
+    # What `start` says if a name is missing. Nothing, where only speed is lost, or where the code
+    # that uses the name says so itself.
     without: str
-    # Dotted names, or 'file:word' for a module of torch's that takes too long to import.
+    # Dotted names, or 'file:word' for a name on an instance or in a module that is slow to import.
+    # The file is a pattern inside torch, or else inside the package before an '@'.
     names: str
 
 
@@ -30,7 +33,7 @@ _FSDP_GROUP = "distributed/fsdp/_fully_shard/_fsdp_param_group.py"
 
 
 def _in_file(file: str, *words: str) -> str:
-    return " ".join(f"{file}:{word}" for word in words)
+    return " ".join(f"{file}:{word}" for word in " ".join(words).split())
 
 
 NEEDS = {
@@ -95,6 +98,85 @@ NEEDS = {
         "The timeline shows no backward passes: this torch starts them in another way.",
         "torch.autograd._engine_run_backward",
     ),
+    "stages": Need(
+        "The timeline and the audit may misread a pipeline: this torch runs stages in another way.",
+        _in_file(
+            _STAGE,
+            "_PipelineStageBase forward_one_chunk backward_one_chunk",
+            "backward_weight_one_chunk",
+            functions.SHAPE_INFERENCE,
+        ),
+    ),
+    "parts of torch": Need(
+        "Some calls may not name the library that made them: this torch has other files.",
+        " ".join(f"{start}*:" for start in functions.PARTS)
+        + f" distributed/distributed_c10d.py:{functions.OF_OBJECTS} _inductor:",
+    ),
+    "mesh dimensions": Need(
+        "Some calls do not name their mesh dimension: this torch keeps a mesh's groups elsewhere.",
+        "distributed/device_mesh.py:_dim_group_names",
+    ),
+    "DTensor": Need(
+        "--memory and figures may misread a DTensor: this torch keeps its shard in another way.",
+        f"""distributed/tensor/_api.py:_local_tensor
+        distributed/tensor/_sharding_prop.py:{functions.SHAPE_TRIAL}""",
+    ),
+    "FSDP2 buffers": Need(
+        "--memory counts FSDP2's buffers as activations: this torch makes them elsewhere.",
+        f"{functions.FSDP_BUFFERS}:",
+    ),
+    # A model that cannot be reset after a failure says so when it is used.
+    "FSDP2 repair": Need(
+        "",
+        _in_file(
+            "distributed/fsdp/_fully_shard/*.py",
+            """_get_fsdp_state _is_root _state_ctx _comm_ctx _training_state _device_handle
+            _fsdp_param_group _unsharded_param _all_gather_result _all_reduce_state _module_info
+            _partial_reduce_output _post_forward_indices _modules_to_run_forward""",
+        ),
+    ),
+    "FSDP1 repair": Need(
+        "",
+        _in_file(
+            "distributed/fsdp/*.py",
+            """_is_root _all_handles _all_fsdp_states _exec_order_data _training_state _params
+            _inter_node_pg _saved_grad_shard _prefetched _post_forward_index _post_backward_called
+            _post_backward_callback_queued _post_backward_hook_state _ran_pre_backward_hook
+            _needs_pre_backward_unshard _needs_pre_forward_unshard _use_orig_params
+            _use_sharded_grad_views _uses_param_mixed_precision
+            _free_low_precision_sharded_param""",
+        ),
+    ),
+    "pipeline repair": Need(
+        "",
+        _in_file(
+            "distributed/pipelining/schedules.py",
+            "_PipelineSchedule _stage _stages _internal_losses _initialized",
+        ),
+    ),
+    "DDP's state": Need(
+        "A DDP model may not be repaired after a failure: this torch keeps its state elsewhere.",
+        _in_file(
+            "nn/parallel/distributed.py",
+            """_comm_hooks _join_config _has_rebuilt_buckets _delay_all_reduce_params
+            _static_graph_delay_allreduce_enqueued""",
+        ),
+    ),
+    "module state": Need(
+        "Models may not be found or copied: this torch keeps a module's state elsewhere.",
+        """nn/modules/module.py:_modules nn/modules/module.py:_hooks nn/modules/module.py:_metadata
+        distributed/_composable_state.py:_module_state_mapping
+        distributed/_composable/contract.py:__composable_api""",
+    ),
+    "compiled graphs": Need(
+        "Calls in compiled code may not name their line: this torch compiles in another way.",
+        "_dynamo/output_graph.py:__compiled_fn _dynamo/eval_frame.py:OptimizedModule",
+    ),
+    "single tensors": Need(
+        "all_gather and reduce_scatter of one tensor are not watched: this torch renamed them.",
+        "torch.ops.c10d._allgather_base_ torch.ops.c10d._reduce_scatter_base_",
+    ),
+    "gamma": Need("", "torch._standard_gamma"),
     "gradients' modules": Need(
         "Some calls during backward name no module: this torch does not tell which node it runs.",
         f"{_C}._current_autograd_node",
@@ -125,7 +207,9 @@ NEEDS = {
         "",
         f"""{_C}._get_dispatch_mode {_C}._TorchDispatchModeKey.FAKE
         {_C}._dispatch_has_kernel_for_dispatch_key
-        torch.ops.aten._local_scalar_dense.default._op_dk""",
+        torch.ops.aten._local_scalar_dense.default._op_dk torch.ops.aten._unsafe_view
+        {_C}._nn._parse_to utils/_device.py:DeviceContext
+        testing/_internal/distributed/fake_pg.py:""",
     ),
     "displays": Need(
         "What the ranks display is not shown: this ipykernel lacks the hook for it.",
@@ -136,6 +220,10 @@ NEEDS = {
         "kernel.pre_handler_hook kernel.post_handler_hook kernel.get_parent kernel.iopub_socket",
     ),
     "quick control": Need("", "kernel.dispatch_control kernel.control_stream"),
+    "unmonitored control": Need(
+        "",
+        "zmq@devices/proxydevice.py:_mon_connects ipyparallel@controller/app.py:ControlScheduler",
+    ),
 }
 # Where the names begin. The kernel is added once it exists.
 roots = SimpleNamespace(torch=torch)
@@ -152,9 +240,11 @@ def supports(feature: str) -> bool:
 
 def _exists(name: str) -> bool:
     file, _, word = name.rpartition(":")
+    package, _, file = file.rpartition("@")
     try:
         if file:
-            return word.encode() in Path(torch.__file__).parent.joinpath(file).read_bytes()
+            folder = Path(importlib.import_module(package or "torch").__path__[0])
+            return any(not word or word.encode() in each.read_bytes() for each in folder.glob(file))
         attrgetter(name)(roots)
     except (AttributeError, OSError):
         return False
@@ -163,9 +253,9 @@ def _exists(name: str) -> bool:
 
 def remarks(skip: str) -> list[str]:
     """One sentence for each feature that is off."""
-    missing = [name for name in NEEDS if not supports(name)]
+    missing = [name for name, need in NEEDS.items() if need.without and not supports(name)]
     said = {skip, "watch", "memory"} if "tensors" in missing else {skip}
-    return [NEEDS[name].without for name in missing if name not in said and NEEDS[name].without]
+    return [NEEDS[name].without for name in missing if name not in said]
 
 
 def _reduce_ops_have_names() -> bool:

@@ -10,6 +10,9 @@ import torch
 from rankbook._rank import clock
 from rankbook._rank.compat.probes import supports
 
+# The function with which torch.distributions draws from a gamma distribution.
+GAMMA = "_standard_gamma"
+
 
 def leaves(tree: Any) -> list[Any]:
     return list(torch.utils._pytree.tree_leaves(tree))

@@ -16,10 +16,6 @@ from rankbook._rank.compat.tensors import hide_from_dynamo
 
 # The attributes in which torch.compile, activation checkpointing and FSDP1 keep what they wrap.
 WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-# The file in which FSDP2 makes the buffers of its calls.
-FSDP_BUFFERS = "_fsdp_collectives.py"
-# How the methods begin in which DTensor tries an operator on fake tensors of the whole shape.
-SHAPE_TRIAL = "_propagate_tensor_meta"
 _buckets: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 # By reducer: how many forward passes with gradients its model has begun.
 forwards: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -35,7 +31,6 @@ class Unit(NamedTuple):
 
 
 def fsdp_unit(frame: FrameType) -> Unit | None:
-    """These names belong to instances, which no probe can see beforehand."""
     if not frame.f_code.co_qualname.startswith("FSDPParamGroup."):
         return None
     with contextlib.suppress(AttributeError, KeyError):

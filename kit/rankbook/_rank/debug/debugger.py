@@ -111,7 +111,7 @@ class _Debugger(pdb.Pdb):
         self.console, self.ended, self.pause = console, stack, pause
 
     def stop_here(self, frame: FrameType) -> bool:
-        owners = (stacks.owner(f.f_code.co_filename) for f, _ in traceback.walk_stack(frame))
+        owners = (stacks.owner(f.f_code.co_filename) for f in stacks.walk(frame))
         return frame is self.pause or (
             super().stop_here(frame)
             and next((owner for owner in owners if owner in ("user", "kit")), "") != "kit"

@@ -43,10 +43,8 @@ class Frames(Observer):
 
         A function that is called twice is no such thing, and holding it would keep its tensors.
         """
-        outermost = None
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_code.co_name[0] != "<" and stacks.owner(frame.f_code.co_filename) == "user":
-                outermost = frame
+        callers = reversed(stacks.user_frames(sys._getframe()))
+        outermost = next((frame for frame in callers if frame.f_code.co_name[0] != "<"), None)
         if outermost and self.mains.setdefault(outermost.f_code, outermost) is not outermost:
             self.mains[outermost.f_code] = None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES, Machine
 from rankbook._core.protocol import ServerSpec
+from rankbook._rank.compat.controller import stop_monitoring_control
 from rankbook._rank.launch import startup
 
 
@@ -41,10 +42,7 @@ def controller(spec: ServerSpec) -> None:
             f"--HeartMonitor.max_heartmonitor_misses={2**62}",
         ]
     )
-    for queue in app.children:
-        # The hub would be sent a copy of each of the kit's messages, only to drop it.
-        if getattr(queue, "name", "") == "ControlScheduler":
-            getattr(queue, "_mon_connects", []).clear()
+    stop_monitoring_control(app)
     files = app.client_json_file, app.engine_json_file
     folder = Path(app.profile_dir.security_dir)
     _publish(spec, "controller", [json.loads((folder / file).read_text()) for file in files])

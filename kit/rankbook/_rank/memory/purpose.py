@@ -3,12 +3,8 @@
 from types import FrameType
 from typing import NamedTuple
 
-import torch
-
 from rankbook._rank import stacks
-from rankbook._rank.compat import functions, tensors, units
-
-_OPTIMIZER = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
+from rankbook._rank.compat import functions, tensors
 
 
 class Purpose(NamedTuple):
@@ -20,20 +16,21 @@ def purpose(frame: FrameType | None, differentiable: bool) -> Purpose | None:
     """`differentiable` says that autograd follows an input. None if no memory is really taken."""
     phase = "backward" if tensors.backward_pass() >= 0 else None
     buffer, maker = False, ""
-    while frame is not None and frame.f_code.co_name != functions.BACKWARD:
-        code = frame.f_code
+    for caller in stacks.walk(frame):
+        code = caller.f_code
+        if code.co_name == functions.BACKWARD:
+            break
         if code.co_name == functions.MODULE_CALL:
             phase = phase or "forward"
             break
-        if code.co_filename == _OPTIMIZER and code.co_name == "wrapper":
+        if code.co_filename == functions.OPTIMIZER_FILE and code.co_name == functions.WRAPPER:
             phase = phase or "optimizer"
             break
-        if code.co_name.startswith(units.SHAPE_TRIAL):
+        if code.co_name.startswith(functions.SHAPE_TRIAL):
             return None
-        buffer |= code.co_filename.endswith(units.FSDP_BUFFERS)
+        buffer |= code.co_filename.endswith(functions.FSDP_BUFFERS)
         if maker in ("", "kit", "plumbing"):
             maker = stacks.owner(code.co_filename)
-        frame = frame.f_back
     phase = phase or ("forward" if differentiable else None)
     if buffer or maker in ("DDP", "DDP gradient"):
         return Purpose("communication", phase)

@@ -14,7 +14,7 @@ import torch
 from rankbook._core.findings import Kind
 from rankbook._core.protocol import Cell, Raised
 from rankbook._core.records import MAX_SAMPLES, Call, LiveTensor, MemorySample, Usage
-from rankbook._rank import clock, stacks
+from rankbook._rank import clock, events, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.probes import supports
 from rankbook._rank.memory.tracker import Tracker
@@ -46,7 +46,7 @@ def _count_parameter(*_: Any) -> None:
 
 @functools.cache
 def count_parameters() -> None:
-    torch.nn.modules.module.register_module_parameter_registration_hook(_count_parameter)
+    events.parameter_added.subscribe(_count_parameter)
 
 
 def sampler_for(agent: "Agent", cell: Cell) -> "Sampler":

@@ -15,7 +15,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankbook._rank.compat import pipelines
+from rankbook._rank.compat.models import pipelines, reducers, unwrapping
 
 # How far the search for names goes: in steps from a variable, in objects, and in each container.
 DEPTH, OBJECTS, ITEMS = 4, 20_000, 256
@@ -58,8 +58,8 @@ def take(namespace: dict[str, Any], lent: Sequence[str] = ()) -> Inventory:
 
     # An object whose constructor raised is kept alive by the traceback.
     return Inventory(
-        [module for module in of(torch.nn.Module) if "_modules" in vars(module)],
-        [model for model in of(DistributedDataParallel) if "_comm_hooks" in vars(model)],
+        [module for module in of(torch.nn.Module) if unwrapping.children(module) is not None],
+        [model for model in of(DistributedDataParallel) if reducers.is_built(model)],
         [each for each in of(schedule) if pipelines.stages(each)],
         [each for each in of(torch.optim.Optimizer) if _has_parameters(each)],
         [each for each in of(LRScheduler) if {"optimizer", "last_epoch"} <= vars(each).keys()],
@@ -105,6 +105,9 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     with contextlib.suppress(AttributeError, TypeError):
         own = dict(object.__getattribute__(value, "__dict__"))
         if issubclass(type(value), torch.nn.Module):
-            own |= own.pop("_modules", {})
+            children = unwrapping.children(value)
+            own = {key: item for key, item in own.items() if item is not children} | (
+                children or {}
+            )
         return [(f".{key}", item) for key, item in own.items() if str(key).isidentifier()]
     return []

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankbook._core.protocol import Outcome
 from rankbook._rank import events, stacks
-from rankbook._rank.compat import functions, parallel, reducers, tensors
+from rankbook._rank.compat import functions, tensors
+from rankbook._rank.compat.models import parallel, reducers
 from rankbook._rank.recovery import steps
 from rankbook._rank.recovery.suspects import state_of
 from rankbook._rank.watch.watcher import Watcher

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankbook._core.text import ranks_label
-from rankbook._rank.compat import fsdp1, fsdp2, pipelines
+from rankbook._rank.compat.models import fsdp1, fsdp2, pipelines
 from rankbook._rank.recovery import inventory, refusals
 from rankbook._rank.recovery.groups import Groups
 

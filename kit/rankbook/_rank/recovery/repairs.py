@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from rankbook._core.protocol import ModelState, OptimizerState, Repair, Survey
 from rankbook._rank import checksums
-from rankbook._rank.compat import fsdp1, fsdp2, parallel, pipelines, reducers, tensors, world
+from rankbook._rank.compat import tensors, world
+from rankbook._rank.compat.models import fsdp1, fsdp2, parallel, pipelines, reducers
 from rankbook._rank.recovery import refusals, steps
 from rankbook._rank.recovery.inventory import Inventory
 from rankbook._rank.recovery.models import Models

@@ -5,7 +5,6 @@ An aborted call leaves any values behind, and the device goes on to run what was
 
 import re
 import sys
-import traceback
 import weakref
 from typing import Any
 
@@ -34,9 +33,8 @@ class Suspects(Observer):
     def starting(self, pending: PendingCall) -> None:
         if not self.scope_known:
             # A script has globals of its own.
-            for frame, _ in traceback.walk_stack(sys._getframe()):
-                if stacks.owner(frame.f_code.co_filename) == "user":
-                    self.scope, self.scope_known = frame.f_globals, True
+            for frame in stacks.user_frames(sys._getframe())[-1:]:
+                self.scope, self.scope_known = frame.f_globals, True
         self._look()
         self.count += 1
         pending.call._made = self.count

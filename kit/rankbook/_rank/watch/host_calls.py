@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from rankbook._core.records import Call, SequenceNumber
 from rankbook._rank import clock
-from rankbook._rank.compat import dispatcher, parallel, tensors
+from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.compat.models import parallel
 from rankbook._rank.recovery.groups import Known
 from rankbook._rank.watch import callbacks
 from rankbook._rank.watch.forms import Form

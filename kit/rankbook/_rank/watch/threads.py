@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from rankbook._rank import stacks
+from rankbook._rank.compat import functions
 from rankbook._rank.compat.patches import patch
 
 try:
@@ -29,7 +30,7 @@ except ImportError:  # They come with IPython 8, and Colab has IPython 7.
 MAIN = threading.main_thread().ident
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 # Their threads never park, and serve only those who wait inside the same package.
-_HOUSEKEEPERS = ("tqdm", "torch._inductor", "torch.utils.data")
+_HOUSEKEEPERS = ("tqdm", functions.INDUCTOR, "torch.utils.data")
 _KERNEL = ("rankbook", "IPython", "ipykernel", "ipyparallel", "zmq")
 # By thread: where it was, and how long it had run, when it was last looked at.
 _seen: dict[int, object] = {}

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from rankbook._features.audit.on_rank.observing import tensors_in
 from rankbook._features.audit.records import DRAW, EVALUATION, OUTPUT, TRAINING
 from rankbook._rank import events, stacks
-from rankbook._rank.compat import autograd, tensors
+from rankbook._rank.compat import autograd, functions, tensors
+from rankbook._rank.compat.models import unwrapping
 from rankbook._rank.compat.patches import patched
 from rankbook._rank.watch import modules
 from rankbook._rank.watch.threads import MAIN
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
     *("bernoulli", "multinomial", "poisson", "binomial", "normal_", "uniform_", "bernoulli_"),
-    *("exponential_", "random_", "geometric_", "log_normal_", "cauchy_", "_standard_gamma"),
+    *("exponential_", "random_", "geometric_", "log_normal_", "cauchy_", tensors.GAMMA),
 }
 _MAY_DRAW = ("dropout", "gumbel", "rrelu", "attention")
 _SLICES = {"__getitem__", "chunk", "split", "narrow", "tensor_split", "unbind", "index_select"}
@@ -94,7 +94,7 @@ class Forward(TorchFunctionMode):
                 self._varies(module, "dropout", output)
             if _uses_batch_statistics(module) and module.training:
                 self._varies(module, "batch norm", output)
-            elif type(module).__name__ == "OptimizedModule":
+            elif unwrapping.is_compiled(module):
                 for part in module.modules():
                     if _uses_batch_statistics(part) and part.training:
                         self._varies(part, "batch norm", output)
@@ -147,7 +147,7 @@ class Forward(TorchFunctionMode):
         """Returns whether the reference must do it again, with the ranks' values."""
         recorder, again = self.recorder, False
         if name in _MASKS and recorder.log.epochs:
-            recorder.log.epochs[-1].masks |= _is_users(sys._getframe())
+            recorder.log.epochs[-1].masks |= stacks.called_by_user(sys._getframe())
         if not recorder.recording:
             return False
         self._follow_dtensor()
@@ -215,11 +215,7 @@ def _uses_batch_statistics(module: Any) -> bool:
 
 def _infers_shapes() -> bool:
     """A pipeline's stage first runs its module on made-up inputs."""
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any("_inference" in c.co_name and "pipelining" in c.co_filename for c in codes)
-
-
-def _is_users(frame: Any) -> bool:
-    while stacks.owner(frame.f_code.co_filename) in ("kit", "plumbing"):
-        frame = frame.f_back
-    return stacks.owner(frame.f_code.co_filename) == "user"
+    codes = (frame.f_code for frame in stacks.walk(sys._getframe()))
+    return any(
+        functions.SHAPE_INFERENCE in c.co_name and "pipelining" in c.co_filename for c in codes
+    )

@@ -1,7 +1,6 @@
 """Notes what passes through a step's forward passes: inputs, outputs and random draws."""
 
 import sys
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -96,7 +95,7 @@ class Observing:
 
     def drawn(self, name: str, tensor: Any) -> None:
         """By a random function of torch's."""
-        frames = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
+        frames = [frame.f_code.co_name for frame in stacks.walk(sys._getframe())]
         if isinstance(tensor, torch.Tensor) and not (tensor.requires_grad or _BUILDERS & {*frames}):
             key = stacks.place(sys._getframe()), name, tensor.dim(), self.begun
             if seen := self.note(DRAW, key, name, tensor, source="noise"):

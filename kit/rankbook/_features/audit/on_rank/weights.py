@@ -5,7 +5,6 @@ value is taken at the backward pass that follows, so after any loading or broadc
 """
 
 import sys
-import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +24,7 @@ from rankbook._features.audit.records import (
 from rankbook._features.audit.records import length as length_of
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.compat.models import fsdp2
 from rankbook._rank.watch import modules
 
 
@@ -72,7 +72,7 @@ class Weights:
         """Returns the numbers of the parameters in each of its modules."""
         for module in root.modules():
             # After a forward pass alone, FSDP2 leaves copies in the place of its parameters.
-            if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+            if fsdp2.is_sharded(module):
                 module.reshard()  # type: ignore[operator]
         start = modules.name_of(root) or modules.Name("", type(root).__name__)
         for prefix, module in modules.named(root, start.module):
@@ -252,8 +252,7 @@ def _names(tensor: torch.Tensor) -> tuple[str, str]:
     """By a module or a variable of the user's that holds it."""
     if owner := modules.owners([tensor])[0]:
         return owner[1], f"{owner[0].model}.{owner[1]}"
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    frames = [frame for frame in frames if stacks.owner(frame.f_code.co_filename) == "user"]
+    frames = stacks.user_frames(sys._getframe())
     for scope in [*(f.f_globals for f in frames), *(f.f_locals for f in reversed(frames))]:
         for name, value in list(scope.items()):
             items: Any = value.items() if type(value) is dict else ()

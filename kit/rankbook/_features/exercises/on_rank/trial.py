@@ -5,7 +5,6 @@ import copy
 import pickle
 import random
 import sys
-import traceback
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +40,7 @@ class _Functions(Observer):
         self.by_seq: dict[int, set[str]] = {}
 
     def issued(self, pending: PendingCall) -> None:
-        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        codes = (frame.f_code for frame in stacks.walk(sys._getframe()))
         names = {code.co_name for code in codes if stacks.owner(code.co_filename) == "c10d"}
         # torch's send and recv call their async forms.
         names -= {"isend", "irecv"} if pending.awaited else set()

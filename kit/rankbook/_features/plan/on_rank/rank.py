@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -173,10 +173,9 @@ class Rank:
 
 def _here() -> list[Frame]:
     """The user's frames, and then the library's function that wanted the value, if one did."""
-    frame: FrameType | None = sys._getframe()
-    frames = [each for each in stacks.describe(frame) if each.user]
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rankbook", "torch"):
-        frame = frame.f_back
+    frames = [each for each in stacks.describe(sys._getframe()) if each.user]
+    callers = stacks.walk(sys._getframe())
+    frame = next((f for f in callers if values.package(f) not in ("rankbook", "torch")), None)
     if frame and stacks.owner(frame.f_code.co_filename) == "library":
         code = frame.f_code
         frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname, False))

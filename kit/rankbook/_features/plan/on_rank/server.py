@@ -18,11 +18,12 @@ from typing import Any
 
 from rankbook._core.protocol import MAX_CHARACTERS, Frame, is_users
 from rankbook._features.plan.job import MOST_RANKS, Failure, Letter, PlanJob, PlanOutcome
+from rankbook._rank.compat import DYNAMO
 from rankbook._rank.compat.probes import supports
 
 IDLE_SECONDS = 300
 _PRELOAD = (
-    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
+    *(DYNAMO, "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
     *("torch.distributed.pipelining", "torch.distributed.checkpoint"),
 )
 

@@ -28,7 +28,6 @@ class Hooks:
 
 
 def install() -> None:
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")
     importlib.import_module("torch.distributed.checkpoint")
     hollow.use_fake_backend()
     for owner in ("torch.distributed", "torch.distributed.distributed_c10d"):

@@ -8,7 +8,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -68,6 +68,10 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "round", 
     setattr(UnknownValue, f"__{_name}__", _unknown)
 
 
+def package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
 def was_refused(error: BaseException) -> bool:
     """Native code that wants an integer names the type that it got, or shows its arguments."""
     return bool(re.search(rf"{UnknownValue.__name__}|Invoked with: .*[\[ ]\?[,\]]", str(error)))
@@ -108,7 +112,7 @@ def install(mode: Hollow, read_as_nan: Callable[[], None]) -> None:
     def plain_float(value: Any) -> float:
         if isinstance(value, torch.Tensor) and type(number := value.item()) is not UnknownValue:
             return float(number)
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _ONLY_PASS_ON:
+        if package(sys._getframe(1)) not in _ONLY_PASS_ON:
             read_as_nan()
         return math.nan
 

@@ -11,11 +11,12 @@ from rankbook._features.report.replay.program import ReplayStep
 from rankbook._features.report.replay.runner import ReplayRun, Runner
 from rankbook._features.report.replay.verdict import check_needs, difference
 from rankbook._features.report.shrink import removal
+from rankbook._rank.compat import DYNAMO
 
 # Each count costs a new lab.
 RANK_COUNTS = (1, 2, 3, 4, 8, 16)
 # The first DDP model or optimizer imports this, which takes seconds on every fresh rank.
-_SLOW_IMPORT, _NEEDS_IT = "torch._dynamo", re.compile(r"optim|DataParallel|fully_shard|compile")
+_NEEDS_DYNAMO = re.compile(r"optim|DataParallel|fully_shard|compile")
 
 
 class Search:
@@ -26,8 +27,8 @@ class Search:
         self.record = self.program.record
         # The smallest so far.
         self.steps, self.start = self.program.steps, start
-        if _NEEDS_IT.search(repr(self.steps)):
-            self.start = start | {"preload": [*(start.get("preload") or ()), _SLOW_IMPORT]}
+        if _NEEDS_DYNAMO.search(repr(self.steps)):
+            self.start = start | {"preload": [*(start.get("preload") or ()), DYNAMO]}
         self.began = time.monotonic()
         self.deadline = self.began + budget
         self.runs = 0

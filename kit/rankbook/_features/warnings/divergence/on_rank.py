@@ -15,7 +15,8 @@ from rankbook._core.protocol import Raised
 from rankbook._features.warnings.divergence import Replica
 from rankbook._rank import checksums, stacks
 from rankbook._rank.agent import Agent
-from rankbook._rank.compat import parallel, tensors
+from rankbook._rank.compat import tensors
+from rankbook._rank.compat.models import parallel
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch import modules
 

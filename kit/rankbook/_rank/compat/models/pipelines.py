@@ -1,7 +1,4 @@
-"""The state of a pipeline's schedule between and within steps.
-
-These names belong to instances, which no probe can see beforehand.
-"""
+"""The state of a pipeline's schedule between and within steps."""
 
 import sys
 from typing import Any

@@ -12,6 +12,16 @@ def is_parallel(module: torch.nn.Module) -> bool:
     return _plain_class(module) is not type(module)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def children(module: torch.nn.Module) -> dict[str, Any] | None:
+    """By name, with none of the user's code run. None if its constructor raised early."""
+    found: dict[str, Any] | None = object.__getattribute__(module, "__dict__").get("_modules")
+    return found
+
+
 def without_parallelism(module: torch.nn.Module) -> tuple[type, dict[str, Any]] | None:
     """Its own class, and its attributes without the hooks and states that hold process groups.
 

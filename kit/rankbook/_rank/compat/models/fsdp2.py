@@ -1,7 +1,4 @@
-"""The state of an FSDP2 model between and within iterations.
-
-These names belong to instances, which no probe can see beforehand.
-"""
+"""The state of an FSDP2 model between and within iterations."""
 
 import sys
 from typing import Any

@@ -1,7 +1,4 @@
-"""The state of a `FullyShardedDataParallel` model between and within iterations.
-
-These names belong to instances, which no probe can see beforehand.
-"""
+"""The state of a `FullyShardedDataParallel` model between and within iterations."""
 
 import sys
 from typing import Any

@@ -19,6 +19,11 @@ _PASSES_TO_LAST_LAYOUT = 2
 _STEPPING = ("optimizer_overlap_hooks", "ddp_zero_hook")
 
 
+def is_built(model: Any) -> bool:
+    """False if its constructor raised."""
+    return "_comm_hooks" in vars(model)
+
+
 def progress(model: Any) -> tuple[object, ...]:
     """What changes with a forward pass, or with the start of a static graph's first backward."""
     return (

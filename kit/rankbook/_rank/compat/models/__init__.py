@@ -1,0 +1,1 @@
+"""The private state of DDP, FSDP and pipeline models."""
