@@ -16,7 +16,7 @@ from rankbook._core.flags import parse
 from rankbook._core.options import SUMMARIES
 from rankbook._features import FEATURES
 
-KIT = Path(rankbook.__file__).parent
+PACKAGE = Path(rankbook.__file__).parent
 
 
 @pytest.mark.broad
@@ -57,13 +57,13 @@ def test_a_report_keeps_the_timeline(tmp_path):
 
 def test_the_notebook_needs_no_torch():
     modules = [
-        ".".join(path.relative_to(KIT.parent).with_suffix("").parts).removesuffix(".__init__")
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
         for path in [
-            *KIT.glob("_features/**/*.py"),
-            *KIT.glob("_views/**/*.py"),
-            *KIT.glob("_cluster/**/*.py"),
+            *PACKAGE.glob("_features/**/*.py"),
+            *PACKAGE.glob("_views/**/*.py"),
+            *PACKAGE.glob("_cluster/**/*.py"),
         ]
-        if not re.search("on_rank|healthcheck", str(path.relative_to(KIT)))
+        if not re.search("on_rank|healthcheck", str(path.relative_to(PACKAGE)))
     ]
     code = f"import sys, rankbook._notebook.magics, {', '.join(modules)}\n"
     code += "print('torch' in sys.modules)"
@@ -71,14 +71,14 @@ def test_the_notebook_needs_no_torch():
 
 
 def test_no_folder_is_crowded():
-    folders = {path.parent for path in KIT.rglob("*.py")}
+    folders = {path.parent for path in PACKAGE.rglob("*.py")}
     assert [folder for folder in folders if len([*folder.glob("*.py")]) > 20] == []
 
 
 def test_no_class_name_is_used_twice():
     names = Counter(
         name
-        for path in KIT.rglob("*.py")
+        for path in PACKAGE.rglob("*.py")
         for name in re.findall(r"(?m)^class ([A-Z]\w*)", path.read_text())
     )
     assert [name for name, count in names.items() if count > 1] == []

@@ -12,8 +12,8 @@ from rankbook._rank import events
 from rankbook._rank.compat.patches import PATCHES, patch
 from rankbook._rank.compat.probes import NEEDS, supports
 
-KIT = Path(rankbook.__file__).parent
-TREES = {path: ast.parse(path.read_text()) for path in KIT.rglob("*.py")}
+PACKAGE = Path(rankbook.__file__).parent
+TREES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 PYTHONS = {"_replace", "_asdict", "_getframe", "_fields", "_exit", "_current_frames"}
 PYTHONS |= {"_set_running_loop", "_args", "_target", "_run_module_as_main"}
 # Strings that look private: parts of names, and names of other libraries' or rankbook's own.
@@ -66,7 +66,7 @@ def private_names(tree):
 
 
 def test_every_private_name_is_in_compat_and_probed():
-    allowed = own_names() | PYTHONS | OTHERS | {path.stem for path in KIT.rglob("_*")}
+    allowed = own_names() | PYTHONS | OTHERS | {path.stem for path in PACKAGE.rglob("_*")}
     probed = {part for need in NEEDS.values() for part in re.findall(r"\w+", need.names)}
     found = {
         (path.name, name)
@@ -87,7 +87,7 @@ def test_the_scan_finds_each_way_to_a_private_name():
 def users_of(pattern):
     """The files whose code, as opposed to its strings, has a name that matches."""
     return {
-        path.relative_to(KIT).as_posix()
+        path.relative_to(PACKAGE).as_posix()
         for path, tree in TREES.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute | ast.alias)

@@ -22,7 +22,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_DISPLAYS = 100
 BOARD_BYTES = 8 << 20
 
-KIT = f"{Path(__file__).parents[1]}/"
+PACKAGE = f"{Path(__file__).parents[1]}/"
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _INSTALLED = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 # A file of inductor's, wherever its cache is.
@@ -96,7 +96,7 @@ def is_users(file: str) -> bool:
     """Whether a frame's file is a cell, a script or a local module."""
     if file.startswith("<"):
         return file.startswith((CELL_PREFIX, PLAN_PREFIX, "<ipython-input", "<stdin"))
-    installed = file.startswith((KIT, _STDLIB)) or any(part in file for part in _INSTALLED)
+    installed = file.startswith((PACKAGE, _STDLIB)) or any(part in file for part in _INSTALLED)
     return not (installed or GENERATED.search(file))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from rankbook._core.findings import wrapped
-from rankbook._core.protocol import KIT
+from rankbook._core.protocol import PACKAGE
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,4 +51,4 @@ def _is_refusal(error: Exception) -> bool:
         last = last.tb_next
     code = last.tb_frame.f_code
     raising = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return raising and code.co_filename.startswith(KIT)
+    return raising and code.co_filename.startswith(PACKAGE)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from rankbook._core.protocol import KIT, Frame, is_users
+from rankbook._core.protocol import PACKAGE, Frame, is_users
 from rankbook._core.records import Via
 from rankbook._rank import clock
 from rankbook._rank.compat import compiled, functions
@@ -51,7 +51,7 @@ class Origin(NamedTuple):
 @lru_cache(maxsize=4096)
 def owner(file: str) -> str:
     """'user', 'kit', a part of torch, or 'library'."""
-    if file.startswith(KIT):
+    if file.startswith(PACKAGE):
         return "kit"
     if file.startswith(_TORCH):
         inside = file.removeprefix(_TORCH)

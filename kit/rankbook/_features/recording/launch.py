@@ -21,7 +21,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from rankbook._core.protocol import KIT
+from rankbook._core.protocol import PACKAGE
 from rankbook._features.recording.conceal import conceal
 from rankbook._features.recording.folder import locate
 from rankbook._features.recording.start import begin_recording
@@ -108,7 +108,7 @@ def _print_without_own_frames(error: BaseException) -> None:
 def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
     entries = []
     while frames:
-        if not frames.tb_frame.f_code.co_filename.startswith(KIT):
+        if not frames.tb_frame.f_code.co_filename.startswith(PACKAGE):
             entries.append(frames)
         frames = frames.tb_next
     for entry in reversed(entries):
