@@ -82,10 +82,16 @@ def test_the_last_calls_are_counted(tmp_path, name):
 
 def test_a_transport_error_that_came_first_is_named_first(tmp_path):
     code = """
-    import atexit
+    import atexit, subprocess
+    def until_rank_0_has_written():
+        # Twice, since the first line may have been dated before the error.
+        for _ in range(2):
+            open("mark", "w").close()
+            while not subprocess.check_output("find logs -name 'rank-0*' -newer mark", shell=True):
+                time.sleep(0.05)
     dist.barrier()
     if rank == 1:
-        atexit.register(time.sleep, 1)
+        atexit.register(until_rank_0_has_written)
         raise RuntimeError("Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:1]")
     time.sleep(600)
     """

@@ -9,7 +9,7 @@ import time
 from itertools import pairwise
 
 import pytest
-from helpers import passes
+from helpers import eventually, passes
 from jobs import LOOPBACK, Job, script
 from namespaces import FIRST
 
@@ -235,11 +235,13 @@ def test_a_fault_of_its_own_ends_only_the_recording(tmp_path, fault):
     {fault}
     for step in range(3000):
         dist.all_reduce(x := torch.ones(4))
-    time.sleep(0.5)
+    while not os.path.exists("go on"): time.sleep(0.02)
     os.write(1, f"RESULT {{x[0].item()}}\\n".encode())
     dist.destroy_process_group()
     """
     with Job(tmp_path, script(code)) as job:
+        eventually(lambda: job.printed().count("rankbook: not recording any more") == 2)
+        (tmp_path / "go on").touch()
         assert results(job) == ["RESULT 2.0"] * 2
     assert job.printed().count("rankbook: not recording any more") == 2
     assert read_recording(job.logs).outcome == "incomplete", read_recording(job.logs)
