@@ -205,9 +205,9 @@ def stacks(scene: Scene, ranks: Collection[int]) -> list[str]:
             return Activity("", "idle")
         if calls := deadlock.unmet(state, scene.states) or state.waits:
             return Activity("wait", f"in {call_label(calls[0])}")
-        return (
-            Activity("wait", "for a lock, event or queue") if state.parked else Activity("running")
-        )
+        if state.parked:
+            return Activity("wait", "for a lock, event or queue")
+        return Activity("", "running")
 
     def stack(rank: int) -> tuple[str, ...]:
         if rank in scene.deaths or rank in scene.raised or not (state := scene.states.get(rank)):

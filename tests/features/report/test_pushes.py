@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankbook._cluster.history.pushes import MAX_ITEMS, assignment
+from rankbook._core.findings import Finding, Kind, Parts, Reader
 
 
 def rebuilt(value, name="value"):
@@ -82,6 +83,12 @@ def test_other_values(value):
 )
 def test_arrays_come_back_exactly(value):
     torch.testing.assert_close(rebuilt(value), value, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_finding_keeps_its_parts():
+    parts = Parts("Leak.", ["a row"], tips=[(Reader.SHELL, "A tip.")])
+    finding = Finding._of(Kind.LEAK, [0], "train.py", 3, parts)
+    assert rebuilt(finding) == finding
 
 
 def test_one_tensor_twice_is_still_one_tensor():

@@ -90,11 +90,8 @@ def _stop(
     grace: float | None,
 ) -> set[int]:
     """Stop every job. Returns the ranks that had to be killed for that."""
-    ledger.partial, ledger.aborting, ledger.stop_token = (
-        {},
-        bool(blocked),
-        next(ledger.cluster.tokens),
-    )
+    ledger.partial, ledger.aborting = {}, bool(blocked)
+    ledger.stop_token = next(ledger.cluster.tokens)
     ledger.cluster.send(ledger.cluster.ranks, "brace")
     began, sent = time.monotonic(), 0.0
     while {*ledger.cluster.engines} - {*ledger.partial} and time.monotonic() < began + 0.5:
