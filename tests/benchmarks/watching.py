@@ -68,7 +68,8 @@ PROFILE = """
 import contextlib, threading
 from unittest import mock
 from rankbook._rank.recovery.waits import Waits
-from rankbook._rank.watch import forms, guard, host_calls, watcher
+from rankbook._rank.watch import guard, host_calls, watcher
+from rankbook._rank.watch import templates as forms
 def stage(parts, function, count):
     spent, totals = [], []
     def timing(inner):

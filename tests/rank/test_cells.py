@@ -10,7 +10,7 @@ from helpers import fails, passes, run
 
 import rankbook
 from rankbook._core.protocol import MAX_CHARACTERS
-from rankbook._rank.watch.watcher import MAX_CALLS
+from rankbook._rank.watch.pending_call import MAX_CALLS
 
 
 def test_output_is_in_rank_order_and_equal_output_is_given_once(labs, capsys):

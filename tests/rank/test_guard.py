@@ -59,7 +59,7 @@ def test_agreeing_calls_pass_in_any_order(guards, program, order):
 
 @shared
 @given(st.lists(signatures, min_size=9, max_size=9), orders(3))
-def test_a_call_is_held_exactly_if_it_differs_from_the_first_in_its_slot(guards, drawn, order):
+def test_a_call_is_held_exactly_if_it_differs_from_the_first_with_its_number(guards, drawn, order):
     group, numbers, first = next(names), [itertools.count() for _ in guards], {}
     for rank, signature in zip(order, drawn, strict=True):
         number = next(numbers[rank])
@@ -117,7 +117,7 @@ def test_a_rank_with_even_splits_is_checked_against_one_without(guards, order):
     assert held == [max(1, 2, key=order.index)]
 
 
-def test_a_withdrawn_call_frees_its_slot_for_a_held_peer(guards):
+def test_a_withdrawn_call_frees_its_number_for_a_held_peer(guards):
     guards[0].claim(call(0, "bad"))
     assert guards[1].claim(call(1)) is HELD
     guards[0].withdraw(call(0, "bad"))
@@ -218,18 +218,18 @@ COME, LOOK, LEAVE = 1, 0, -1
         [(0, COME, False), (0, LEAVE, False), (1, COME, False), (1, LOOK, False)],
         [(0, LOOK, False), (1, LOOK, False), (0, COME, False), (1, LOOK, False)],
     ],
-    ids=["both come", "too late to leave", "called off", "looking is not coming"],
+    ids=["both come", "too late to leave", "cancelled", "looking is not coming"],
 )
 @pytest.mark.parametrize("before", [[], [COME], [COME, COME], [COME, LEAVE]], ids=str)
 @pytest.mark.parametrize(("epoch", "number"), [(0, RING), (1, 0)])
-def test_a_meeting_owes_nothing_to_the_last_under_its_key(guards, steps, before, epoch, number):
+def test_a_barrier_owes_nothing_to_the_last_under_its_key(guards, steps, before, epoch, number):
     for rank, step in enumerate(before):
         guards[rank].tally(call(rank), 2, step)
     guards[0].epoch = guards[1].epoch = epoch
     assert [(r, s, guards[r].tally(call(r, number=number), 2, s)) for r, s, _ in steps] == steps
 
 
-def test_a_meeting_that_a_peer_has_left_a_ring_behind_took_place(guards):
+def test_a_barrier_that_a_peer_has_left_a_ring_behind_was_passed(guards):
     guards[0].tally(call(0), 2, COME)
     guards[1].tally(call(1), 2, COME)
     guards[1].tally(call(1, number=RING), 2, COME)
@@ -237,7 +237,7 @@ def test_a_meeting_that_a_peer_has_left_a_ring_behind_took_place(guards):
     assert guards[0].tally(call(0, number=RING), 2, COME)
 
 
-def test_a_meeting_leaves_the_signature_in_its_slot(guards):
+def test_a_barrier_leaves_the_signature_in_place(guards):
     guards[0].claim(call(0))
     guards[0].tally(call(0), 2, COME)
     assert guards[1].claim(call(1, "max")) is HELD
@@ -295,7 +295,7 @@ def endings(swap, scripts):
 
 
 @pytest.mark.parametrize(("parties", "coming"), [(2, 1), (2, 2), (3, 2), (3, 3)])
-def test_in_every_interleaving_a_meeting_takes_place_for_all_or_for_none(guards, parties, coming):
+def test_in_every_interleaving_a_barrier_is_passed_by_all_or_by_none(guards, parties, coming):
     def stopped_on_arrival(rank):
         return lambda guard: any(guard.tally(call(rank), parties, step) for step in (COME, LEAVE))
 
@@ -330,7 +330,7 @@ def test_in_every_interleaving_splits_are_compared(guards, awaited, expected):
 @pytest.fixture
 def boards(tmp_path, monkeypatch):
     """Two views of one file with room for 8 keys."""
-    monkeypatch.setattr(shared_table, "_SLOTS", 8)
+    monkeypatch.setattr(shared_table, "_CELLS", 8)
     store = dist.HashStore()
     made = [SharedTable(tmp_path / "board", store) for _ in range(2)]
     yield made

@@ -59,7 +59,7 @@ class StandIn:
     class Stream:
         stream_id = 7
 
-        def __init__(self, priority=0):
+        def __init__(self, device=None, priority=0):
             pass
 
     def is_available(self):

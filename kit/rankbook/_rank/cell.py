@@ -118,7 +118,7 @@ def _awaiting_peers(agent: Agent) -> Iterator[None]:
         watcher.check_sound()
     if streams:
         streams.drain(watcher.waits)
-    watcher.meetings.await_outsiders(agent.names["world_size"])
+    watcher.barriers.await_outsiders(agent.names["world_size"])
 
 
 def _read_device(agent: Agent, outcome: Outcome) -> Call | None:
@@ -145,9 +145,9 @@ def _gather(agent: Agent, outcome: Outcome, observers: dict[str, Observer]) -> N
     outcome.calls, outcome.earlier = list(watcher.calls), watcher.earlier
     outcome.dropped = watcher.seq - len(outcome.calls)
     outcome.unfinished = any(call.end is None for call in outcome.calls) or bool(
-        raised and watcher.meetings.last
+        raised and watcher.barriers.last
     )
-    watcher.meetings.last = None
+    watcher.barriers.last = None
     # Reading a device's memory behind an unfinished call could wait for ever.
     readable = not (agent.streams and (watcher.broken or (raised and outcome.unfinished)))
     outcome.records = {name: each.record(raised, readable) for name, each in observers.items()}

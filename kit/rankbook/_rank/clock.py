@@ -3,22 +3,20 @@
 import time
 from collections.abc import Callable
 
-_offset = 0.0
-
-
-def now() -> float:
-    return time.time() + _offset
+# Every call reads it several times, so on the notebook's own machine it is no Python function.
+now: Callable[[], float] = time.time
 
 
 def adjust(offset: float | None) -> float:
     """Set how far the notebook's clock is ahead, if given. Returns this machine's own time."""
-    global _offset  # noqa: PLW0603
-    _offset = _offset if offset is None else offset
+    global now  # noqa: PLW0603
+    if offset is not None:
+        now = (lambda: time.time() + offset) if offset else time.time
     return time.time()
 
 
 def holds_within(seconds: float, condition: Callable[[], bool]) -> bool:
-    """Wait for what is due any moment. It is looked at once even if no time is left."""
+    """Wait briefly for a condition. It is checked once even if no time is left."""
     deadline = time.monotonic() + seconds
     while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(1e-4)

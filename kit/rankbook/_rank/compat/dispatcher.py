@@ -45,26 +45,20 @@ _native: Any = torch._C._distributed_c10d
 _libraries: list[torch.library.Library] = []
 
 
-def _flat(value: Any) -> Tensors:
-    if type(value) is not list:
-        return [value]
-    return [*chain(*value)] if value and type(value[0]) is list else value
-
-
 class Operator:
     def __init__(self, name: str) -> None:
         overload = getattr(torch.ops.c10d, name).default
         self.redispatch = overload._handle.redispatch_boxed
         self.index = {arg.name: i for i, arg in enumerate(overload._schema.arguments)}
         self.group, self.reduce_op = self.index["process_group"], self.index.get("reduce_op")
-        self.op, self.inputs, self.outputs = _OPERATORS[name]
+        self.op, inputs, outputs = _OPERATORS[name]
+        self.sides = (inputs,) if inputs == outputs else (inputs, outputs)
         self.listed = name in _LISTED
         self.monitored = name == "monitored_barrier_"
         self.returns_outputs = len(overload._schema.returns) > 1
         kinds = [str(arg.type) for arg in overload._schema.arguments]
         self.is_setting = ["Tensor" not in kind and "classes" not in kind for kind in kinds]
-        hashable = {*compress(kinds, self.is_setting)} <= {"int", "bool"}
-        self.freeze: Any = tuple if hashable else lambda values: repr([*values])
+        self.hashable = {*compress(kinds, self.is_setting)} <= {"int", "bool"}
 
 
 class Request:
@@ -73,18 +67,20 @@ class Request:
     `caller` is None on a thread that runs only C++.
     """
 
-    __slots__ = ("args", "caller", "group", "inputs", "keys", "operator", "outputs", "result")
-
-    def __init__(
-        self, operator: Operator, keys: Any, args: tuple[Any, ...], caller: FrameType | None
-    ) -> None:
-        self.operator, self.keys, self.args, self.caller = operator, keys, args, caller
-        self.group = dist.ProcessGroup.unbox(args[operator.group])
-        inputs, outputs = operator.inputs, operator.outputs
-        self.inputs = self.outputs = [] if inputs is None else _flat(args[inputs])
-        if outputs != inputs:
-            self.outputs = [] if outputs is None else _flat(args[outputs])
-        self.result: Any = None
+    # It has no `__init__`, which would be one more Python call for every collective.
+    __slots__ = (
+        *("args", "caller", "group", "inputs", "keys", "operator", "outputs", "result", "settings"),
+    )
+    operator: Operator
+    keys: Any
+    args: tuple[Any, ...]
+    caller: FrameType | None
+    group: dist.ProcessGroup
+    inputs: Tensors
+    outputs: Tensors
+    # Equal for two calls of an operator that differ only in their tensors and their group.
+    settings: object
+    result: Any
 
     def get(self, name: str, default: Any = None) -> Any:
         # The dispatcher leaves out trailing arguments that have their default value.
@@ -94,15 +90,6 @@ class Request:
     def reduce_op(self) -> str | None:
         index = self.operator.reduce_op
         return None if index is None else _REDUCE_OPS.get(self.args[index].op(), "custom")
-
-    def settings(self) -> object:
-        """Equal for two calls of an operator that differ only in their tensors and their group."""
-        operator, args = self.operator, self.args
-        plain = operator.freeze(compress(args, operator.is_setting))
-        if operator.reduce_op is None:
-            return plain
-        # As an attribute, the method is found only after an AttributeError.
-        return plain, args[operator.reduce_op]._get_method("op")()
 
     def forward(self, group: dist.ProcessGroup) -> dist.Work | None:
         """Hand the call to the transport, on `group`."""
@@ -139,6 +126,37 @@ def finished_work() -> dist.Work:
     return work
 
 
+def _kernel(operator: Operator, below: Any, on_call: Callable[[Request], None]) -> Any:
+    unbox = dist.ProcessGroup.unbox
+
+    def intercept(keys: Any, *args: Any) -> Any:
+        request = Request()
+        request.operator, request.keys, request.args = operator, keys & below, args
+        request.group, request.result = unbox(args[operator.group]), None
+        try:
+            request.caller = sys._getframe(1)
+        except ValueError:
+            request.caller = None
+        sides = []
+        for index in operator.sides:
+            side = [] if index is None else args[index]
+            if type(side) is not list:
+                side = [side]
+            elif side and type(side[0]) is list:
+                side = [*chain(*side)]
+            sides.append(side)
+        request.inputs, request.outputs = sides[0], sides[-1]
+        settings = tuple(compress(args, operator.is_setting))
+        # As an attribute, the method is found only after an AttributeError.
+        op = operator.reduce_op and args[operator.reduce_op]._get_method("op")()
+        request.settings = settings if operator.hashable else repr(settings), op
+        on_call(request)
+        return request.result
+
+    hide_from_dynamo(intercept)
+    return intercept
+
+
 def install(
     on_call: Callable[[Request], None],
     on_wait: Callable[[dist.Work | torch.Tensor, float | None, Callable[[], Any]], Any],
@@ -150,23 +168,12 @@ def install(
     select = torch._C.DispatchKey.BackendSelect
     below = torch._C._dispatch_keyset_full_after(select)
 
-    def kernel(operator: Operator) -> Callable[..., Any]:
-        def intercept(keys: Any, *args: Any) -> Any:
-            try:
-                caller = sys._getframe(1)
-            except ValueError:
-                caller = None
-            request = Request(operator, keys & below, args, caller)
-            on_call(request)
-            return request.result
-
-        hide_from_dynamo(intercept)
-        return intercept
-
     library = torch.library.Library("c10d", "IMPL")
     for name in _OPERATORS:
         if hasattr(torch.ops.c10d, name):
-            library.impl(name, kernel(Operator(name)), "BackendSelect", with_keyset=True)
+            library.impl(
+                name, _kernel(Operator(name), below, on_call), "BackendSelect", with_keyset=True
+            )
 
     functional = torch.library.Library("_c10d_functional", "IMPL")
     redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
@@ -194,7 +201,7 @@ def _watch_works(on_wait: Callable[..., Any], on_known: Callable[[dist.Work, boo
         return on_wait(self, seconds or None, lambda: plain_wait(self, *limit))
 
     def get_future(self: dist.Work) -> Any:
-        future = _plain_future(self)
+        future = plain_future(self)
         return on_known(self, True) or future
 
     def is_completed(self: dist.Work) -> Any:
@@ -217,35 +224,21 @@ def _watch_works(on_wait: Callable[..., Any], on_known: Callable[[dist.Work, boo
 
 plain_wait = dist.Work.wait
 plain_completed: Callable[[Any], bool] = dist.Work.is_completed
-_plain_future = dist.Work.get_future
+plain_future = dist.Work.get_future
 
 
 def future_of(work: dist.Work) -> Any:
     """None if the work only ends in `wait()`."""
     try:
-        return _plain_future(work)
+        return plain_future(work)
     except RuntimeError:
         return None
 
 
-def when_done(future: Any, callback: Callable[[RuntimeError | None], None]) -> None:
-    """Call back with the call's error, if it has one."""
-
-    def done(future: Any) -> None:
-        try:
-            future.value()
-        except RuntimeError as error:
-            callback(error)
-        else:
-            callback(None)
-
-    future.add_done_callback(done)
-
-
-def failed(work: dist.Work) -> bool:
-    """For a work that is over."""
+def failed(future: Any) -> bool:
+    """For the future, if there is one, of a work that is over."""
     try:
-        if (future := future_of(work)) and future.done():
+        if future and future.done():
             future.value()
     except RuntimeError:
         return True

@@ -13,7 +13,6 @@ from rankbook._rank.compat.tensors import hide_from_dynamo
 
 # Oldest first. Meshes compare by value, so no weak set can hold them.
 _meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
-_names: dict[str, tuple[str | None, ...]] = {}
 _ddp_was_given = False
 
 
@@ -24,8 +23,8 @@ def watch() -> None:
     def noting(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
         construct(mesh, *args, **kwargs)
         _meshes[id(mesh)] = mesh
-        _names.clear()
-        weakref.finalize(mesh, _names.clear).atexit = False
+        names.cache_clear()
+        weakref.finalize(mesh, names.cache_clear).atexit = False
 
     hide_from_dynamo(noting)
     patch("torch.distributed.device_mesh.DeviceMesh", "__init__", noting)
@@ -34,12 +33,11 @@ def watch() -> None:
     )
 
 
+@functools.cache
 def names(group: str) -> tuple[str | None, ...]:
     """What the meshes that have a group call it, from the newest on, and each name once."""
-    if (found := _names.get(group)) is None:
-        having = [m for m in list(_meshes.values()) if group in getattr(m, "_dim_group_names", ())]
-        found = _names[group] = (*dict.fromkeys(dimension(group, mesh) for mesh in having[::-1]),)
-    return found
+    having = [m for m in list(_meshes.values()) if group in getattr(m, "_dim_group_names", ())]
+    return (*dict.fromkeys(dimension(group, mesh) for mesh in having[::-1]),)
 
 
 def serves_ddp() -> bool:

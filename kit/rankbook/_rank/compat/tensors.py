@@ -45,11 +45,10 @@ def no_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-def plain_functions() -> contextlib.AbstractContextManager[Any]:
-    """Inside, tensor subclasses' `__torch_function__` is not called."""
-    return (
-        torch._C.DisableTorchFunctionSubclass() if supports("tensors") else contextlib.nullcontext()
-    )
+# Inside, tensor subclasses' `__torch_function__` is not called.
+plain_functions: Callable[[], contextlib.AbstractContextManager[Any]] = getattr(
+    torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext
+)
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:
@@ -101,9 +100,8 @@ def as_given(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def backward_pass() -> int:
-    """A number that is the same all through one backward pass."""
-    return int(torch._C._current_graph_task_id()) if supports("backward passes") else -1
+# A number that is the same all through one backward pass, and -1 outside.
+backward_pass: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
 
 def uses(tensors: Sequence[Any]) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from rankbook._core.findings import Kind
 from rankbook._core.protocol import Cell, Raised
-from rankbook._core.records import MAX_SAMPLES, Call, LiveTensor, MemorySample, Usage
+from rankbook._core.records import MAX_SAMPLES, LiveTensor, MemorySample, Usage
 from rankbook._rank import clock, events, stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.probes import supports
@@ -159,12 +159,20 @@ class Sampler(Observer):
         return Usage(self.samples, self.exact, capacity, self.largest, breakdown)
 
     def starting(self, pending: PendingCall) -> None:
-        if self.wanted:
-            self.visit(pending.call)
-
-    def visit(self, call: Call) -> None:
+        if not self.wanted:
+            return
+        call, via = pending.call, pending.call._via
         self.seq += 1
-        loops = self._marks_iteration(call)
+        # Whether a repeat of this call means another iteration. Memory is expected to grow while a
+        # model is being built, a pipeline fills, or a library works through a model's layers.
+        building, self.parameters = self.parameters != _parameters[0], _parameters[0]
+        if building or call.op in ("send", "recv"):
+            loops = False
+        elif via.backward:
+            earlier, self.backward = self.backward, tensors.backward_pass()
+            loops = earlier != self.backward
+        else:
+            loops = not via.library
         site = call.file, call.line, call.op, loops
         visit = self.visits[site] = self.visits[site] + 1
         # The heap has no curve. Calls within an iteration only give its level, each in turn.
@@ -179,17 +187,6 @@ class Sampler(Observer):
             self.spent += time.thread_time() - start
             if not self.tracker and len(self.samples) > 1:
                 self.flat = abs(sample.allocated - self.samples[-2].allocated) < FLAT
-
-    def _marks_iteration(self, call: Call) -> bool:
-        """A call repeats, with memory rightly growing, also when a library works through a
-        model's layers, when a model is being built, and when a pipeline fills."""
-        building, self.parameters = self.parameters != _parameters[0], _parameters[0]
-        if building or call.op in ("send", "recv"):
-            return False
-        if not call._via.backward:
-            return not call._via or bool(call._via.function)
-        earlier, self.backward = self.backward, tensors.backward_pass()
-        return earlier != self.backward
 
     def tick(self) -> None:
         self.ticks += 1

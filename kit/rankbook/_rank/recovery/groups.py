@@ -56,8 +56,8 @@ class Known:
     pairs_apart: bool = False
     # Once it is abandoned. The user may hold it as a handle, and `backends` has to outlast that.
     remains: "weakref.ref[dist.ProcessGroup] | None" = None
-    # Those of its calls so far.
-    forms: dict[object, Any] = field(default_factory=dict)
+    # The recorder's cache for this group.
+    templates: dict[object, Any] = field(default_factory=dict)
 
     def backend(self, device: str) -> Backend | None:
         return _backend(self.group.backend, device)

@@ -49,7 +49,7 @@ class Stopper:
         if running and now >= self._next_signal:
             self._next_signal = now + 1
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        unfinished = on_stream or any(each.call.end is None for each in watcher.pending_calls)
+        unfinished = on_stream or any(each.call.end is None for each in watcher.all_pending())
         if cut or watcher.waiting or (running and (unfinished or watcher.exempt)):
             watcher.broken = self._cut = True
             watcher.groups.cut()

@@ -1,4 +1,4 @@
-"""Catches what reaches a queued backend past the dispatcher: batches, and some direct calls."""
+"""Catches what reaches a queued backend without the dispatcher: batches and some direct calls."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,18 +10,17 @@ from rankbook._rank.compat import world
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.recovery.groups import Known
 from rankbook._rank.watch.queued_calls import Deferred
+from rankbook._rank.watch.recorder import batch_key
 
 if TYPE_CHECKING:
     from rankbook._rank.watch.watcher import Watcher
 
 
 def install(watcher: "Watcher") -> None:
-    calls = watcher.on_stream
-
     def start(group: dist.ProcessGroup, device: torch.device, plain: Callable[[], None]) -> None:
         known = watcher.watched(group)
         if known and (backend := known.backend(torch.device(device).type)) and backend.queued:
-            calls.open_batch(group)
+            watcher.batches[batch_key(group)] = []
         else:
             plain()
 
@@ -32,13 +31,14 @@ def install(watcher: "Watcher") -> None:
                 for deferred in batch:
                     watcher.forward(*deferred)
             except BaseException:
-                # Those after it have taken their slots, and will never be made.
+                # Those after it have taken their sequence numbers, and will never be made.
                 watcher.broken = True
                 plain()
                 raise
             return plain()
 
-        return plain() if calls.batch(group) is None else calls.close_batch(group, launch)
+        is_open = batch_key(group) in watcher.batches
+        return watcher.on_stream.close_batch(group, launch) if is_open else plain()
 
     world.on_coalescing(start, end)
 
@@ -70,7 +70,7 @@ def _rerouted(watcher: "Watcher", name: str, plain: Callable[..., Any]) -> Calla
             return plain(backend, *map(list, zip(*rows, strict=True)))
 
         members: Sequence[int | None] = known.group.members
-        watcher.on_stream.open_batch(group)
+        watcher.batches[batch_key(group)] = []
         for op, tensor, peer in zip(*args, strict=True):
             getattr(group, op.removeprefix("i"))([tensor], peer, 0)
         return watcher.on_stream.close_batch(group, launch)

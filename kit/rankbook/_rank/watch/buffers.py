@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import itertools
 from types import FrameType
 from typing import Any
 
@@ -13,7 +14,7 @@ from rankbook._rank.compat import tensors
 
 def contents(tensor: torch.Tensor) -> bytes:
     with tensors.plain_functions():
-        if tensor.is_cpu and layout(tensor) == "" and (start := tensor.data_ptr()):
+        if tensor.is_cpu and tensor.is_contiguous() and (start := tensor.data_ptr()):
             return ctypes.string_at(start, tensor.nbytes)
     with tensors.unobserved():
         return tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
@@ -48,7 +49,7 @@ def overlap(outputs: list[torch.Tensor]) -> bool:
     for tensor in outputs:
         if tensor.layout is torch.strided and (size := tensor.nbytes):
             start = tensor.data_ptr()
-            spans.append((start, start + (1 if layout(tensor) is None else size)))
+            spans.append((start, start + (size if tensor.is_contiguous() or layout(tensor) else 1)))
     reached = 0
     for start, end in sorted(spans):
         if start < reached:
@@ -57,38 +58,51 @@ def overlap(outputs: list[torch.Tensor]) -> bool:
     return False
 
 
-def in_scope(frame: FrameType) -> list[torch.Tensor]:
-    """The tensors that the user's innermost frame names, and their gradients."""
-    if (user := stacks.user_frame(frame)) is None:
-        return []
-    scope = user.f_globals
-    values = [scope[name] for name in user.f_code.co_names if name in scope]
-    if (own := user.f_locals) is not scope:
-        values += own.values()
-        if type(own) is dict and user.f_code.co_flags & inspect.CO_OPTIMIZED:
-            # Before Python 3.13 this is a copy, which would keep the function's tensors alive.
-            own.clear()
+def with_views(
+    frame: FrameType,
+    inputs: list[torch.Tensor],
+    outputs: list[torch.Tensor],
+    kinds: tuple[type, ...],
+) -> list[tuple[torch.Tensor, bool]]:
+    """A call's tensors and the views inside them, each with whether it belongs to the outputs.
+
+    Views of these `kinds` are looked for among the tensors that the user's innermost frame names,
+    and their gradients.
+    """
     named = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            named.append(value)
-            if tensors.is_leaf(value) and (gradient := value.grad) is not None:
-                named.append(gradient)
-    return named
+    if (user := stacks.user_frame(frame)) is not None:
+        scope = user.f_globals
+        values = [*map(scope.get, user.f_code.co_names)]
+        if (own := user.f_locals) is not scope:
+            values += own.values()
+            if type(own) is dict and user.f_code.co_flags & inspect.CO_OPTIMIZED:
+                # Before Python 3.13 this is a copy, which would keep the function's tensors alive.
+                own.clear()
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                named.append(value)
+                try:
+                    if value.is_leaf and (gradient := value.grad) is not None:
+                        named.append(gradient)
+                except RuntimeError:  # See `tensors.is_leaf`.
+                    continue
+    found: list[tuple[torch.Tensor, bool]] = []
+    for wholes, written in ((inputs, False), (outputs, True)):
+        given = {*map(id, wholes)}
+        found += zip(wholes, itertools.repeat(written))
+        for part in named if wholes else ():
+            if type(part) in kinds and id(part) not in given and _lies_within(part, wholes):
+                found += [(part, written)]
+    return found
 
 
-def within(candidates: list[torch.Tensor], wholes: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The other candidates that lie entirely inside one of `wholes`."""
-    given = {*map(id, wholes)}
-    parts = [part for part in candidates if id(part) not in given and tensors.has_storage(part)]
-    spans = [
-        (whole.data_ptr(), whole.data_ptr() + whole.nbytes)
-        for whole in (wholes if parts else ())
-        if tensors.has_storage(whole) and whole.is_contiguous()
-    ]
-    return [
-        part
-        for part in parts
-        if part.numel() and part.is_contiguous()
-        if any(start <= part.data_ptr() <= end - part.nbytes for start, end in spans)
-    ]
+def _lies_within(part: torch.Tensor, wholes: list[torch.Tensor]) -> bool:
+    try:
+        start = part.data_ptr()
+        for whole in wholes if start else ():
+            offset = start - whole.data_ptr()
+            if 0 <= offset <= whole.nbytes - part.nbytes and whole.is_contiguous():
+                return part.is_contiguous()
+    except RuntimeError:  # It has no storage.
+        pass
+    return False

@@ -17,6 +17,7 @@ from rankbook._core.protocol import Group
 from rankbook._core.records import Call, Unit, Via
 from rankbook._rank import stacks
 from rankbook._rank.compat import autograd, compiled, functions, meshes, tensors, units
+from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.watch import modules
 from rankbook._rank.watch.modules import Name
@@ -60,15 +61,9 @@ Place = tuple[
 ]
 
 
-def place(
-    call: Call, frame: FrameType, handle: dist.ProcessGroup, group: Group, tensor: Any
-) -> None:
-    _, stack, kept = stacks.read(frame)
-    apply(call, locate(call.op, call._via, frame, stack, kept, handle, group, tensor))
-
-
-def apply(call: Call, where: Place) -> None:
-    name, call.phase, call.mesh_dim, call._microbatch, call.parameters, call._unit, idle = where
+def apply(call: Call, group: Group, where: Place) -> None:
+    name, call.phase, mesh_dim, call._microbatch, call.parameters, call._unit, idle = where
+    call.mesh_dim = meshes.made_for(group) or mesh_dim
     if name:
         call.module, call._model = name
     if idle:
@@ -76,32 +71,31 @@ def apply(call: Call, where: Place) -> None:
 
 
 def locate(
-    op: str,
+    request: Request,
     via: Via,
-    frame: FrameType | None,
     stack: stacks.CachedStack,
     kept: list[FrameType],
-    handle: dist.ProcessGroup,
     group: Group,
     tensor: Any,
 ) -> Place:
-    """`frame` is any inside the call, `stack` and `kept` are from there, and `tensor` its first."""
+    """`stack` and `kept` are what `stacks.read` gave for the call, and `tensor` is its first."""
+    op, handle = request.operator.op, request.group
     name = None if stack.module is None else modules.running(kept[stack.module])
     phase, unit, staged, microbatch, carried = stack.phase, None, None, None, None
     parameters: tuple[str, ...] = ()
     idle: tuple[int, ...] = ()
     for at in stack.units:
         unit = unit or units.fsdp_unit(kept[at])
-    if op in ("send", "recv") and _messages:
+    if op in ("send", "recv") and _messages.data:
         staged = _messages.pop(tensor, None)
     if unit:
-        name, carried, idle = _carry_unit(unit)
+        name, carried, idle = _of_unit(unit)
     elif staged:
         name, phase, microbatch = staged
     if via.backward or tensors.backward_pass() >= 0:
         phase = "backward"
         if not name:
-            name, parameters = _carry_gradient(via, frame, tensor)
+            name, parameters = _of_backward(via, request.caller, tensor)
     elif via.stage == "gradient":
         phase = "backward"
     elif unit and not phase:
@@ -110,8 +104,8 @@ def locate(
     if stack.graph is not None and not unit:
         route = compiled.route(kept[stack.graph], stacks.walk(kept[stack.graph]))
         name = modules.traced(name, route) if route else name
-    mesh_dim = meshes.made_for(group)
-    if mesh_dim is None and meshes.names(handle.group_name):
+    mesh_dim = None
+    if meshes.names(handle.group_name) and meshes.made_for(group) is None:
         mesh = unit.mesh if unit else None
         on_mesh = unit or staged or group.name != "default"
         if on_mesh or (mesh := _asked_for(via, stack, kept, handle)):
@@ -120,7 +114,7 @@ def locate(
     return name, phase, mesh_dim, microbatch, parameters, carried, idle
 
 
-def _carry_unit(unit: units.Unit) -> tuple[Name | None, Unit, tuple[int, ...]]:
+def _of_unit(unit: units.Unit) -> tuple[Name | None, Unit, tuple[int, ...]]:
     if (found := _units.get(unit.module)) is None:
         name = modules.name_of(unit.module)
         found = _units[unit.module] = name, Unit(str(name), units.age(unit.module), ())
@@ -143,17 +137,17 @@ def _describe_bucket(parameters: list[torch.Tensor]) -> tuple[Name | None, tuple
     return Name(".".join(common), found[0][0].model), tuple(key for _, key in found)
 
 
-def _carry_gradient(
+def _of_backward(
     via: Via, frame: FrameType | None, tensor: Any
 ) -> tuple[Name | None, tuple[str, ...]]:
-    name, parameters = _carry_bucket(frame, tensor) if units.have_buckets() else (None, ())
-    # DDP's tally of the parameters that were used belongs to none of them.
+    name, parameters = _of_bucket(frame, tensor) if units.have_buckets() else (None, ())
+    # DDP's map of the used parameters belongs to none of them.
     if name or (via.library == "DDP" and getattr(tensor, "dtype", None) is torch.int32):
         return name, parameters
     return _of_gradient(autograd.current_node()), parameters
 
 
-def _carry_bucket(frame: FrameType | None, tensor: Any) -> tuple[Name | None, tuple[str, ...]]:
+def _of_bucket(frame: FrameType | None, tensor: Any) -> tuple[Name | None, tuple[str, ...]]:
     found = tensor is not None and units.bucket(tensor)
     # A communication hook may send a copy. DDP requires its argument to have this name.
     for caller in () if found else stacks.walk(frame):

@@ -17,8 +17,8 @@ from rankbook._rank.compat.patches import patch
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 
-# Seconds that a cell's end waits for the kit's own small copies.
-_PATIENCE = 2.0
+# Seconds that a cell's end waits for rankbook's own small copies.
+_COPY_TIMEOUT = 2.0
 
 
 class DeviceClock(Observer):
@@ -28,6 +28,7 @@ class DeviceClock(Observer):
         self.events: deque[tuple[Call, Any, Any]] = deque(maxlen=MAX_CALLS)
         self.readings: list[tuple[Call, Any, Callable[[], None]]] = []
         self.captures = 0
+        self._idle_stream: Any = None
         self._lock = threading.RLock()
 
     def watch_captures(self) -> None:
@@ -90,26 +91,49 @@ class DeviceClock(Observer):
         """Call `read` at the cell's end, if the device has then run what is queued now."""
         self.readings.append((call, self.event(), read))
 
+    def _anchor(self) -> Any:
+        """An event that passes at once. A stream of ordinary priority may be waiting for a call."""
+        if self._idle_stream is None:
+            self._idle_stream = self.module.Stream(self.device, priority=-1)
+        anchor = self.module.Event(enable_timing=True)
+        anchor.record(self._idle_stream)
+        return anchor
+
+    def date_finished(self) -> None:
+        """Give the calls that the device has run their true times. It waits for none of them."""
+        with self.outside_capture() as allowed:
+            anchor = self._anchor() if allowed and self.events else None
+        if anchor is None or not clock.holds_within(0.05, lambda: self.has_passed(anchor)):
+            return
+        now = clock.now()
+        for _ in range(len(self.events)):
+            call, start, end = entry = self.events.popleft()
+            with self.outside_capture() as allowed:
+                if allowed and end.query():
+                    _date(call, start, end, anchor, now)
+                else:
+                    self.events.append(entry)
+
     def finish_cell(self, unfinished: Container[Call], stuck: bool) -> None:
         """Take the readings of the calls that the device has run, and their true times."""
         readings, self.readings = self.readings, []
         events = [entry for entry in self.events if entry[0] not in unfinished]
         self.events.clear()
-        deadline = time.monotonic() + (0.05 if stuck else _PATIENCE)
+        deadline = time.monotonic() + (0.05 if stuck else _COPY_TIMEOUT)
 
         def arrives(event: Any) -> bool:
             return clock.holds_within(deadline - time.monotonic(), lambda: self.has_passed(event))
 
-        if events:
-            # The other streams of the ordinary priority may be following some call.
-            with self.module.stream(self.module.Stream(priority=-1)):
-                anchor = self.event()
-            if arrives(anchor):
-                now = clock.now()
-                for call, start, end in events:
-                    if arrives(end):
-                        call.start = now - start.elapsed_time(anchor) / 1000
-                        call.end = now - end.elapsed_time(anchor) / 1000
+        if events and arrives(anchor := self._anchor()):
+            now = clock.now()
+            for call, start, end in events:
+                if arrives(end):
+                    _date(call, start, end, anchor, now)
         for call, event, read in readings:
             if call not in unfinished and arrives(event):
                 read()
+
+
+def _date(call: Call, start: Any, end: Any, anchor: Any, now: float) -> None:
+    call.start = now - start.elapsed_time(anchor) / 1000
+    call.end = now - end.elapsed_time(anchor) / 1000

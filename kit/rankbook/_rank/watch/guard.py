@@ -1,7 +1,7 @@
 """Keeps calls that disagree from the transport, where gloo would abort or add the wrong things.
 
-The first rank to reach a slot writes its call's signature where all can see it, and the others
-compare theirs with it. Nobody waits unless there is a disagreement.
+The first rank to reach a sequence number writes its call's signature where all can see it, and the
+others compare theirs with it. Nobody waits unless there is a disagreement.
 """
 
 import hashlib
@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankbook._core.records import Call, Channel, SequenceNumber, Unit
+from rankbook._core import mismatch
+from rankbook._core.records import Call, Channel, SequenceNumber
 from rankbook._rank.watch.shared_table import SharedTable
 
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
@@ -28,16 +29,11 @@ def _short(text: str, most: int = 40) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _entry(signature: str, unit: Unit | None, layout: str) -> str:
+def _entry(terms: tuple[str, ...], layout: str) -> str:
     """All but its stamp."""
-    carried = f"#{_short(unit.name, 0)}#{unit.age}" if unit else ""
-    return f"|{_short(signature)}{carried}|{_short(layout)}"
-
-
-def _same_unit(theirs: str, mine: str) -> bool:
-    """Calls that differ at most in their unit's name or in its age, or of which one has none."""
-    (call, *unit), (own_call, *own_unit) = theirs.split("#"), mine.split("#")
-    return call == own_call and sum(map(str.__ne__, unit, own_unit)) < 2
+    signature, *unit = terms
+    carried = [_short(unit[0], 0), unit[1]] if unit else []
+    return f"|{'#'.join([_short(signature), *carried])}|{_short(layout)}"
 
 
 @lru_cache(maxsize=1024)
@@ -66,12 +62,13 @@ class Guard:
 
     def claim(self, call: Call, layout: str = "") -> bool | None:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
-        key, stamp = self._address(call._sequence)
-        mine = stamp + _entry(call._signature, call._unit, layout)
+        channel, number = call._sequence
+        key, stamp = f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"
+        mine = stamp + _entry(mismatch.terms(call) if call._unit else (call._signature,), layout)
         if first := self._write(self.swap, key, stamp, mine):
             _, signature, layout = mine.split("|")
             _, their_signature, their_layout = first.split("|")
-            if their_signature != signature and not _same_unit(their_signature, signature):
+            if mismatch.terms_differ(signature.split("#"), their_signature.split("#")):
                 return False if self._is_withdrawn(call) else None
         if call._splits and not self._splits_agree(call, key, stamp):
             return None
@@ -113,9 +110,10 @@ class Guard:
         entry = self._write(self.store.compare_set, key, stamp, f"{stamp}|{json.dumps(mine)}|")
         while entry.startswith(f"{stamp}|"):
             rows = json.loads(entry.split("|")[1])
-            for other, (their_sent, their_awaited) in rows.items():
-                ours = sent[int(other)], awaited[int(other)]
-                if int(other) != me and ours != (their_awaited[me], their_sent[me]):
+            for other, theirs in rows.items():
+                if int(other) != me and mismatch.splits_differ(
+                    me, call._splits, int(other), theirs
+                ):
                     return False
             wanted = f"{stamp}|{json.dumps(rows | mine)}|"
             entry = self.seen[key] = self.store.compare_set(key, entry, wanted).decode()
@@ -146,9 +144,9 @@ class Guard:
                 return int(size), int(bits.lstrip("!"), 16)
 
     def tally(self, call: Call, parties: int, step: int) -> bool:
-        """Whether all the parties have come to a call's slot.
+        """Whether all the parties have arrived at a call's store barrier.
 
-        A `step` of 1 counts this rank in. One of -1 calls the meeting off, unless all have come.
+        A `step` of 1 counts this rank in. One of -1 cancels the barrier, unless all have arrived.
         """
         key, stamp = self._address(call._sequence)
         key = f"met/{key}"
@@ -163,7 +161,7 @@ class Guard:
             step = 0 if entry == mine else step
 
     def peek(self, sequence: SequenceNumber) -> str | None:
-        """A message's signature if its slot has been claimed, or '' if that is long past."""
+        """A message's signature if its number has been claimed, or '' if that is long past."""
         key, stamp = self._address(sequence)
         theirs, signature, _ = self.swap(key, "", _NOBODY).decode().split("|")
         if theirs == stamp:
@@ -171,7 +169,7 @@ class Guard:
         return "" if _is_later(theirs, stamp) else None
 
     def withdraw(self, call: Call) -> None:
-        """The call failed on its own arguments, so its slot is free again."""
+        """The call failed on its own arguments, so its sequence number is free again."""
         key, stamp = self._address(call._sequence)
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
         if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}"):

@@ -1,11 +1,10 @@
 """Hands calls to a backend that queues them on a device's streams, such as NCCL.
 
-Such a call returns before it has run, and an abort can end it. What would block the host where no
-abort may reach waits for its peers in a meeting first.
+Such a call returns before it has run, and an abort can end it. A call that would block the host
+where no abort reaches first waits for its peers in a store barrier.
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +15,7 @@ from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.recovery.groups import Known
 from rankbook._rank.watch import buffers
 from rankbook._rank.watch.pending_call import PendingCall, Stopped
+from rankbook._rank.watch.recorder import batch_key
 
 if TYPE_CHECKING:
     from rankbook._rank.watch.watcher import Watcher
@@ -36,69 +36,60 @@ Launch = Callable[[Sequence[Deferred]], dist.Work | None]
 class QueuedCalls:
     def __init__(self, watcher: "Watcher") -> None:
         self.watcher = watcher
-        # By thread and group. The backend hears of a batch only at its end, since NCCL has no way
-        # to drop one that an exception left open.
-        self.batches: dict[tuple[int, dist.ProcessGroup], list[Deferred]] = {}
-
-    def open_batch(self, group: dist.ProcessGroup) -> None:
-        self.batches[threading.get_ident(), group] = []
-
-    def batch(self, group: dist.ProcessGroup) -> list[Deferred] | None:
-        return self.batches.get((threading.get_ident(), group)) if self.batches else None
 
     def close_batch(self, group: dist.ProcessGroup, launch: Launch) -> dist.Work | None:
-        """`launch` must hand the backend the calls that it is given, as one."""
-        batch = self.batches.pop((threading.get_ident(), group))
-        pending_calls = [deferred.pending for deferred in batch]
+        """`launch` must hand the backend the calls that it is given, as one.
+
+        The backend sees a batch only now, since NCCL cannot drop one that an exception left open.
+        """
+        pending_calls = self.watcher.batches.pop(batch_key(group))
+        # A call that the guard has held back was never deferred.
+        batch = [
+            Deferred(deferred[0], pending, deferred[1])
+            for pending in pending_calls
+            if (deferred := pending.notes.pop("deferred", None))
+        ]
         with self._admitted(batch) as admitted:
             work = launch(admitted) if admitted or not batch else None
-            self._issued([deferred.pending for deferred in admitted], work)
+            for each in admitted:
+                self.watcher.queued(each.pending, work)
         if work is None and not all(pending.blocking for pending in pending_calls):
             # A caller that asked for async calls waits for whatever it gets.
             return dispatcher.finished_work()
         return work
 
     def launch(self, request: Request, pending: PendingCall, known: Known) -> None:
-        watcher, deferred = self.watcher, Deferred(request, pending, known)
-        if (batch := self.batch(request.group)) is not None:
-            batch.append(deferred)
+        assert pending.backend
+        if pending.batch:
+            pending.notes["deferred"] = request, known
             request.forget_work()
             return
-        with self._admitted([deferred]) as admitted:
-            if not admitted:
-                raise Stopped
-            if pending.call.op == "barrier" and pending.blocking:
-                work = watcher.block(pending, None, watcher.forward, request, pending, known)
-            else:
-                work = watcher.forward(request, pending, known)
-            self._issued([pending], work)
+        link = _connection(pending)
+        if pending.backend.recovery == "restart" or (link and link not in known.connected):
+            with self._admitted([Deferred(request, pending, known)]) as admitted:
+                if not admitted:
+                    raise Stopped
+                work = self._forward(request, pending, known)
+        else:
+            work = self._forward(request, pending, known)
         if work is not None and pending.blocking:
             work.wait()
-        elif work is not None and pending.call.peer is None:
-            pending.future = dispatcher.future_of(work)
-            if pending.future:
-                # The callback comes at once, on a stream that follows the call.
-                dispatcher.when_done(pending.future, lambda _: self._follow(pending))
+        elif work is not None:
+            self.watcher.follow_future(pending, work)
 
-    def _follow(self, pending: PendingCall) -> None:
-        with tensors.plain_functions():
-            self.watcher.end(pending, over=False)
-
-    def _issued(self, pending_calls: list[PendingCall], work: dist.Work | None) -> None:
+    def _forward(self, request: Request, pending: PendingCall, known: Known) -> dist.Work | None:
         watcher = self.watcher
-        for pending in pending_calls:
-            if work is not None:
-                watcher.pending_calls.add(work, pending)
-            watcher.tell("issued", pending)
-            if work is None:
-                pending.ordered = True
-                watcher.end(pending)
-                watcher.tell("released", pending)
+        if pending.call.op == "barrier" and pending.blocking:
+            work = watcher.block(pending, None, watcher.forward, request, pending, known)
+        else:
+            work = watcher.forward(request, pending, known)
+        watcher.queued(pending, work)
+        return work
 
     @contextlib.contextmanager
     def _admitted(self, calls: list[Deferred]) -> Iterator[list[Deferred]]:
-        """Yields the calls to make: all of them, unless a stop has called some meeting off."""
-        meetings, awaited = self.watcher.meetings, []
+        """Yields the calls to make: all of them, unless a stop has cancelled some barrier."""
+        barriers, awaited = self.watcher.barriers, []
         for _, pending, known in calls:
             assert pending.backend
             link = _connection(pending)
@@ -109,22 +100,22 @@ class QueuedCalls:
                 if pending.blocking or pending.awaited or pending.call._via.library == "DDP":
                     awaited.append(pending)
                 else:
-                    meetings.attend(pending.call, 1)
+                    barriers.attend(pending.call, 1)
         if not awaited:
             yield calls
             return
-        # Later messages of a pair, in the same batch, ride on the first one's connection.
+        # Later messages of a pair, in the same batch, use the first one's connection.
         known = calls[0].known
         first = {_connection(pending) or pending: pending for pending in reversed(awaited)}
         for pending in {*awaited} - {*first.values()}:
-            meetings.attend(pending.call, 1)
-        with known.entered, meetings.held([*first.values()]) as missed:
+            barriers.attend(pending.call, 1)
+        with known.entered, barriers.passing([*first.values()]) as missed:
             off = {_connection(pending) or pending for pending in missed}
             yield [call for call in calls if (_connection(call.pending) or call.pending) not in off]
             known.connected.update(filter(None, map(_connection, awaited)))
 
     def _check_arguments(self, pending: PendingCall) -> None:
-        """A call that the backend refused after the meeting would leave its peers connecting."""
+        """If the backend refused a call after the barrier, its peers would be left connecting."""
         call, problem = pending.call, ""
         given = pending.inputs, pending.outputs
         if any(t.is_sparse or buffers.layout(t) is None for side in given for t in side):
@@ -132,7 +123,7 @@ class QueuedCalls:
         elif call.op == "all_to_all":
             sizes = [sum(tensors.as_given(t).numel() for t in side) for side in given]
             if call._splits is None or sizes != [sum(side) for side in call._splits]:
-                problem = "The splits of all_to_all must be one a rank, and add up to dim 0."
+                problem = "all_to_all needs one split for each rank, and they must add up to dim 0."
         if problem:
             self.watcher.refuse(pending)
             raise ValueError(problem)
@@ -144,14 +135,14 @@ class QueuedCalls:
             return False
         with tensors.plain_functions():
             self.watcher.end(pending)
-        if not pending.notes.get("guarded"):
-            self.watcher.land(pending)
+        if not pending.guarded:
+            self.watcher.retire(pending)
         return True
 
     def wait(self, pending: PendingCall, timeout: float | None, wait: Callable[[], Any]) -> Any:
         """It is the stream that waits. The host does too for a barrier, or with a timeout."""
         result = self.watcher.block(pending, timeout, wait)
-        for mate in self.watcher.pending_calls.of(pending.work):
+        for mate in self.watcher.pending_calls.get(pending.work, ()):
             mate.ordered = True
         return result
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from rankbook._core.protocol import BOARD_BYTES
 
-_SLOT, _KEY = 128, 16
-_SLOTS = BOARD_BYTES // _SLOT
-_ENTRY = struct.Struct(f"{_KEY}s{_SLOT - _KEY}p")
+_CELL, _KEY = 128, 16
+_CELLS = BOARD_BYTES // _CELL
+_ENTRY = struct.Struct(f"{_KEY}s{_CELL - _KEY}p")
 _PROBES = tuple(4099 * step for step in range(8))
 
 
@@ -28,15 +28,15 @@ class SharedTable:
     """`compare_set` as the store has it, for keys 'row/number' and values of up to 111 bytes.
 
     A row's keys lie side by side, since the first touch of a page costs more than a call does. A
-    key keeps its slot for good. One that finds no room therefore never will, on any rank, and
+    key keeps its cell for good. One that finds no room therefore never will, on any rank, and
     lives in the store.
     """
 
     def __init__(self, path: Path, store: dist.Store) -> None:
         self.store = store
         self.file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        os.ftruncate(self.file, _SLOTS * _SLOT)
-        self.table = mmap.mmap(self.file, _SLOTS * _SLOT)
+        os.ftruncate(self.file, _CELLS * _CELL)
+        self.table = mmap.mmap(self.file, _CELLS * _CELL)
         # The file's lock keeps other processes out, and goes with a process that dies.
         self.lock = threading.Lock()
 
@@ -45,13 +45,13 @@ class SharedTable:
         home = _digest(row) + int(number)
         name, table, wanted = home.to_bytes(_KEY), self.table, value.encode()
         # All but the first member of a call find what they would write, and need no lock.
-        if _ENTRY.unpack_from(table, home % _SLOTS * _SLOT) == (name, wanted):
+        if _ENTRY.unpack_from(table, home % _CELLS * _CELL) == (name, wanted):
             return wanted
         with self.lock:
             fcntl.lockf(self.file, fcntl.LOCK_EX)
             try:
                 for probe in _PROBES:
-                    start = (home + probe) % _SLOTS * _SLOT
+                    start = (home + probe) % _CELLS * _CELL
                     owner, found = _ENTRY.unpack_from(table, start)
                     if found and owner != name:
                         continue

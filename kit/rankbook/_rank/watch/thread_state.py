@@ -5,14 +5,14 @@ import linecache
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Protocol
 
 from rankbook._core.protocol import Frame, State
 from rankbook._core.records import MESH, Call, Channel, SequenceNumber, along_dimension
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 from rankbook._rank.watch import threads
-from rankbook._rank.watch.pending_call import PendingCall, PendingCalls
+from rankbook._rank.watch.pending_call import PendingCall
+from rankbook._rank.watch.recorder import Recorder
 from rankbook._rank.watch.streams import StreamEntry, Streams
 from rankbook._rank.watch.watcher import Watcher
 
@@ -21,17 +21,8 @@ _WAITS_NATIVELY = {"autograd", "DDP", "FSDP", "DTensor", "functional", "c10d", "
 _COMMUNICATES = {"user", "c10d", "checkpoint"}
 
 
-class Watching(Protocol):
-    """A watcher, or a job's recorder."""
-
-    waiting: dict[int, PendingCall | None]
-    pending_calls: PendingCalls
-    held: Call | None
-    progress: int
-
-
 def locate(
-    state: State, frames: dict[int, FrameType], watcher: Watching, streams: Streams | None
+    state: State, frames: dict[int, FrameType], watcher: Recorder, streams: Streams | None
 ) -> list[Call]:
     """Fill in the state of the rank's threads. Returns the calls ahead of its device."""
     running, waiting = state.job is not None, dict(watcher.waiting)
@@ -39,13 +30,13 @@ def locate(
     wanted = [*in_calls, *filter(None, [watcher.held])]
     blockers, behind = streams.position(wanted) if streams else ([], [])
     progress: list[object] = [watcher.progress, [call.seq for call in blockers]]
-    unfinished = [f.call for f in watcher.pending_calls if f.transport_work and not f.call.end]
+    unfinished = [f.call for f in watcher.all_pending() if f.transport_work and not f.call.end]
     participants = dict(_participants(frames, running))
     for thread, frame in participants.items():
         main = thread is threading.main_thread()
         place = _note_place(state, frame, main)
         pending = waiting.get(thread.ident or 0)
-        held = watcher.held if watcher.held and _is_in(frame, Watcher.enter) else None
+        held = watcher.held if watcher.held and _is_in(frame, Watcher.hold) else None
         call = pending.call if pending else held
         if call in behind or call in blockers or (main and streams and streams.draining):
             state.maybe = blockers
@@ -139,7 +130,7 @@ def look_up(
     channels: set[Channel],
     sequences: set[SequenceNumber],
 ) -> None:
-    """Fill in how far the rank has come on `channels`, and the calls it made in `slots`."""
+    """Fill in how far the rank has come on `channels`, and the calls it made with `sequences`."""
     state.counts = {channel: watcher.counts.get(channel, 0) for channel in channels}
     for channel, number in (
         call._sequence for call in behind if call._sequence.channel in channels
@@ -150,7 +141,7 @@ def look_up(
     calls = list(watcher.calls)
     state.recent, state.step = calls[-12:], watcher.step
     if reached := sequences - state.ahead:
-        calls[:0] = [pending.call for pending in watcher.pending_calls]
+        calls[:0] = [pending.call for pending in watcher.all_pending()]
         state.found = _find(reached, calls, watcher, behind)
     if channels and watcher.threaded:
         alive = {thread.name for thread in threading.enumerate()}
@@ -193,7 +184,7 @@ def partial_names(
 ) -> list[str]:
     """The variables that unfinished calls may have half written."""
     pending_calls: list[PendingCall] = [
-        *watcher.pending_calls,
+        *watcher.all_pending(),
         *filter(None, list(watcher.waiting.values())),
     ]
     pending_calls = [

@@ -1,28 +1,22 @@
-"""Records a planned rank's calls as the watcher would, and sends nothing."""
+"""The recorder of a planned rank, which sends nothing."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from rankbook._core.protocol import Group
-from rankbook._core.records import Call, Channel, SequenceNumber
+from rankbook._core.records import Call
 from rankbook._features.plan.job import Letter
 from rankbook._rank import stacks
-from rankbook._rank.compat import dispatcher, functions, hollow, meshes, tensors, world
+from rankbook._rank.compat import functions, hollow, tensors
 from rankbook._rank.compat.dispatcher import Request
-from rankbook._rank.compat.patches import patch
-from rankbook._rank.watch import context
-from rankbook._rank.watch.describe import describe
+from rankbook._rank.watch.plain_groups import PlainGroups
+from rankbook._rank.watch.recorder import Recorder
 
 
-class Recorder:
+class PlanRecorder(Recorder):
     """`before` is told of each call, and `unanswered` of a rank that never sends its object."""
 
     def __init__(
@@ -32,59 +26,25 @@ class Recorder:
         before: Callable[[], None],
         unanswered: Callable[[int], NoReturn],
     ) -> None:
-        self.rank, self.server, self.before, self.unanswered = rank, server, before, unanswered
-        self.calls: list[Call] = []
-        self.step = 0
-        self.groups: dict[dist.ProcessGroup, Group] = {}
-        self.counts: Counter[Channel] = Counter()
+        super().__init__(rank, None)
+        self.server, self.before, self.unanswered = server, before, unanswered
+        self.groups = PlainGroups()
         self.letters: Counter[tuple[object, ...]] = Counter()
 
-    def install(self) -> None:
-        dispatcher.install(self._on_call, lambda _, __, wait: wait(), lambda *_: None)
-        context.install()
-        construct = DistributedDataParallel.__init__
-
-        def noting(model: Any, *args: Any, **kwargs: Any) -> None:
-            meshes.note_ddp(bool(kwargs.get("process_group") or kwargs.get("device_mesh")))
-            construct(model, *args, **kwargs)
-
-        patch("torch.nn.parallel.DistributedDataParallel", "__init__", noting)
-
-    def _group(self, handle: dist.ProcessGroup) -> Group:
-        if handle not in self.groups:
-            name = world.DEFAULT if handle is dist.group.WORLD else handle.group_name
-            members = tuple(dist.get_process_group_ranks(handle))
-            self.groups[handle] = Group(name, members, "fake", None, handle.group_desc)
-        return self.groups[handle]
-
-    def _on_call(self, request: Request) -> None:
-        sample = request.inputs or request.outputs
-        if not (sample and sample[0].is_meta):
+    def on_call(self, request: Request) -> None:
+        with tensors.plain_functions():
+            known = self.groups.of(request.group)
+            template = known and self.template(request, known, "cpu")
+        if template:
             self.before()
-            with tensors.plain_functions():
-                call = self._record(request, sys._getframe(1), sample[0] if sample else None)
+            call = self.start(template, request.inputs, request.outputs, request.group).call
+            call.start = call.end = 0.0
             with tensors.unobserved():
                 self._deliver(request, call)
         if not request.operator.monitored:
             future: torch.futures.Future[Any] = torch.futures.Future()
             future.set_result(request.outputs)
             request.substitute(future)
-
-    def _record(self, request: Request, frame: FrameType, first: torch.Tensor | None) -> Call:
-        group, origin = self._group(request.group), stacks.origin(frame)
-        call = Call(self.rank, len(self.calls) + 1, request.operator.op, group.name, group.members)
-        call.file, call.line, call._via, call._step = *origin[:3], self.step
-        call.end = call.start
-        describe(request, call)
-        context.place(call, frame, request.group, group, first)
-        channel = Channel(group.name)
-        if call.op in ("send", "recv"):
-            ends = (self.rank, call.peer) if call.op == "send" else (call.peer, self.rank)
-            channel = Channel(group.name, ends[0], ends[1], request.get("tag"))
-        call._sequence = SequenceNumber(channel, self.counts[channel])
-        self.counts[channel] += 1
-        self.calls.append(call)
-        return call
 
     def _deliver(self, request: Request, call: Call) -> None:
         """What comes from other ranks is unknown, except for torch's own bookkeeping."""

@@ -18,7 +18,7 @@ from rankbook._core.protocol import Frame
 from rankbook._core.text import line_label, plural, remember_cell
 from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
-from rankbook._features.plan.on_rank.calls import Recorder
+from rankbook._features.plan.on_rank.calls import PlanRecorder
 from rankbook._rank import errors, events, stacks
 from rankbook._rank.compat import hollow
 from rankbook._rank.compat.patches import patch
@@ -45,7 +45,7 @@ class Rank:
     def __init__(self, job: PlanJob, rank: int, server: Connection) -> None:
         self.job, self.rank, self.server = job, rank, server
         self.outcome = PlanOutcome()
-        self.recorder = Recorder(rank, server, self.before_call, self.unanswered)
+        self.recorder = PlanRecorder(rank, server, self.before_call, self.unanswered)
         self.steps: Counter[int] = Counter()
         self.passes = 0
         # ZeRO's step has another optimizer's inside it, and goes on after that.
@@ -66,7 +66,7 @@ class Rank:
                 if not (self.cut or (isinstance(error, SystemExit) and not error.code)):
                     self.fail(error)
         self.outcome.breakdown = tracker.breakdown()
-        calls, self.outcome.steps = self.recorder.calls, self.recorder.step
+        calls, self.outcome.steps = list(self.recorder.calls), self.recorder.step
         if self.cut:
             self.note(f"The plan stopped the code after {self.cut}.")
             # A pipeline's stage has by then asked for the next step's input.

@@ -11,14 +11,14 @@ from typing import Any
 
 from rankbook._features.recording.conceal import conceal
 from rankbook._features.recording.on_rank.exits import Exits
-from rankbook._features.recording.on_rank.recorder import Recorder
+from rankbook._features.recording.on_rank.recorder import JobRecorder
 from rankbook._features.recording.on_rank.writer import Writer
 from rankbook._features.recording.start import complain
 from rankbook._rank.compat import dispatcher
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
 
-_recorder = Recorder()
+_recorder = JobRecorder()
 _writer: Writer | None = None
 _exits: Exits | None = None
 
@@ -40,7 +40,7 @@ def begin(folder: Path, launched: bool) -> None:
             _recorder.install()
             _hear_of_exit()
             _exits = None if launched else Exits()
-        _recorder.start(_writer.tail)
+        _recorder.begin(_writer.tail)
         _writer.start(first)
         # A process of multiprocessing's may leave without running atexit's functions.
         multiprocessing.util.Finalize(None, end, exitpriority=0)

@@ -17,8 +17,8 @@ from rankbook._core import totals
 from rankbook._core.records import Call, Channel, MemorySample
 from rankbook._features.recording import folder
 from rankbook._features.recording.format import Json, Status, dump_form, dump_members
-from rankbook._features.recording.on_rank.recorder import Entry
-from rankbook._rank.watch.forms import Form
+from rankbook._features.recording.on_rank.recorder import LogEntry
+from rankbook._rank.watch.templates import CallTemplate
 
 KEPT_CALLS = 2000
 MAX_BYTES = 4 << 20
@@ -37,8 +37,8 @@ class Journal:
         self.descriptor = os.open(os.devnull, os.O_WRONLY)
         self.header: Json = {}
         self.lost = False
-        self.kept: deque[Entry] = deque()
-        self.open: list[Entry] = []
+        self.kept: deque[LogEntry] = deque()
+        self.open: list[LogEntry] = []
         # Over the calls that are no longer kept.
         self.earlier: totals.Totals = {}
         self.dropped = 0
@@ -48,7 +48,7 @@ class Journal:
 
     def _forget_file(self) -> None:
         self.size = self.lines = self.rows = 0
-        self.forms: set[int] = set()
+        self.templates: set[int] = set()
         self.places: set[tuple[str, int]] = set()
         self.samples: tuple[list[MemorySample], int] = [], 0
         self.state: Json | None = None
@@ -57,7 +57,7 @@ class Journal:
         self,
         path: Path,
         header: Json,
-        fresh: list[Entry],
+        fresh: list[LogEntry],
         samples: list[MemorySample],
         state: Json,
         always: Json,
@@ -138,19 +138,19 @@ class Journal:
                     file.write(data)
 
     def _drop(self, keep: int) -> None:
-        sums: dict[Form, list[Any]] = {}
+        sums: dict[CallTemplate, list[Any]] = {}
         for _ in range(len(self.kept) - keep):
             entry = self.kept.popleft()
             if entry.status is not Status.REFUSED:
                 call = entry.call
-                own = sums.get(entry.form) or sums.setdefault(entry.form, [0, 0.0, 0])
+                own = sums.get(entry.template) or sums.setdefault(entry.template, [0, 0.0, 0])
                 own[0] += 1
                 own[1] += (call.end or call.start) - call.start
                 own[2] = call._sequence.number + 1
-        for form, (calls, seconds, count) in sums.items():
+        for template, (calls, seconds, count) in sums.items():
             self.dropped += calls
-            self._add(form.call, calls, seconds)
-            channel = form.call._sequence.channel
+            self._add(template.call, calls, seconds)
+            channel = template.call._sequence.channel
             self.counts[channel] = max(self.counts.pop(channel, 0), count)
         for channel in list(self.counts)[:-_CHANNELS]:
             del self.counts[channel]
@@ -178,18 +178,18 @@ class Journal:
         }
 
     def _line(
-        self, entries: list[Entry], samples: list[MemorySample], state: Json, always: Json
+        self, entries: list[LogEntry], samples: list[MemorySample], state: Json, always: Json
     ) -> bytes:
-        forms, rows, began = {}, [], self.began
+        templates, rows, began = {}, [], self.began
         for entry in entries:
-            status, form, call = _status(entry), entry.form, entry.call
-            if form.number not in self.forms:
-                self.forms.add(form.number)
-                forms[form.number] = form.call
+            status, template, call = _status(entry), entry.template, entry.call
+            if template.number not in self.templates:
+                self.templates.add(template.number)
+                templates[template.number] = template.call
             start, blocks = call.start, call._blocks_from or call.start
             rows.append(
                 (
-                    *(call.seq, form.number, call._sequence.number, call._step, int(status)),
+                    *(call.seq, template.number, call._sequence.number, call._step, int(status)),
                     round((start - began) * 1e6),
                     -1 if blocks == math.inf else round((blocks - start) * 1e6),
                     round(((call.end or start) - start) * 1e6),
@@ -197,13 +197,13 @@ class Journal:
             )
         self.rows += len(rows)
         line: Json = {
-            "forms": {number: dump_form(call) for number, call in forms.items()},
+            "forms": {number: dump_form(call) for number, call in templates.items()},
             "calls": rows,
         }
         line |= self._memory(samples)
         if state != self.state:
             line["state"] = self.state = state
-        places = [(call.file, call.line) for call in forms.values()]
+        places = [(call.file, call.line) for call in templates.values()]
         places += [frame[:2] for frame in _frames(line) if frame[3]]
         places += [(sample[-2], sample[-1]) for sample in line["memory"]]
         line["source"] = self._source(places)
@@ -234,7 +234,7 @@ class Journal:
         return [(*place, linecache.getline(*place).strip()[:200]) for place in sorted(new)]
 
 
-def _status(entry: Entry) -> Status:
+def _status(entry: LogEntry) -> Status:
     """A queued call ends when its device has been seen to run it."""
     return entry.status or (Status.OPEN if entry.call.end is None else Status.ENDED)
 
@@ -242,7 +242,10 @@ def _status(entry: Entry) -> Status:
 def _frames(line: Json) -> list[Any]:
     state = line.get("state", {})
     frames = [*state.get("stack", ()), *state.get("threads", ())]
-    errors = [state.get("raised"), *(form.get("handling") for form in line["forms"].values())]
+    errors = [
+        state.get("raised"),
+        *(template.get("handling") for template in line["forms"].values()),
+    ]
     while errors:
         if raised := errors.pop():
             frames += raised["frames"]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rankbook._core.records import Call
 from rankbook._features.recording.format import Status, dump_form
-from rankbook._rank.watch.forms import Form
+from rankbook._rank.watch.templates import CallTemplate
 
 _HALF = 2 << 20
 _FULL = b'{"overflow":true}\n'
@@ -56,16 +56,16 @@ class Tail:
             os.close(source)
             os.close(memory)
 
-    def add(self, form: Form, call: Call, status: Status) -> None:
+    def add(self, template: CallTemplate, call: Call, status: Status) -> None:
         memory, described = self.half
         start = call.start
         line = b'{"last_call":[%d,%d,%d,%d,%d,%d,0,%d]}\n' % (
-            *(call.seq, form.number, call._sequence.number, call._step, status),
+            *(call.seq, template.number, call._sequence.number, call._step, status),
             *((start - self.began) * 1e6, ((call.end or start) - start) * 1e6),
         )
-        if form.number not in described:
-            described.add(form.number)
-            line = _description(form) + line
+        if template.number not in described:
+            described.add(template.number)
+            line = _description(template) + line
         try:
             memory.write(line)
         except ValueError:
@@ -89,5 +89,5 @@ class Tail:
 
 
 @functools.lru_cache(maxsize=1024)
-def _description(form: Form) -> bytes:
-    return f"{json.dumps({'forms': {form.number: dump_form(form.call)}})}\n".encode()
+def _description(template: CallTemplate) -> bytes:
+    return f"{json.dumps({'forms': {template.number: dump_form(template.call)}})}\n".encode()

@@ -20,7 +20,7 @@ from rankbook._core.protocol import Raised, State
 from rankbook._features.recording.folder import file_name
 from rankbook._features.recording.format import FORMAT, MARK, Json, dump_raised, machine
 from rankbook._features.recording.on_rank.journal import Journal
-from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, MOST_HASTE, Recorder
+from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, MAX_EARLY_WRITES, JobRecorder
 from rankbook._features.recording.on_rank.tail import Tail
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat import world
@@ -30,9 +30,9 @@ from rankbook._rank.watch.watcher import in_child
 
 PERIOD = 0.25
 # Seconds that a process's exit waits for the last line.
-_PATIENCE = 3.0
+_EXIT_TIMEOUT = 3.0
 # Where launchers put a rank's number and the job's size, before there is a group to ask.
-_SEATS = (
+_RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
@@ -40,7 +40,7 @@ _SEATS = (
 
 
 class Writer:
-    def __init__(self, recorder: Recorder, folder: Path) -> None:
+    def __init__(self, recorder: JobRecorder, folder: Path) -> None:
         self.recorder, self.folder, self.pid = recorder, folder, os.getpid()
         self.journal = Journal(clock.now())
         self.done = threading.Event()
@@ -89,7 +89,7 @@ class Writer:
                 self._write(last)
             if not last:
                 if not recorder.wake.wait(PERIOD):
-                    recorder.haste = min(recorder.haste + PERIOD, MOST_HASTE)
+                    recorder.early_writes = min(recorder.early_writes + PERIOD, MAX_EARLY_WRITES)
                 recorder.wake.clear()
         if not last:
             self.journal.remark({"abandoned": True})
@@ -117,7 +117,7 @@ class Writer:
         doubt = {"exit_unknown": True} if unknown and not self.raised else {}
         self.ending = {"exit": code if isinstance(code, int) else 1, "stack": stack} | doubt
         self.recorder.wake.set()
-        self.done.wait(_PATIENCE)
+        self.done.wait(_EXIT_TIMEOUT)
 
     def _unhandled(self) -> BaseException | None:
         """Python keeps it here, whatever `sys.excepthook` is. So does an interactive session."""
@@ -146,8 +146,8 @@ class Writer:
         if not (header := self._header()):
             return
         self.note(self._unhandled())
-        if recorder.queues:
-            recorder.queues.date()
+        if recorder.clock:
+            recorder.clock.date_finished()
         recorder.notice_ends(MAX_BACKLOG)
         progress = recorder.progress
         state, still = self._locate() if progress == self.seen and not last else ({}, 0.0)
@@ -167,7 +167,7 @@ class Writer:
         state |= {"left": recorder.left, "step": recorder.step} | (self.ending if last else {})
         name = file_name(header["rank"], self.pid, self.journal.began)
         always = {"time": round(clock.now(), 6), "still": round(still, 2)}
-        samples = recorder.samples.samples
+        samples = recorder.sampler.samples
         self.journal.write(self.folder / name, header, fresh, samples, state, always)
         if self.tail:
             self.tail.append_to(name)
@@ -175,24 +175,23 @@ class Writer:
     def _header(self) -> Json | None:
         """None while nothing says which rank this is."""
         header, env = dict(self.journal.header), os.environ
-        if self.recorder.seat:
-            header["rank"], header["world_size"] = self.recorder.seat
+        if self.recorder.rank_and_size:
+            header["rank"], header["world_size"] = self.recorder.rank_and_size
         elif not header:
-            seats = ((env.get(rank, ""), env.get(size, "")) for rank, size in _SEATS)
-            if not (seat := next((s for s in seats if all(map(str.isdecimal, s))), None)):
+            given = ((env.get(rank, ""), env.get(size, "")) for rank, size in _RANK_VARIABLES)
+            if not (found := next((s for s in given if all(map(str.isdecimal, s))), None)):
                 return None
-            header["rank"], header["world_size"] = map(int, seat)
-        now = {"run": self.recorder.token, "device": self.recorder.samples.device.type}
+            header["rank"], header["world_size"] = map(int, found)
+        now = {"run": self.recorder.token, "device": self.recorder.sampler.device.type}
         return {MARK: FORMAT} | header | self.about | now
 
     def _locate(self) -> tuple[Json, float]:
         """Where the threads and the device are, and for how long they have stood still there."""
         recorder = self.recorder
         state = State(job=0 if threading.main_thread().is_alive() else None)
-        streams = recorder.queues.streams if recorder.queues else None
         try:
             with stacks.other_threads() as frames:
-                behind = thread_state.locate(state, frames, recorder, streams)
+                behind = thread_state.locate(state, frames, recorder, recorder.streams)
         except OSError:
             return {}, 0.0  # A thread has ended this very moment.
         now = time.monotonic()

@@ -44,6 +44,10 @@ class InFlight(torch.Tensor):
         return cls.hazards.used(func, args, kwargs or {})
 
 
+# A subclass of the user's or of torch's keeps its class.
+_WATCHED = torch.Tensor, InFlight
+
+
 class Hazards(Observer):
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
@@ -101,27 +105,25 @@ class Hazards(Observer):
             )
         if not pending.left_open:
             return
-        outputs = [] if call.op == "broadcast" and call.root == call.rank else pending.outputs
-        # A loop that fires calls and forgets them must not have its tensors kept by the kit.
+        # A loop that starts calls and forgets them must not have its tensors kept alive here.
         for other in list(self.guarded)[:-4]:
-            if other.call.end is not None and self.watcher.pending_calls.is_dropped(other):
+            if other.call.end is not None and self.watcher.is_dropped(other):
                 self._unwatch(other)
+        outputs = [] if call.op == "broadcast" and call.root == call.rank else pending.outputs
+        inputs = [] if outputs is pending.inputs else pending.inputs
         with self.lock:
-            pending.notes["guarded"] = True
-            self.guarded[pending] = []
-            named = buffers.in_scope(sys._getframe())
-            inputs = [] if outputs is pending.inputs else pending.inputs
-            for group, written in ((inputs, False), (outputs, True)):
-                for tensor in [*group, *buffers.within(named, group)] if group else ():
-                    self._watch(tensor, pending, written)
+            pending.guarded, self.guarded[pending] = True, []
+            self._watch(pending, buffers.with_views(sys._getframe(1), inputs, outputs, _WATCHED))
         if call.op == "send" and not pending.on_device and call.nbytes <= MAX_COMPARED:
             pending.notes["sent"] = buffers.contents(pending.inputs[0])
 
-    def _watch(self, tensor: torch.Tensor, pending: PendingCall, written: bool) -> None:
-        if type(tensor) in (torch.Tensor, InFlight):
-            self.buffers.setdefault(id(tensor), (tensor, {}))[1][pending] = written
-            self.guarded[pending].append(tensor)
-            tensor.__class__ = InFlight
+    def _watch(self, pending: PendingCall, found: list[tuple[torch.Tensor, bool]]) -> None:
+        """`found` are tensors, each with whether the call writes it."""
+        for tensor, written in found:
+            if type(tensor) in _WATCHED:
+                self.buffers.setdefault(id(tensor), (tensor, {}))[1][pending] = written
+                self.guarded[pending].append(tensor)
+                tensor.__class__ = InFlight
 
     def released(self, pending: PendingCall) -> None:
         if not self.guarded:
@@ -146,15 +148,15 @@ class Hazards(Observer):
 
     def _unwatch(self, pending: PendingCall) -> None:
         with self.lock:
-            pending.notes.pop("guarded", None)
+            pending.guarded = False
             for tensor in self.guarded.pop(pending, ()):
                 if entry := self.buffers.get(id(tensor)):
                     entry[1].pop(pending, None)
                     if not entry[1]:
                         del self.buffers[id(tensor)]
                         tensor.__class__ = torch.Tensor
-        if pending.call.end is not None:
-            self.watcher.land(pending)
+        if pending.call.end is not None and pending.work in self.watcher.pending_calls:
+            self.watcher.retire(pending)
 
     def used(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `func`, and warn if it read a buffer being written or wrote one in flight."""
@@ -202,8 +204,8 @@ class Hazards(Observer):
         with self.lock:
             if pending not in self.guarded:
                 return
-            for view in views if len(self.guarded[pending]) < 1000 else ():
-                self._watch(view, pending, written)
+            if len(self.guarded[pending]) < 1000:
+                self._watch(pending, [(view, written) for view in views])
         collective = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
         if collective and pending.backend and pending.backend.queued:
             return  # A stream keeps its calls in order.
@@ -223,13 +225,11 @@ class Hazards(Observer):
     def record(self, raised: Raised | None, readable: bool) -> list[Notice]:
         """A cell that has raised may just not have come to its waits."""
         dropped = []
-        for pending in self.watcher.pending_calls:
+        for pending in self.watcher.all_pending():
             call = pending.call
             if call.end is not None:
                 self._unwatch(pending)
-            elif not (pending.future or call._queued) and self.watcher.pending_calls.is_dropped(
-                pending
-            ):
+            elif not (pending.future or call._queued) and self.watcher.is_dropped(pending):
                 dropped.append(pending)
         for pending in dropped:
             message = pending.call.op in ("send", "recv") and pending.left_open
@@ -237,13 +237,13 @@ class Hazards(Observer):
                 pending.notes["told"] = True
                 self._warn(
                     pending.call,
-                    f"The handle of i{pending.call.op} was dropped without `wait()`. The kit keeps "
-                    "it alive, but under torchrun the message can be lost.\n"
+                    f"The handle of i{pending.call.op} was dropped without `wait()`. "
+                    "rankbook keeps it alive, but under torchrun the message can be lost.\n"
                     "Keep the handle, and call `wait()` on it.",
                 )
             self._unwatch(pending)
         for pending in dropped[:-MAX_DROPPED]:
-            self.watcher.land(pending)
+            self.watcher.retire(pending)
         notices, self.notices = list(self.notices), {}
         return notices
 

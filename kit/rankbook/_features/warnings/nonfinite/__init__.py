@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rankbook._rank.agent import Agent
 
 
-class Sighting(NamedTuple):
+class NonfiniteCall(NamedTuple):
     """A rank's first call on a channel with NaN or infinity in it, by name: 'NaN' or 'inf'."""
 
     call: Call
@@ -36,11 +36,13 @@ class Nonfinite(Feature):
         return nonfinite(end.records(Nonfinite), {*end.outcomes}, end.result._file)
 
 
-def nonfinite(sightings: Mapping[int, list[Sighting]], ended: set[int], cell: str) -> list[Finding]:
+def nonfinite(
+    found: Mapping[int, list[NonfiniteCall]], ended: set[int], cell: str
+) -> list[Finding]:
     """Only the earliest call counts: later ones are mostly the same values spreading."""
-    sequences: dict[SequenceNumber, list[Sighting]] = defaultdict(list)
-    for rank in sorted(sightings):
-        for record in sightings[rank]:
+    sequences: dict[SequenceNumber, list[NonfiniteCall]] = defaultdict(list)
+    for rank in sorted(found):
+        for record in found[rank]:
             sequences[record.call._sequence].append(record)
     if not sequences:
         return []

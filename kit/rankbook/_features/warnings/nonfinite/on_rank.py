@@ -8,7 +8,7 @@ import torch
 
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Call
-from rankbook._features.warnings.nonfinite import Sighting
+from rankbook._features.warnings.nonfinite import NonfiniteCall
 from rankbook._rank.compat import tensors
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.observer import Observer
@@ -37,7 +37,7 @@ class Nonfinites(Observer):
         self.clock, self.checks = clock, 0
         # By group: the bytes and the number of its large calls.
         self.spent: dict[str, tuple[int, int]] = {}
-        self.first: dict[tuple[str, int], Sighting] = {}
+        self.first: dict[tuple[str, int], NonfiniteCall] = {}
         self.deferred: list[tuple[Call, Extremes, Extremes]] = []
         self.scaling = self.scaled = False
         scaler: Any = torch.amp.GradScaler
@@ -71,7 +71,7 @@ class Nonfinites(Observer):
         if self.checks < MAX_DEFERRED and len(self.first) < 100:
             # A sum can overflow only if some member brings huge values. That one reads the result.
             by_own = not call.reduce_op or (call.op == "all_reduce" and call.reduce_op in _TAME)
-            if by_own and not pending.on_device and all(map(_is_modest, pending.inputs)):
+            if by_own and not pending.on_device and _are_modest(pending.inputs):
                 return
             brought = _extremes(pending.inputs, not pending.on_device)
             if (
@@ -92,17 +92,15 @@ class Nonfinites(Observer):
         if self.clock and pending.on_device:
             self.checks += 1
             self.clock.later(call, lambda: self.deferred.append((call, brought, received)))
-        else:
+        elif brought or received:
             self._judge(call, brought, received)
 
     def _judge(self, call: Call, brought: Extremes, received: Extremes) -> None:
-        if not (brought or received):
-            return
         verdicts = _verdict(call, brought), _verdict(call, received)
         if any(verdicts):
-            self.first.setdefault((call.file, call.line), Sighting(call, *verdicts))
+            self.first.setdefault((call.file, call.line), NonfiniteCall(call, *verdicts))
 
-    def record(self, raised: Raised | None, readable: bool) -> list[Sighting]:
+    def record(self, raised: Raised | None, readable: bool) -> list[NonfiniteCall]:
         for entry in self.deferred if readable else ():
             self._judge(*entry)
         found = list(self.first.values())
@@ -113,17 +111,22 @@ class Nonfinites(Observer):
         return found
 
 
-def _is_modest(tensor: torch.Tensor) -> bool:
+def _are_modest(group: list[torch.Tensor]) -> bool:
     """True only if one quick pass shows every element to be finite and far from overflow."""
-    if tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
-        return False
-    if tensor.numel() <= FEW and (dims := tensor.dim()) < 2:
-        return (math.hypot(*tensor.tolist()) if dims else abs(tensor.item())) < _MODEST
-    if tensor.dtype is torch.bfloat16 or not tensor.is_contiguous():
-        return False
-    with tensors.unobserved():
-        flat = tensor.view(-1)
-        return torch.dot(flat, flat).item() < _MODEST**2
+    for tensor in group:
+        if tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
+            return False
+        if tensor.numel() <= FEW and (dims := tensor.dim()) < 2:
+            norm = math.hypot(*tensor.tolist()) if dims else abs(tensor.item())
+        elif tensor.dtype is torch.bfloat16 or not tensor.is_contiguous():
+            return False
+        else:
+            with tensors.unobserved():
+                flat = tensor.view(-1)
+                norm = math.sqrt(torch.dot(flat, flat).item())
+        if not norm < _MODEST:
+            return False
+    return True
 
 
 def _extremes(group: list[torch.Tensor], readable: bool) -> Extremes:

@@ -1,7 +1,7 @@
-"""Has ranks meet in Python before they enter what nothing could free them from.
+"""Barriers in the store, which ranks pass before they enter native code that no stop could end.
 
 That is gloo's rendezvous for a new group, NCCL's first use of a connection, and any blocking call
-of a backend that cannot abort. A meeting either takes place for all, or is called off for all.
+of a backend that cannot abort. Either all ranks pass such a barrier, or it is cancelled for all.
 """
 
 import contextlib
@@ -10,26 +10,26 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rankbook._core.protocol import Group
-from rankbook._core.records import Call, Channel
+from rankbook._core.records import Call
 from rankbook._rank import clock
-from rankbook._rank.compat import world
+from rankbook._rank.watch import templates
 from rankbook._rank.watch.pending_call import PendingCall, Stopped
 
 if TYPE_CHECKING:
     from rankbook._rank.watch.watcher import Watcher
 
 
-class Meetings:
+class StoreBarriers:
     def __init__(self, watcher: "Watcher") -> None:
         self.watcher = watcher
-        # The last group that this rank made, which ranks outside it may still have to make.
+        # The last group that this rank created, which ranks outside it may still have to create.
         self.last: Call | None = None
 
     @contextlib.contextmanager
-    def held(self, pending_calls: Sequence[PendingCall]) -> Iterator[list[PendingCall]]:
-        """Wait for the peers of these calls. Yields the calls whose meeting a stop called off.
+    def passing(self, pending_calls: Sequence[PendingCall]) -> Iterator[list[PendingCall]]:
+        """Wait for the peers of these calls. Yields the calls whose barrier a stop cancelled.
 
-        The others have to be made even then, since their peers are on the way in.
+        The other calls must still be made, since their peers have already passed.
         """
         watcher, thread = self.watcher, threading.get_ident()
         watcher.waits.committed.add(thread)
@@ -50,29 +50,26 @@ class Meetings:
         missed.remove(first)
 
     def attend(self, call: Call, step: int) -> bool:
-        """Come (1), look (0) or leave (-1). Returns whether all have come."""
+        """Arrive (1), check (0) or cancel (-1). Returns whether all have arrived."""
         return self.watcher.guard.tally(call, len(call._parties), step)
 
     @contextlib.contextmanager
-    def making(self, group: Group, local: bool, parent: Group | None) -> Iterator[None]:
-        """`local` says that only the members make the group, or with a `parent`, all of its own."""
+    def creating(self, group: Group, local: bool, parent: Group | None) -> Iterator[None]:
         watcher = self.watcher
         if watcher.exempt or group.backend == "fake":
             yield
             return
-        default = group.name == world.DEFAULT
-        call = watcher.record("init_process_group" if default else "new_group", group)
-        if parent:
-            call.op = call._signature = "split_group"
-            call._awaits = parent.members
-            watcher.enter(call, Channel(f"split {parent.name}"))
-        else:
-            call._signature = f"{call.op} {list(group.members)} {group.backend}"
-            watcher.enter(call, Channel(f"new {group.name if local else 'group'}"))
+        watcher.check_sound()
+        terms = f"{list(group.members)} {group.backend}"
+        template = templates.of_creation(group, watcher.rank, local, parent, terms)
+        pending = watcher.start(template, [], [])
+        watcher.hold(pending)
+        call = pending.call
+        if not parent:
             self._count(call, 1)
-        own = [PendingCall(call, [], [])] * (watcher.rank in (parent or group).members)
-        with self.held(own) as off:
-            if off:
+        own = [pending] * (watcher.rank in (parent or group).members)
+        with self.passing(own) as cancelled:
+            if cancelled:
                 raise Stopped
             call.end = clock.now()
             if not local:
@@ -88,7 +85,7 @@ class Meetings:
                 watcher.progress += 1
 
     def await_outsiders(self, world_size: int) -> None:
-        """A rank that skips the making of a group it is not in will misname every later group."""
+        """A rank that skips the creation of a group it is not in will misname every later group."""
         call, self.last = self.last, None
         if call:
             call._awaits = tuple(range(world_size))

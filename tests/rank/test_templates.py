@@ -1,4 +1,4 @@
-"""Calls that are alike share a form. Those of one line that differ in anything must not."""
+"""Calls that are alike share a template. Those of one line that differ in anything must not."""
 
 import pytest
 from helpers import fails, passes
@@ -106,7 +106,7 @@ def test_calls_from_one_line_follow_the_meshes_that_come_and_go(labs):
     assert [call.mesh_dim for call in calls if call.op == "all_reduce"] == [None, "a", "b", "a"]
 
 
-def test_the_tally_of_used_parameters_belongs_to_no_layer(labs):
+def test_the_map_of_used_parameters_belongs_to_no_layer(labs):
     code = """
         layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
         model = torch.nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
