@@ -148,9 +148,8 @@ class Call:
     _handling: Any = field(default=None, repr=False)
     # The ranks that must make the call, when those are not its members.
     _awaits: tuple[int, ...] = field(default=(), repr=False)
-    # It is queued on a device's stream, and how many such calls the cell had then made.
+    # It is queued on a device's stream.
     _queued: bool = field(default=False, repr=False)
-    _made: int = field(default=0, repr=False)
 
     @property
     def _parties(self) -> tuple[int, ...]:

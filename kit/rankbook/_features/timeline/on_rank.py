@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ class Passes(Observer):
         return end
 
     def starting(self, pending: PendingCall | None = None) -> None:
-        if not self.follows_stages and pipelines.imported():
+        if not self.follows_stages and pipelines.MODULE in sys.modules and pipelines.imported():
             self.follows_stages = True
             for phase, event in events.stage_passes:
                 event.subscribe(functools.partial(self._begin, phase, True))

@@ -59,8 +59,8 @@ def is_leaf(tensor: torch.Tensor) -> bool:
         return False
 
 
-# All that describes a call's tensor, unless it `may_be_complex`.
-traits = attrgetter("shape", "dtype", "device", "layout", "_base.__class__")
+# With its base's dtype, all that describes a call's tensor, unless it `may_be_complex`.
+traits, base = attrgetter("shape", "dtype", "device", "layout"), attrgetter("_base")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -69,7 +69,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def may_be_complex(tensor: torch.Tensor) -> bool:
     """Whether `as_given` could change a tensor with these `traits`."""
-    return tensor._base is not None and tensor.shape[-1:] == (2,)
+    return tensor._base is not None and tensor._base.is_complex() and tensor.shape[-1:] == (2,)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -131,6 +131,8 @@ def storage_address(value: object) -> int:
 
 def has_storage(tensor: torch.Tensor) -> bool:
     """False for sparse, meta and fake tensors, and for wrappers such as DTensor."""
+    if type(tensor) is torch.Tensor:
+        return torch._C._has_storage(tensor) and not tensor.is_meta
     return (
         torch._C._has_storage(tensor)
         and not torch.nn.parameter.is_lazy(tensor)

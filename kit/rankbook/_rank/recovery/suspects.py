@@ -25,9 +25,9 @@ class Suspects(Observer):
     def __init__(self, code: str, namespace: dict[str, Any]) -> None:
         self.words = set(re.findall(r"\b[^\W\d_]\w*", code))
         self.scope, self.scope_known = namespace, False
-        self.count = 0
-        # For each name: its state, and how many calls had been made before it came to that.
-        self.seen: dict[str, tuple[object, int]] = {}
+        self.last: Call | None = None
+        # For each name: its state, and the last call that was made before it came to that.
+        self.seen: dict[str, tuple[object, Call | None]] = {}
         self._look()
 
     def starting(self, pending: PendingCall) -> None:
@@ -36,8 +36,7 @@ class Suspects(Observer):
             for frame in stacks.user_frames(sys._getframe())[-1:]:
                 self.scope, self.scope_known = frame.f_globals, True
         self._look()
-        self.count += 1
-        pending.call._made = self.count
+        self.last = pending.call
 
     def _look(self) -> None:
         scope, seen = self.scope, self.seen
@@ -47,12 +46,12 @@ class Suspects(Observer):
                 if state is None:
                     seen.pop(name, None)
                 elif name not in seen or seen[name][0] != state:
-                    seen[name] = state, self.count
+                    seen[name] = state, self.last
 
     def after(self, call: Call, steps: int) -> list[str]:
         """`steps` are the optimizer steps that the cell has made in all."""
         self._look()
-        names = [f"`{name}`" for name, (_, count) in self.seen.items() if count >= call._made]
+        names = [f"`{name}`" for name, (_, at) in self.seen.items() if at and at.seq >= call.seq]
         stepped = ["the parameters", "the optimizer's state"] * (steps > call._step)
         return [*stepped, *sorted(names)][:MAX_NAMES]
 

@@ -69,9 +69,9 @@ class DeviceClock(Observer):
         with self.outside_capture() as allowed:
             return allowed and bool(event.query())
 
-    def event(self) -> Any:
+    def event(self, stream: Any = None) -> Any:
         event = self.module.Event(enable_timing=True)
-        event.record()
+        event.record(stream)
         return event
 
     def stream(self) -> int:
@@ -79,8 +79,8 @@ class DeviceClock(Observer):
 
     def starting(self, pending: PendingCall) -> None:
         if pending.on_device:
-            pending.call.stream = self.stream()
-            pending.notes["start"] = self.event()
+            stream = self.module.current_stream()
+            pending.call.stream, pending.notes["start"] = int(stream.stream_id), self.event(stream)
 
     def ended(self, pending: PendingCall) -> None:
         if "start" in pending.notes:
@@ -95,9 +95,7 @@ class DeviceClock(Observer):
         """An event that passes at once. A stream of ordinary priority may be waiting for a call."""
         if self._idle_stream is None:
             self._idle_stream = self.module.Stream(self.device, priority=-1)
-        anchor = self.module.Event(enable_timing=True)
-        anchor.record(self._idle_stream)
-        return anchor
+        return self.event(self._idle_stream)
 
     def date_finished(self) -> None:
         """Give the calls that the device has run their true times. It waits for none of them."""

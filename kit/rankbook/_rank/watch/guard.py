@@ -6,7 +6,6 @@ others compare theirs with it. Nobody waits unless there is a disagreement.
 
 import hashlib
 import json
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
@@ -65,38 +64,32 @@ class Guard:
         channel, number = call._sequence
         key, stamp = f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"
         mine = stamp + _entry(mismatch.terms(call) if call._unit else (call._signature,), layout)
-        if first := self._write(self.swap, key, stamp, mine):
-            _, signature, layout = mine.split("|")
-            _, their_signature, their_layout = first.split("|")
-            if mismatch.terms_differ(signature.split("#"), their_signature.split("#")):
-                return False if self._is_withdrawn(call) else None
-        if call._splits and not self._splits_agree(call, key, stamp):
-            return None
-        return bool(first) and their_layout != layout
-
-    def _write(
-        self, swap: Callable[[str, str, str], bytes], key: str, stamp: str, mine: str
-    ) -> str:
-        """Write over an older call's entry. Returns this call's entry if that is not `mine`."""
-        expected = self.seen.get(key, "")
-        if expected.startswith(f"{stamp}|"):
-            expected = ""
+        # Write over an older call's entry, unless a peer has been here or has long gone past.
+        entry, layouts_differ = self.seen.get(key, ""), False
+        if entry.startswith(f"{stamp}|"):
+            entry = ""
         elif len(self.seen) > 16 * RING:
             self.seen.clear()
-        while True:
-            expected = self.seen[key] = swap(key, expected, mine).decode()
-            if expected == mine:
-                return ""
-            theirs = expected.partition("|")[0]
+        while (entry := self.swap(key, entry, mine).decode()) != mine:
+            theirs, signature, layout = entry.split("|")
             if theirs == stamp:
-                return expected
-            if _is_later(theirs, stamp):
-                return ""
+                _, own_signature, own_layout = mine.split("|")
+                if mismatch.terms_differ(own_signature.split("#"), signature.split("#")):
+                    self.seen[key] = entry
+                    return False if self._is_withdrawn(call) else None
+                layouts_differ = layout != own_layout
+            if theirs == stamp or _is_later(theirs, stamp):
+                break
+        self.seen[key] = entry
+        if call._splits and not self._splits_agree(call, key, stamp):
+            return None
+        return layouts_differ
 
     def _splits_agree(self, call: Call, key: str, stamp: str) -> bool:
         """Each member checks its splits against those of the members before it, and adds them."""
-        assert call._splits
-        me, (sent, awaited) = call.members.index(call.rank), call._splits
+        me, splits = call.members.index(call.rank), call._splits
+        assert splits
+        sent, awaited = splits
         if sent[me] != awaited[me]:
             return False
         if self.has_table and len(sent) <= _MOST_EVEN:
@@ -106,20 +99,21 @@ class Guard:
             others = (n for n in range(len(sent)) if even >> n & 1 and n != me)
             if any(sent[n] != size or awaited[n] != size for n in others):
                 return False
-        key, mine = f"{key}/splits", {str(me): call._splits}
-        entry = self._write(self.store.compare_set, key, stamp, f"{stamp}|{json.dumps(mine)}|")
-        while entry.startswith(f"{stamp}|"):
-            rows = json.loads(entry.split("|")[1])
-            for other, theirs in rows.items():
-                if int(other) != me and mismatch.splits_differ(
-                    me, call._splits, int(other), theirs
-                ):
-                    return False
-            wanted = f"{stamp}|{json.dumps(rows | mine)}|"
+        key = f"{key}/splits"
+        entry = self.seen.get(key, "")
+        entry = "" if entry.startswith(f"{stamp}|") else entry
+        while True:
+            theirs, text, _ = (entry or _NOBODY).split("|")
+            if _is_later(theirs, stamp):
+                return True
+            rows = json.loads(text) if theirs == stamp else {}
+            earlier = rows.keys() - {str(me)}
+            if any(mismatch.splits_differ(me, splits, int(n), rows[n]) for n in earlier):
+                return False
+            wanted = f"{stamp}|{json.dumps(rows | {str(me): splits})}|"
             entry = self.seen[key] = self.store.compare_set(key, entry, wanted).decode()
             if entry == wanted:
-                break
-        return True
+                return True
 
     def _join_even(self, key: str, stamp: str, me: int, sizes: set[int]) -> tuple[int, int]:
         """Splits are too long for the table, unless they all have one size. Members with such

@@ -56,7 +56,7 @@ class HostCalls:
             on_done = partial(self._on_done, pending, known, work)
             if not pending.from_python and parallel.takes_python_futures():
                 work = request.substitute(self.future(pending))
-            watcher.track(pending, work)
+            pending.work, watcher.pending_calls[work] = work, [pending]
             future.add_done_callback(on_done)
         else:
             known.busy[work], pending.notes["group"] = None, known

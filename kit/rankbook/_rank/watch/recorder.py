@@ -10,7 +10,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +33,7 @@ Result = TypeVar("Result")
 MAX_TEMPLATES = 2048
 # A wait with a timeout this short will end by itself, and the program may have plans for that.
 SHORT_TIMEOUT = 10.0
+_DTYPE, _NONE = repeat("dtype"), repeat(None)
 
 
 def batch_key(group: dist.ProcessGroup) -> tuple[int, int]:
@@ -121,6 +122,7 @@ class Recorder:
             # An exception's time orders the findings, so its template is kept only for a moment.
             handling and (handling.text, int(handling.time)),
             *map(tensors.traits, given),
+            *map(getattr, map(tensors.base, given), _DTYPE, _NONE),
         )
         template: CallTemplate | None = known.templates.get(key)
         if template is None:

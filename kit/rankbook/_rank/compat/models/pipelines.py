@@ -5,7 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-STAGE = "torch.distributed.pipelining.stage._PipelineStageBase"
+MODULE = "torch.distributed.pipelining.stage"
+STAGE = f"{MODULE}._PipelineStageBase"
 # A stage's methods that run one microbatch, whose number is their first argument.
 PASSES = {
     "forward_one_chunk": "forward",
@@ -21,8 +22,7 @@ _UNDER_WAY = {
 
 def imported() -> bool:
     """Importing pipelining takes seconds, so that is left to the program."""
-    module, _, name = STAGE.rpartition(".")
-    return hasattr(sys.modules.get(module), name)
+    return hasattr(sys.modules.get(MODULE), STAGE.rpartition(".")[2])
 
 
 def schedule_class() -> type | None:
