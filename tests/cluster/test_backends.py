@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import stand_ins
 from helpers import assert_healthy, fails, passes, run
-from test_never_stuck import HANGS, MISMATCHES, TRAIN
+from test_never_stuck import HANGS, TRAIN
 
 from rankbook._core.ops import OPS
 
@@ -50,6 +50,22 @@ def test_hang(labs, mode, name):
     assert finding.ranks == ranks, finding.message
     assert said in finding.message
     assert "variables are kept" in finding.message
+
+
+MISMATCHES = {
+    "root": ("dist.broadcast(torch.ones(1), src=int(rank == 2))", (2,)),
+    "shape": ("dist.gather(torch.ones(1 + (rank == 1)), None if rank else parts, dst=0)", (1,)),
+    "dtype": (
+        "dist.scatter(torch.ones(1).int() if rank == 2 else x, None if rank else parts)",
+        (2,),
+    ),
+    "size": ("dist.send(x, 1) if rank == 0 else rank == 1 and dist.recv(torch.ones(5), 0)", (0, 1)),
+    "splits": (
+        "n = 2 - bool(rank); dist.all_to_all_single(x.repeat(3), x.repeat(2 + n), None, [1, 1, n])",
+        (0, 2),
+    ),
+    "op": ("(dist.all_reduce(x, async_op=True) if rank else dist.barrier(async_op=True))", (0,)),
+}
 
 
 @pytest.mark.slow
