@@ -304,9 +304,14 @@ def test_the_algorithms_are_drawn_as_on_gloo(labs, mode, name):
     def seen(lab):
         calls = passes(lab, code, show=True).calls
         return [
-            (call.op, call.peer, [s.values.tolist() for s in call.after], call._buffers["x"].values)
+            (
+                call.op,
+                call.peer,
+                [s.values.tolist() for s in call.after],
+                call._shown.buffers["x"].values,
+            )
             for call in calls
-        ], calls[-1]._buffers_later["x"].values
+        ], calls[-1]._shown.buffers_later["x"].values
 
     assert seen(labs(4, mode)) == seen(labs(4))
     assert labs(4, mode).steps().data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -93,6 +94,17 @@ class Buffer(NamedTuple):
     in_message: list[bool]
 
 
+class Shown(NamedTuple):
+    """What `--show` keeps of a call, beside its tensors before and after."""
+
+    # The outputs as they stood when a call that the user made with async_op=True returned.
+    in_flight: Sequence[Snapshot] = ()
+    # For a send or recv, the buffers by name: as it began, and at the next call, wait for an irecv
+    # or the cell's end. For an irecv, those are the next after its own wait.
+    buffers: dict[str, Buffer] | None = None
+    buffers_later: dict[str, Buffer] | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     """One collective or point-to-point call on one rank. Ranks are global; times are Unix times."""
@@ -128,12 +140,7 @@ class Call:
     _microbatch: int | None = field(default=None, repr=False)
     # From when it held its thread up, if not from its start. Infinity if it never did.
     _blocks_from: float | None = field(default=None, repr=False)
-    # The outputs as they stood when a call that the user made with async_op=True returned.
-    _in_flight: list[Snapshot] = field(default_factory=list, repr=False)
-    # For a send or recv, the buffers by name: as it began, and at the next call, wait for an irecv
-    # or the cell's end. For an irecv, those are the next after its own wait.
-    _buffers: dict[str, Buffer] | None = field(default=None, repr=False)
-    _buffers_later: dict[str, Buffer] | None = field(default=None, repr=False)
+    _shown: Shown = field(default=Shown(), repr=False)
     _sequence: SequenceNumber = field(default=SequenceNumber(Channel(""), 0), repr=False)
     # Elements in the call: `shape` is that of one tensor, and a call may carry several.
     _count: int = field(default=0, repr=False)

@@ -16,7 +16,7 @@ def _group(rank, ranks):
     return range(rank // 8 * 8, min(rank // 8 * 8 + 8, ranks))
 
 
-def form(op, group, members, line, shape=(1024,), channel=None, **more):
+def template(op, group, members, line, shape=(1024,), channel=None, **more):
     return {
         "op": op,
         "group": group,
@@ -56,10 +56,10 @@ def recording(folder, ranks, calls, skipping=None, slow=None, odd=None, skew=0.0
     usual, late = rows(100 if slow is None else 8000), rows(0)
     for rank in range(ranks):
         group, everyone = _group(rank, ranks), range(ranks)
-        forms = {
-            0: form("all_reduce", str(1 + rank // 8), group, 11, mesh_dim="tp"),
-            1: form("all_reduce", "default", everyone, 12),
-            2: form("all_reduce", "default", everyone, 12, shape=(512,)),
+        templates = {
+            0: template("all_reduce", str(1 + rank // 8), group, 11, mesh_dim="tp"),
+            1: template("all_reduce", "default", everyone, 12),
+            2: template("all_reduce", "default", everyone, 12, shape=(512,)),
         }
         own, state = list(late if rank == slow else usual), {"exit": 0}
         if rank == skipping:
@@ -75,7 +75,7 @@ def recording(folder, ranks, calls, skipping=None, slow=None, odd=None, skew=0.0
         ]
         began = about.get("began", BEGAN) + skew * (rank // 8)
         line = {"time": began + calls / 100 + 9, "still": 8.0, "state": state}
-        line |= {"forms": forms, "calls": own, "memory": memory}
+        line |= {"forms": templates, "calls": own, "memory": memory}
         write(folder, rank, ranks, line, **about | {"began": began})
 
 

@@ -10,7 +10,7 @@ import sys
 import generated
 import nbformat
 import pytest
-from generated import BEGAN, FILE, dump, entry, form, write
+from generated import BEGAN, FILE, dump, entry, template, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,7 +66,7 @@ def test_a_large_job_fits_one_screen(tmp_path, fault, skew):
 def test_a_ring_of_different_waits_is_folded(tmp_path):
     for rank in range(300):
         peer = (rank + 1) % 300
-        send = form(
+        send = template(
             "send", "default", range(300), 11, channel=["default", rank, peer, 0], peer=peer
         )
         line = {"forms": {0: send}, "calls": [[1, 0, 0, 0, 0, 0, 0, 0]], "state": {"waits": [1]}}
@@ -103,7 +103,7 @@ def waiting(folder, rank, made, time, state):
     """Of `made` calls, one every 10 s, the last is open if the rank waits."""
     rows = [[n + 1, 0, n, 0, 1, n * 10**7, 0, 100] for n in range(made)]
     rows[-1][4] = int("waits" not in state)
-    line = {"forms": {0: form("all_reduce", "default", range(2), 12)}, "calls": rows}
+    line = {"forms": {0: template("all_reduce", "default", range(2), 12)}, "calls": rows}
     write(folder, rank, 2, line | {"time": BEGAN + time, "still": 6, "state": state})
 
 
@@ -411,7 +411,7 @@ def test_a_recording_that_is_not_text(tmp_path, explain, pack, name):
 def test_names_stay_text_in_every_figure(tmp_path):
     name = "<a href='x'>$n$"
     about = dict.fromkeys(("mesh_dim", "module", "dtype", "device", "file", "model"), name)
-    line = {"forms": {0: form("all_reduce", name, range(1), 12, **about)}, "time": BEGAN + 1}
+    line = {"forms": {0: template("all_reduce", name, range(1), 12, **about)}, "time": BEGAN + 1}
     line |= {"calls": [[1, 0, 0, 0, 1, 0, 0, 500]], "source": [[name, 12, name]]}
     write(tmp_path, 0, 1, line | {"memory": [[0, 9, 9, 9, 9, 1, 1, 1, name, name, 12]]})
     recording = read_recording(tmp_path)
@@ -421,12 +421,12 @@ def test_names_stay_text_in_every_figure(tmp_path):
 
 
 def test_the_timeline_names_no_straggler_from_start_up(tmp_path):
-    forms = {
-        0: form("init_process_group", "default", range(2), 11, channel=["init", None, None, 0])
+    templates = {
+        0: template("init_process_group", "default", range(2), 11, channel=["init", None, None, 0])
     }
-    forms[1] = form("all_reduce", "default", range(2), 12)
+    templates[1] = template("all_reduce", "default", range(2), 12)
     for rank in range(2):
         late = 3_000_000 * rank
         rows = [[1, 0, 0, 0, 1, late, 0, 3_000_100 - late], [2, 1, 0, 0, 1, 3_000_200, 0, 100]]
-        write(tmp_path, rank, 2, {"forms": forms, "calls": rows, "time": BEGAN + 4})
+        write(tmp_path, rank, 2, {"forms": templates, "calls": rows, "time": BEGAN + 4})
     assert "No single rank" in read_recording(tmp_path).timeline().layout.annotations[0].text

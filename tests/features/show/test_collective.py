@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from rankbook._core.records import Call, Channel, SequenceNumber, Snapshot
+from rankbook._core.records import Call, Channel, SequenceNumber, Shown, Snapshot
 from rankbook._plot.layout import CHARACTER, WIDTH
 from rankbook._plot.numbers import short_number
 from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN
@@ -145,7 +145,7 @@ def test_reduce_calls_the_other_buffers_scratch():
 
 
 def test_a_call_in_flight_is_undefined():
-    calls = all_reduce(counting(2, 2), _in_flight=[snapshot([1, 2**60])])
+    calls = all_reduce(counting(2, 2), _shown=Shown([snapshot([1, 2**60])]))
     calls[1].after = []
     figure = collective_figure(calls)
     assert "in flight: undefined" in words(figure)

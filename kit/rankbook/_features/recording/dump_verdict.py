@@ -57,9 +57,9 @@ def judge_dumps(traces: Mapping[int, Trace]) -> RecordingVerdict:
 def _unanswered(trace: Trace, states: deadlock.States) -> Call | None:
     """The rank's first call that some peer has not made."""
     unended = trace.calls(trace.having(Status.OPEN))
-    if not unended and trace.forms and trace.forms[trace.rows.form[-1]].device == "cpu":
+    if not unended and trace.templates and trace.templates[trace.rows.template[-1]].device == "cpu":
         # gloo retires a call that has timed out. A backward pass may have made several by then.
-        backward = trace.column([form._via.backward for form in trace.forms], bool)
+        backward = trace.column([template._via.backward for template in trace.templates], bool)
         others = np.flatnonzero(~backward)
         first = len(backward) - 1 if not backward[-1] else others[-1] + 1 if len(others) else 0
         last = trace.calls(slice(max(first - 1, len(backward) - 64, 0), None))

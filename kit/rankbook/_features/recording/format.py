@@ -92,7 +92,7 @@ _KEYS = {name: name.lstrip("_") for name in _PLAIN} | {"_count": "elements"}
 _NAMES = {key: name for name, key in _KEYS.items()}
 
 
-def dump_form(call: Call) -> Json:
+def dump_template(call: Call) -> Json:
     """All of a call but its rank, its numbers and its times, less what has its default."""
     data = {k: value for n, k in _KEYS.items() if (value := getattr(call, n)) != getattr(_BLANK, n)}
     rest = {
@@ -110,7 +110,7 @@ def dump_form(call: Call) -> Json:
     return data | {key: value for key, value in rest.items() if value}
 
 
-def load_form(data: Json, rank: int) -> Call:
+def load_template(data: Json, rank: int) -> Call:
     call = Call(rank, 0, data["op"], data["group"], load_members(data["members"]))
     for key in data.keys() & _NAMES:
         setattr(call, _NAMES[key], typed(_PLAIN[_NAMES[key]], data[key]))

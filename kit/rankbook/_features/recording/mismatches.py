@@ -19,10 +19,12 @@ def first_mismatch(traces: Mapping[int, Trace]) -> Call | None:
     numbers: dict[tuple[str, ...], int] = {(): 0}
     parts: dict[Channel, list[NDArray[Any]]] = {}
     for trace in traces.values():
-        marks = [_marks(form, numbers) for form in trace.forms]
+        marks = [_marks(template, numbers) for template in trace.templates]
         table = np.column_stack([trace.rows.number, trace.column(marks).reshape(-1, 2)])
         # While a receive from any source is open, nobody knows which message is next.
-        unordered = any(form.op == "recv" and form.peer is None for form in trace.forms)
+        unordered = any(
+            template.op == "recv" and template.peer is None for template in trace.templates
+        )
         for channel, indices in trace.channels.items():
             if not (unordered and channel.dst == trace.rank):
                 parts.setdefault(channel, []).append(table[indices])
@@ -34,14 +36,16 @@ def first_mismatch(traces: Mapping[int, Trace]) -> Call | None:
     return min(filter(None, found), key=lambda call: call.start, default=None)
 
 
-def _marks(form: Call, numbers: dict[tuple[str, ...], int]) -> tuple[int, int]:
+def _marks(template: Call, numbers: dict[tuple[str, ...], int]) -> tuple[int, int]:
     """A number for its terms, which is 0 if they are unknown, and a checksum of its splits."""
-    number = numbers.setdefault(mismatch.terms(form), len(numbers)) if form._signature else 0
-    if not form._splits:
+    number = (
+        numbers.setdefault(mismatch.terms(template), len(numbers)) if template._signature else 0
+    )
+    if not template._splits:
         return number, 0
     # Over a call's members, these add up to 0 if each expects what the other sends.
-    sent, awaited = np.array(form._splits, np.float64).astype(np.int64)
-    places, me = np.arange(len(sent)) + 1, form.members.index(form.rank)
+    sent, awaited = np.array(template._splits, np.float64).astype(np.int64)
+    places, me = np.arange(len(sent)) + 1, template.members.index(template.rank)
     source, target = places * places * 7919 + 1, places * places * places * 104_729 + places
     return number, int((source[me] * sent * target - source * awaited * target[me]).sum())
 

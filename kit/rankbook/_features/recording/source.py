@@ -16,8 +16,8 @@ def source_of(traces: Mapping[int, Trace]) -> Source:
     source: Source = {}
     for trace in traces.values():
         last = trace.last
-        places = [*trace.forms, *trace.earlier, *last.stack, *last.threads, last.parked]
-        errors = [last.raised, *(form._handling for form in trace.forms)]
+        places = [*trace.templates, *trace.earlier, *last.stack, *last.threads, last.parked]
+        errors = [last.raised, *(template._handling for template in trace.templates)]
         while errors:
             if raised := errors.pop():
                 places += raised.frames

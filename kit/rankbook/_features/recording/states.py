@@ -58,7 +58,9 @@ def _state(trace: Trace) -> State:
     undone = trace.numbered(last.behind)
     if is_disconnected(trace):
         # It stood in the calls that failed. What it did about that came too late to help.
-        late = np.flatnonzero(trace.column([_cleans_up(form) for form in trace.forms], bool))
+        late = np.flatnonzero(
+            trace.column([_cleans_up(template) for template in trace.templates], bool)
+        )
         undone = trace.calls(late[late >= len(trace.rows.seq) - len(late)])
         before = len(trace.rows.seq) - len(undone)
         failed, unended = (trace.having(status) for status in (Status.FAILED, Status.OPEN))
@@ -74,8 +76,8 @@ def _state(trace: Trace) -> State:
     return state
 
 
-def _cleans_up(form: Call) -> bool:
-    return bool(form._handling and form._handling.transport)
+def _cleans_up(template: Call) -> bool:
+    return bool(template._handling and template._handling.transport)
 
 
 def _look_up(
@@ -88,7 +90,7 @@ def _look_up(
             numbers.setdefault(channel, set()).add(number)
     for rank, trace in traces.items():
         for channel, indices in trace.channels.items():
-            like = trace.forms[trace.rows.form[indices[-1]]]
+            like = trace.templates[trace.rows.template[indices[-1]]]
             across = along_dimension(like, 0)
             for name in filter(None, [channel, across and across.channel]):
                 for number in numbers.get(name, ()):

@@ -80,7 +80,7 @@ def after_start_up(calls: list[Call]) -> list[Call]:
 
 
 def _ended(trace: Trace) -> NDArray[Any]:
-    transfers = trace.column([form.op not in MAKING for form in trace.forms], bool)
+    transfers = trace.column([template.op not in MAKING for template in trace.templates], bool)
     found: NDArray[Any] = transfers & ~np.isnan(trace.rows.end)
     return found
 
@@ -106,7 +106,12 @@ def with_peers(
 ) -> list[int]:
     """At most `FEW` ranks: these, some from each of their groups, and a spread of the rest."""
     own = [rank for rank in ranks if rank in traces][: FEW // 2]
-    groups = {form._parties for rank in own for form in traces[rank].forms if form.op not in MAKING}
+    groups = {
+        template._parties
+        for rank in own
+        for template in traces[rank].templates
+        if template.op not in MAKING
+    }
     peers = [rank for group in sorted(groups, key=len) for rank in group[:3]]
     everyone = sorted(traces)
     spread = everyone[:: max(len(everyone) // FEW, 1)]

@@ -112,8 +112,8 @@ def _panel(step: Step, dim: int | None) -> Panel:
             before[call.rank] = _input(call, inputs[call])
         if call.op == "send":
             continue
-        if call._in_flight:
-            in_flight[call.rank] = _undefined(Buffers(call._in_flight, dim))
+        if call._shown.in_flight:
+            in_flight[call.rank] = _undefined(Buffers([*call._shown.in_flight], dim))
         outputs = Buffers(call.after, dim)
         if call.op == "reduce" and call.rank != call.root and call.after:
             after[call.rank] = _undefined(outputs, note="scratch")
@@ -168,7 +168,7 @@ def _output_note(call: Call) -> str:
         return f"from rank {call.peer}" if call.op == "recv" and call.peer is not None else ""
     if call.op == "gather" and call.rank != call.root:
         return "no output"
-    if call._in_flight:
+    if call._shown.in_flight:
         return "no wait() in this cell"
     return "did not complete" if call.end is None else "not recorded"
 

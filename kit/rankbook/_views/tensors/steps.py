@@ -150,7 +150,7 @@ def _fate(message: Message) -> str:
 
 def _carried(name: str, drawn: Buffer | None, calls: list[Call], op: str) -> set[int]:
     own = [call for call in calls if call.op == op]
-    buffers = [drawn if name == MESSAGE else (call._buffers or {}).get(name) for call in own]
+    buffers = [drawn if name == MESSAGE else (call._shown.buffers or {}).get(name) for call in own]
     return {b.positions[n] for b in buffers if b for n, is_in in enumerate(b.in_message) if is_in}
 
 
@@ -198,7 +198,7 @@ def _notes(
     result: CellResult, names: Names, largest: Buffer | None, drawn: int, made: int
 ) -> list[str]:
     notes = ["Coloured: on the left what a rank sends, on the right what the message changed."]
-    if all(call._buffers is None for call in result.calls):
+    if all(call._shown.buffers is None for call in result.calls):
         notes = ["No buffers were recorded: that takes --show without --memory, in a short cell."]
     elif names.before != names.after:
         notes.append(

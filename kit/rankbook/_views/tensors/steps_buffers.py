@@ -30,7 +30,10 @@ def sizes(calls: list[Call]) -> dict[str, int]:
     """Every variable in view of a message, the largest first."""
     found: dict[str, int] = {}
     for call in calls:
-        for name, buffer in [*(call._buffers or {}).items(), *(call._buffers_later or {}).items()]:
+        for name, buffer in [
+            *(call._shown.buffers or {}).items(),
+            *(call._shown.buffers_later or {}).items(),
+        ]:
             found[name] = max(found.get(name, 0), buffer.size)
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
@@ -41,11 +44,14 @@ def likeliest(calls: list[Call]) -> Names:
     changed, under = set[str](), {"send": set[str](), "recv": set[str]()}
     copied: dict[str, bool] = {}
     for call in calls:
-        for name, buffer in [*(call._buffers or {}).items(), *(call._buffers_later or {}).items()]:
+        for name, buffer in [
+            *(call._shown.buffers or {}).items(),
+            *(call._shown.buffers_later or {}).items(),
+        ]:
             # As text, so that a NaN equals itself.
             if first.setdefault((call.rank, name), str(buffer.values)) != str(buffer.values):
                 changed.add(name)
-        for name, buffer in (call._buffers or {}).items():
+        for name, buffer in (call._shown.buffers or {}).items():
             if any(buffer.in_message):
                 under[call.op].add(name)
             if call.op == "send" and call.before:
@@ -70,7 +76,7 @@ def _holds(buffer: Buffer, message: Snapshot) -> bool:
 def pages(steps: list[list[Message]], ranks: list[int], names: Names) -> list[dict[int, BufferRow]]:
     """For as many steps as tensors were kept, or for all if none were."""
     calls = [[call for message in step for call in message.calls] for step in steps]
-    kept = [all(call._buffers is not None for call in step) for step in calls]
+    kept = [all(call._shown.buffers is not None for call in step) for step in calls]
     count = kept.index(False) if kept[0] and not all(kept) else len(calls)
     rows = {rank: _rows([[c for c in s if c.rank == rank] for s in calls], names) for rank in ranks}
     return [{rank: rows[rank][n] for rank in ranks} for n in range(count)]
@@ -79,16 +85,16 @@ def pages(steps: list[list[Message]], ranks: list[int], names: Names) -> list[di
 def _rows(steps: list[list[Call]], names: Names) -> list[BufferRow]:
     """One rank's. A moment is a time, and the variables as they were soon after it."""
     made = sorted((call for step in steps for call in step), key=lambda call: call.seq)
-    now = (made[0].start, made[0]._buffers or {}) if made else (0.0, {})
+    now = (made[0].start, made[0]._shown.buffers or {}) if made else (0.0, {})
     ahead, rows = [call for call in made if call.op == "recv"], []
     for step in steps:
-        now = max([now, *((c.start, c._buffers or {}) for c in step)], key=lambda m: m[0])
+        now = max([now, *((c.start, c._shown.buffers or {}) for c in step)], key=lambda m: m[0])
         before = _without(ahead, *now, names.before)
         ahead = [call for call in ahead if call not in step]
         ends = [
-            (call.end or call.start if call.op == "recv" else call.start, call._buffers_later)
+            (call.end or call.start if call.op == "recv" else call.start, call._shown.buffers_later)
             for call in step
-            if call._buffers_later is not None
+            if call._shown.buffers_later is not None
         ]
         now = max([*ends, now], key=lambda moment: moment[0])
         after = _without(ahead, *now, names.after)
@@ -106,7 +112,7 @@ def _without(ahead: list[Call], time: float, held: dict[str, Buffer], name: str)
     if (buffer := held.get(name)) is None:
         return None
     for call in reversed(ahead):
-        posted = (call._buffers or {}).get(name)
+        posted = (call._shown.buffers or {}).get(name)
         if call.start <= time and posted and posted.positions == buffer.positions:
             triples = zip(posted.in_message, posted.values, buffer.values, strict=True)
             buffer = buffer._replace(values=[old if due else new for due, old, new in triples])

@@ -16,7 +16,7 @@ from typing import Any
 from rankbook._core import totals
 from rankbook._core.records import Call, Channel, MemorySample
 from rankbook._features.recording import folder
-from rankbook._features.recording.format import Json, Status, dump_form, dump_members
+from rankbook._features.recording.format import Json, Status, dump_members, dump_template
 from rankbook._features.recording.on_rank.recorder import LogEntry
 from rankbook._rank.watch.templates import CallTemplate
 
@@ -197,7 +197,7 @@ class Journal:
             )
         self.rows += len(rows)
         line: Json = {
-            "forms": {number: dump_form(call) for number, call in templates.items()},
+            "forms": {number: dump_template(call) for number, call in templates.items()},
             "calls": rows,
         }
         line |= self._memory(samples)

@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 from rankbook._core.records import Call
-from rankbook._features.recording.format import Status, dump_form
+from rankbook._features.recording.format import Status, dump_template
 from rankbook._rank.watch.templates import CallTemplate
 
 _HALF = 2 << 20
@@ -90,4 +90,4 @@ class Tail:
 
 @functools.lru_cache(maxsize=1024)
 def _description(template: CallTemplate) -> bytes:
-    return f"{json.dumps({'forms': {template.number: dump_form(template.call)}})}\n".encode()
+    return f"{json.dumps({'forms': {template.number: dump_template(template.call)}})}\n".encode()

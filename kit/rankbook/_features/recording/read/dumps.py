@@ -120,7 +120,7 @@ class _Reader:
             name: _members(ranks if isinstance(ranks, str) else str(each(int, ranks)))
             for name, ranks in ((name, group["ranks"]) for name, group in config.items())
         }
-        self.forms: list[Call] = []
+        self.templates: list[Call] = []
         # The default group's size, where a call's sizes give it away.
         self.size = 0
 
@@ -152,16 +152,16 @@ class _Reader:
             frames = entry.get("frames")
             like = (name, *group, dtypes[0], _place(frames) if frames else _NOWHERE)
             like += (*map(tuple, sizes),)
-            if (form := known.get(like)) is None:
-                form = known[like] = self._add_form(*like)
-                if form >= 0 and self.forms[form].group == "default":
-                    self.size = max(self.size, _group_size(self.forms[form].op, entry))
-            if form >= 0 and not (batch and self.forms[form].peer is None):
-                batch.append([len(rows) + 1, form, seq - 1, start, end])
+            if (template := known.get(like)) is None:
+                template = known[like] = self._add_form(*like)
+                if template >= 0 and self.templates[template].group == "default":
+                    self.size = max(self.size, _group_size(self.templates[template].op, entry))
+            if template >= 0 and not (batch and self.templates[template].peer is None):
+                batch.append([len(rows) + 1, template, seq - 1, start, end])
                 rows.append(batch[-1])
         listed = max((max(members, default=-1) for members in self.groups.values()), default=-1) + 1
         size = listed or self.size
-        trace = Trace(self.rank, max(size, self.rank + 1), self.forms, _rows(rows), Last())
+        trace = Trace(self.rank, max(size, self.rank + 1), self.templates, _rows(rows), Last())
         trace.size_known = bool(size)
         trace.dropped = typed(int, entries[0].get("record_id", 0)) if entries else 0
         _number_messages(trace)
@@ -199,8 +199,8 @@ class _Reader:
             ends = (self.rank, call.peer) if op == "send" else (call.peer, self.rank)
             channel = Channel(label, *ends)
         call._sequence = SequenceNumber(channel, 0)
-        self.forms.append(call)
-        return len(self.forms) - 1
+        self.templates.append(call)
+        return len(self.templates) - 1
 
 
 def _group_size(op: str, entry: Json) -> int:
@@ -214,10 +214,12 @@ def _group_size(op: str, entry: Json) -> int:
 
 def _rows(given: list[list[Any]]) -> Rows:
     table = np.array(given, np.float64).reshape(len(given), 5).T
-    seq, form, number = table[:3].astype(np.int64)
+    seq, template, number = table[:3].astype(np.int64)
     start, end = table[3:] / 1e9
     status = np.where(np.isnan(end), Status.OPEN, Status.ENDED).astype(np.int8)
-    return Rows(seq, form, number, np.zeros(len(seq), np.int8), status, start, start.copy(), end)
+    return Rows(
+        seq, template, number, np.zeros(len(seq), np.int8), status, start, start.copy(), end
+    )
 
 
 def _number_messages(trace: Trace) -> None:
@@ -237,11 +239,11 @@ def complete_groups(traces: dict[int, Trace]) -> None:
     working = {"default"}
     for rank, trace in traces.items():
         trace.world_size, trace.size_known = size, known
-        for form in trace.forms:
-            if not form.members:
-                users.setdefault(form.group, set()).add(rank)
-        ended = np.unique(trace.rows.form[trace.rows.status != Status.OPEN])
-        working.update(trace.forms[index].group for index in ended)
+        for template in trace.templates:
+            if not template.members:
+                users.setdefault(template.group, set()).add(rank)
+        ended = np.unique(trace.rows.template[trace.rows.status != Status.OPEN])
+        working.update(trace.templates[index].group for index in ended)
     members = {group: tuple(sorted(ranks)) for group, ranks in users.items()}
     users.pop("default", None)
     for group in users.keys() - working:
@@ -250,5 +252,5 @@ def complete_groups(traces: dict[int, Trace]) -> None:
         members[group] = tuple(sorted({*traces}.difference(*siblings)))
     members["default"] = tuple(range(size))
     for trace in traces.values():
-        for form in trace.forms:
-            form.members = form.members or members[form.group]
+        for template in trace.templates:
+            template.members = template.members or members[template.group]

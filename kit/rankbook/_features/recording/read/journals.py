@@ -212,12 +212,14 @@ def is_program(file: str) -> bool:
 
 def _assemble(header: Json, lines: list[Json]) -> Trace:
     rank, began = header["rank"], header["began"]
-    forms: dict[int, Call] = {}
+    templates: dict[int, Call] = {}
     samples: list[Any] = []
     state: Json = {}
     merged: Json = {}
     for line in lines:
-        forms |= {int(n): stored.load_form(d, rank) for n, d in line.get("forms", {}).items()}
+        templates |= {
+            int(n): stored.load_template(d, rank) for n, d in line.get("forms", {}).items()
+        }
         samples = ([] if line.get("memory_anew") else samples) + line.get("memory", [])
         state = line.get("state", state)
         merged |= line
@@ -228,8 +230,8 @@ def _assemble(header: Json, lines: list[Json]) -> Trace:
         state = {key: state[key] for key in state.keys() & _LASTING}
         newest = began + max(row[5] + row[7] for row in unwritten) / 1e6
         merged |= {"still": 0, "time": max(merged["time"], newest)}
-    rows = _rows(written + unwritten, [*forms], began)
-    trace = Trace(rank, header["world_size"], [*forms.values()], rows, _last(state, merged))
+    rows = _rows(written + unwritten, [*templates], began)
+    trace = Trace(rank, header["world_size"], [*templates.values()], rows, _last(state, merged))
     trace.device, trace.host = header["device"], header["host"]
     trace.memory = [_sample(row, began) for row in samples]
     for file, number, text in chain(*(line.get("source", ()) for line in lines)):
@@ -253,14 +255,16 @@ def _unwritten(written: list[Any], appended: list[Any]) -> list[Any]:
     return sorted(news, key=lambda row: row[4])
 
 
-def _rows(given: list[Any], forms: list[int], began: float) -> Rows:
+def _rows(given: list[Any], templates: list[int], began: float) -> Rows:
     table = np.array(given, np.int64).reshape(len(given), 8)[::-1]
     # A later row for a call replaces the earlier.
     table = table[np.unique(table[:, 0], return_index=True)[1]]
-    seq, form, number, step, status, start, blocks, span = table[table[:, 4] != Status.REFUSED].T
-    order = np.argsort(forms)
-    index = order[np.searchsorted(forms, form, sorter=order)]
-    if (np.array(forms)[index] != form).any() or (number < 0).any():
+    seq, template, number, step, status, start, blocks, span = table[
+        table[:, 4] != Status.REFUSED
+    ].T
+    order = np.argsort(templates)
+    index = order[np.searchsorted(templates, template, sorter=order)]
+    if (np.array(templates)[index] != template).any() or (number < 0).any():
         raise ValueError("a call has no form or no number")
     times = began + start / 1e6
     return Rows(

@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     """In the order of `seq`. `form` is an index, and `end` is NaN for a call that never ended."""
 
     seq: NDArray[Any]
-    form: NDArray[Any]
+    template: NDArray[Any]
     number: NDArray[Any]
     step: NDArray[Any]
     status: NDArray[Any]
@@ -86,7 +86,7 @@ class Trace:
     rank: int
     world_size: int
     # Calls with no numbers and no times.
-    forms: list[Call]
+    templates: list[Call]
     rows: Rows
     last: Last
     device: str = "cpu"
@@ -103,7 +103,7 @@ class Trace:
 
     def call(self, index: Any) -> Call:
         rows = self.rows
-        call = Call(*call_values(self.forms[rows.form[index]]))
+        call = Call(*call_values(self.templates[rows.template[index]]))
         call.seq, call._step = int(rows.seq[index]), int(rows.step[index])
         call._sequence = SequenceNumber(call._sequence.channel, int(rows.number[index]))
         call.start, call._blocks_from = float(rows.start[index]), float(rows.blocks[index])
@@ -122,14 +122,14 @@ class Trace:
 
     def column(self, values: list[Any], dtype: Any = np.int64) -> NDArray[Any]:
         """From a value for each form, one for each call."""
-        column: NDArray[Any] = np.array(values, dtype)[self.rows.form]
+        column: NDArray[Any] = np.array(values, dtype)[self.rows.template]
         return column
 
     @cached_property
     def channels(self) -> dict[Channel, Indices]:
         numbers: dict[Channel, int] = {}
         column = self.column(
-            [numbers.setdefault(f._sequence.channel, len(numbers)) for f in self.forms]
+            [numbers.setdefault(f._sequence.channel, len(numbers)) for f in self.templates]
         )
         order = np.argsort(column, kind="stable")
         parts = np.split(order, np.searchsorted(column[order], np.arange(1, len(numbers))))
@@ -138,7 +138,9 @@ class Trace:
     @cached_property
     def synchronizing(self) -> NDArray[np.bool_]:
         """The calls that have ended, and could not have without all their members."""
-        able = [f.op in _SYNCHRONIZING and (f.op == "barrier" or f.nbytes > 0) for f in self.forms]
+        able = [
+            f.op in _SYNCHRONIZING and (f.op == "barrier" or f.nbytes > 0) for f in self.templates
+        ]
         found: NDArray[np.bool_] = self.column(able, bool) & ~np.isnan(self.rows.end)
         return found
 
@@ -161,10 +163,12 @@ class Trace:
             site: totals.Total(total.calls, total.nbytes, total.seconds, total.rows.copy())
             for site, total in self.earlier.items()
         }
-        form, size = self.rows.form, len(self.forms)
-        seconds = np.bincount(form, np.nan_to_num(self.rows.end - self.rows.start).clip(0), size)
+        template, size = self.rows.template, len(self.templates)
+        seconds = np.bincount(
+            template, np.nan_to_num(self.rows.end - self.rows.start).clip(0), size
+        )
         for like, calls, time in zip(
-            self.forms, np.bincount(form, None, size), seconds, strict=True
+            self.templates, np.bincount(template, None, size), seconds, strict=True
         ):
             if calls:
                 totals.add_alike(sums, like, int(calls), float(time))
@@ -176,6 +180,6 @@ class Trace:
         self.rows = rows._replace(
             start=rows.start + seconds, blocks=rows.blocks + seconds, end=rows.end + seconds
         )
-        timed = [*self.memory, self.last, self.last.raised, *(f._handling for f in self.forms)]
+        timed = [*self.memory, self.last, self.last.raised, *(f._handling for f in self.templates)]
         for each in filter(None, timed):
             each.time += seconds

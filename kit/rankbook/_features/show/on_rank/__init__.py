@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rankbook._core.protocol import Raised
-from rankbook._core.records import Buffer, Call
+from rankbook._core.records import Buffer, Call, Shown
 from rankbook._core.text import tensor_label
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
@@ -44,25 +44,25 @@ class Snapshotter(Observer):
             self.mentioned |= {name: None for frame in frames for name in frame.f_code.co_names}
             message = [*pending.inputs, *pending.outputs][0]
             view = functools.cache(_buffers(frames, self.mentioned, message))
-            self._keep(call, "_buffers", view)
+            self._keep(call, "buffers", view)
             if self.last and self.last[1] == frames:
-                self._keep(self.last[0], "_buffers_later", view)
+                self._keep(self.last[0], "buffers_later", view)
                 self.last = None
         self.leaving({}, None)
         if followed and call.op == "recv" and not (pending.awaited or pending.blocking):
             pending.notes["posted"] = True
         elif followed:
             self.last = call, frames
-        # The kit's algorithms wait at once, so nobody could look at their buffers in flight.
-        pending.notes["textbook"] = followed and bool(frames) and _is_textbook(frames[-1])
+        # rankbook's own algorithms wait at once, so nobody could look at their buffers in flight.
+        pending.notes["algorithm"] = followed and bool(frames) and _is_algorithm(frames[-1])
         if self.left:
             self.left -= 1
             pending.notes["shown"] = True
             self._keep(call, "before", copies(pending.inputs))
 
     def issued(self, pending: PendingCall) -> None:
-        if "shown" in pending.notes and pending.left_open and not pending.notes["textbook"]:
-            self._keep(pending.call, "_in_flight", copies(pending.outputs))
+        if "shown" in pending.notes and pending.left_open and not pending.notes["algorithm"]:
+            self._keep(pending.call, "in_flight", copies(pending.outputs))
 
     def ended(self, pending: PendingCall) -> None:
         if "shown" in pending.notes:
@@ -78,23 +78,31 @@ class Snapshotter(Observer):
         """Look at what the program has made of its last message."""
         last, self.last = self.last, None
         if last:
-            self._keep(last[0], "_buffers_later", _buffers(last[1], self.mentioned, None))
+            self._keep(last[0], "buffers_later", _buffers(last[1], self.mentioned, None))
 
-    def _keep(self, call: Call, field: str, read: Callable[[], object]) -> None:
+    def _keep(self, call: Call, field: str, read: Callable[[], Any]) -> None:
+        """`field` is one of the call's own, or of its `Shown`."""
+
+        def store() -> None:
+            if field in Shown._fields:
+                call._shown = call._shown._replace(**{field: read()})
+            else:
+                setattr(call, field, read())
+
         if self.clock:
-            self.clock.later(call, lambda: setattr(call, field, read()))
+            self.clock.later(call, store)
         else:
-            setattr(call, field, read())
+            store()
 
 
-def _is_textbook(frame: FrameType) -> bool:
+def _is_algorithm(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("rankbook.algorithms")
 
 
 def _program(frame: FrameType | None) -> list[FrameType]:
-    """The frames of the user's code and of the kit's algorithms, outermost first."""
+    """The frames of the user's code and of rankbook's algorithms, outermost first."""
     frames = list(stacks.walk(frame))[::-1]
-    return [f for f in frames if _is_textbook(f) or stacks.owner(f.f_code.co_filename) == "user"]
+    return [f for f in frames if _is_algorithm(f) or stacks.owner(f.f_code.co_filename) == "user"]
 
 
 def _buffers(
