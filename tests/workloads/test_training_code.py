@@ -87,5 +87,5 @@ def test_an_audit_agrees_with_a_librarys_training(name, tmp_path):
     with rankbook.Lab(2, device="cpu", preload=["torch._dynamo"], env=OFFLINE) as lab:
         result = lab.run_script(script, tmp_path / "out", audit=True)
     assert [finding.message for finding in result.findings] == []
-    assert "The ranks agree with one process, given the ranks' batches joined" in result.audit
-    assert "comparison ends" not in result.audit
+    assert "concatenated batches" in result.audit
+    assert result.audit_outcome == "match", result.audit

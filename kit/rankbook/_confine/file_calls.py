@@ -174,7 +174,7 @@ class _Wrapper:
         return result
 
 
-class _Entry:
+class _DirEntry:
     """As `os.DirEntry`, but it asks through the calls above."""
 
     def __init__(self, folder: str, name: str) -> None:
@@ -207,12 +207,12 @@ class _Entry:
         return False
 
 
-class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
+class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_DirEntry]):
     def __init__(self, folder: str, names: list[str]) -> None:
-        self._entries = (_Entry(folder, name) for name in names)
+        self._entries = (_DirEntry(folder, name) for name in names)
         self.close = self._entries.close
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def __exit__(self, *_: object) -> None:

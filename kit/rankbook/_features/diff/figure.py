@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankbook._core.text import alike, plural, ranks_label
-from rankbook._features.diff.records import EXACT, Comparison, Difference, Gap, Tolerance
+from rankbook._features.diff.records import EXACT, Gap, RankComparison, TensorDifference, Tolerance
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted, shorten
 from rankbook._plot.theme import Figure, figure
@@ -22,8 +22,8 @@ _STATISTICS = ("running_mean", "running_var")
 # Equal is grey, and the smallest difference is already plainly orange.
 _SCALE = [[0, "#eef0f3"], [0.2, "#fdd9a8"], [1, "#d55e00"]]
 
-# One value's `Difference` on each rank.
-_Value = dict[int, Difference]
+# One value's `TensorDifference` on each rank.
+_Value = dict[int, TensorDifference]
 
 
 class _Sentence(Figure):
@@ -34,7 +34,7 @@ class _Sentence(Figure):
 
 
 def diff_figure(
-    expression: str, results: Sequence[Comparison], within: Tolerance = EXACT
+    expression: str, results: Sequence[RankComparison], within: Tolerance = EXACT
 ) -> Figure:
     """Raises ValueError when no rank could evaluate the expression."""
     failed = alike({result.rank: result.error for result in results if result.error})
@@ -107,7 +107,7 @@ def _reference(value: _Value) -> tuple[int, ...]:
     return next(iter(value.values())).reference
 
 
-def _verdict(name: str, values: list[_Value], results: Sequence[Comparison]) -> str:
+def _verdict(name: str, values: list[_Value], results: Sequence[RankComparison]) -> str:
     if not values:
         if failed := [result.rank for result in results if result.error]:
             return f"{name} has no value on {ranks_label(failed)}"
@@ -231,7 +231,7 @@ def _gap_sentence(gap: Gap, reference: int) -> str:
     return f"{gap.count:,} of {math.prod(gap.shape):,} differ{size}; {list(gap.index)} is {against}"
 
 
-def _sentence(side: Difference) -> str:
+def _sentence(side: TensorDifference) -> str:
     return _gap_sentence(side.gap, side.reference[0]) if side.gap else shorten(side.description, 80)
 
 

@@ -51,7 +51,7 @@ class Gap:
 
 
 @dataclass
-class Difference:
+class TensorDifference:
     """One rank's side of a value that is not the same on all ranks.
 
     `copies` are the ranks that should hold what this one does: all, or for a DTensor's shard those
@@ -66,13 +66,13 @@ class Difference:
 
 
 @dataclass
-class Comparison:
+class RankComparison:
     """Ranks without an `error` list the same paths in `differences`, in the same order."""
 
     rank: int
     error: str = ""
     compared: int = 0
-    differences: list[Difference] = field(default_factory=list)
+    differences: list[TensorDifference] = field(default_factory=list)
     # How many of them were shards, each compared with its own copies.
     shards: int = 0
     # Path to reason, for values that cannot be compared.

@@ -17,14 +17,21 @@ from numpy.typing import NDArray
 
 from rankbook._core.text import alike, tensor_label
 from rankbook._features.diff.on_rank.flatten import SHARDED, Leaf, Shard, Skipped, leaves
-from rankbook._features.diff.records import EXACT, STRETCHES, Comparison, Difference, Gap, Tolerance
+from rankbook._features.diff.records import (
+    EXACT,
+    STRETCHES,
+    Gap,
+    RankComparison,
+    TensorDifference,
+    Tolerance,
+)
 from rankbook._rank.exchange import exchange, share
 from rankbook._rank.snapshots import dtype_name
 
 CHUNK = 2**20
 
 
-class _Entry(NamedTuple):
+class _Item(NamedTuple):
     """What a rank tells the others of one part."""
 
     kind: str
@@ -34,12 +41,14 @@ class _Entry(NamedTuple):
     copies: str = ""
 
 
-_MISSING = _Entry("missing", "missing")
+_MISSING = _Item("missing", "missing")
 
 
-def compare(namespace: dict[str, Any], expression: str, within: Tolerance = EXACT) -> Comparison:
+def compare(
+    namespace: dict[str, Any], expression: str, within: Tolerance = EXACT
+) -> RankComparison:
     """Every rank must call this at once."""
-    result = Comparison(dist.get_rank())
+    result = RankComparison(dist.get_rank())
     try:
         mine = leaves(_evaluate(expression, namespace))
         summary = {path: _summarise(leaf) for path, leaf in mine.items()}
@@ -49,9 +58,9 @@ def compare(namespace: dict[str, Any], expression: str, within: Tolerance = EXAC
     tables = {rank: table for rank, table in enumerate(exchange(summary)) if table is not None}
 
     for path in dict.fromkeys(path for table in tables.values() for path in table):
-        entries = {rank: _Entry(*table.get(path, _MISSING)) for rank, table in tables.items()}
+        entries = {rank: _Item(*table.get(path, _MISSING)) for rank, table in tables.items()}
         if not all(entry.copies for entry in entries.values()):
-            unlike = _Entry("skipped", SHARDED.reason)
+            unlike = _Item("skipped", SHARDED.reason)
             entries = {rank: unlike if entry.copies else entry for rank, entry in entries.items()}
         if all(entry.kind == "skipped" for entry in entries.values()):
             result.skipped[path] = entries[min(entries)].description
@@ -61,7 +70,7 @@ def compare(namespace: dict[str, Any], expression: str, within: Tolerance = EXAC
         leaf = mine.get(path)
         tensor = leaf.tensor if isinstance(leaf, Shard) else leaf
         own, differs = (
-            Difference(path, (), (), entries.get(result.rank, _MISSING).description),
+            TensorDifference(path, (), (), entries.get(result.rank, _MISSING).description),
             False,
         )
         for copies in alike({rank: entry.copies for rank, entry in entries.items()}).values():
@@ -75,7 +84,7 @@ def compare(namespace: dict[str, Any], expression: str, within: Tolerance = EXAC
 
 
 def _majority(
-    entries: dict[int, _Entry], leaf: Leaf | None, within: Tolerance
+    entries: dict[int, _Item], leaf: Leaf | None, within: Tolerance
 ) -> tuple[list[int], Gap | None]:
     """The most ranks that agree with one of them, that one first, and this rank's gap to it."""
     best: list[int] = []
@@ -95,7 +104,7 @@ def _majority(
 
 
 def _close_to(
-    equal: list[int], entries: dict[int, _Entry], leaf: Leaf | None, within: Tolerance
+    equal: list[int], entries: dict[int, _Item], leaf: Leaf | None, within: Tolerance
 ) -> tuple[list[int], Gap | None]:
     usual = entries[equal[0]]
     others = [rank for rank in entries if rank not in equal and entries[rank].kind == usual.kind]
@@ -128,20 +137,20 @@ def _evaluate(expression: str, namespace: dict[str, Any]) -> Any:
     return value
 
 
-def _summarise(leaf: Leaf) -> _Entry:
+def _summarise(leaf: Leaf) -> _Item:
     if isinstance(leaf, Skipped):
-        return _Entry("skipped", leaf.reason)
+        return _Item("skipped", leaf.reason)
     if isinstance(leaf, Shard):
         return _summarise(leaf.tensor)._replace(copies=str(leaf.copies))
     if isinstance(leaf, float):
-        return _Entry("float", repr(leaf + 0))
+        return _Item("float", repr(leaf + 0))
     digest = hashlib.sha1(usedforsecurity=False)
     if isinstance(leaf, str):
         digest.update(leaf.encode(errors="backslashreplace"))
-        return _Entry("plain", leaf[:200], digest.hexdigest())
+        return _Item("plain", leaf[:200], digest.hexdigest())
     for chunk in _chunks(leaf):
         digest.update(chunk.data)
-    return _Entry("tensor", tensor_label(dtype_name(leaf), leaf.shape), digest.hexdigest())
+    return _Item("tensor", tensor_label(dtype_name(leaf), leaf.shape), digest.hexdigest())
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[Any]]:
