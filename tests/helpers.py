@@ -132,7 +132,7 @@ def _text(output):
 def after_sending(lab, name, act, nth=1):
     """Call `act` once the notebook has sent the ranks its nth request of this name.
 
-    A recovery sends brace, stop, poll to any new rank, resume, and then submit for the rebuild.
+    A recovery sends prepare_abort, stop, poll to any new rank, resume, and submit for the rebuild.
     """
     cluster, count = lab._session.cluster, itertools.count(1)
     send = cluster.send

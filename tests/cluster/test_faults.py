@@ -96,7 +96,7 @@ def test_an_error_in_the_bookkeeping_ends_the_cell(lab, where):
     assert kept(lab) == [1, 1, 1]
 
 
-@pytest.mark.parametrize("moment", [("brace", 1), ("resume", 1), ("submit", 2)], ids=str)
+@pytest.mark.parametrize("moment", [("prepare_abort", 1), ("resume", 1), ("submit", 2)], ids=str)
 def test_a_second_death_during_a_recovery(lab, moment):
     with after_sending(lab, moment[0], process(lab, 2).kill, moment[1]):
         result = run(lab, "if rank == 1: os._exit(3)\ndist.barrier()")

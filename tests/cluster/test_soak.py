@@ -132,7 +132,7 @@ def try_one(lab, seed, misnamed):
         if name == "interrupt":
             stack.enter_context(after_sending(lab, "poll", interrupt, draw.randint(1, 2)))
         if kinds and draw.random() < 0.2:
-            moment = draw.choice([("brace", 1), ("stop", 1), ("resume", 1), ("submit", 2)])
+            moment = draw.choice([("prepare_abort", 1), ("stop", 1), ("resume", 1), ("submit", 2)])
             victim = draw.choice([rank for rank in MORTAL if rank != culprit])
             if draw.random() < 0.7:
                 doomed = process(lab, victim)

@@ -1,6 +1,6 @@
 """gloo as on a Mac, where a closed socket wakes no waiter (gloo/transport/uv/pair.cc).
 
-Linux's gloo does wake, so here no socket of its own ever closes. The cut does nothing, and a copy
+Linux's gloo does wake, so here no socket of its own ever closes. An abort does nothing, and a copy
 of each connection is parked in the lab's fork server, where it outlives a group or a dead rank.
 """
 
@@ -37,4 +37,4 @@ def _parking(self, *args, **kwargs):
 
 
 dist.ProcessGroupGloo.__init__ = _parking
-sockets.cut = lambda *_: None
+sockets.disconnect = lambda *_: None

@@ -11,9 +11,9 @@ from rankbook._cluster.forkserver import forks
 from rankbook._core import network, terminal
 from rankbook._core.devices import BACKENDS
 from rankbook._core.terminal import CannotRunError
-from rankbook._features.healthcheck.account import Account
 from rankbook._features.healthcheck.process import supervise
 from rankbook._features.healthcheck.spec import Spec
+from rankbook._features.healthcheck.summary import CheckSummary
 
 
 class _Ranks(Action):
@@ -69,11 +69,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    account = Account(quiet=args.json)
-    supervise(_spec(args), account, verbose=args.verbose)
+    summary = CheckSummary(quiet=args.json)
+    supervise(_spec(args), summary, verbose=args.verbose)
     if args.json:
-        print(json.dumps(account.json(), indent=2))
-    return 0 if account.ok else 1
+        print(json.dumps(summary.json(), indent=2))
+    return 0 if summary.ok else 1
 
 
 def _spec(args: Namespace) -> Spec:

@@ -41,7 +41,7 @@ else:
 # A cold start from a network file system can take minutes.
 START_TIMEOUT = 600.0
 # A rank may spend a minute on aborting its old groups, during which it cannot stop.
-BUILD_TIMEOUT, CALL_OFF_TIMEOUT = 600.0, 70.0
+BUILD_TIMEOUT, CANCEL_TIMEOUT = 600.0, 70.0
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
@@ -57,7 +57,7 @@ class ClusterError(RuntimeError):
     """A process that the lab needs did not start, or is gone."""
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the kit's own frames."""
+        """IPython shows this in place of rankbook's own frames."""
         return wrapped(str(self)).splitlines()
 
 
@@ -107,7 +107,7 @@ class Cluster:
 
     def _start(self, progress: Callable[[str], None]) -> None:
         progress("loading torch")
-        # Checked and imported while the helper is busy with its own imports.
+        # Checked and imported while the fork server is busy with its own imports.
         if problem := requirements.unmet():
             raise ClusterError(problem)
         from rankbook._cluster.join_server import JoinServer
@@ -171,17 +171,17 @@ class Cluster:
             if "pid" in event:
                 self.pids[name] = event["pid"]
             elif "vanished" in event:
-                # A person can mend the machine and join again, but a launcher tries only once.
+                # A person can fix the machine and join again, but a launcher tries only once.
                 if self.join_server and self.settings.launcher and not self._started:
                     raise ClusterError(
                         "\n".join([f"{name} has left the lab.", *self.join_server.notes])
                     )
                 for rank in list(self.engines):
                     if self.placement.machine_of(rank) == event["vanished"]:
-                        self._bury(rank, Death(0, [], machine=name), {})
+                        self._note_death(rank, Death(0, [], machine=name), {})
             elif (dead := self._rank_of(name)) is not None:
                 written = {stream: event[stream] for stream in ("stdout", "stderr")}
-                self._bury(dead, Death(event["code"], _frames(event["stack"])), written)
+                self._note_death(dead, Death(event["code"], _frames(event["stack"])), written)
             elif name == "probe" and not event["code"]:
                 self.pids.pop(name)
             elif self._started:
@@ -205,7 +205,7 @@ class Cluster:
         self._inbox = [reply for reply in self._inbox if reply.name != "died"]
         return deaths
 
-    def _bury(self, rank: int, death: Death, written: dict[str, str]) -> None:
+    def _note_death(self, rank: int, death: Death, written: dict[str, str]) -> None:
         self.pids.pop(self.engines.pop(rank), None)
         self.link.unregister(rank)
         self._inbox.append(Reply(rank, "died", 0, (death, written)))
@@ -219,7 +219,7 @@ class Cluster:
         return self._link
 
     def _command(self, rank: int, command: dict[str, Any]) -> None:
-        """To the helper on the rank's machine."""
+        """To the fork server on the rank's machine."""
         if self.join_server and (number := self.placement.machine_of(rank)):
             self.join_server.send(number, command)
         else:
@@ -253,17 +253,17 @@ class Cluster:
             raise
         except ClusterError:
             if self._started and self.watching and not self.lost:
-                self._call_off(job, outcomes)
+                self._cancel_connect(job, outcomes)
             raise
         replies: list[Connected] = [outcome.value for outcome in outcomes.values()]
         self.watching = all(reply.watching for reply in replies)
         self.notes = list(dict.fromkeys(note for reply in replies for note in reply.lacking))
         return sorted({remark for reply in replies for remark in reply.remarks})
 
-    def _call_off(self, job: Job, outcomes: dict[int, Outcome]) -> None:
+    def _cancel_connect(self, job: Job, outcomes: dict[int, Outcome]) -> None:
         """Bring back the ranks that are waiting for one that has died or failed."""
-        self.ask(self.ranks, "brace", timeout=CALL_OFF_TIMEOUT, strict=False)
-        self._await(self.ranks, job.id, outcomes, CALL_OFF_TIMEOUT, strict=False)
+        self.ask(self.ranks, "prepare_abort", timeout=CANCEL_TIMEOUT, strict=False)
+        self._await(self.ranks, job.id, outcomes, CANCEL_TIMEOUT, strict=False)
         self.kill({*self.engines} - {*outcomes})
 
     def set_clocks(self) -> None:
@@ -356,7 +356,7 @@ class Cluster:
     def _check_answers(self, ranks: Collection[int], answers: dict[int, Any]) -> None:
         for reply in self._inbox:
             if reply.name == "died" and reply.rank in ranks:
-                raise ClusterError(self._last_words(reply.rank, *reply.value))
+                raise ClusterError(self._death_message(reply.rank, *reply.value))
         for rank in ranks:
             if rank not in self.engines:
                 raise ClusterError(f"Rank {rank} is gone.")
@@ -365,7 +365,7 @@ class Cluster:
                 text = raised.text.removeprefix(f"{DeviceStuckError.__module__}.{raised.kind}: ")
                 raise kind(f"Rank {rank} could not join: {text}")
 
-    def _last_words(self, rank: int, death: Death, written: dict[str, str]) -> str:
+    def _death_message(self, rank: int, death: Death, written: dict[str, str]) -> str:
         guest = self.join_server and self.join_server.guests.get(self.placement.machine_of(rank))
         where = f" on {guest.about['name']}" if guest else ""
         what = "could not start" if rank in self._launching else "ended unexpectedly"

@@ -1,4 +1,4 @@
-"""The notebook's end of the helper process, which starts and ends every other one."""
+"""The notebook's end of the fork server, which starts and ends every other process of a lab."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Where other machines join a lab: an encrypted socket that relays to their helpers.
+"""Where other machines join a lab: an encrypted socket that relays to their fork servers.
 
 As in ipyparallel, CurveZMQ's public key is the secret: no handshake succeeds without it.
 ZeroMQ's own thread keeps up the heartbeats, so they go on while the notebook is busy or idle.
@@ -48,7 +48,7 @@ def keep_alive(connection: "zmq.Socket[bytes]", patience: int) -> None:
 class Guest:
     identity: bytes
     about: dict[str, Any]
-    # Known once its helper has loaded torch.
+    # Known once its fork server has loaded torch.
     machine: Machine | None = None
 
 
@@ -87,7 +87,7 @@ class JoinServer:
         return True
 
     def events(self) -> list[dict[str, Any]]:
-        """Those of the guests' helpers, and {'vanished': number, 'name': ...} for a lost guest."""
+        """The other fork servers' events, and {'vanished': number, 'name': ...} for a lost one."""
         events: list[dict[str, Any]] = []
         lost, newcomers = [], []
         if time.monotonic() > self._checked + 0.25:

@@ -14,7 +14,7 @@ class Backend:
     name: str
     # How calls under way are ended: by shutting the group's sockets, by abort(), or not at all.
     # On a backend of the last kind, a blocking call enters only once its peers have arrived.
-    recovery: Literal["cut", "abort", "restart"]
+    recovery: Literal["disconnect", "abort", "restart"]
     # A call returns once it is queued on a stream, before it has run.
     queued: bool = True
     tags: bool = False
@@ -73,7 +73,7 @@ BACKENDS = {
     for backend in (
         Backend(
             "gloo",
-            "cut",
+            "disconnect",
             queued=False,
             tags=True,
             shares_devices=True,

@@ -1,4 +1,4 @@
-"""The kit's presence on a rank: it takes jobs and questions from the notebook.
+"""The part of rankbook on a rank that takes jobs and requests from the notebook.
 
 Jobs run one after another on the main thread. The public methods that take no job are called on
 the engine's control thread, which keeps answering while a job is blocked.
@@ -77,7 +77,7 @@ class Agent:
         # After a failure no queued job starts, or its calls could pair with abandoned ones.
         self.paused = False
 
-        # Enough for a default group, and for the files that the kit opens as it recovers.
+        # Enough for a default group, and for the files that rankbook opens as it recovers.
         self.reserve = Reserve(spec["world_size"] + 16)
         self.groups = Groups(spec)
         watcher = self.watcher = Watcher(spec["rank"], self.groups)
@@ -86,7 +86,7 @@ class Agent:
         self.orphans = Orphans(self.groups)
         self.streams: Streams | None = None
         backend = BACKENDS[spec["backend"]]
-        # The kit sets the rank's device, and binds no group to it.
+        # rankbook sets the rank's device, and binds no group to it.
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         if self.watching:
             watcher.install()
@@ -162,10 +162,10 @@ class Agent:
         groups = registry.groups if registry else []
         return Vitals(socket.gethostname(), os.getpid(), self.job is not None, memory, groups)
 
-    def brace(self) -> list[str]:
+    def prepare_abort(self) -> list[str]:
         """A stop is coming. Returns the variables that it may leave half written.
 
-        Every rank is braced before any is stopped, because one rank's cut reaches its peers.
+        Every rank prepares before any is stopped, because one rank's abort reaches its peers.
         """
         self.paused = True
         self.reserve.release()
@@ -179,15 +179,15 @@ class Agent:
         except Exception:  # Looking at the user's objects may run the user's code.
             return []
         finally:
-            self.stopper.brace()
+            self.stopper.prepare_abort()
 
-    def stop(self, cut: bool) -> bool:
+    def stop(self, abort: bool) -> bool:
         """Stop the running job. Sent again and again until it has ended on every rank.
 
-        Returns whether the groups are lost. If one rank's are, `cut` tells all: an abort may wait
-        for those of the others.
+        Returns whether the groups are lost. If one rank's are, `abort` tells all: an abort may
+        wait for those of the others.
         """
-        self.stopper.stop(self.job is not None, cut)
+        self.stopper.stop(self.job is not None, abort)
         return self.watcher.broken
 
     def resume(self) -> Registry | None:
@@ -264,7 +264,7 @@ class Agent:
                 yield
         finally:
             if self.console.asked:
-                # A debugger that was left with `next` would step on into the kit.
+                # A debugger that was left with `next` would step on into rankbook.
                 sys.settrace(None)
 
     def explain(self, error: BaseException) -> Raised:
@@ -272,7 +272,7 @@ class Agent:
         self.reserve.release()
         self.models.note_failure(error)
         raised = errors.explain(error)
-        # What follows a failure that its caller did not hear of comes from that failure.
+        # After a transport failure that raised nowhere, any error is a consequence of it.
         transport = raised.transport or bool(self.watcher.failure)
         return dataclasses.replace(raised, step=self.watcher.step, transport=transport)
 

@@ -1,4 +1,4 @@
-"""How ranks tell each other things in a job of the kit's, in which all of them take part."""
+"""How ranks tell each other things in a job of rankbook's, in which all of them take part."""
 
 import json
 from typing import Any

@@ -35,7 +35,7 @@ def connect(
             _offer(agent, group, dist.new_group(list(group.members)))
         return Connected(False, lacking, [])
     if agent.streams:
-        agent.groups.cut()
+        agent.groups.abort()
         if not agent.streams.settles(ABORT_TIMEOUT if agent.stopper.aborting else 2):
             raise DeviceStuckError("a call that cannot be aborted is still on the device")
         agent.streams.forget()
@@ -58,9 +58,9 @@ def survey(agent: Agent, _: Outcome, failed: set[int]) -> Survey:
     return repairs.survey(agent.models, _inventory(agent), failed, readable)
 
 
-def repair(agent: Agent, _: Outcome, orders: Repair) -> list[str]:
+def repair(agent: Agent, _: Outcome, decision: Repair) -> list[str]:
     """Returns remarks on what could not be kept."""
-    return repairs.carry_out(agent.models, _inventory(agent), orders)
+    return repairs.carry_out(agent.models, _inventory(agent), decision)
 
 
 def refuse_models(agent: Agent, _: Outcome) -> None:

@@ -23,11 +23,11 @@ from jupyter_client.jsonutil import json_default
 
 from rankbook._core.protocol import MAX_CHARACTERS, Output, Transcript
 from rankbook._rank.compat import kernel as compat
-from rankbook._rank.launch.last_words import Files
+from rankbook._rank.launch.crash_log import Files
 
 _libc = ctypes.CDLL(None)
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# Older torch prints this for every new group, also for those that the kit makes.
+# Older torch prints this for every new group, also for those that rankbook makes.
 _GLOO_BANNER = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. .*\n")
 
 

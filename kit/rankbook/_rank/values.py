@@ -43,7 +43,7 @@ def pull(namespace: dict[str, Any], expression: str) -> wire.Packed | None:
 def pull_whole(
     namespace: dict[str, Any], expression: str, target: int
 ) -> wire.Packed | Exception | None:
-    """On `target`, the value with its DTensors made whole. Every rank must call this at once."""
+    """On `target`, the value with its DTensors gathered. Every rank must call this at once."""
     value, found, failure = Missing, list[Any](), None
     try:
         value = evaluate(namespace, expression)
@@ -58,23 +58,23 @@ def pull_whole(
         for peer, plan in enumerate(plans)
         if (part := [entry for entry in wanted if peer in entry[0]]) and plan != part
     ]
-    wholes = {}
+    gathered = {}
     if not odd and any(rank in members for members, _ in wanted):
         for tensor in found:
             with torch.no_grad():
                 whole = tensor.full_tensor().cpu()
             if rank == target:
-                wholes[id(tensor)] = whole
+                gathered[id(tensor)] = whole
     if rank != target:
         return None
     if failure:
         raise failure
     if odd:
         return ValueError(
-            f"`{expression}` cannot be made whole: on {ranks_label(odd)} it does not hold the "
+            f"`{expression}` cannot be gathered: on {ranks_label(odd)} it does not hold the "
             f"DTensors that it holds on rank {target}. Pull it without full=True."
         )
-    return None if value is Missing else wire.dumps(value, lambda part: _whole(part, wholes))
+    return None if value is Missing else wire.dumps(value, lambda part: _whole(part, gathered))
 
 
 def is_dtensor(value: object) -> bool:
@@ -87,7 +87,7 @@ def _members(tensor: Any) -> list[int]:
 
 
 def _dtensors(value: Any) -> list[Any]:
-    """Those that pickling the value would meet, in that order."""
+    """Those that pickling the value would reach, in that order."""
     found: list[Any] = []
 
     def note(part: Any) -> Any:
@@ -101,19 +101,19 @@ def _dtensors(value: Any) -> list[Any]:
     return found
 
 
-def _whole(part: Any, wholes: dict[int, torch.Tensor]) -> Any:
+def _whole(part: Any, gathered: dict[int, torch.Tensor]) -> Any:
     """How to pickle a part that belongs to a process group as one that does not."""
     if isinstance(part, torch.nn.parallel.DistributedDataParallel):
         return operator.getitem, ((part.module,), 0)
     if isinstance(part, torch.nn.Module) and (plain := unwrapping.without_parallelism(part)):
         return object.__new__, plain[:1], plain[1]
-    if id(part) not in wholes:
+    if id(part) not in gathered:
         return None
-    whole = wholes[id(part)].detach().requires_grad_(part.requires_grad)
+    whole = gathered[id(part)].detach().requires_grad_(part.requires_grad)
     if isinstance(part, torch.nn.Parameter):
         whole = torch.nn.Parameter(whole, part.requires_grad)
     if tensors.is_leaf(part) and part.grad is not None:
-        whole.grad = wholes.get(id(part.grad))
+        whole.grad = gathered.get(id(part.grad))
     return operator.getitem, ((whole,), 0)
 
 

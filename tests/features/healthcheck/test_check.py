@@ -266,28 +266,28 @@ def test_another_program_at_the_address(check):
     assert "did not answer as machine 0 would" in stage["text"]
 
 
-def card(machine, **changes):
+def info(machine, **changes):
     return {"machine": machine, "machines": 3, "ranks": 2, "backend": "gloo"} | changes
 
 
 @pytest.mark.parametrize(
-    ("cards", "words"),
+    ("infos", "words"),
     [
-        ([card(0), card(1, machines=2)], "--num-machines: machine 0 has 3, machine 1 has 2"),
-        ([card(0), card(1, backend="nccl")], "disagree on --backend"),
-        ([card(0), card(2), card(2)], "2 machines have --machine-rank 2"),
-        ([card(0)], r"Machines 1, 2 \(ranks 2–5\) never arrived"),
+        ([info(0), info(1, machines=2)], "--num-machines: machine 0 has 3, machine 1 has 2"),
+        ([info(0), info(1, backend="nccl")], "disagree on --backend"),
+        ([info(0), info(2), info(2)], "2 machines have --machine-rank 2"),
+        ([info(0)], r"Machines 1, 2 \(ranks 2–5\) never arrived"),
     ],
 )
-def test_cards_that_do_not_fit(cards, words):
-    spec = Spec(**card(0), address="::1", host="localhost")
+def test_cards_that_do_not_fit(infos, words):
+    spec = Spec(**info(0), address="::1", host="localhost")
     with pytest.raises(CheckError, match=words):
-        rendezvous.agree(cards, spec)
+        rendezvous.agree(infos, spec)
 
 
 def test_versions_that_differ_are_named():
-    cards = [card(n, versions={"Python": "3.11", "torch": f"2.1{n}"}) for n in range(2)]
-    assert rendezvous.differences(cards) == [
+    infos = [info(n, versions={"Python": "3.11", "torch": f"2.1{n}"}) for n in range(2)]
+    assert rendezvous.differences(infos) == [
         "The versions of torch differ: machine 0 has 2.10, machine 1 has 2.11."
     ]
 

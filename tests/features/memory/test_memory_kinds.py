@@ -98,7 +98,7 @@ def test_a_large_batch_peaks_as_backward_begins(lab, form, buckets):
     # and the last layer makes its two gradients.
     expected = {"parameters": MODEL, "optimizer": 2 * MODEL + COUNTS, "communication": buckets}
     if form == "FSDP2":
-        # The shards, the last layer made whole, and the next one being gathered.
+        # The shards, the last layer gathered, and the next one being gathered.
         expected = {"parameters": MODEL // 2 + LAYER, "optimizer": MODEL + COUNTS}
         expected["communication"] = LAYER
     assert result.peak[0] == sizes(**expected, gradients=LAYER, activations=4 * batch, other=batch)

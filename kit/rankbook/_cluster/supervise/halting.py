@@ -92,7 +92,7 @@ def _stop(
     """Stop every job. Returns the ranks that had to be killed for that."""
     ledger.partial, ledger.aborting = {}, bool(blocked)
     ledger.stop_token = next(ledger.cluster.tokens)
-    ledger.cluster.send(ledger.cluster.ranks, "brace")
+    ledger.cluster.send(ledger.cluster.ranks, "prepare_abort")
     began, sent = time.monotonic(), 0.0
     while {*ledger.cluster.engines} - {*ledger.partial} and time.monotonic() < began + 0.5:
         ledger.receive(0.05)

@@ -19,7 +19,7 @@ class TaskLedger:
         self.kept_failure = KeptFailure(cluster)
         self.tasks: list[Task] = []
         self.deaths: dict[int, Death] = {}
-        # The variables that a stop may leave half written, from the ranks that are braced for it.
+        # The variables that a stop may leave half written, from the ranks that have prepared.
         self.partial: dict[int, list[str]] = {}
         # Some rank has said, during a stop, that its groups are lost.
         self.aborting, self.stop_token = False, 0
@@ -42,7 +42,7 @@ class TaskLedger:
                         task.note(rank, value)
             elif name == "blind":
                 self.poll_errors.setdefault(rank, []).append(value)
-            elif name == "brace":
+            elif name == "prepare_abort":
                 self.partial[rank] = value
             elif name == "stop":
                 self.aborting = self.aborting or (value and token == self.stop_token)

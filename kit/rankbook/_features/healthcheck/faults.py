@@ -30,7 +30,7 @@ def fault(step: CheckStep, states: Mapping[int, CheckState], spec: Spec) -> Faul
     cause = ordered[0].kind
     ranks = sorted(rank for rank, state in states.items() if state.kind == cause)
     where = step.part if step.stage == "ops" else f"the {step.stage} stage"
-    # What a lost rank's peers raise is only an echo.
+    # What a lost rank's peers raise is only a consequence.
     shown = [s for s in ordered if s.kind != "raised" or cause not in ("vanished", "died")]
     lines = [_line(state, groups[state], where, spec) for state in shown]
     pairs = []
@@ -77,7 +77,7 @@ def _advice(stage: str, cause: str, spec: Spec) -> str:
     if cause == "vanished":
         return "See what the check printed there, and whether the network between you is up."
     if cause == "died":
-        return "Try --verbose for its last words. SIGKILL often means that memory ran out."
+        return "Try --verbose to see its output. SIGKILL often means that memory ran out."
     if cause in ("silent", "absent"):
         return (
             "Such a process is stopped, swapped out or stuck in a driver: look at its state in "

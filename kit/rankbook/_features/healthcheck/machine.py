@@ -1,7 +1,7 @@
 """One machine's part in `rankbook check`: it starts the ranks, and relays what machine 0 says.
 
 Events go to the command as JSON lines. This process may block in torch's store, so the command
-keeps watch over it. It touches no device and starts no thread, since it forks the ranks.
+supervises it. It touches no device and starts no thread, since it forks the ranks.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from rankbook._core import devices, network
 from rankbook._features.healthcheck import on_rank, rendezvous
-from rankbook._features.healthcheck.judge import START_SECONDS, Judge
-from rankbook._features.healthcheck.rendezvous import STAGE, Card
+from rankbook._features.healthcheck.coordinator import START_SECONDS, Coordinator
+from rankbook._features.healthcheck.rendezvous import STAGE, MachineInfo
 from rankbook._features.healthcheck.spec import Attempt, CheckError, Spec
 from rankbook._rank.launch import services
 
@@ -40,11 +40,11 @@ class MachineCheck:
 
     def run(self) -> None:
         try:
-            card = self._introduce()
+            info = self._introduce()
             if self.spec.machine == 0:
-                self._lead(card)
+                self._lead(info)
             else:
-                self._follow(card)
+                self._follow(info)
         except CheckError as error:
             _fail(self.tell, *error.args)
         except dist.DistError as error:
@@ -65,7 +65,7 @@ class MachineCheck:
         try:
             versions, machine = answer.recv()
         except EOFError:
-            text = "torch failed while it counted the devices. Try --verbose for its last words."
+            text = "torch failed while it counted the devices. Try --verbose to see its output."
             raise CheckError("devices", text) from None
         self.tell("versions", versions=versions)
         obstacles = [o.reason for o in devices.options(machine) if o.backend == spec.backend]
@@ -86,14 +86,14 @@ class MachineCheck:
             self.tell("note", text=plan.note)
         return plan, versions
 
-    def _introduce(self) -> Card:
-        """Settle what this machine will do."""
+    def _introduce(self) -> MachineInfo:
+        """Choose this machine's devices and network interface."""
         spec = self.spec
         plan, versions = self._choose_devices()
         spec.ranks, spec.backend, spec.device = len(plan.devices), plan.backend, plan.device
         self.tell("step", name=STAGE, seconds=spec.timeout)
         self.family, spec.address = rendezvous.resolve(spec)
-        # If there is no route, the meeting says so.
+        # If there is no route, the rendezvous says so.
         with contextlib.suppress(OSError):
             interface = network.interface_towards(spec.address, self.family)
             for backend in devices.BACKENDS.values():
@@ -111,47 +111,47 @@ class MachineCheck:
             "versions": versions,
         }
 
-    def _lead(self, card: Card) -> None:
+    def _lead(self, info: MachineInfo) -> None:
         spec = self.spec
         with rendezvous.listen(spec, self.family) as listener:
             spec.port = listener.getsockname()[1]
             self._start(rendezvous.serve_store, listener)
         self.tell("step", name=STAGE, seconds=spec.timeout + START_SECONDS)
         self.store = dist.TCPStore(spec.address, spec.port)
-        cards = rendezvous.await_others(self.store, card, spec)
+        infos = rendezvous.await_others(self.store, info, spec)
         try:
-            rendezvous.agree(cards, spec)
+            rendezvous.agree(infos, spec)
         except CheckError as error:
             _fail(self._publish, *error.args)
         else:
-            self._publish("machines", machines=sorted(cards, key=lambda card: card["machine"]))
-            for note in rendezvous.differences(cards):
+            self._publish("machines", machines=sorted(infos, key=lambda info: info["machine"]))
+            for note in rendezvous.differences(infos):
                 self._publish("note", text=note)
-            ok, text = Judge(spec, self.store, self._publish, self._tend).run()
+            ok, text = Coordinator(spec, self.store, self._publish, self._note_exits).run()
             self._publish("end", ok=ok, text=text)
-        # The store goes with this machine, so the others need a moment to read the end.
+        # The store ends with this machine, so the others need a moment to read the end.
         deadline = time.monotonic() + min(spec.timeout, 5)
-        while self.store.add("left", 0) < len(cards) - 1 and time.monotonic() < deadline:
+        while self.store.add("left", 0) < len(infos) - 1 and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _follow(self, card: Card) -> None:
+    def _follow(self, info: MachineInfo) -> None:
         rendezvous.await_host(self.spec)
         self.tell("step", name=STAGE, seconds=self.spec.timeout)
         self.store = dist.TCPStore(self.spec.address, self.spec.port)
-        heart = f"machine/{self.spec.machine}"
-        self.store.add(heart, 1)
-        place = rendezvous.arrive(self.store, card)
+        heartbeat = f"machine/{self.spec.machine}"
+        self.store.add(heartbeat, 1)
+        place = rendezvous.arrive(self.store, info)
         for number in itertools.count():
             while not self.store.check([f"event/{number}"]):
-                self.store.add(heart, 1)
-                self._tend()
+                self.store.add(heartbeat, 1)
+                self._note_exits()
                 time.sleep(0.02)
             event = json.loads(self.store.get(f"event/{number}"))
             if event["event"] == "machines" and place >= len(event["machines"]):
                 text = f"The check at {self.spec.url} began without this machine, with the "
                 text += f"{len(event['machines'])} it expected. Give all the same --num-machines."
                 raise CheckError(STAGE, text)
-            self._obey(**event)
+            self._handle(**event)
             if event["event"] == "end":
                 with contextlib.suppress(dist.DistError):
                     self.store.add("left", 1)
@@ -160,12 +160,12 @@ class MachineCheck:
     def _publish(self, event: str, **fields: Any) -> None:
         self.store.set(f"event/{self.published}", json.dumps({"event": event, **fields}))
         self.published += 1
-        self._obey(event, **fields)
+        self._handle(event, **fields)
 
-    def _obey(self, event: str, **fields: Any) -> None:
+    def _handle(self, event: str, **fields: Any) -> None:
         self.tell(event, **fields)
         if event == "machines":
-            self.spec.shared = any(card["shared"] for card in fields["machines"])
+            self.spec.shared = any(info["shared"] for info in fields["machines"])
         if event != "attempt":
             return
         for worker in self.workers.values():
@@ -178,7 +178,7 @@ class MachineCheck:
             for number in self.spec.ranks_on(self.spec.machine)
         }
 
-    def _tend(self) -> None:
+    def _note_exits(self) -> None:
         for key, worker in list(self.workers.items()):
             if worker.exitcode is not None:
                 self.store.set(key, str(self.workers.pop(key).exitcode))

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from rankbook._core.text import ranks_label
 from rankbook._features.healthcheck.spec import CheckError, Spec, machines_label
 
-# What a machine shows the others: its flags, host, interface, devices and versions.
-Card = dict[str, Any]
+# What a machine tells the others: its flags, host, interface, devices and versions.
+MachineInfo = dict[str, Any]
 STAGE = "machines"
 _MUST_AGREE = {
     "machines": "--num-machines",
@@ -34,7 +34,7 @@ def resolve(spec: Spec) -> tuple[socket.AddressFamily, str]:
 
 
 def listen(spec: Spec, family: socket.AddressFamily) -> socket.socket:
-    """Left to bind for itself, torch's store would listen on every interface."""
+    """If torch's store opened its own socket, it would listen on every interface."""
     try:
         return socket.create_server((spec.address, spec.port), family=family, backlog=1024)
     except OSError as error:
@@ -74,32 +74,32 @@ def await_host(spec: Spec) -> None:
         time.sleep(0.1)
 
 
-def arrive(store: dist.Store, card: Card) -> int:
-    """Leave this machine's card. Returns its place in the order of arrival."""
+def arrive(store: dist.Store, info: MachineInfo) -> int:
+    """Publish this machine's info. Returns its place in the order of arrival."""
     place = int(store.add("arrivals", 1))
-    store.set(f"card/{place}", json.dumps(card))
+    store.set(f"info/{place}", json.dumps(info))
     return place
 
 
-def await_others(store: dist.Store, own: Card, spec: Spec) -> list[Card]:
-    """The cards of those that came in time, in the order of their arrival."""
-    cards, deadline = [own], time.monotonic() + spec.timeout
-    while len(cards) < max(card["machines"] for card in cards) and time.monotonic() < deadline:
-        if store.check([key := f"card/{len(cards)}"]):
-            cards.append(json.loads(store.get(key)))
+def await_others(store: dist.Store, own: MachineInfo, spec: Spec) -> list[MachineInfo]:
+    """The machines that arrived in time, in order."""
+    infos, deadline = [own], time.monotonic() + spec.timeout
+    while len(infos) < max(info["machines"] for info in infos) and time.monotonic() < deadline:
+        if store.check([key := f"info/{len(infos)}"]):
+            infos.append(json.loads(store.get(key)))
         else:
             time.sleep(0.02)
-    return cards
+    return infos
 
 
-def agree(cards: list[Card], spec: Spec) -> None:
-    cards = sorted(cards, key=lambda card: card["machine"])
+def agree(infos: list[MachineInfo], spec: Spec) -> None:
+    infos = sorted(infos, key=lambda info: info["machine"])
     for key, flag in _MUST_AGREE.items():
-        if len({card[key] for card in cards}) > 1:
-            said = ", ".join(f"machine {card['machine']} has {card[key]}" for card in cards)
+        if len({info[key] for info in infos}) > 1:
+            said = ", ".join(f"machine {info['machine']} has {info[key]}" for info in infos)
             text = f"The machines disagree on {flag}: {said}.\nGive all of them the same."
             raise CheckError(STAGE, text)
-    counts = Counter(card["machine"] for card in cards)
+    counts = Counter(info["machine"] for info in infos)
     if twice := [machine for machine, count in counts.items() if count > 1]:
         raise CheckError(
             STAGE,
@@ -118,11 +118,11 @@ def agree(cards: list[Card], spec: Spec) -> None:
         raise CheckError(STAGE, text, ranks)
 
 
-def differences(cards: list[Card]) -> list[str]:
+def differences(infos: list[MachineInfo]) -> list[str]:
     """Versions that are not the same on every machine."""
     notes = []
-    for name in dict.fromkeys(name for card in cards for name in card["versions"]):
-        found = {card["machine"]: card["versions"].get(name, "none") for card in cards}
+    for name in dict.fromkeys(name for info in infos for name in info["versions"]):
+        found = {info["machine"]: info["versions"].get(name, "none") for info in infos}
         if len(set(found.values())) > 1:
             said = ", ".join(f"machine {machine} has {found[machine]}" for machine in sorted(found))
             notes.append(f"The versions of {name} differ: {said}.")

@@ -39,7 +39,7 @@ def steps(ranks: int, only_pairs: bool) -> list[CheckStep]:
 
 
 def partner(rank: int, number: int, ranks: int) -> int:
-    """Over as many rounds as there are ranks, each pair meets once. Itself means a round off."""
+    """Each pair comes up once in `ranks` rounds. A rank that gets itself skips the round."""
     return (number - rank) % ranks
 
 

@@ -43,7 +43,7 @@ class PlanOutcome:
     failure: Failure | None = None
 
 
-class Letter(NamedTuple):
+class PlanMessage(NamedTuple):
     """A few real bytes between two planned ranks. With no `content`, it asks for them."""
 
     sender: int

@@ -22,7 +22,7 @@ _RATE = re.compile(r"([kmgt]?)(i?)(b|bit)(/s|ps)", re.IGNORECASE)
 
 class Formula(NamedTuple):
     text: str
-    # The latencies that it takes on p ranks. The share of n comes from the op's bus factor.
+    # The latencies that it takes on p ranks. The fraction of n comes from the op's bus factor.
     steps: Callable[[int], int]
 
 
@@ -72,7 +72,7 @@ class Network:
 
 
 def on_the_wire(call: Call) -> float:
-    """The bytes through the rank's link. n is the whole tensor, and some ops record a share."""
+    """The bytes through the rank's link. n is the whole tensor, and some ops record a shard."""
     p = len(call._parties)
     n = call.nbytes * (p if call.op in ("all_gather", "gather", "scatter") else 1)
     return n * _bus_factor(call.op, p) if p > 1 else 0
@@ -117,7 +117,7 @@ def _links(given: Any) -> Links:
         # A swapped pair, or microseconds and GB/s with no units, is not taken at its word.
         if 0 <= link.latency < 1 and 1e4 <= link.bandwidth < math.inf:
             return {"": link}
-    raise ValueError(f"{given!r} is no link. {_USAGE}")
+    raise ValueError(f"{given!r} is not a link. {_USAGE}")
 
 
 def _amount(given: Any, scale: Callable[[str], float]) -> float:

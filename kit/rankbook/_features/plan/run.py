@@ -32,7 +32,7 @@ _BORROWED = (
     'stayed inside one. For a true time, give one as "between" or --link.'
 )
 _BUILT_WHOLE = (
-    "A peak comes before training, while the model is still whole. To avoid that, build it under "
+    "The peak comes while the model is being built, before it is sharded. Build it under "
     'torch.device("meta"), shard it, and call to_empty.'
 )
 _numbers = itertools.count(1)

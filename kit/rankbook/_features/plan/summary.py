@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 NO_MESH = "no mesh"
 _MOST_COLUMNS, _MOST_LINES = 6, 20
-# Past this share of a device, what a plan cannot count may decide.
+# Past this fraction of a device, what a plan cannot count may decide.
 _TIGHT = 0.85
 _REMEDIES = {
     "parameters": "Shard the model with FSDP2, layer by layer, or with tensor parallelism.",
@@ -132,7 +132,7 @@ def _verdict(plan: Plan) -> str:
     lines = [
         f"It does not fit: rank {rank} needs {bytes_label(total)}, which is "
         f"{bytes_label(total - room)} more than {bytes_label(room)}. "
-        f"What takes the room: {shares}."
+        f"The largest parts are {shares}."
     ]
     if place := line_label(top.file, top.line, plan._result._file):
         lines.append(f"  The peak is at {place}")

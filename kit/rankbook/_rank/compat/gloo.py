@@ -20,7 +20,7 @@ _PATIENCE = 0.3
 _ARGUMENTS = "store", "rank", "size", "timeout"
 
 
-class _Impatient(dist.Store):
+class _InterruptibleStore(dist.Store):
     """The part of a store that gloo uses as it connects. Its waits end when `until` raises."""
 
     def __init__(self, store: dist.Store, until: Until, published: list[bytes]) -> None:
@@ -39,7 +39,7 @@ class _Impatient(dist.Store):
         self.until(partial(self.store.check, keys))
 
 
-def _knock(published: bytes) -> None:
+def _connect_as_peers(published: bytes) -> None:
     """Connect to a backend in the place of each of its peers, and hang up, so that it fails.
 
     `published` is a `Rank` of gloo's tcp/context.cc: a host name and a sockaddr, each after its
@@ -74,7 +74,7 @@ def on_connect(connect: Callable[[Callable[..., None], Callable[..., None]], Non
 
         def ours(until: Until, devices: list[Any]) -> None:
             store, rank, size, timeout = (given[name] for name in _ARGUMENTS)
-            store = _Impatient(store, until, published)
+            store = _InterruptibleStore(store, until, published)
             try:
                 if devices:
                     options = gloo._Options()
@@ -96,7 +96,7 @@ def on_connect(connect: Callable[[Callable[..., None], Callable[..., None]], Non
             # another transport.
             if published and sys.platform == "linux" and not over.wait(_PATIENCE):
                 with contextlib.suppress(OSError, ValueError, struct.error):
-                    _knock(published[-1])
+                    _connect_as_peers(published[-1])
                 over.wait(_PATIENCE)
             raise
 

@@ -18,7 +18,7 @@ def attach(
     before_client: Callable[[], None],
     after_client: Callable[[], None],
 ) -> None:
-    """Hear of displays, and of each job that `lab.client` sends."""
+    """Hook displays, and each job that `lab.client` sends."""
     probes.roots.kernel = kernel
     hook = kernel.shell.displayhook
     if not hasattr(hook, "semicolon_at_end_of_expression"):  # IPython 7

@@ -1,4 +1,4 @@
-"""Everything that the kit replaces in a rank's process, and why.
+"""Everything that rankbook replaces in a rank's process, and why.
 
 Two modules replace file functions, and list those themselves: `_confine/file_calls.py` for audits
 and confined runs, and `_features/recording/conceal.py` for `os` and `pathlib` in a recorded job.
@@ -33,8 +33,8 @@ PATCHES = {
     ),
     _DIST: (
         "init_process_group destroy_process_group _register_builtin_comm_hook breakpoint",
-        "A script adopts the lab's group. DDP's hooks in C++ cannot take the kit's futures. A rank "
-        "has no terminal.",
+        "A script adopts the lab's group. DDP's hooks in C++ cannot take rankbook's futures. A "
+        "rank has no terminal.",
     ),
     "backend": ("allgather gather batch_isend_irecv", "torch_npu calls these on HCCL directly."),
     "graph": ("capture_begin capture_end", "No event may be queried during a capture."),
@@ -68,7 +68,7 @@ PATCHES = {
         "MP_STATUS_CHECK_INTERVAL",
         "During a stop: a DataLoader would wait 5 s for each busy worker.",
     ),
-    "torch.utils": ("swap_tensors", "During --memory: the tracker lets go of what is swapped."),
+    "torch.utils": ("swap_tensors", "During --memory: the tracker releases what is swapped."),
     "multiprocessing.process.BaseProcess": (
         "start",
         "During %pxrun: a script that starts ranks of its own is told what to do instead.",
@@ -88,7 +88,7 @@ PATCHES = {
     "os": ("_exit kill", "A rank that ends itself first writes down its stack."),
     "kernel": (
         "dispatch_control pre_handler_hook post_handler_hook",
-        "The kit's requests take a shorter way, and jobs of lab.client get their own output.",
+        "rankbook's requests take a shorter path, and jobs of lab.client get their own output.",
     ),
 }
 _CUDA = (

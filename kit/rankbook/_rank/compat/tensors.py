@@ -1,4 +1,4 @@
-"""Looking at tensors without the user's modes, or the kit's own, noticing."""
+"""Looking at tensors without the user's modes, or rankbook's own, noticing."""
 
 import contextlib
 from collections.abc import Callable, Sequence

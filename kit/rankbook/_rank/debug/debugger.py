@@ -96,7 +96,7 @@ class Console:
 
 
 class _Debugger(pdb.Pdb):
-    """It keeps out of the kit's frames, and numbers a cell's lines as the screen does."""
+    """It keeps out of rankbook's frames, and numbers a cell's lines as the screen does."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class _Debugger(pdb.Pdb):
         stack: Sequence[tuple[FrameType, int]] = (),
         pause: FrameType | None = None,
     ) -> None:
-        """`stack` has ended already. `pause` is a frame of the kit's to stop in, once."""
+        """`stack` has ended already. `pause` is a frame of rankbook's to stop in, once."""
         keyboard: Any = console
         super().__init__(stdin=keyboard, stdout=console.screen, nosigint=True, readrc=False)
         self.prompt = ""

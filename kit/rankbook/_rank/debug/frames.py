@@ -25,13 +25,13 @@ class _Kept:
 
 
 class Frames(Observer):
-    """A cell's exception may be a mere slip, which only the notebook can tell, as it hears from all
-    ranks. Until it says otherwise, the frames of the failure before are kept as well."""
+    """A cell's exception may be an unrelated error, such as a typo. Only the notebook can tell,
+    from all ranks' results. Until it does, the frames of the previous failure are kept as well."""
 
     def __init__(self, namespace: dict[str, Any], reserved: Container[str]) -> None:
         self.namespace, self.reserved = namespace, reserved
         self.failure, self.latest = _Kept(), _Kept()
-        # The files of the cells that were no slip.
+        # The files of the cells whose errors were real failures.
         self.confirmed: deque[str] = deque()
         self.mains: dict[CodeType, FrameType | None] = {}
 

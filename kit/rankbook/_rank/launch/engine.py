@@ -1,4 +1,4 @@
-"""Turns a process into one rank: an ipyparallel engine with the kit's agent on board."""
+"""Turns a process into one rank: an ipyparallel engine that runs rankbook's agent."""
 
 import faulthandler
 import functools
@@ -28,7 +28,7 @@ from rankbook._rank.agent import Agent
 from rankbook._rank.compat.kernel import serve_control
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.launch import startup
-from rankbook._rank.launch.last_words import Files
+from rankbook._rank.launch.crash_log import Files
 from rankbook._rank.output import Capture
 
 
@@ -107,7 +107,7 @@ class _Engine(IPEngine):  # type: ignore[misc]
 def serve(spec: RankSpec) -> None:
     files = Files(*spec["files"])
     capture = Capture(files)
-    _leave_last_words(files.notes)
+    _enable_crash_log(files.notes)
     if spec["own_threads"]:
         del os.environ["OMP_NUM_THREADS"]
     os.environ.update(spec["defaults"] | dict(os.environ) | spec["env"])
@@ -144,7 +144,7 @@ def serve(spec: RankSpec) -> None:
     engine.start()
 
 
-def _leave_last_words(descriptor: int) -> None:
+def _enable_crash_log(descriptor: int) -> None:
     """Have the Python stack written there when this process dies."""
     faulthandler.enable(descriptor)
     pid = os.getpid()

@@ -1,4 +1,4 @@
-"""The warm process that starts every other process of a lab, and takes them all with it.
+"""The fork server imports torch once, starts a lab's other processes, and ends them with it.
 
 It reads commands from stdin and writes events to stdout, one JSON object a line. It must not
 touch a device or start a thread, or forking would be unsafe.
@@ -27,7 +27,7 @@ from rankbook._core.protocol import BOARD_BYTES, ServerSpec, working_directory
 from rankbook._core.remote import Remote, RemoteModule
 from rankbook._core.wire import JsonLines
 from rankbook._rank.launch import startup
-from rankbook._rank.launch.last_words import Files, nameless_file
+from rankbook._rank.launch.crash_log import Files, nameless_file
 
 Command = dict[str, Any]
 _services = RemoteModule("rankbook._rank.launch.services")
@@ -74,7 +74,7 @@ class ForkServer:
         signal.set_wakeup_fd(self.waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: self.end())
-        self.find_footing()
+        self.ensure_folders()
         for seed in self.settings["hash_seeds"][1:] if self.settings["fork"] else ():
             self.start_second(seed)
         self.warm_up()
@@ -91,7 +91,7 @@ class ForkServer:
                 if not (data := os.read(0, 1 << 16)):
                     return
                 for command in lines.feed(data):
-                    self.obey(command)
+                    self.handle(command)
 
     def warm_up(self) -> None:
         # Importing the debugger would cost every start 0.1 s, and an engine cannot use it.
@@ -123,7 +123,7 @@ class ForkServer:
         if self.settings["fork"]:
             importlib.import_module(module)
 
-    def obey(self, command: Command) -> None:
+    def handle(self, command: Command) -> None:
         if "kill" in command:
             for pid, name in self.children.items():
                 if name == command["kill"]:
@@ -131,7 +131,7 @@ class ForkServer:
             for second in self.seconds.values():
                 _send(second.process, command)
             return
-        self.find_footing()
+        self.ensure_folders()
         seed = command["hash_seed"]
         if self.settings["fork"] and seed not in (None, *self.settings["hash_seeds"][:1]):
             second = self.seconds.get(seed) or self.start_second(seed)
@@ -167,7 +167,7 @@ class ForkServer:
             self.tell(name="helper", code=second.process.wait())
             self.end()
 
-    def find_footing(self) -> None:
+    def ensure_folders(self) -> None:
         """An engine needs a working directory and the lab's folder, and either may be deleted."""
         if not working_directory():
             os.chdir(tempfile.gettempdir())
@@ -215,11 +215,11 @@ class ForkServer:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if not ended:
                 continue
-            name, last_words = self.children.pop(pid), {}
+            name, crash_log = self.children.pop(pid), {}
             if files := self.files.pop(pid, None):
-                last_words = files.read()
+                crash_log = files.read()
                 files.close()
-            self.tell(name=name, code=os.waitstatus_to_exitcode(status), **last_words)
+            self.tell(name=name, code=os.waitstatus_to_exitcode(status), **crash_log)
             if name in ("controller", "store"):
                 # Nothing could stop or recover the ranks any more.
                 self.end()
@@ -253,7 +253,7 @@ class ForkServer:
 
 
 def _send(process: "subprocess.Popen[bytes]", command: Command) -> None:
-    """The end of a process that no longer reads is heard of by another way."""
+    """If the process has ended, that is noticed in another way."""
     assert process.stdin
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(json.dumps(command).encode() + b"\n")

@@ -37,7 +37,7 @@ def controller(spec: ServerSpec) -> None:
             "--IPController.broadcast_scheduler_depth=0",
             "--IPController.registration_timeout=600",
             # The hub unregisters an engine for good when it misses beats, as a busy one does.
-            # The helper reports deaths instead.
+            # The fork server reports deaths instead.
             "--HeartMonitor.period=1500",
             f"--HeartMonitor.max_heartmonitor_misses={2**62}",
         ]
@@ -53,7 +53,7 @@ def store(spec: ServerSpec) -> None:
     """Host torch's store outside the ranks, so that it outlives any of them."""
     import torch.distributed as dist
 
-    # Left to bind for itself, TCPStore listens on every interface. A bound socket also ends the
+    # If TCPStore opens its own socket, it listens on every interface. A bound socket also ends the
     # race for a free port.
     assert spec["address"]
     listener = socket.create_server((spec["address"], 0))
@@ -72,7 +72,7 @@ def probe(spec: ServerSpec) -> None:
 
 
 def look_at_machine() -> Machine:
-    """Count devices, in a process of its own: asking spoils later forks."""
+    """Count devices, in a process of its own: forking is unsafe afterwards."""
     import torch
     import torch.distributed as dist
 

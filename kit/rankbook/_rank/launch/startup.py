@@ -1,6 +1,6 @@
-"""A process that cannot start ends at once, with the cause and the remedy as its last words.
+"""A process that cannot start ends at once, and writes the cause and the fix to stderr.
 
-The notebook hears of a death within moments, but has to give a silent process minutes.
+The notebook learns of a death within moments, but has to give a silent process minutes.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def advising(advice: str) -> Iterator[None]:
 def preload(spec: ServerSpec) -> None:
     sys.path[:] = spec["path"]
     for module in spec["preload"]:
-        with advising(f"{module!r} could not be preloaded. Mend it, or leave it out of preload=."):
+        with advising(f"{module!r} could not be preloaded. Fix it, or leave it out of preload=."):
             # Unlike import_module, this keeps importlib's frames out of the traceback.
             __import__(module)
 

@@ -148,7 +148,7 @@ class Tracker:
         if backward != self.backward:
             self.backward = backward
             autograd.after_backward(self._label_gradients)
-        # FSDP's whole gradients, and those that are added to an earlier one, are gone by then.
+        # FSDP's unsharded gradients, and those that are added to an earlier one, are gone by then.
         if (leaf := getattr(autograd.current_node(), "variable", None)) is None:
             return
         if all(block.kind in ("parameters", "other") for block in self._blocks(leaf)):
@@ -197,7 +197,7 @@ class Tracker:
     def _parameter(self, parameter: torch.Tensor) -> None:
         self.parameters[id(parameter)] = parameter
         for block in self._label(parameter, "parameters"):
-            # FSDP's whole parameters are in their module only while it runs.
+            # FSDP's unsharded parameters are in their module only while it runs.
             if block.module is None and (name := modules.running(sys._getframe(1))):
                 block.module = name.model, name.module
 

@@ -1,6 +1,6 @@
-"""The rank's process groups: knowing them, cutting them, and building them again.
+"""The rank's process groups: tracking, aborting and rebuilding them.
 
-After a cut, the user's `ProcessGroup` objects stay registered as handles, so that their models
+After an abort, the user's `ProcessGroup` objects stay registered as handles, so that their models
 and meshes live on. Calls on a handle go to a fresh group behind it.
 """
 
@@ -30,7 +30,7 @@ from rankbook._rank.recovery.waits import Waits
 
 # Seconds that the aborts of a rank's groups may take.
 ABORT_TIMEOUT = 60.0
-# Seconds to wait for a cut group to give back its descriptors.
+# Seconds to wait for an aborted group to give back its descriptors.
 FREEING_TIMEOUT = 0.5
 # A rank's further gloo groups share an event loop. Each loop wakes 100 times a second when idle.
 OWN_LOOPS = 16
@@ -70,8 +70,8 @@ def _backend(config: str, device: str) -> Backend | None:
     return BACKENDS.get(names.get(device.partition(":")[0], ""))
 
 
-def _let_go(known: Known) -> None:
-    """It may never return. This frame shows that its thread is the kit's, and will wake nobody."""
+def _release(known: Known) -> None:
+    """It may never return. This frame shows that its thread is rankbook's, and will wake nobody."""
     known.backends.clear()
 
 
@@ -82,14 +82,14 @@ class Groups:
         self.spec = spec
         self.store = self.connect_store()
         self.known: dict[dist.ProcessGroup, Known] = {}
-        # Groups that were cut. Destroying one would wait for the calls that it is still stuck in.
+        # Aborted groups. Destroying one would wait for the calls that it is still stuck in.
         self.abandoned: list[Known] = []
         self.epoch = self.inits = 0
         self.rebuilding = False
         # Until a rebuild succeeds: what the rank had before it, and the user's objects for that.
         self.unbuilt, self._before = True, None
         self._handles: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
-        # The thread that is making a group whose members have met.
+        # The thread that is making a group whose members have all arrived.
         self._maker: int | None = None
         # The event loops that gloo's subgroups share, if they were rebuilt or are many.
         self._loops: list[Any] = []
@@ -184,7 +184,7 @@ class Groups:
         return Registry(alive, world.group_count())
 
     def sweep(self) -> None:
-        """Let go of the groups that the user destroyed. A default group will be wanted again."""
+        """Release the groups that the user destroyed. A default group will be wanted again."""
         alive = {*world.registered()}
         for handle, known in list(self.known.items()):
             if handle not in alive and (alive or known.group.name != world.DEFAULT):
@@ -197,27 +197,27 @@ class Groups:
                 self.abandoned.remove(known)
                 # A backend's end waits for its threads. One may still be stuck in a reduce_scatter,
                 # which is several calls, of which a wait shows only the first to fail.
-                freeing = threading.Thread(target=_let_go, args=(known,), daemon=True)
+                freeing = threading.Thread(target=_release, args=(known,), daemon=True)
                 freeing.start()
                 freeing.join(0 if busy else FREEING_TIMEOUT)
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """End the calls that are under way, as far as each backend allows."""
         connections: dict[int, set[sockets.Socket]] = {}
         for known in list(self.known.values()):
             backend = known.backend(self.spec["device"])
-            if backend is None or backend.recovery == "cut":
+            if backend is None or backend.recovery == "disconnect":
                 connections[id(known.sockets)] = known.sockets
             elif backend.recovery == "abort" and not known.aborting:
                 # All at once: one abort waits for the kernels of the others, and for other ranks.
                 known.aborting = threading.Thread(target=_abort, args=(known,), daemon=True)
                 known.aborting.start()
-        sockets.cut(set().union(*connections.values()), self.spare_ports)
+        sockets.disconnect(set().union(*connections.values()), self.spare_ports)
 
     def connect(self, epoch: int) -> None:
         self.epoch, self.inits = epoch, 0
-        dozing = _dozing() if self.spec["backend"] == "gloo" else contextlib.nullcontext()
-        with dozing, _local_rank(torch.device(self.spec["device"]).index):
+        slack = _timer_slack() if self.spec["backend"] == "gloo" else contextlib.nullcontext()
+        with slack, _local_rank(torch.device(self.spec["device"]).index):
             # With a `device_id`, every rank would have a native part in each later new_group.
             dist.init_process_group(
                 self.spec["backend"],
@@ -256,7 +256,7 @@ class Groups:
         self.sweep()
 
     def _abandon(self) -> None:
-        self.cut()
+        self.abort()
         self.abandoned += self.known.values()
         self.known, self._loops = {}, []
         world.forget_all()
@@ -271,7 +271,7 @@ class Groups:
     def _build(self, epoch: int, subgroups: list[Group]) -> None:
         if self._store_held:
             self.store, self._store_held = self.connect_store(), False
-        # The ranks meet first, so that one which dies on its way leaves no thread connecting.
+        # A store barrier comes first, so that a rank that dies early leaves no thread connecting.
         key = f"ready/{epoch}"
         self.store.add(key, 1)
         self.waits.until(lambda: self.store.add(key, 0) >= self.spec["world_size"])
@@ -299,7 +299,7 @@ def _local_rank(index: int | None) -> AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def _dozing() -> Iterator[None]:
+def _timer_slack() -> Iterator[None]:
     """On Linux, the timeouts of threads that the main one starts in here may come 50 ms late.
 
     gloo's event loop wakes every 10 ms with nothing to do, which is most of an idle lab's CPU

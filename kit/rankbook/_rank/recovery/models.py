@@ -88,7 +88,7 @@ class Models:
             self.tainted = outcome.suspects is not None and any(
                 call._via.library and call._step < self.watcher.step for call in lost
             )
-            # DDP's C++ does not hear that a broadcast has failed, and goes on.
+            # DDP's C++ does not notice that a broadcast has failed, and goes on.
             if self.in_backward or any(call._via.library == "DDP" for call in lost):
                 self.midway |= {id(owner) for owner in owners if self.used(owner)}
         shards = any(name in sys.modules for name in _SHARDING)

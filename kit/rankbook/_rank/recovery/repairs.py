@@ -93,13 +93,13 @@ def survey(models: Models, found: Inventory, failed: set[int], readable: bool) -
     return Survey(states, {name: describe(name, o) for name, o in optimizers.items()}, scalers)
 
 
-def carry_out(models: Models, found: Inventory, orders: Repair) -> list[str]:
+def carry_out(models: Models, found: Inventory, decision: Repair) -> list[str]:
     remarks: list[str] = []
     for model in list(_models(models, found)):
-        if model.state.key in orders.resets:
-            remarks += _reset(model, orders.resets[model.state.key])
+        if model.state.key in decision.resets:
+            remarks += _reset(model, decision.resets[model.state.key])
     for optimizer in found.optimizers:
-        if why := orders.spoiled.get(found.name(optimizer)):
+        if why := decision.spoiled.get(found.name(optimizer)):
             _refuse_parameters(found, steps.parameters(optimizer), why)
     models.midway.clear()
     return remarks

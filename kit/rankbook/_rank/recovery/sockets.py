@@ -27,7 +27,7 @@ def open_sockets() -> set[Socket]:
 
 def _connections(sockets: Collection[Socket]) -> Iterator[socket.socket]:
     for descriptor, inode in sockets:
-        # After a peer's cut, gloo closes descriptors under us.
+        # After a peer has disconnected, gloo closes descriptors under us.
         try:
             copy = os.dup(descriptor)
         except OSError:
@@ -39,7 +39,7 @@ def _connections(sockets: Collection[Socket]) -> Iterator[socket.socket]:
             yield connection
 
 
-def cut(sockets: Collection[Socket], spare: Collection[int]) -> None:
+def disconnect(sockets: Collection[Socket], spare: Collection[int]) -> None:
     """Shut down TCP connections, except those to the ports in `spare`. gloo does the closing."""
     for connection in _connections(sockets):
         with contextlib.suppress(OSError):

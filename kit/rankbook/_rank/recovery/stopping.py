@@ -13,7 +13,7 @@ from rankbook._rank.watch.pending_call import Stopped
 from rankbook._rank.watch.streams import Streams
 from rankbook._rank.watch.watcher import Watcher
 
-# Seconds for which a stop lets an optimizer finish its step, half of which nothing could undo.
+# Seconds for which a stop lets an optimizer finish its step, since half a step cannot be undone.
 STEP_GRACE = 3.0
 
 
@@ -21,7 +21,7 @@ class Stopper:
     def __init__(self, watcher: Watcher, aborting: Streams | None, steps: Steps) -> None:
         """`aborting` are the device's streams, if a stop will abort the calls on them."""
         self.watcher, self.aborting, self.steps = watcher, aborting, steps
-        self.armed = self._cut = False
+        self.armed = self._aborted = False
         self._next_signal = self._unwound = self._step_deadline = 0.0
         self._until_resumed = contextlib.ExitStack()
 
@@ -30,29 +30,29 @@ class Stopper:
             self.aborting.note_losses()
         return bool(self.aborting and self.aborting.lost)
 
-    def brace(self) -> None:
+    def prepare_abort(self) -> None:
         """From now on every call raises, and so does every wait in Python."""
         self._next_signal, self._unwound = 0.0, time.monotonic() + 1
         self._step_deadline = time.monotonic() + STEP_GRACE
-        self._until_resumed.enter_context(loaders.impatient())
+        self._until_resumed.enter_context(loaders.short_worker_timeout())
         self.watcher.stopping.set()
 
-    def stop(self, running: bool, cut: bool) -> None:
+    def stop(self, running: bool, abort: bool) -> None:
         watcher, now = self.watcher, time.monotonic()
         # A blocked rank is given the time to raise by itself: a signal that arrived during the
-        # unwinding could land in the `__exit__` of one of the user's contexts.
+        # unwinding could raise in the `__exit__` of one of the user's contexts.
         self._next_signal = self._next_signal or now + 0.15
         on_stream = self.note_losses()
-        if on_stream and not self._cut:
+        if on_stream and not self._aborted:
             # The signal goes first, so that a blocked item() raises before its value is used.
             self._next_signal = now
         if running and now >= self._next_signal:
             self._next_signal = now + 1
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         unfinished = on_stream or any(each.call.end is None for each in watcher.all_pending())
-        if cut or watcher.waiting or (running and (unfinished or watcher.exempt)):
-            watcher.broken = self._cut = True
-            watcher.groups.cut()
+        if abort or watcher.waiting or (running and (unfinished or watcher.exempt)):
+            watcher.broken = self._aborted = True
+            watcher.groups.abort()
             watcher.waits.cancel()
 
     def _lets_step_end(self) -> bool:
@@ -61,7 +61,7 @@ class Stopper:
         return not lost and time.monotonic() < self._step_deadline and self.steps.stop_after_step()
 
     def resume(self) -> None:
-        self._cut = False
+        self._aborted = False
         self._until_resumed.close()
         if self.aborting:
             self.aborting.lost = {}
@@ -69,10 +69,10 @@ class Stopper:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Only inside may a stop raise: elsewhere it would cut the kit's own bookkeeping short."""
+        """Only inside may a stop raise: elsewhere it would interrupt rankbook's own bookkeeping."""
 
         def on_signal(*_: object) -> None:
-            # A stop that is already unwinding must not be cut short by another.
+            # A stop that is already unwinding must not be interrupted by another.
             unwinding = isinstance(sys.exception(), Stopped) and time.monotonic() < self._unwound
             committed = threading.get_ident() in self.watcher.waits.committed
             if self.armed and not (committed or unwinding or self._lets_step_end()):

@@ -24,7 +24,7 @@ _TURN = 0.05
 _TURN_DELTA = timedelta(seconds=_TURN)
 
 
-class _Errand(Generic[Result]):
+class _WaitTask(Generic[Result]):
     """A wait that another thread makes. A `concurrent.futures.Future` would take as long again."""
 
     __slots__ = ("done", "error", "value", "wait")
@@ -40,7 +40,7 @@ class _Errand(Generic[Result]):
             self.value = self.wait()
         except (Exception, Stopped) as error:
             self.error = error
-        # The caller may count on the message's tensor being let go.
+        # The caller may count on the message's tensor being released.
         del self.wait
 
 
@@ -78,49 +78,49 @@ class Waits:
     def on_spare_thread(self, wait: Callable[[], Result]) -> Result:
         """For a message or a monitored barrier, where a timeout would close every connection."""
         try:
-            orders = self._spare.pop()
+            tasks = self._spare.pop()
         except IndexError:
-            orders = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(orders,), daemon=True).start()
-        errand = _Errand(wait)
-        orders.put(errand)
-        return self._result(errand)
+            tasks = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(tasks,), daemon=True).start()
+        task = _WaitTask(wait)
+        tasks.put(task)
+        return self._result(task)
 
     def on_new_thread(self, wait: Callable[[], Result]) -> Result:
-        """For the making of a group, whose threads take after the one that starts them."""
-        errand = _Errand(wait)
+        """For creating a group, whose threads inherit the settings of the one that starts them."""
+        task = _WaitTask(wait)
 
         def serve() -> None:
-            errand.run()
-            if errand.error:
+            task.run()
+            if task.error:
                 # Its frames would keep what was half made until the next garbage collection.
-                errand.error.__traceback__ = None
-            errand.done.release()
+                task.error.__traceback__ = None
+            task.done.release()
 
         threading.Thread(target=serve, daemon=True).start()
-        return self._result(errand)
+        return self._result(task)
 
-    def _result(self, errand: "_Errand[Result]") -> Result:
-        while not errand.done.acquire(True, _TURN):
+    def _result(self, task: "_WaitTask[Result]") -> Result:
+        while not task.done.acquire(True, _TURN):
             if self.stopping.is_set():
                 raise Stopped
-        if errand.error:
+        if task.error:
             try:
-                raise errand.error
+                raise task.error
             finally:
-                errand.error = None
-        return errand.value
+                task.error = None
+        return task.value
 
-    def _serve(self, orders: queue.SimpleQueue[Any]) -> None:
+    def _serve(self, tasks: queue.SimpleQueue[Any]) -> None:
         # gloo's reduce_scatter copies its result in the wait, perhaps into a parameter.
         torch.set_grad_enabled(False)
         while True:
-            errand = orders.get()
-            errand.run()
+            task = tasks.get()
+            task.run()
             if stays := len(self._spare) < 2:
-                self._spare.append(orders)
-            errand.done.release()
-            del errand
+                self._spare.append(tasks)
+            task.done.release()
+            del task
             if not stays:
                 return
 

@@ -1,4 +1,4 @@
-"""Hears of a program's module calls and operators, and works out what each means to an audit."""
+"""Follows a program's module calls and operators, and works out what each means to an audit."""
 
 import contextlib
 import functools
@@ -130,7 +130,7 @@ class Forward(TorchFunctionMode):
         if name in _SUMS and recorder.noise:
             args = tuple(map(recorder.noise.perturbed, args))
         result = func(*args, **kwargs)
-        if recorder.gathers.cuts:
+        if recorder.gathers.detached:
             recorder.gathers.passed(name, tensors_in((args, kwargs)), result)
         if name in _SLICES and args and isinstance(args[0], torch.Tensor):
             self.observing.sliced(args[0])

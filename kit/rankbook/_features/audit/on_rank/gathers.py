@@ -14,11 +14,11 @@ _SPLITS = {"chunk", "split", "unbind", "tensor_split"}
 _ENDS = {"detach", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
-class Cut(NamedTuple):
+class Detached(NamedTuple):
     place: Place
     op: str
     # While the tensor is the gather's whole result: this rank's position in it, and how many.
-    partial_sum: tuple[int, int] | None
+    own_shard: tuple[int, int] | None
 
 
 class Gathers:
@@ -26,7 +26,7 @@ class Gathers:
 
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.cuts: Any = WeakIdKeyDictionary()
+        self.detached: Any = WeakIdKeyDictionary()
 
     def starting(self, pending: PendingCall) -> None:
         call = pending.call
@@ -39,31 +39,31 @@ class Gathers:
         if given.requires_grad and torch.is_grad_enabled() and pending.outputs:
             own, size = call.members.index(call.rank), len(call.members)
             if len(pending.outputs) == size and pending.listed:
-                self.cuts[pending.outputs[own]] = Cut(place, call.op, None)
+                self.detached[pending.outputs[own]] = Detached(place, call.op, None)
             else:
-                self.cuts[pending.outputs[0]] = Cut(place, call.op, (own, size))
+                self.detached[pending.outputs[0]] = Detached(place, call.op, (own, size))
 
     def passed(self, name: str, given: list[torch.Tensor], result: Any) -> None:
         """An operator has been given these tensors."""
-        cut = next((self.cuts[each] for each in given if each in self.cuts), None)
-        if cut is None or name in _ENDS or name.endswith("_like") or name.startswith("new_"):
+        origin = next((self.detached[each] for each in given if each in self.detached), None)
+        if origin is None or name in _ENDS or name.endswith("_like") or name.startswith("new_"):
             return
-        if name in ("__setitem__", "copy_") and given[-1] not in self.cuts:
+        if name in ("__setitem__", "copy_") and given[-1] not in self.detached:
             if given[-1].requires_grad:
-                del self.cuts[given[0]]
+                del self.detached[given[0]]
             return
         results = list(result) if isinstance(result, tuple | list) else [result]
-        if cut.partial_sum and name in _SPLITS and len(results) == cut.partial_sum[1]:
-            results = [results[cut.partial_sum[0]]]
-        elif cut.partial_sum and name in ("__getitem__", "narrow"):
+        if origin.own_shard and name in _SPLITS and len(results) == origin.own_shard[1]:
+            results = [results[origin.own_shard[0]]]
+        elif origin.own_shard and name in ("__getitem__", "narrow"):
             # The program picks shards by hand, and may be leaving out its own.
             return
         whole = name in ("view", "reshape", "clone", "contiguous", "flatten")
         for each in results if torch.is_grad_enabled() else ():
             if isinstance(each, torch.Tensor) and each.is_floating_point():
-                self.cuts[each] = cut if whole else cut._replace(partial_sum=None)
+                self.detached[each] = origin if whole else origin._replace(own_shard=None)
 
     def backward(self, losses: list[torch.Tensor]) -> None:
         for loss in losses:
-            if (cut := self.cuts.get(loss)) and cut[:2] not in self.log.cuts:
-                self.log.cuts.append(cut[:2])
+            if (origin := self.detached.get(loss)) and origin[:2] not in self.log.cuts:
+                self.log.cuts.append(origin[:2])

@@ -131,14 +131,16 @@ def shard_axes(tensor: Any) -> Axes:
 
     axes: list[NDArray[np.int64] | None] = []
     for dim, size in enumerate(tensor.shape):
-        cuts = [p if getattr(p, "dim", None) == dim else Replicate() for p in tensor.placements]
+        placements = [
+            p if getattr(p, "dim", None) == dim else Replicate() for p in tensor.placements
+        ]
         if tensors.local_part(tensor).shape[dim] == size:
             axes.append(None)
             continue
         shape = [size if other == dim else 1 for other in range(tensor.dim())]
         indices = torch.arange(size).view(shape)
-        cut = distribute_tensor(indices, tensor.device_mesh, cuts, src_data_rank=None)
-        axes.append(cut.to_local().reshape(-1).numpy(force=True))
+        sharded = distribute_tensor(indices, tensor.device_mesh, placements, src_data_rank=None)
+        axes.append(sharded.to_local().reshape(-1).numpy(force=True))
     return tuple(axes)
 
 

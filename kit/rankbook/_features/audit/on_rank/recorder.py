@@ -64,7 +64,7 @@ class AuditObserver(Observer):
             yield
 
     def _stop(self, reason: str) -> None:
-        """Keep the steps that are whole."""
+        """Keep the steps that are complete."""
         if self.recording and self.updated:
             self._end_step()
         elif self.recording and len(self.log.steps) > 1:

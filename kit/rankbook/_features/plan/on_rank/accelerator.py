@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from rankbook._features.plan.on_rank.values import UNKNOWN
 from rankbook._rank import events, stacks
-from rankbook._rank.compat import hollow
+from rankbook._rank.compat import shape_only
 from rankbook._rank.compat.patches import patch
 
 _CPU = torch.device("cpu")
@@ -30,7 +30,7 @@ class OnCpu(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("cuda", "xpu", "pin_memory"):
             return args[0].to(_CPU)
-        if name in ("to", hollow.PARSE_TO):
+        if name in ("to", shape_only.PARSE_TO):
             first = int(name == "to")
             args = (*args[:first], *map(on_cpu, args[first : first + 1]), *args[first + 1 :])
         if "device" in kwargs:
@@ -102,7 +102,7 @@ def install(local_rank: int, per_machine: int) -> None:
         device_type=lambda kind: str(on_cpu(kind)),
     )
     events.ddp_init.subscribe(_without_device_ids)
-    _rewrite(hollow.DEVICE_CONTEXT, device=on_cpu)
+    _rewrite(shape_only.DEVICE_CONTEXT, device=on_cpu)
     _rewrite("torch.distributed.pipelining.PipelineStage", device=on_cpu)
     # A batch is made in the plan's own process, where it takes no memory.
     _rewrite(

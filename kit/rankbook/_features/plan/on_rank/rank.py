@@ -20,7 +20,7 @@ from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, PlanJob,
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
 from rankbook._features.plan.on_rank.calls import PlanRecorder
 from rankbook._rank import errors, events, stacks
-from rankbook._rank.compat import hollow
+from rankbook._rank.compat import shape_only
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.memory.tracker import Tracker
 
@@ -50,12 +50,12 @@ class Rank:
         self.passes = 0
         # ZeRO's step has another optimizer's inside it, and goes on after that.
         self.outermost: object = None
-        # Why the code was cut short, if it was.
-        self.cut = ""
+        # What the code had done when the plan stopped it, if it did.
+        self.stopped_after = ""
 
     def run(self) -> NoReturn:
         names = self.prepare()
-        mode, tracker = hollow.Hollow(self.needs_values), Tracker(names["device"])
+        mode, tracker = shape_only.ShapeOnlyMode(self.needs_values), Tracker(names["device"])
         values.install(mode, self.read_as_nan)
         with accelerator.OnCpu(), mode, tracker.tracking():
             try:
@@ -63,12 +63,12 @@ class Rank:
             except PlanComplete:
                 pass
             except BaseException as error:
-                if not (self.cut or (isinstance(error, SystemExit) and not error.code)):
+                if not (self.stopped_after or (isinstance(error, SystemExit) and not error.code)):
                     self.fail(error)
         self.outcome.breakdown = tracker.breakdown()
         calls, self.outcome.steps = list(self.recorder.calls), self.recorder.step
-        if self.cut:
-            self.note(f"The plan stopped the code after {self.cut}.")
+        if self.stopped_after:
+            self.note(f"The plan stopped the code after {self.stopped_after}.")
             # A pipeline's stage has by then asked for the next step's input.
             calls = [call for call in calls if call._step < self.job.steps or not call.phase]
         self.outcome.calls = calls
@@ -82,20 +82,20 @@ class Rank:
         names = surroundings.enter(self.job, self.rank)
         accelerator.install(names["local_rank"], min(self.job.per_machine, self.job.world_size))
         self.recorder.install()
-        hollow.watch_sizes()
+        shape_only.watch_sizes()
         events.before_step.subscribe(self.before_step)
         events.after_step.subscribe(self.after_step)
         events.backward.subscribe(lambda *_: self.after_backward)
         return names
 
-    def enough(self, after: str) -> NoReturn:
-        self.cut = self.cut or after
+    def stop_after(self, after: str) -> NoReturn:
+        self.stopped_after = self.stopped_after or after
         raise PlanComplete
 
     def before_step(self, optimizer: object, *_: Any) -> None:
         self.outermost = self.outermost or optimizer
         if self.steps[id(optimizer)] >= self.job.steps:
-            self.enough(plural(self.job.steps, "optimizer step"))
+            self.stop_after(plural(self.job.steps, "optimizer step"))
 
     def after_step(self, optimizer: object, *_: Any) -> None:
         """What follows the last step still runs, unless it trains on."""
@@ -110,17 +110,17 @@ class Rank:
 
     def before_forward(self, args: Any, _: Any) -> None:
         if args[0].training and torch.is_grad_enabled():
-            self.enough(plural(self.job.steps, "optimizer step"))
+            self.stop_after(plural(self.job.steps, "optimizer step"))
 
     def before_call(self) -> None:
-        if self.cut or len(self.recorder.calls) >= MAX_CALLS:
-            self.enough(plural(MAX_CALLS, "call"))
+        if self.stopped_after or len(self.recorder.calls) >= MAX_CALLS:
+            self.stop_after(plural(MAX_CALLS, "call"))
 
     def after_backward(self, result: object) -> None:
         if result is not events.RAISED:
             self.passes += 1
             if self.passes == MAX_PASSES * self.job.steps and not _has_optimizer():
-                self.enough(f"{self.passes} backward passes with no optimizer")
+                self.stop_after(f"{self.passes} backward passes with no optimizer")
 
     def note(self, text: str) -> None:
         self.outcome.notes += [text] * (text not in self.outcome.notes)

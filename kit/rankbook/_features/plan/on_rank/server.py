@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from rankbook._core.protocol import MAX_CHARACTERS, Frame, is_users
-from rankbook._features.plan.job import MOST_RANKS, Failure, Letter, PlanJob, PlanOutcome
+from rankbook._features.plan.job import MOST_RANKS, Failure, PlanJob, PlanMessage, PlanOutcome
 from rankbook._rank.compat import DYNAMO
 from rankbook._rank.compat.probes import supports
 
@@ -36,8 +36,8 @@ class PlanRun:
         self.outcomes: dict[int, PlanOutcome] = {}
         self.unstarted = list(job.on)
         self.running: dict[Connection, tuple[int, Any, Any]] = {}
-        self.waiting: dict[Connection, Letter] = {}
-        self.letters: dict[object, list[bytes]] = {}
+        self.waiting: dict[Connection, PlanMessage] = {}
+        self.messages: dict[object, list[bytes]] = {}
 
     @property
     def busy(self) -> int:
@@ -57,7 +57,7 @@ class PlanRun:
             process.start()
         self.running[ours] = number, process, output
 
-    def hear(self, connection: Connection) -> None:
+    def receive(self, connection: Connection) -> None:
         number, process, output = self.running[connection]
         try:
             message = connection.recv()
@@ -76,14 +76,14 @@ class PlanRun:
             if message.failure:
                 self.unstarted.clear()
         elif message.content is not None:
-            self.letters[message.key] = message.content
+            self.messages[message.key] = message.content
         else:
             self.waiting[connection] = message
             self._want(message.sender)
         stuck = not (self.busy or self.unstarted)
-        answerable = [c for c, letter in self.waiting.items() if letter.key in self.letters]
+        answerable = [c for c, message in self.waiting.items() if message.key in self.messages]
         for each in answerable or [*self.waiting] * stuck:
-            each.send(self.letters.get(self.waiting.pop(each).key))
+            each.send(self.messages.get(self.waiting.pop(each).key))
 
     def _want(self, sender: int) -> None:
         started = {*self.outcomes, *self.unstarted, *(n for n, *_ in self.running.values())}
@@ -137,7 +137,7 @@ def _run(
         if notebook in ready:
             raise EOFError
         for connection in ready:
-            owners[connection].hear(connection)
+            owners[connection].receive(connection)
 
 
 def _import_for(code: str) -> None:

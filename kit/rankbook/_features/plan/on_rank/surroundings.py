@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._features.plan.job import PlanJob
-from rankbook._rank.compat import hollow
+from rankbook._rank.compat import shape_only
 from rankbook._rank.compat.patches import patch
 
 CHECKPOINT = "a checkpoint"
@@ -29,7 +29,7 @@ class Hooks:
 
 def install() -> None:
     importlib.import_module("torch.distributed.checkpoint")
-    hollow.use_fake_backend()
+    shape_only.use_fake_backend()
     for owner in ("torch.distributed", "torch.distributed.distributed_c10d"):
         patch(owner, "init_process_group", _adopt)
         patch(owner, "destroy_process_group", lambda *_, **__: None)

@@ -1,4 +1,4 @@
-"""What the code gets when it reads a hollow tensor: a number that can be printed, and no more."""
+"""Reading a shape-only tensor gives an unknown number, which can be printed but not tested."""
 
 import ast
 import functools
@@ -16,8 +16,8 @@ import torch
 
 from rankbook._core.text import tensor_label
 from rankbook._rank import stacks
-from rankbook._rank.compat.hollow import Hollow, is_known
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.compat.shape_only import ShapeOnlyMode, is_known
 from rankbook._rank.snapshots import dtype_name
 
 CONDITION, SIZE = "a condition", "a number that is used as a size or an index"
@@ -77,7 +77,7 @@ def was_refused(error: BaseException) -> bool:
     return bool(re.search(rf"{UnknownValue.__name__}|Invoked with: .*[\[ ]\?[,\]]", str(error)))
 
 
-def install(mode: Hollow, read_as_nan: Callable[[], None]) -> None:
+def install(mode: ShapeOnlyMode, read_as_nan: Callable[[], None]) -> None:
     """`read_as_nan` is called where an unknown number becomes a plain float all the same."""
     UnknownValue.stop = stop = mode.stop
     item, one_hot = torch.Tensor.item, torch.nn.functional.one_hot
@@ -122,16 +122,16 @@ def install(mode: Hollow, read_as_nan: Callable[[], None]) -> None:
     patch("importlib.machinery.SourceFileLoader", "get_code", _get_code)
     patch("torch.Tensor", "item", read)
     patch("torch.nn.functional", "one_hot", encoded)
-    _when_hollow("__bool__", truth)
-    _when_hollow("__int__", lambda _: stop(SIZE))
-    _when_hollow("tolist", listed)
-    _when_hollow("numpy", array)
-    _when_hollow("__repr__", lambda t: f"tensor(?, {tensor_label(dtype_name(t), t.shape)})")
+    _when_shape_only("__bool__", truth)
+    _when_shape_only("__int__", lambda _: stop(SIZE))
+    _when_shape_only("tolist", listed)
+    _when_shape_only("numpy", array)
+    _when_shape_only("__repr__", lambda t: f"tensor(?, {tensor_label(dtype_name(t), t.shape)})")
     for name in ("isnan", "isinf", "isfinite"):
         patch("math", name, _keeping_unknown(getattr(math, name)))
 
 
-def _when_hollow(name: str, instead: Callable[[torch.Tensor], Any]) -> None:
+def _when_shape_only(name: str, instead: Callable[[torch.Tensor], Any]) -> None:
     plain = getattr(torch.Tensor, name)
 
     def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

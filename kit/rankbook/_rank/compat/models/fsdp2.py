@@ -77,7 +77,7 @@ def reset(root: Any) -> None:
     # torch 2.16's reset drops these.
     gradients = [shard.grad for shard in shards(root)]
     for group in _groups(root):
-        # torch's reset would wait for it, on a group that may have been cut.
+        # torch's reset would wait for it, on a group that may have been aborted.
         if (result := group._all_gather_result) and isinstance(result.all_gather_work, dist.Work):
             group._all_gather_result = result._replace(all_gather_work=None)
     if hasattr(root, "reset_iter_state"):

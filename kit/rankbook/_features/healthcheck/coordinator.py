@@ -1,4 +1,4 @@
-"""Machine 0's part in `rankbook check`: it calls each step, keeps the time and names faults."""
+"""Machine 0's part in `rankbook check`: it starts each step, keeps the time and names faults."""
 
 import json
 import time
@@ -17,13 +17,17 @@ from rankbook._features.healthcheck.steps import CheckState, CheckStep, passed, 
 START_SECONDS = 60
 
 
-class Judge:
-    """`publish` tells every machine an event. `tend` lets this one look after its ranks."""
+class Coordinator:
+    """`publish` sends an event to every machine. `note_exits` reports this one's dead ranks."""
 
     def __init__(
-        self, spec: Spec, store: dist.Store, publish: Callable[..., None], tend: Callable[[], None]
+        self,
+        spec: Spec,
+        store: dist.Store,
+        publish: Callable[..., None],
+        note_exits: Callable[[], None],
     ) -> None:
-        self.spec, self.store, self.publish, self.tend = spec, store, publish, tend
+        self.spec, self.store, self.publish, self.note_exits = spec, store, publish, note_exits
         self.ranks = range(spec.world_size)
         self.attempts = 0
         self.lost_machine = False
@@ -89,7 +93,7 @@ class Judge:
         self.store.set(f"{self.attempts}/go/{index}", "")
         deadline = time.monotonic() + limit
         while True:
-            self.tend()
+            self.note_exits()
             states, stale = self._look(index)
             kinds = {state.kind for state in states.values()}
             if "died" in kinds or kinds <= {"done", "raised"} or time.monotonic() > deadline:
@@ -105,12 +109,12 @@ class Judge:
         return states
 
     def _look(self, index: int) -> tuple[dict[int, CheckState], set[str]]:
-        """Where each rank is, and the heartbeats that have stood still for half the timeout."""
-        hearts = self._keys("beat") + [f"machine/{m}" for m in range(1, self.spec.machines)]
-        keys = self._keys("state", "exit") + hearts
+        """Where each rank is, and the heartbeats that have not changed for half the timeout."""
+        heartbeats = self._keys("beat") + [f"machine/{m}" for m in range(1, self.spec.machines)]
+        keys = self._keys("state", "exit") + heartbeats
         values = dict(zip(keys, self.store.multi_get(keys), strict=True))
         now, stale = time.monotonic(), set()
-        for key in hearts:
+        for key in heartbeats:
             if key not in self.beats or self.beats[key][0] != values[key]:
                 self.beats[key] = values[key], now
             elif now - self.beats[key][1] > max(self.spec.timeout / 2, 0.5):
@@ -119,8 +123,8 @@ class Judge:
         for rank, state, end in zip(
             self.ranks, self._keys("state"), self._keys("exit"), strict=True
         ):
-            step, *told = json.loads(values[state] or "[-1]")
-            states[rank] = CheckState(*told) if step == index else CheckState("absent")
+            step, *fields = json.loads(values[state] or "[-1]")
+            states[rank] = CheckState(*fields) if step == index else CheckState("absent")
             if values[end]:
                 states[rank] = CheckState("died", int(values[end]))
         return states, stale

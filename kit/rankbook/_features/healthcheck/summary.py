@@ -13,7 +13,7 @@ _KEYS = ("ok", "summary", "backend", "versions", "machines", "notes", "stages", 
 _MACHINE_KEYS = ("machine", "host", "interface", "devices", "versions")
 
 
-class Account:
+class CheckSummary:
     def __init__(self, quiet: bool) -> None:
         self.quiet = quiet
         self.stage = "loading"
@@ -50,12 +50,12 @@ class Account:
         return text
 
     def _on_machines(self, machines: list[dict[str, Any]]) -> str:
-        self.machines = [{key: card[key] for key in _MACHINE_KEYS} for card in machines]
+        self.machines = [{key: info[key] for key in _MACHINE_KEYS} for info in machines]
         rows = [("rank", "machine", "device", "interface")]
-        for card in machines:
-            name = f"{card['machine']} ({card['host']})" if len(machines) > 1 else "0"
-            for device in card["devices"]:
-                rows.append((str(len(rows) - 1), name, device, card["interface"] or "default"))
+        for info in machines:
+            name = f"{info['machine']} ({info['host']})" if len(machines) > 1 else "0"
+            for device in info["devices"]:
+                rows.append((str(len(rows) - 1), name, device, info["interface"] or "default"))
         return f"\n{columns(rows)}"
 
     def _on_attempt(self, **fields: Any) -> str:

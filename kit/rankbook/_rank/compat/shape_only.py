@@ -1,9 +1,9 @@
 """Tensors with a shape and no values, for a plan. Import it only where the probe "plan" holds.
 
-A hollow tensor is a plain CPU tensor over addresses that nothing ever writes, so the system gives
-it no memory. An operator on one only has its shapes worked out, on the meta device. torch's own
-fake tensors would not do: DDP's reducer cannot use them, and DTensor, the functional collectives
-and transformers take other paths when they see one.
+A shape-only tensor is a plain CPU tensor over addresses that nothing ever writes, so the system
+gives it no memory. An operator on one only has its shapes worked out, on the meta device. torch's
+own fake tensors would not do: DDP's reducer cannot use them, and DTensor, the functional
+collectives and transformers take other paths when they see one.
 
 Small tensors that follow from constants alone are really computed, such as a mesh's ranks, a
 sampler's indices, positions and an optimizer's count of steps.
@@ -71,13 +71,13 @@ class Given(NamedTuple):
 
 
 def is_known(tensor: torch.Tensor) -> bool:
-    return not any(hasattr(storage, "hollow") for storage in _storages(tensor))
+    return not any(hasattr(storage, "shape_only") for storage in _storages(tensor))
 
 
 def forget(tensor: torch.Tensor) -> None:
     """From now on its values, and those of its views, mean nothing."""
     for storage in _storages(tensor):
-        storage.hollow = True
+        storage.shape_only = True
 
 
 def _storages(tensor: torch.Tensor) -> list[Any]:
@@ -125,7 +125,7 @@ def _allocate(shape: Shape) -> torch.Tensor:
         storage.pretends = nbytes
         made = torch.empty(0, dtype=shape.dtype, device="cpu")
         made.set_(storage, 0, shape.size, shape.stride)
-    storage.hollow = True
+    storage.shape_only = True
     return made
 
 
@@ -183,7 +183,7 @@ def _key(value: Any, plain_floats: bool) -> Any:
     return type(value), value
 
 
-class Hollow(TorchDispatchMode):
+class ShapeOnlyMode(TorchDispatchMode):
     """`stop` is told the name of an operator that cannot do without values."""
 
     supports_higher_order_operators = True
@@ -296,7 +296,7 @@ def _computes(func: Any, traits: Traits, known: bool, made: list[Shape]) -> bool
     if any(shape.nbytes > most for shape in made):
         return False
     if traits.random and floats:
-        # Random floats stand for data and weights. A library that draws one is tossing a coin.
+        # Random floats stand for data and weights. A library draws a single one to make a choice.
         return known and made[0].size == () and not stacks.called_by_user(sys._getframe())
     return known or (traits.like and not floats)
 
@@ -306,13 +306,13 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # The experts of a mixture. The CPU's kernel takes any float, and the meta one only this.
         halves = [tensor.to(_META, torch.bfloat16) for tensor in args[:2]]
         return _on_meta(func, (*halves, *args[2:]), kwargs)._replace(dtype=dtype)
-    twins: list[torch.Tensor] = []
+    on_meta: list[torch.Tensor] = []
 
-    def twin(value: Any) -> Any:
+    def to_meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             size, stride, dtype = _shape(value)
-            twins.append(torch.empty_strided(size, stride, dtype=dtype, device=_META))
-            return twins[-1]
+            on_meta.append(torch.empty_strided(size, stride, dtype=dtype, device=_META))
+            return on_meta[-1]
         if isinstance(value, torch.Generator):
             return None
         return _META if isinstance(value, torch.device) else value
@@ -320,10 +320,13 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def described(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        number = next((n for n, each in enumerate(twins) if each is value), None)
+        number = next((n for n, each in enumerate(on_meta) if each is value), None)
         return _shape(value) if number is None else Given(number, _shape(value))
 
-    args, kwargs = _map(twin, args), {name: _map(twin, value) for name, value in kwargs.items()}
+    args, kwargs = (
+        _map(to_meta, args),
+        {name: _map(to_meta, value) for name, value in kwargs.items()},
+    )
     if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
         kwargs["device"] = _META
     return _map(described, func(*args, **kwargs))

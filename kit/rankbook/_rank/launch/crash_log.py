@@ -1,4 +1,4 @@
-"""The files that a rank writes and its fork server reads once it has died.
+"""A rank's crash log: the files that it writes, and that its fork server reads if it dies.
 
 They have no names and, on Linux, take no disk, so a temporary folder that is full or has been
 deleted does a rank no harm.
