@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,9 +18,11 @@ def test_output_is_in_rank_order_and_equal_output_is_given_once(labs, capsys):
     result = passes(
         labs(4),
         """
-        import os, sys, time
-        time.sleep(0.05 * (3 - rank))
-        print("even" if rank % 2 == 0 else rank)
+        import os
+        for turn in (3, 2, 1, 0):
+            if rank == turn:
+                print("even" if rank % 2 == 0 else rank)
+            dist.barrier()
         os.write(2, b"native\\n");
         """,
     )
@@ -139,6 +142,7 @@ def test_a_large_tensor_is_cut_on_the_rank(labs):
     assert np.array_equal(snapshot.values, 2 * np.arange(2**20).reshape(1024, -1)[:rows, :columns])
 
 
+@pytest.mark.broad
 def test_calls_and_text_are_bounded_and_the_newest_kept(labs, capsys):
     result = passes(
         labs(1),
@@ -200,8 +204,24 @@ def test_ranks_follow_the_notebooks_directory(labs, tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.txt", "1.txt"]
 
 
-def test_output_before_a_crash_is_kept_once(labs):
-    code = "import os, time\nprint('early'); time.sleep(0.5); print('late')\nif rank: os.abort()"
-    result = run(labs(2), code)
+def test_output_before_a_crash_is_kept_once(labs, tmp_path):
+    lab, seen = labs(2), tmp_path / "seen"
+    code = f"""
+        import os, time
+        print('early')
+        while not os.path.exists({str(seen)!r}): time.sleep(0.01)
+        print('late')
+        if rank: os.abort()
+        """
+    receive = lab._session.cluster.receive
+
+    def receiving(timeout):
+        replies = receive(timeout)
+        if any(reply.rank == 1 and getattr(reply.value, "outputs", None) for reply in replies):
+            seen.touch()
+        return replies
+
+    with mock.patch.object(lab._session.cluster, "receive", receiving):
+        result = run(lab, code)
     assert result.stdout[1] == "early\nlate\n"
     assert "SIGABRT" in result.findings[0].message

@@ -142,6 +142,7 @@ def test_a_failed_probe_turns_off_one_feature(feature, tmp_path, monkeypatch, ca
         assert bool(result.memory) == (feature not in ("memory", "tensors"))
 
 
+@pytest.mark.broad
 def test_a_correct_program_is_not_blamed_for_a_name_that_is_gone(tmp_path, monkeypatch, capsys):
     code = (
         "del torch._C._current_graph_task_id, torch.distributed._register_builtin_comm_hook\n"
@@ -173,6 +174,7 @@ def test_a_patch_must_be_listed_and_the_manual_has_the_list():
     assert names <= {*re.findall(r"\w+", section)}
 
 
+@pytest.mark.broad
 def test_gloo_is_made_with_the_arguments_of_later_releases():
     code = """
         import functools

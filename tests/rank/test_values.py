@@ -28,6 +28,7 @@ def test_one_rank(lab):
         lab.pull("only", rank=4)
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize(
     "wrap",
     [

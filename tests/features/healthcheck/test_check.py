@@ -80,8 +80,11 @@ def check(tmp_path):
 
 @pytest.fixture
 def url():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"--dist-url=tcp://127.0.0.1:{free.getsockname()[1]}"
+    """The port stays reserved. Machine 0 can still bind it, since this socket does not listen."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield f"--dist-url=tcp://127.0.0.1:{reserved.getsockname()[1]}"
 
 
 def pause_in_barrier(mark):
@@ -102,6 +105,7 @@ def test_a_healthy_machine_passes_every_stage(check):
     assert lines[-1] == "Passed: gloo on cpu works."
 
 
+@pytest.mark.broad
 def test_two_machines_give_one_report(check, url):
     flags = "--ranks=2", "--num-machines=2", url, PATIENT
     second, first = check(*flags, "--machine-rank=1", "--verbose"), check(*flags)
@@ -117,6 +121,7 @@ def test_two_machines_give_one_report(check, url):
     assert not first.errors
 
 
+@pytest.mark.broad
 def test_a_killed_rank_is_named(check):
     kill = "before('all_gather', lambda rank, *_: rank == 1 and os.kill(os.getpid(), 9))"
     stage = check("--ranks=3", PATIENT, sabotage=kill).failure()
@@ -124,6 +129,7 @@ def test_a_killed_rank_is_named(check):
     assert stage["text"].startswith("Rank 1 died in all_gather, by SIGKILL.")
 
 
+@pytest.mark.broad
 def test_a_port_in_use(check):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -131,6 +137,7 @@ def test_a_port_in_use(check):
     assert f"Port {port} of localhost is in use" in text
 
 
+@pytest.mark.broad
 def test_listens_on_loopback_only_and_leaves_nothing_when_killed(check, tmp_path):
     process = check("--ranks=2", PATIENT, sabotage=pause_in_barrier(tmp_path / "mark"))
     eventually((tmp_path / "mark").exists, 200)
@@ -239,7 +246,7 @@ def test_a_machine_that_never_arrives(check, url, machine, words):
 
 
 @pytest.mark.slow
-def test_both_machines_hear_of_a_disagreement(check, url):
+def test_both_machines_report_a_disagreement(check, url):
     flags = "--num-machines=2", url, PATIENT
     for process in [check(*flags, "--ranks=2"), check(*flags, "--ranks=1", "--machine-rank=1")]:
         assert "--num-gpus): machine 0 has 2, machine 1 has 1" in process.failure()["text"]

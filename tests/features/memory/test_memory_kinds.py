@@ -44,6 +44,7 @@ def train(model, optimizer, rows, steps=1):
         optimizer.step()
         optimizer.zero_grad()
 """
+pytestmark = pytest.mark.broad
 
 
 @pytest.fixture(scope="module")

@@ -130,6 +130,7 @@ def test_figures_say_that_they_are_plans(plans):
     assert bars["x3", "tp"][0] == 0 < bars["x3", "tp"][1]
 
 
+@pytest.mark.broad
 def test_the_command(tmp_path, capsys):
     script = tmp_path / "my train.py"
     script.write_bytes(f"{MESH}print(__import__('sys').argv[1:])".replace("\n", "\r\n").encode())
