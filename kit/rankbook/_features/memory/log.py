@@ -50,7 +50,7 @@ _LEAST_LINES, _LEAST_ITERATIONS = 8, 16
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-class _Entry(NamedTuple):
+class _MemoryLine(NamedTuple):
     """A memory line. `rank` is None if it names none."""
 
     rank: int | None
@@ -188,9 +188,9 @@ def _text(log: str | os.PathLike[str]) -> str:
         raise ValueError(f"{path} {_NOT_TEXT}: {error}.") from None
 
 
-def _entries(text: str) -> tuple[list[_Entry], list[int]]:
+def _entries(text: str) -> tuple[list[_MemoryLine], list[int]]:
     """The memory lines, and the numbers of those that cannot be read."""
-    entries: list[_Entry] = []
+    entries: list[_MemoryLine] = []
     unreadable = []
     announced: dict[int | None, list[int]] = defaultdict(list)
     latest: dict[int | None, int] = {}
@@ -213,12 +213,14 @@ def _entries(text: str) -> tuple[list[_Entry], list[int]]:
                 unreadable.append(number)
                 continue
             latest[rank] = announced[rank].pop() if announced[rank] else latest.get(rank, -1) + 1
-            entries.append(_Entry(rank, latest[rank], (sizes[0], sizes[1], sizes[2], sizes[3])))
+            entries.append(
+                _MemoryLine(rank, latest[rank], (sizes[0], sizes[1], sizes[2], sizes[3]))
+            )
     return entries, unreadable
 
 
 def _by_rank(
-    entries: list[_Entry],
+    entries: list[_MemoryLine],
 ) -> tuple[dict[int, list[MemorySample]], dict[int, dict[int, int]]]:
     """Each rank's samples, numbered on where its count went back, and the logged counts there."""
     memory: dict[int, list[MemorySample]] = defaultdict(list)
@@ -233,7 +235,7 @@ def _by_rank(
     return dict(sorted(memory.items())), recounted
 
 
-def _has_epochs(entries: list[_Entry]) -> bool:
+def _has_epochs(entries: list[_MemoryLine]) -> bool:
     """As opposed to one rank's lines after another's: memory is freed, and no peak falls."""
     leaders = [next(lines) for _, lines in groupby(entries, lambda entry: entry.iteration)]
     turns = [(last, new) for last, new in pairwise(leaders) if new.iteration < last.iteration]
@@ -245,7 +247,7 @@ def _has_epochs(entries: list[_Entry]) -> bool:
     )
 
 
-def _ranks(entries: list[_Entry]) -> Iterator[int]:
+def _ranks(entries: list[_MemoryLine]) -> Iterator[int]:
     """Lines that name no rank are assigned to ranks in their order within an iteration."""
     named = {entry.rank for entry in entries} - {None}
     spare = [rank for rank in range(len(entries) + len(named)) if rank not in named]

@@ -63,7 +63,7 @@ class Shape(NamedTuple):
         return (last + 1) * self.dtype.itemsize if all(self.size) else 0
 
 
-class Given(NamedTuple):
+class SameTensor(NamedTuple):
     """A result that is one of the arguments, with the shape that it then has."""
 
     number: int
@@ -255,7 +255,7 @@ class ShapeOnlyMode(TorchDispatchMode):
         ]
         known &= not any(t.requires_grad or isinstance(t, torch.nn.Parameter) for t in given)
         known &= not any(isinstance(leaf, float) and math.isnan(leaf) for leaf in leaves)
-        made = [s.shape if type(s) is Given else s for s in _leaves(shapes)]
+        made = [s.shape if type(s) is SameTensor else s for s in _leaves(shapes)]
         made = [s for s in made if type(s) is Shape] + [*map(_shape, written)]
         if _computes(func, traits, known, made):
             return func(*args, **kwargs)
@@ -321,7 +321,7 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         number = next((n for n, each in enumerate(on_meta) if each is value), None)
-        return _shape(value) if number is None else Given(number, _shape(value))
+        return _shape(value) if number is None else SameTensor(number, _shape(value))
 
     args, kwargs = (
         _map(to_meta, args),
@@ -333,7 +333,7 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _result(shape: Any, given: list[torch.Tensor]) -> Any:
-    if type(shape) is not Given:
+    if type(shape) is not SameTensor:
         return _allocate(shape) if type(shape) is Shape else shape
     tensor = given[shape.number]
     if tensor.shape != shape.shape.size:
