@@ -21,7 +21,7 @@ _buckets: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictio
 forwards: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-class Unit(NamedTuple):
+class Fsdp2Unit(NamedTuple):
     """What one `fully_shard` call shards."""
 
     module: torch.nn.Module
@@ -30,7 +30,7 @@ class Unit(NamedTuple):
     idle: list[tuple[int, torch.nn.Module, str]]
 
 
-def fsdp_unit(frame: FrameType) -> Unit | None:
+def fsdp_unit(frame: FrameType) -> Fsdp2Unit | None:
     if not frame.f_code.co_qualname.startswith("FSDPParamGroup."):
         return None
     with contextlib.suppress(AttributeError, KeyError):
@@ -43,7 +43,7 @@ def fsdp_unit(frame: FrameType) -> Unit | None:
                 for number, each in enumerate(group.fsdp_params)
                 if id(each) not in present and each.sharded_param.requires_grad
             ]
-        return Unit(group.modules[0], group.mesh_info.mesh, idle)
+        return Fsdp2Unit(group.modules[0], group.mesh_info.mesh, idle)
     return None
 
 

@@ -114,7 +114,7 @@ def locate(
     return name, phase, mesh_dim, microbatch, parameters, carried, idle
 
 
-def _of_unit(unit: units.Unit) -> tuple[Name | None, Unit, tuple[int, ...]]:
+def _of_unit(unit: units.Fsdp2Unit) -> tuple[Name | None, Unit, tuple[int, ...]]:
     if (found := _units.get(unit.module)) is None:
         name = modules.name_of(unit.module)
         found = _units[unit.module] = name, Unit(str(name), units.age(unit.module), ())
