@@ -1,4 +1,4 @@
-"""all_reduce timed without the kit, under torchrun: a size in bytes in, seconds a call out."""
+"""all_reduce timed without rankbook, under torchrun: a size in bytes in, seconds a call out."""
 
 import sys
 import time

@@ -46,7 +46,7 @@ def main():
             parser.error(f"the peer is missing: {command}")
         packages.append("jupyter-distributed")
 
-    # As pip has done for the peers. PYTHONDONTWRITEBYTECODE would have each start compile the kit.
+    # As pip has done for the peers. Under PYTHONDONTWRITEBYTECODE, each start would compile it.
     compileall.compile_dir(Path(rankbook.__file__).parent, quiet=2)
     print(", ".join(f"{package} {version(package)}" for package in packages))
     print(

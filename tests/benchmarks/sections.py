@@ -142,7 +142,7 @@ def ranks():
 
 def tenfold():
     """Ten times the calls, the text and the tensor, at 2 ranks."""
-    # The code, the amount, and an amount that reaches the kit's limit on what it keeps.
+    # The code, the amount, and an amount that reaches rankbook's limit on what it keeps.
     cases = {
         "calls": ("%%px\nfor _ in range({}): dist.all_reduce(x)", 3_000, 10_000),
         "printed text": ("%%px\nfor _ in range({}): print(99 * 'x')", 30_000, 30_000),
@@ -253,13 +253,13 @@ def audit():
     for (how, preload), (name, wrap) in itertools.product(preloads.items(), wraps.items()):
         with Rankbook(2, preload=preload) as kernel:
             kernel.run(f"code = {GPT2.format(wrap)!r}")
-            twins = preload or ["torch._dynamo"]
-            start = kernel.run(f"twin = rankbook.Lab(1, device='cpu', preload={twins})")
-            kernel.run("twin.stop()")
+            imports = preload or ["torch._dynamo"]
+            start = kernel.run(f"reference = rankbook.Lab(1, device='cpu', preload={imports})")
+            kernel.run("reference.stop()")
             plain = kernel.run("lab.run(code)")
             kernel.run("lab.restart()")
             audited = kernel.run("assert 'agree' in lab.run(code, audit=True).audit")
-        values = {"audit, less the twin's start": audited - start, "plain": plain}
+        values = {"audit, less the reference run's start": audited - start, "plain": plain}
         yield Reading(f"5 steps under {name}{how}", "s", values, 4)
 
 

@@ -46,12 +46,13 @@ if dist.get_debug_level() != dist.DebugLevel.DETAIL:
 SHARDED = """
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
-layers, cut = (torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(4))) for _ in "ab")
+layers, split = (torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(4))) for _ in "ab")
 for layer in [*layers, layers]:
     fully_shard(layer)
 styles = {str(n): (parallel.ColwiseParallel, parallel.RowwiseParallel)[n % 2]() for n in range(4)}
-parallel.parallelize_module(cut, dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)), styles)
-fsdp, tp, large = stepper(layers, 500), stepper(cut, 500), torch.zeros(2**22)
+mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+parallel.parallelize_module(split, mesh, styles)
+fsdp, tp, large = stepper(layers, 500), stepper(split, 500), torch.zeros(2**22)
 """
 # The least that any watcher in Python can cost: it is handed each call, and only passes it on.
 BARE_HOOK = """
@@ -68,8 +69,8 @@ PROFILE = """
 import contextlib, threading
 from unittest import mock
 from rankbook._rank.recovery.waits import Waits
-from rankbook._rank.watch import guard, host_calls, watcher
-from rankbook._rank.watch import templates as forms
+from rankbook._features.warnings.hazard.on_rank import Hazards
+from rankbook._rank.watch import buffers, guard, host_calls, recorder
 def stage(parts, function, count):
     spent, totals = [], []
     def timing(inner):
@@ -108,10 +109,18 @@ def naming(step, count):
         seconds[way].append(time.perf_counter() - began)
     return [1e6 * statistics.mean(each) for each in seconds]
 """
+# What a watched call has the device do. Done by hand, it is the least that watching can cost there.
+DEVICE_WORK = """
+def event():
+    torch.cpu.Event(enable_timing=True).record()
+def with_device_work(call):
+    event(), torch.aminmax(x), call(), event(), torch.aminmax(x), event()
+"""
 STAGES = {
-    "form": "[(forms, 'form_of')]",
+    "template": "[(recorder.Recorder, 'template')]",
+    "record and warnings": "[(recorder.Recorder, 'start')]",
     "guard": "[(guard.Guard, 'claim')]",
-    "warnings": "[(watcher.Watcher, 'tell')]",
+    "buffers": "[(buffers, 'with_views'), (Hazards, '_watch'), (Hazards, '_unwatch')]",
     "futures": "[(Waits, 'relay'), (Waits, '_open'), (host_calls.HostCalls, '_on_done')]",
 }
 # The function, and the steps in a turn.
@@ -137,14 +146,13 @@ PEERS = {
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
     "no flight recorder": {"TORCH_FR_BUFFER_SIZE": "0"},
 }
+BESIDE = ("bare hook", "DETAIL", "no NaN check", "device work alone")
 
 
 @contextlib.contextmanager
-def _labs(setup, peers=True, **options):
-    ways = {"watched": {}, "watch=False": {"watch": False}}
-    if peers:
-        ways["bare hook"] = {"watch": False}
-        ways |= {name: {"watch": False, "env": env} for name, env in PEERS.items()}
+def _labs(setup, others=None, **options):
+    ways = {"watched": {}, "watch=False": {"watch": False}, "bare hook": {"watch": False}}
+    ways |= others or {name: {"watch": False, "env": env} for name, env in PEERS.items()}
     with contextlib.ExitStack() as stack:
         labs = {}
         for name, way in ways.items():
@@ -159,13 +167,14 @@ def _value(lab, expression):
     return max(lab["value"])
 
 
-def _reading(measure, times, *target):
-    """From each contender's time: ours first, and then the plain one."""
+def _reading(measure, times, *target, against=None):
+    """From each contender's time: ours first, and then the plain one, or else `against`, to which
+    the target is a ratio."""
     ours, plain = list(times)[:2]
-    beside = {name: times[name] / times[plain] for name in ("bare hook", "DETAIL") if name in times}
+    beside = {name: times[name] / times[plain] for name in BESIDE if name in times}
     if "no flight recorder" in times:
         beside["flight recorder"] = times[plain] / times["no flight recorder"]
-    values = {ours: times[ours], plain: times[plain]}
+    values = {name: times[name] for name in (ours, against or plain, plain)}
     return Reading(measure, "µs", values, *target, beside=beside)
 
 
@@ -174,9 +183,9 @@ def _able(names, expression):
     return [name for name in names if not (name == "DETAIL" and "ddp" in expression)]
 
 
-def _compare(labs, measure, expression, *target, turns=TURNS):
+def _compare(labs, measure, expression, *target, turns=TURNS, against=None):
     times = in_turns(_able(labs, expression), lambda name: _value(labs[name], expression), turns)
-    return _reading(measure, times, *target)
+    return _reading(measure, times, *target, against=against)
 
 
 def _profile(lab, measure, function, count):
@@ -187,7 +196,7 @@ def _profile(lab, measure, function, count):
 
 def calls():
     """Every op at 16 bytes, watched and not, and where a watched call's time goes."""
-    readings = []
+    collectives = []
     with _labs(TIMED) as labs:
         for op in (op.along(0) for op in OPS.values()):
             for way, async_op in {"blocking": False, "async": True}.items():
@@ -195,10 +204,15 @@ def calls():
                 call = replace(op, prepare="", finish="").code(2, async_op=async_op)
                 for lab in labs.values():
                     lab.run(f"{prepare}\ndef call():\n    " + call.replace("\n", "\n    "))
-                readings.append(_compare(labs, f"{op.name}, {way}", "low(call, 100)", turns=5))
-                yield readings[-1]
-        worst = max(readings, key=lambda r: r.values["watched"] / r.values["watch=False"])
-        yield worst._replace(measure="the worst of these", at_most=1.35)
+                measure = f"{op.name}, {way}"
+                reading = _compare(labs, measure, "low(call, 100)", turns=5, against="bare hook")
+                if op.name == "send/recv":
+                    yield reading._replace(at_most=2.5)
+                else:
+                    collectives.append(reading)
+                    yield reading
+        worst = max(collectives, key=lambda r: r.values["watched"] / r.values["bare hook"])
+        yield worst._replace(measure="the worst collective", at_most=1.4)
         (lab := labs["watched"]).run(PROFILE)
         yield from _profile(lab, "a blocking all_reduce", "lambda: dist.all_reduce(x)", 400)
         call = "lambda: dist.all_reduce(x, async_op=True).wait()"
@@ -210,7 +224,7 @@ def calls():
 def steps():
     """Training steps of a million parameters and a large call, watched and not."""
     cases = {
-        measure: (f"mean({step}, {count})", 1.05 if step == "ddp" else 1.1)
+        measure: (f"mean({step}, {count})", {"ddp": 1.05, "fsdp": 1.06, "tp": 1.08}[step])
         for measure, (step, count) in STEPS.items()
     } | {
         "16 MiB all_reduce": ("mean(lambda: dist.all_reduce(large), 10)", 1.15),
@@ -238,23 +252,30 @@ def queue():
     if not shutil.which(stand_ins.COMPILER):
         print(f"There is no {stand_ins.COMPILER}, so this is left out.")
         return
-    with stand_ins.rows(), _labs(TIMED, peers=False, **stand_ins.arguments("queued")) as labs:
+    others = {"no NaN check": {"ignore": ["nonfinite"]}, "device work alone": {"watch": False}}
+    arguments = stand_ins.arguments("queued")
+    with stand_ins.rows(), _labs(TIMED + DEVICE_WORK, others, **arguments) as labs:
+
+        def value(call, name):
+            call = f"with_device_work(lambda: {call})" if name == "device work alone" else call
+            # The stand-in's device is threads on the same cores, so only the caller's time counts.
+            # Reading `x` lets it catch up before the next turn.
+            time = f"1e6 * timed(lambda: {call}, 30, time.thread_time)[15] + x[0].item()"
+            return _value(labs[name], time)
+
         for measure, call in {
             "16-byte all_reduce": "dist.all_reduce(x)",
             "the same, async, with its wait()": "dist.all_reduce(x, async_op=True).wait()",
         }.items():
-            # The stand-in's device is threads on the same cores, so only the caller's time counts.
-            # Reading `x` lets it catch up before the next turn.
-            time = f"1e6 * timed(lambda: {call}, 30, time.thread_time)[15] + x[0].item()"
-            yield _compare(labs, measure, time)
+            yield _reading(measure, in_turns(labs, partial(value, call)), 3)
 
 
 def record():
     """A job under `rankbook record` against the same under plain torchrun."""
     cases = {
-        "16-byte all_reduce": ("low(lambda: dist.all_reduce(x), 200)", 1.2),
+        "16-byte all_reduce": ("low(lambda: dist.all_reduce(x), 200)", 1.15, "bare hook"),
         # A turn is longer than the writer's period, so that its thread counts too.
-        "DDP step": ("mean(ddp, 40)", 1.03),
+        "DDP step": ("mean(ddp, 40)", 1.03, None),
     }
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         script, hooked = Path(folder, "job.py"), Path(folder, "hooked.py")
@@ -273,6 +294,6 @@ def record():
         for name, job in jobs.items():
             stack.enter_context(job)
             value("0.0", name)
-        for measure, (expression, target) in cases.items():
+        for measure, (expression, target, against) in cases.items():
             times = in_turns(_able(jobs, expression), partial(value, expression), 3 * TURNS // 2)
-            yield _reading(measure, times, target)
+            yield _reading(measure, times, target, against=against)

@@ -207,39 +207,39 @@ def test_a_peek_claims_nothing(guards):
     assert guards[1].peek(sequence) == ""
 
 
-COME, LOOK, LEAVE = 1, 0, -1
+ARRIVE, CHECK, CANCEL = 1, 0, -1
 
 
 @pytest.mark.parametrize(
     "steps",
     [
-        [(0, COME, False), (0, LOOK, False), (1, COME, True), (0, LOOK, True)],
-        [(0, COME, False), (1, COME, True), (0, LEAVE, True), (1, LOOK, True)],
-        [(0, COME, False), (0, LEAVE, False), (1, COME, False), (1, LOOK, False)],
-        [(0, LOOK, False), (1, LOOK, False), (0, COME, False), (1, LOOK, False)],
+        [(0, ARRIVE, False), (0, CHECK, False), (1, ARRIVE, True), (0, CHECK, True)],
+        [(0, ARRIVE, False), (1, ARRIVE, True), (0, CANCEL, True), (1, CHECK, True)],
+        [(0, ARRIVE, False), (0, CANCEL, False), (1, ARRIVE, False), (1, CHECK, False)],
+        [(0, CHECK, False), (1, CHECK, False), (0, ARRIVE, False), (1, CHECK, False)],
     ],
-    ids=["both come", "too late to leave", "cancelled", "looking is not coming"],
+    ids=["both arrive", "too late to cancel", "cancelled", "checking is not arriving"],
 )
-@pytest.mark.parametrize("before", [[], [COME], [COME, COME], [COME, LEAVE]], ids=str)
+@pytest.mark.parametrize("before", [[], [ARRIVE], [ARRIVE, ARRIVE], [ARRIVE, CANCEL]], ids=str)
 @pytest.mark.parametrize(("epoch", "number"), [(0, RING), (1, 0)])
 def test_a_barrier_owes_nothing_to_the_last_under_its_key(guards, steps, before, epoch, number):
     for rank, step in enumerate(before):
-        guards[rank].tally(call(rank), 2, step)
+        guards[rank].barrier(call(rank), 2, step)
     guards[0].epoch = guards[1].epoch = epoch
-    assert [(r, s, guards[r].tally(call(r, number=number), 2, s)) for r, s, _ in steps] == steps
+    assert [(r, s, guards[r].barrier(call(r, number=number), 2, s)) for r, s, _ in steps] == steps
 
 
 def test_a_barrier_that_a_peer_has_left_a_ring_behind_was_passed(guards):
-    guards[0].tally(call(0), 2, COME)
-    guards[1].tally(call(1), 2, COME)
-    guards[1].tally(call(1, number=RING), 2, COME)
-    assert guards[0].tally(call(0), 2, LOOK)
-    assert guards[0].tally(call(0, number=RING), 2, COME)
+    guards[0].barrier(call(0), 2, ARRIVE)
+    guards[1].barrier(call(1), 2, ARRIVE)
+    guards[1].barrier(call(1, number=RING), 2, ARRIVE)
+    assert guards[0].barrier(call(0), 2, CHECK)
+    assert guards[0].barrier(call(0, number=RING), 2, ARRIVE)
 
 
 def test_a_barrier_leaves_the_signature_in_place(guards):
     guards[0].claim(call(0))
-    guards[0].tally(call(0), 2, COME)
+    guards[0].barrier(call(0), 2, ARRIVE)
     assert guards[1].claim(call(1, "max")) is HELD
 
 
@@ -263,7 +263,7 @@ class Replay:
 
 
 def endings(swap, scripts):
-    """What the scripts return, over every order in which their `compare_set`s can land."""
+    """What the scripts return, over every order in which their `compare_set`s can arrive."""
 
     @cache
     def landed(value, expected, wanted):
@@ -297,14 +297,16 @@ def endings(swap, scripts):
 @pytest.mark.parametrize(("parties", "coming"), [(2, 1), (2, 2), (3, 2), (3, 3)])
 def test_in_every_interleaving_a_barrier_is_passed_by_all_or_by_none(guards, parties, coming):
     def stopped_on_arrival(rank):
-        return lambda guard: any(guard.tally(call(rank), parties, step) for step in (COME, LEAVE))
+        return lambda guard: any(
+            guard.barrier(call(rank), parties, step) for step in (ARRIVE, CANCEL)
+        )
 
     found = endings(guards[0].swap, [stopped_on_arrival(rank) for rank in range(coming)])
     assert found == {(False,) * coming, (coming == parties,) * coming}
 
 
-def test_in_every_interleaving_the_last_to_come_knows_it(guards):
-    scripts = [lambda guard, rank=rank: guard.tally(call(rank), 3, COME) for rank in range(3)]
+def test_in_every_interleaving_the_last_to_arrive_knows_it(guards):
+    scripts = [lambda guard, rank=rank: guard.barrier(call(rank), 3, ARRIVE) for rank in range(3)]
     assert endings(guards[0].swap, scripts) == {*itertools.permutations([True, False, False])}
 
 

@@ -18,10 +18,10 @@ STAGES = ("starting", "refused", "issued", "ended", "released")
 
 
 class Observer:
-    """Lives on a rank. It hears of each stage of a call, possibly on a backend's thread."""
+    """Lives on a rank. It is told of each stage of a call, possibly on a backend's thread."""
 
     def starting(self, pending: PendingCall) -> None:
-        """The peers are about to be consulted; the inputs are untouched."""
+        """The call is about to be checked against the peers'. Its inputs are still untouched."""
 
     def refused(self, pending: PendingCall) -> None:
         """The transport did not take the call."""
@@ -52,7 +52,7 @@ class Observer:
         """What `Feature.conclude` gets. Unless `readable`, a tensor's values may never come."""
 
     def rebuilt(self) -> None:
-        """The groups have been built anew."""
+        """The groups have been rebuilt."""
 
 
 class RankFeature:

@@ -78,7 +78,7 @@ def test_noise_is_no_leak():
         assert leaks(loop(lambda i: rng.randrange(GIB), iterations=iterations)) == []
 
 
-def test_the_kits_own_records_are_no_leak():
+def test_rankbooks_own_records_are_no_leak():
     samples = loop(lambda i: 40 * 2 * KIB * i, iterations=250, calls=40, every=4)
     assert leaks(samples, exact=False) == []
 

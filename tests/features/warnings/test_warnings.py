@@ -117,6 +117,7 @@ def test_a_warning_is_said_once_and_leaves_values_alone(labs):
     assert labs(2)["x.sum().item()"] == [4 * 2**5] * 2
 
 
+@pytest.mark.broad
 def test_warnings_can_be_turned_off_while_calls_are_still_recorded(labs):
     lab = labs(1, ignore=["Hazard ", "nonfinite"])
     result = passes(

@@ -83,7 +83,7 @@ def _cleans_up(template: Call) -> bool:
 def _look_up(
     traces: Mapping[int, Trace], states: Mapping[int, State], calls: Iterable[Call]
 ) -> None:
-    """Each rank's calls in the slots of these, and in the same place of their mesh dimension."""
+    """Each rank's calls with these sequence numbers, in all groups of their mesh dimension."""
     numbers: dict[Channel, set[int]] = {}
     for call in calls:
         for channel, number in filter(None, [call._sequence, along_dimension(call, 0)]):

@@ -83,9 +83,9 @@ def free(device: torch.device) -> int | None:
 class Sampler(Observer):
     """With a tracker, the cell asked for memory. Without, it gets what is cheap to read."""
 
-    # The share of a plain cell's time that sampling may take, after the first few milliseconds.
+    # The fraction of a plain cell's time that sampling may take, after the first few milliseconds.
     budget = 0.02
-    # The rest are left for the peak and the turns around it.
+    # The rest are left for the peak and the moments around it.
     most = MAX_SAMPLES - 50
 
     def __init__(self, device: torch.device, tracker: Tracker | None) -> None:
@@ -102,7 +102,7 @@ class Sampler(Observer):
         # Not while the tensors that exist already are being counted, nor after the code.
         self.ticking = False
         self.largest: list[LiveTensor] = []
-        # While a plain cell's memory stands still, fewer samples do.
+        # While a plain cell's memory does not change, it is sampled less often.
         self.flat = False
         self.parameters, self.backward = _parameters[0], -1
         self.began, self.spent = time.monotonic(), 0.0
@@ -175,7 +175,7 @@ class Sampler(Observer):
             loops = not via.library
         site = call.file, call.line, call.op, loops
         visit = self.visits[site] = self.visits[site] + 1
-        # The heap has no curve. Calls within an iteration only give its level, each in turn.
+        # No curve is drawn of the heap, so the calls within an iteration are sampled less often.
         rarely = 7 if not (loops or self.exact) else 8 if self.flat and visit > 16 else 1
         if (visit - 1) % (self.stride * rarely):
             return

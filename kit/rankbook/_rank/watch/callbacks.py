@@ -1,7 +1,7 @@
 """Makes callbacks on a backend's own threads cheap.
 
 Python builds a state for such a thread at every callback and drops it afterwards, which maps and
-unmaps memory and takes half as long as a small call. A state that is kept spares that.
+unmaps memory and takes half as long as a small call. Keeping the state saves that time.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import threading
 
 # A kept state outlives its thread, and the stacks that a crash prints end at 100 of them.
 MAX_KEPT = 48
-# Of the callbacks that find no state, this one in so many keeps its own: a busy thread's, mostly.
+# One in this many callbacks that find no state keeps its own, so that busy threads get them.
 EVERY = 16
 _own = threading.local()
 _without = itertools.count(1)

@@ -1,4 +1,4 @@
-"""Places a call in the user's program: its module, phase and mesh dimension."""
+"""Finds a call's place in the user's program: its module, phase and mesh dimension."""
 
 import functools
 import itertools

@@ -20,7 +20,7 @@ def describe(request: Request, call: Call) -> None:
     if op == "barrier":
         call._signature = "monitored barrier" if request.operator.monitored else "barrier"
         return
-    # Each member's own share: what it receives from a scatter, and otherwise what it brings.
+    # The member's own tensors: its outputs for a scatter, and otherwise its inputs.
     scatters = op in ("scatter", "reduce_scatter", "recv")
     tensors = [*map(as_given, request.outputs if scatters else request.inputs)]
     shown = [*map(as_given, request.inputs)] if op == "reduce_scatter" else tensors
@@ -54,10 +54,10 @@ def describe(request: Request, call: Call) -> None:
         agreed = f" {call.dtype}"
     else:
         if listed:
-            # NCCL lets the members' shares differ, as long as all list the same ones.
-            shares = [as_given(t) for t in (request.inputs if scatters else request.outputs)]
-            if len({share.shape for share in shares}) > 1:
-                tensors = shares
+            # NCCL lets the members' shards differ, as long as all list the same ones.
+            shards = [as_given(t) for t in (request.inputs if scatters else request.outputs)]
+            if len({shard.shape for shard in shards}) > 1:
+                tensors = shards
         agreed = ""
         for tensor in tensors:
             agreed += _label(tensor.dtype, tensor.shape, tensor.layout)

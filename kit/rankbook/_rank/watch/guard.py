@@ -1,7 +1,7 @@
-"""Keeps calls that disagree from the transport, where gloo would abort or add the wrong things.
+"""Holds back mismatched calls, on which gloo would abort or compute a wrong result.
 
 The first rank to reach a sequence number writes its call's signature where all can see it, and the
-others compare theirs with it. Nobody waits unless there is a disagreement.
+others compare theirs with it. No rank waits unless they differ.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from rankbook._rank.watch.shared_table import SharedTable
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
 # more calls than this goes unchecked.
 RING = 1024
-_NOBODY = "-1:0||"
+_EMPTY = "-1:0||"
 # The members for which an entry of the table has a bit each.
 _MOST_EVEN = 256
 
@@ -103,7 +103,7 @@ class Guard:
         entry = self.seen.get(key, "")
         entry = "" if entry.startswith(f"{stamp}|") else entry
         while True:
-            theirs, text, _ = (entry or _NOBODY).split("|")
+            theirs, text, _ = (entry or _EMPTY).split("|")
             if _is_later(theirs, stamp):
                 return True
             rows = json.loads(text) if theirs == stamp else {}
@@ -121,8 +121,8 @@ class Guard:
 
         Returns the size, and the bits of the members that are in.
         """
-        entry = self.seen.get(key) or _NOBODY
-        entry = _NOBODY if entry.startswith(f"{stamp}|") else entry
+        entry = self.seen.get(key) or _EMPTY
+        entry = _EMPTY if entry.startswith(f"{stamp}|") else entry
         while True:
             theirs, bits, size = entry.split("|")
             if theirs != stamp:
@@ -137,14 +137,14 @@ class Guard:
             if entry == wanted:
                 return int(size), int(bits.lstrip("!"), 16)
 
-    def tally(self, call: Call, parties: int, step: int) -> bool:
+    def barrier(self, call: Call, parties: int, step: int) -> bool:
         """Whether all the parties have arrived at a call's store barrier.
 
         A `step` of 1 counts this rank in. One of -1 cancels the barrier, unless all have arrived.
         """
         key, stamp = self._address(call._sequence)
-        key = f"met/{key}"
-        entry = self.swap(key, "", _NOBODY).decode()
+        key = f"barrier/{key}"
+        entry = self.swap(key, "", _EMPTY).decode()
         while True:
             theirs, number, _ = entry.split("|")
             count = int(number) if theirs == stamp else parties * _is_later(theirs, stamp)
@@ -157,7 +157,7 @@ class Guard:
     def peek(self, sequence: SequenceNumber) -> str | None:
         """A message's signature if its number has been claimed, or '' if that is long past."""
         key, stamp = self._address(sequence)
-        theirs, signature, _ = self.swap(key, "", _NOBODY).decode().split("|")
+        theirs, signature, _ = self.swap(key, "", _EMPTY).decode().split("|")
         if theirs == stamp:
             return signature
         return "" if _is_later(theirs, stamp) else None
@@ -167,7 +167,7 @@ class Guard:
         key, stamp = self._address(call._sequence)
         self.store.set(f"{key}/withdrawn/{call._signature}", stamp)
         if self.seen.get(key, "").startswith(f"{stamp}|{_short(call._signature)}"):
-            self.swap(key, self.seen.pop(key), _NOBODY)
+            self.swap(key, self.seen.pop(key), _EMPTY)
         entry = self.seen.pop(f"even/{key}", "")
         while entry.startswith(f"{stamp}|"):
             _, bits, size = entry.split("|")
@@ -176,7 +176,7 @@ class Guard:
             entry = self.swap(f"even/{key}", entry, wanted).decode()
             entry = "" if entry == wanted else entry
         if splits := self.seen.pop(f"{key}/splits", ""):
-            self.store.compare_set(f"{key}/splits", splits, _NOBODY)
+            self.store.compare_set(f"{key}/splits", splits, _EMPTY)
 
     def _is_withdrawn(self, call: Call) -> bool:
         """A peer made this very call, saw it fail and went on. Let it fail here too."""

@@ -134,7 +134,7 @@ def _learn(modules: list[Module], apart: bool = False) -> None:
         if module not in _names:
             holders = [model for model, own in parts.items() if module in own]
             root = max(holders, key=lambda model: len(parts[model]), default=module)
-            # A loss made on the spot, or the graph that torch.compile made, is no model.
+            # A temporary loss module, or the graph that torch.compile made, is no model.
             passing = isinstance(module, torch.fx.GraphModule) or called
             if not holders and passing and next(module.parameters(), None) is None:
                 _names[module] = None

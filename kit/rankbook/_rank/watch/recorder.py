@@ -142,7 +142,7 @@ class Recorder:
         group: dist.ProcessGroup | None = None,
     ) -> PendingCall:
         """Record a call with its channel's next sequence number. A group's creation has no `group`,
-        and the observers do not hear of it."""
+        and the observers are not told of it."""
         call, channel, calls = Call(*template.values), template.channel, self.calls
         pending = PendingCall(call, inputs, outputs, *template.flags)
         if group is not None:

@@ -28,8 +28,8 @@ class SharedTable:
     """`compare_set` as the store has it, for keys 'row/number' and values of up to 111 bytes.
 
     A row's keys lie side by side, since the first touch of a page costs more than a call does. A
-    key keeps its cell for good. One that finds no room therefore never will, on any rank, and
-    lives in the store.
+    key never gives up its cell. One that finds no room therefore finds none on any rank, and is
+    kept in the store.
     """
 
     def __init__(self, path: Path, store: dist.Store) -> None:

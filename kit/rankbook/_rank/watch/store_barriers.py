@@ -51,7 +51,7 @@ class StoreBarriers:
 
     def attend(self, call: Call, step: int) -> bool:
         """Arrive (1), check (0) or cancel (-1). Returns whether all have arrived."""
-        return self.watcher.guard.tally(call, len(call._parties), step)
+        return self.watcher.guard.barrier(call, len(call._parties), step)
 
     @contextlib.contextmanager
     def creating(self, group: Group, local: bool, parent: Group | None) -> Iterator[None]:
@@ -74,7 +74,7 @@ class StoreBarriers:
             call.end = clock.now()
             if not local:
                 self.last = call
-            # A member may yet die before it has connected, and the others then wait for good.
+            # A member may yet die before it has connected, and the others then wait forever.
             thread = threading.get_ident()
             if own:
                 watcher.waiting[thread] = own[0]

@@ -1,7 +1,7 @@
-"""Knows how far a device has come through the calls that the host has queued.
+"""Tracks how far a device has got through the calls that the host has queued.
 
-The host runs ahead, so a call that it has made may lie behind one that will never end. For the
-proof of a hang, the rank is where its device is, and has not yet arrived at the calls behind.
+The host runs ahead, so a call that it has made may lie behind one that will never end. For
+deadlock detection, the rank is where its device is, and has not yet arrived at the later calls.
 """
 
 import time
@@ -108,7 +108,7 @@ class Streams(Observer):
             ):
                 position.behind.append(call)
             elif entry.end is None or not self.clock.has_passed(entry.start):
-                # It follows work of which the kit knows nothing, and which may just be long.
+                # It follows other work on its stream, which may just take long.
                 continue
             elif entry.communicator in wanted:
                 position.blockers.append(call)

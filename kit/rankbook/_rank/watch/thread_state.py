@@ -114,7 +114,7 @@ def _is_in(frame: FrameType, function: object) -> bool:
 
 
 def _is_joining(frame: FrameType, frames: dict[int, FrameType]) -> bool:
-    """Waiting without a timeout for a thread, which speaks for itself if it can matter."""
+    """Waiting without a timeout for a thread, which is checked separately if it matters."""
     for outer in itertools.islice(stacks.walk(frame), 2):
         if outer.f_code is threading.Thread.join.__code__:
             joined, timeout = outer.f_locals["self"], outer.f_locals["timeout"]

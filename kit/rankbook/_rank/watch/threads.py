@@ -1,4 +1,4 @@
-"""The rank's other threads: which line each stands for, and whether it can go on by itself."""
+"""The rank's other threads: which line to show for each, and whether it can go on by itself."""
 
 import ast
 import functools
@@ -29,7 +29,7 @@ except ImportError:  # They come with IPython 8, and Colab has IPython 7.
 
 MAIN = threading.main_thread().ident
 _LOCKS = type(threading.Lock()), type(threading.RLock())
-# Their threads never park, and serve only those who wait inside the same package.
+# Their threads are always running, and wake only threads that wait inside the same package.
 _HOUSEKEEPERS = ("tqdm", functions.INDUCTOR, "torch.utils.data")
 _KERNEL = ("rankbook", "IPython", "ipykernel", "ipyparallel", "zmq")
 # By thread: where it was, and how long it had run, when it was last looked at.
@@ -55,7 +55,7 @@ def install() -> None:
 
 
 def behind(origin: stacks.Origin) -> tuple[str, stacks.Origin]:
-    """For a call off the main thread: the thread that answers for it, and the line to show."""
+    """For a call off the main thread: the thread that it counts for, and the line to show."""
     thread = threading.current_thread()
     if started := _started_at.get(thread):
         return thread.name, origin if origin.file else started
@@ -107,7 +107,7 @@ def _awaits_lock(frame: FrameType) -> bool:
 def may_release(
     parked: FrameType, frames: dict[int, FrameType], participants: Container[threading.Thread]
 ) -> bool:
-    """Whether anything could wake a thread, other than `participants`, who speak for themselves."""
+    """Whether anything could wake a thread, apart from `participants`, which are checked too."""
     if signal.getitimer(signal.ITIMER_REAL)[0] or _serves_rpc():
         return True
     inside = _modules(parked)

@@ -88,7 +88,7 @@ class Watcher(Recorder):
             raise dist.DistBackendError(self.failure)
 
     def watched(self, group: dist.ProcessGroup) -> Known | None:
-        """None for a group whose calls are passed on as they are, for now or for good."""
+        """None for a group whose calls are passed on as they are, for now or always."""
         if self.exempt or (self.clock and self.clock.captures):
             return None
         return self.groups.known.get(group)

@@ -1,4 +1,4 @@
-"""Starts the recording of a rank, and hears how its process ends."""
+"""Starts the recording of a rank, and notes how its process ends."""
 
 import atexit
 import functools
@@ -38,7 +38,7 @@ def begin(folder: Path, launched: bool) -> None:
         first, _writer = _writer is None, Writer(_recorder, folder)
         if first:
             _recorder.install()
-            _hear_of_exit()
+            _watch_exit()
             _exits = None if launched else Exits()
         _recorder.begin(_writer.tail)
         _writer.start(first)
@@ -67,7 +67,7 @@ def raised(error: BaseException) -> None:
         _writer.note(error)
 
 
-def _hear_of_exit() -> None:
+def _watch_exit() -> None:
     leave = os._exit
 
     @functools.wraps(leave)

@@ -22,7 +22,7 @@ from rankbook._rank.watch.templates import CallTemplate
 
 KEPT_CALLS = 2000
 MAX_BYTES = 4 << 20
-# A file that has this many lines is written anew too.
+# A file that has this many lines is rewritten too.
 _LINES = 500
 _ATTEMPTS = 5
 _SITES = _CHANNELS = 2000
@@ -65,7 +65,7 @@ class Journal:
         self.kept += fresh
         changed = [entry for entry in self.open if _status(entry)] + fresh
         self.open = [entry for entry in self.open + fresh if not _status(entry)][-KEPT_CALLS:]
-        # Whoever has just deleted the folder gets one round to finish, or to make it anew.
+        # Whoever has just deleted the folder gets one round to finish, or to create it again.
         was_lost, self.lost = self.lost, not self._is_in_place()
         anew = self.lost and (was_lost or "exit" in state)
         if header == self.header and self.rows + len(changed) <= 2 * KEPT_CALLS and not anew:

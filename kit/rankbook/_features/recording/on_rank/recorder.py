@@ -36,7 +36,7 @@ from rankbook._rank.watch.recorder import Recorder, batch_key
 from rankbook._rank.watch.streams import Streams
 from rankbook._rank.watch.templates import CallTemplate
 
-# Calls that may wait for the writer, which a hung file system can hold up for good.
+# Calls that may wait for the writer, which a hung file system can block forever.
 MAX_BACKLOG = 200_000
 # How often in a row the writer may be woken before its time.
 MAX_EARLY_WRITES = 50.0

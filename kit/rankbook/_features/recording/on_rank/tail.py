@@ -1,7 +1,7 @@
 """The calls that are not yet on disk, which a small shell process appends once the rank has died.
 
-A handler for SIGTERM could write them only by putting the death off, and for good while native
-code holds the GIL. This way the rank dies exactly as it would have, and SIGKILL is covered too.
+A handler for SIGTERM could write them only by delaying the death, and forever if native code
+holds the GIL. This way the rank dies exactly as it would have, and SIGKILL is covered too.
 """
 
 import contextlib

@@ -48,7 +48,7 @@ _DTYPES = {
     "UInt64": ("uint64", 8),
 }
 _PEER = re.compile(r" \d+ ?(?:->|<-) ?(\d+)$")
-# The last two close the pieces of an uneven call.
+# The last two close the parts of an uneven call.
 _ENDS_OF_BATCHES = ":coalesced", ":ALLGATHER_coalesced", ":REDUCE_SCATTER_coalesced"
 _NOWHERE = "", 0, False
 
@@ -186,7 +186,7 @@ class _Reader:
             call.shape = each(int, sizes[0])
             call._count = sum(math.prod(each(int, size)) for size in sizes)
             call.nbytes = call._count * width
-        # Sizes may rightly differ in these, and the second kind are pieces of an uneven call.
+        # Sizes are expected to differ in these, and the second kind are parts of an uneven call.
         free = op == "all_to_all" or "oop" in letters or "sparse" in letters or title.endswith("_v")
         call._signature = op if free else f"{op} of {call._count} {call.dtype}"
         if op not in _OPS.values():

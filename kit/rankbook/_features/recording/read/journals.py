@@ -265,7 +265,7 @@ def _rows(given: list[Any], templates: list[int], began: float) -> Rows:
     order = np.argsort(templates)
     index = order[np.searchsorted(templates, template, sorter=order)]
     if (np.array(templates)[index] != template).any() or (number < 0).any():
-        raise ValueError("a call has no form or no number")
+        raise ValueError("a call has no template or no number")
     times = began + start / 1e6
     return Rows(
         *(seq.copy(), index.astype(np.int32), number.copy(), step.copy(), status.astype(np.int8)),

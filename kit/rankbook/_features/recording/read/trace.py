@@ -23,7 +23,7 @@ class UnreadableError(ValueError):
 
 
 class Rows(NamedTuple):
-    """In the order of `seq`. `form` is an index, and `end` is NaN for a call that never ended."""
+    """In the order of `seq`. `template` is an index, and `end` is NaN if a call never ended."""
 
     seq: NDArray[Any]
     template: NDArray[Any]
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 @dataclass
 class Last:
-    """The rank when it was last heard of. Calls are given by their `seq`."""
+    """The rank's last recorded state. Calls are given by their `seq`."""
 
     time: float = 0.0
     # For how many seconds it had stood still.
@@ -121,7 +121,7 @@ class Trace:
         return np.flatnonzero(self.rows.status == status)
 
     def column(self, values: list[Any], dtype: Any = np.int64) -> NDArray[Any]:
-        """From a value for each form, one for each call."""
+        """From a value for each template, one for each call."""
         column: NDArray[Any] = np.array(values, dtype)[self.rows.template]
         return column
 

@@ -1,4 +1,4 @@
-"""Warns when a DDP model's replicas, or the copies on a device mesh, have come to differ."""
+"""Warns when a DDP model's replicas, or the copies on a device mesh, have diverged."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Replica(NamedTuple):
     changed: bool
     checksums: dict[str, int]
     # For a mesh: its dimension, and the parameters that it only implies to be copies. Each has
-    # a checksum from before training, over the part of the model that stands or falls with it.
+    # a checksum from before training, over the submodule that it belongs to.
     dimension: str = ""
     implied: Mapping[str, int] = {}
 
@@ -38,7 +38,7 @@ class Divergence(Feature):
         return Replicas(agent)
 
     def conclude(self, end: CellEnd) -> list[Finding]:
-        # A loop that was stopped halfway leaves replicas in no state to judge.
+        # A loop that was stopped halfway leaves replicas in a state that cannot be checked.
         return [] if end.failed else divergence(end.records(Divergence), end.result._file)
 
 
@@ -84,7 +84,7 @@ def _parts(first: Replica, ranks: tuple[int, ...], names: list[str], of: int, ce
     if first.dimension:
         advice = (
             f"Usual causes: the ranks of one {first.dimension} group get different batches or "
-            "dropout masks, or each sees a share of the tokens and the gradient is never summed."
+            "dropout masks, or each sees only some of the tokens and the gradient is never summed."
         )
     else:
         advice = (

@@ -24,11 +24,11 @@ Parameters = dict[str, torch.Tensor]
 
 
 @dataclass
-class _Meshed:
+class _MeshModel:
     place: tuple[str, int]
     before: Parameters
     dimensions: dict[Any, str]
-    # A model may be met among the variables, in a cell that leaves it alone.
+    # A model may be found among the variables, in a cell that leaves it alone.
     idle: bool
     version: int = -1
     last: dict[str, int] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Replicas(Observer):
         self.last: weakref.WeakKeyDictionary[Any, tuple[int, dict[str, int]]] = (
             weakref.WeakKeyDictionary()
         )
-        self.meshed: weakref.WeakKeyDictionary[Module, _Meshed] = weakref.WeakKeyDictionary()
+        self.meshed: weakref.WeakKeyDictionary[Module, _MeshModel] = weakref.WeakKeyDictionary()
         modules.listeners.append(self._found)
 
     def rebuilt(self) -> None:
@@ -75,20 +75,20 @@ class Replicas(Observer):
         return found + self._along_meshes()
 
     def _found(self, model: Module) -> None:
-        """A model is first met in its first forward pass, which is before it is trained."""
+        """A model is first seen in its first forward pass, which is before it is trained."""
         if "torch.distributed.tensor" not in sys.modules or model in self.meshed:
             return
         parameters = dict(modules.named_parameters(model))
         if dimensions := _dimensions(parameters):
             place = stacks.outermost_place(sys._getframe())
             idle = {*model.modules()}.isdisjoint(modules._running(sys._getframe()))
-            self.meshed[model] = _Meshed(
+            self.meshed[model] = _MeshModel(
                 place, checksums.queue(_locals(parameters)), dimensions, idle
             )
 
     def _along_meshes(self) -> list[Replica]:
         agent, found = self.agent, []
-        # An all_to_all of the user's own routes tokens to experts, which start equal and part.
+        # An all_to_all of the user's own routes tokens to experts, which start equal and diverge.
         routed = (
             {
                 c.group
@@ -104,7 +104,7 @@ class Replicas(Observer):
             if version == met.version and not agent.watcher.seq:
                 continue
             if _dimensions(parameters) != met.dimensions:
-                # Its groups were destroyed, or it was sharded anew.
+                # Its groups were destroyed, or it was sharded again.
                 del self.meshed[model]
                 continue
             sums = checksums.read(_locals(parameters))
@@ -157,8 +157,8 @@ def _copies(
 ) -> tuple[set[str], dict[str, int]]:
     """The parameters that are declared to be equal in a group, and those implied to be.
 
-    The zero bias of a layer that was cut by hand starts equal too. So a parameter counts only if
-    all started equal in the largest module around it that has no DTensor over the group.
+    The zero bias of a layer that was sharded by hand starts equal too. So a parameter counts only
+    if all started equal in the largest module around it that has no DTensor over the group.
     """
     placed = {name: _placements(parameter) for name, parameter in parameters.items()}
     over = [name for name, own in placed.items() if handle in own]

@@ -139,10 +139,10 @@ class Hazards(Observer):
         call = pending.call
         if call.end is None or not (pending.blocking or call.op == "recv"):
             return
-        # Hearing from a peer may be how the program knows that an earlier call is over.
-        heard = (call.peer,) if call.op == "recv" else call.members
+        # A message from a peer may be how the program knows that an earlier call is over.
+        peers = (call.peer,) if call.op == "recv" else call.members
         for other in list(self.guarded):
-            over = other.ended or other.call.peer in heard
+            over = other.ended or other.call.peer in peers
             if over and other.call.seq < call.seq and (pending.blocking or other.call.op != "recv"):
                 self._unwatch(other)
 

@@ -25,9 +25,9 @@ STRIDE = 13
 MAX_DEFERRED = 4096
 # An operator costs as much as reading this many numbers into Python.
 FEW = 128
-_TAME = ("SUM", "AVG", "MIN", "MAX")
+_BOUNDED_OPS = ("SUM", "AVG", "MIN", "MAX")
 # No number of ranks can add up values below this to more than these dtypes hold.
-_MODEST, _WIDE = 1e18, (torch.float32, torch.float64, torch.bfloat16)
+_SAFE, _WIDE = 1e18, (torch.float32, torch.float64, torch.bfloat16)
 
 Extremes = list[tuple[Any, Any]]
 
@@ -69,9 +69,11 @@ class Nonfinites(Observer):
             if spent + call.nbytes > BUDGET and calls % STRIDE:
                 return
         if self.checks < MAX_DEFERRED and len(self.first) < 100:
-            # A sum can overflow only if some member brings huge values. That one reads the result.
-            by_own = not call.reduce_op or (call.op == "all_reduce" and call.reduce_op in _TAME)
-            if by_own and not pending.on_device and _are_modest(pending.inputs):
+            # A sum can overflow only if some member has huge inputs. That one reads the result.
+            by_own = not call.reduce_op or (
+                call.op == "all_reduce" and call.reduce_op in _BOUNDED_OPS
+            )
+            if by_own and not pending.on_device and _are_far_from_overflow(pending.inputs):
                 return
             brought = _extremes(pending.inputs, not pending.on_device)
             if (
@@ -111,7 +113,7 @@ class Nonfinites(Observer):
         return found
 
 
-def _are_modest(group: list[torch.Tensor]) -> bool:
+def _are_far_from_overflow(group: list[torch.Tensor]) -> bool:
     """True only if one quick pass shows every element to be finite and far from overflow."""
     for tensor in group:
         if tensor.dtype not in _WIDE or tensor.layout is not torch.strided:
@@ -124,7 +126,7 @@ def _are_modest(group: list[torch.Tensor]) -> bool:
             with tensors.unobserved():
                 flat = tensor.view(-1)
                 norm = math.sqrt(torch.dot(flat, flat).item())
-        if not norm < _MODEST:
+        if not norm < _SAFE:
             return False
     return True
 
