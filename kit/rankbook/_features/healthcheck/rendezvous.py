@@ -77,7 +77,7 @@ def await_host(spec: Spec) -> None:
 def arrive(store: dist.Store, info: MachineInfo) -> int:
     """Publish this machine's info. Returns its place in the order of arrival."""
     place = int(store.add("arrivals", 1))
-    store.set(f"info/{place}", json.dumps(info))
+    store.set(f"card/{place}", json.dumps(info))
     return place
 
 
@@ -85,7 +85,7 @@ def await_others(store: dist.Store, own: MachineInfo, spec: Spec) -> list[Machin
     """The machines that arrived in time, in order."""
     infos, deadline = [own], time.monotonic() + spec.timeout
     while len(infos) < max(info["machines"] for info in infos) and time.monotonic() < deadline:
-        if store.check([key := f"info/{len(infos)}"]):
+        if store.check([key := f"card/{len(infos)}"]):
             infos.append(json.loads(store.get(key)))
         else:
             time.sleep(0.02)
