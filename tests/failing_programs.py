@@ -1,52 +1,28 @@
 """Programs that fail, each with the finding that it must give: those of cases/, and short ones."""
 
-import re
 import textwrap
 from pathlib import Path
-from typing import NamedTuple
 
-FAILURES = ("hang", "mismatch", "error", "crash")
+from rankbook._features.selftest.case import FOLDER, Case
+
+OWN = Path(__file__).with_name("cases")
 # Its calls are identical on every rank, down to the line.
 INVISIBLE = "faulty/order_metric_dict_keys"
-
-
-class Program(NamedTuple):
-    code: str
-    # Any of these kinds will do, and so will any ranks if they are None.
-    kinds: tuple[str, ...]
-    ranks: tuple[int, ...] | None
-    # A regular expression for the message.
-    says: str
-    size: int = 3
-    on: tuple[int, ...] | None = None
-
-    def check(self, finding):
-        assert finding.kind in self.kinds, finding.message
-        assert self.ranks in (None, finding.ranks), finding.message
-        assert re.search(self.says, finding.message, re.IGNORECASE), finding.message
-        if finding.kind in FAILURES and "# here" in self.code:
-            line = self.code.splitlines()[finding.line - 1]
-            assert line.rstrip().endswith("# here"), finding.message
 
 
 def name(path):
     return f"{path.parent.name}/{path.stem}"
 
 
-def headers(path):
-    found = re.findall(r"^# *([\w ,]+?) *: *(.*?) *$", path.read_text("utf-8-sig"), re.MULTILINE)
-    return {key.lower(): value for key, value in reversed(found)}
-
-
-def case(path):
-    header = headers(path)
-    ranks = None if header["ranks"] == "any" else tuple(map(int, header["ranks"].split(",")))
-    kinds, size = tuple(header["expect"].split(" or ")), int(header["world_size"])
-    return Program(path.read_text("utf-8-sig"), kinds, ranks, header.get("says", ""), size)
+def paths(*parts, folder=OWN):
+    """The tests' own cases come with those that the package has for `rankbook selftest`."""
+    folders = [OWN, FOLDER] if folder.resolve() == OWN.resolve() else [folder]
+    found = (path for each in folders for part in parts for path in each.glob(f"{part}/*.py"))
+    return sorted((path for path in found if name(path) != INVISIBLE), key=name)
 
 
 def short(kind, ranks, says, code, **rest):
-    return Program(textwrap.dedent(code).lstrip("\n"), (kind,), ranks, says, **rest)
+    return Case(textwrap.dedent(code).lstrip("\n"), (kind,), ranks, says, **rest)
 
 
 def mismatch(ranks, differs, call):
@@ -54,10 +30,11 @@ def mismatch(ranks, differs, call):
     return short("mismatch", ranks, f"differ in {differs}", code)
 
 
+# Those that fail on CPU ranks with gloo.
 CASES = {
-    path.stem: case(path)
-    for path in sorted(Path(__file__).with_name("cases").glob("faulty/*.py"))
-    if headers(path)["expect"].startswith(FAILURES) and name(path) != INVISIBLE
+    path.stem: case
+    for path in paths("faulty")
+    if (case := Case.read(path)).fails and not case.obstacle("cpu", "gloo")
 }
 SHORT = {
     "cycle_across_groups": short(

@@ -82,7 +82,7 @@ def _dump_state(state, origin):
 def _dump_call(call, origin):
     times = [time and round(time - origin, 6) for time in (call.start, call.end)]
     own = {"seq": call.seq, "number": call._sequence.number, "step": call._step, "times": times}
-    return own | stored.dump_form(call)
+    return own | stored.dump_template(call)
 
 
 def _load_state(data, rank):
@@ -106,7 +106,7 @@ def _load_state(data, rank):
 
 
 def _load_call(data, rank):
-    call = stored.load_form(data, rank)
+    call = stored.load_template(data, rank)
     call.seq, call._step, (call.start, call.end) = data["seq"], data["step"], data["times"]
     call._sequence = call._sequence._replace(number=data["number"])
     return call

@@ -11,12 +11,13 @@ from unittest import mock
 
 import rankbook
 from rankbook._diagnose import failures
+from rankbook._features.selftest.case import Case
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
 
 import scenes  # noqa: E402
-from failing_programs import ALL, Program  # noqa: E402
+from failing_programs import ALL  # noqa: E402
 
 # An exception's text may quote a traceback.
 PLACES = {
@@ -26,7 +27,7 @@ PLACES = {
 }
 
 
-def capture(lab: rankbook.Lab, program: Program) -> str:
+def capture(lab: rankbook.Lab, program: Case) -> str:
     lab.restart()
     with mock.patch.object(failures, "diagnose", wraps=failures.diagnose) as diagnose:
         lab.run(program.code, on=program.on, check=False, timeout=120)

@@ -39,6 +39,8 @@ def test_help(rankbook, name):
         ("check --dist-url tcp://localhost", "tcp://HOST:PORT with"),
         ("check --dist-url tcp://localhost:99999", "tcp://HOST:PORT with"),
         ("check --timeout nan", "between 0 and"),
+        ("selftest --ranks 1", "2 or more"),
+        ("selftest --ranks 999", "too many"),
         ("replay bug.ipynb --ranks 2.5", "'2.5' is not a whole number"),
         ("replay bug.ipynb --rank 2", "rankbook replay: error: unrecognized"),
         ("shrink bug.ipynb --budget 5m", "'5m' is not a number of seconds"),

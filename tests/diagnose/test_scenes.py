@@ -8,12 +8,13 @@ from failing_programs import ALL, SHORT
 from helpers import fails, passes
 
 from rankbook._diagnose.failures import diagnose
+from rankbook._features.selftest.judge import check_finding
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_stored(name):
     (finding,), _ = diagnose(scenes.load(name, ALL[name].code))
-    ALL[name].check(finding)
+    check_finding(ALL[name], finding)
 
 
 def test_every_file_belongs_to_a_program_and_names_no_path():
@@ -29,6 +30,6 @@ def test_live(labs, name):
     program = SHORT[name]
     lab = labs(program.size)
     finding = fails(lab, program.code, program.kinds[0], on=program.on)
-    program.check(finding)
+    check_finding(program, finding)
     assert "variables are kept" in finding.message
     passes(lab, "dist.barrier(dist.new_group([0, 1, 2]))")

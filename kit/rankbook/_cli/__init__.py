@@ -18,6 +18,7 @@ COMMANDS = {
     "record": "Run one rank of an ordinary job, as under torchrun, and record its calls.",
     "explain": "Say what went wrong in a recorded job, or in one that left flight-recorder dumps.",
     "check": "Test, stage by stage, whether ranks can communicate here or across machines.",
+    "selftest": "Test a lab on this machine's GPUs or CPU: its ops, diagnoses and recoveries.",
     "join": "Add this machine to a lab that was started with machines=N, until that lab ends.",
     "plan": "Estimate a script's traffic and memory on many ranks, without starting them.",
     "replay": "Run a bug report on fresh ranks, and say whether its finding comes back.",

@@ -1,14 +1,9 @@
 """Each hang and mismatch of cases/, run as a recorded job, is explained as a lab explains it."""
 
-import re
-from pathlib import Path
-
 import pytest
+from failing_programs import CASES
 from jobs import Job, script
 
-FAULTY = Path(__file__).parents[2] / "cases" / "faulty"
-# Its calls are identical on every rank, down to the line.
-INVISIBLE = "order_metric_dict_keys"
 # gloo aborts a rank within the call, before that can be written down.
 ABORTS = {"alltoall_splits_disagree", "fsdp2_expert_unused", "functional_all_to_all_splits"}
 ABORTS |= {"shape_ragged_all_gather"}
@@ -17,28 +12,24 @@ QUEUED = {"barrier_in_rank0_save", "ddp_uneven_batches", "object_gather_per_loca
 QUEUED |= {"order_broadcast_vs_allreduce", "p2p_both_send_first", "skip_backward_on_zero_loss"}
 
 
-def header(path, name):
-    return re.search(rf"^# {name}: (.*)", path.read_text(), re.MULTILINE)[1]
-
-
-CASES = [
-    pytest.param(path, mode, id=f"{path.stem}-{mode}")
-    for path in sorted(FAULTY.glob("*.py"))
-    if re.search("hang|mismatch", header(path, "expect")) and path.stem != INVISIBLE
-    for mode in ["gloo", *["queued"] * (path.stem in QUEUED)]
+RECORDED = [
+    (name, mode)
+    for name, case in CASES.items()
+    if {"hang", "mismatch"} & {*case.kinds}
+    for mode in ["gloo", *["queued"] * (name in QUEUED)]
 ]
 
 
 @pytest.mark.broad
-@pytest.mark.parametrize(("path", "mode"), CASES)
-def test_case(path, mode, labs, tmp_path):
-    code, size = path.read_text(), int(header(path, "world_size"))
+@pytest.mark.parametrize(("name", "mode"), RECORDED)
+def test_case(name, mode, labs, tmp_path):
+    code, size = CASES[name].code, CASES[name].size
     # The prelude takes the place of the first line, which is a comment.
     with Job(tmp_path, script(code.partition("\n")[2], mode), size) as job:
         recording = job.until(lambda seen: seen.outcome == "failed" and settled(seen, job))
     print(recording)
     found = recording.findings[0]
-    if path.stem in ABORTS and found.kind == "crash":
+    if name in ABORTS and found.kind == "crash":
         assert "SIGABRT" in found.message
         assert code.splitlines()[found.line - 1].endswith("# here")
         return
@@ -48,7 +39,7 @@ def test_case(path, mode, labs, tmp_path):
         # With no majority, a lab points at whichever rank came later.
         assert len(in_lab.ranks) == size
         assert code.splitlines()[found.line - 1].endswith("# here")
-    if header(path, "ranks") != "any":
+    if CASES[name].ranks is not None:
         assert found.ranks == in_lab.ranks
 
 
