@@ -64,6 +64,23 @@ for name in (name for name in dispatcher._OPERATORS if hasattr(torch.ops.c10d, n
         return onward(keys & below, *args)
     library.impl(name, hook, "BackendSelect", with_keyset=True)
 """
+# A hook that only reads what the guard and the NaN check need, and takes the guard's file lock on
+# one rank. It compares nothing, records nothing, and no stop could end its waits.
+READS_ALONE = """
+import fcntl, tempfile
+from rankbook._rank import stacks
+from rankbook._rank.compat import dispatcher, tensors
+lock = tempfile.TemporaryFile()
+def reading(request):
+    stacks.read(request.caller), hash((*map(tensors.traits, request.inputs + request.outputs),))
+    for tensor in request.inputs:
+        tensor.tolist()
+    if rank == 0:
+        fcntl.lockf(lock, fcntl.LOCK_EX), fcntl.lockf(lock, fcntl.LOCK_UN)
+    request.forward(request.group)
+dispatcher.install(reading, lambda awaited, timeout, wait: wait(), lambda *_: None)
+"""
+HOOKS = {"bare hook": BARE_HOOK, "reads alone": READS_ALONE}
 # The median CPU time that a function spends in some stage of the watcher, on any thread.
 PROFILE = """
 import contextlib, threading
@@ -146,18 +163,19 @@ PEERS = {
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
     "no flight recorder": {"TORCH_FR_BUFFER_SIZE": "0"},
 }
-BESIDE = ("bare hook", "DETAIL", "no NaN check", "device work alone")
+PEER_LABS = {name: {"watch": False, "env": env} for name, env in PEERS.items()}
+BESIDE = ("bare hook", "reads alone", "DETAIL", "no NaN check", "device work alone")
 
 
 @contextlib.contextmanager
-def _labs(setup, others=None, **options):
+def _labs(setup, others, **options):
     ways = {"watched": {}, "watch=False": {"watch": False}, "bare hook": {"watch": False}}
-    ways |= others or {name: {"watch": False, "env": env} for name, env in PEERS.items()}
+    ways |= others
     with contextlib.ExitStack() as stack:
         labs = {}
         for name, way in ways.items():
             labs[name] = stack.enter_context(rankbook.Lab(2, **{"device": "cpu"} | options | way))
-            labs[name].run(BARE_HOOK * (name == "bare hook") + setup)
+            labs[name].run(HOOKS.get(name, "") + setup)
         yield labs
 
 
@@ -197,7 +215,7 @@ def _profile(lab, measure, function, count):
 def calls():
     """Every op at 16 bytes, watched and not, and where a watched call's time goes."""
     collectives = []
-    with _labs(TIMED) as labs:
+    with _labs(TIMED, {"reads alone": {"watch": False}} | PEER_LABS) as labs:
         for op in (op.along(0) for op in OPS.values()):
             for way, async_op in {"blocking": False, "async": True}.items():
                 prepare = replace(op, call="", finish="").code(2)
@@ -229,7 +247,7 @@ def steps():
     } | {
         "16 MiB all_reduce": ("mean(lambda: dist.all_reduce(large), 10)", 1.15),
     }
-    with _labs(TIMED + STEPPER + SHARDED, preload=["torch._dynamo"]) as labs:
+    with _labs(TIMED + STEPPER + SHARDED, PEER_LABS, preload=["torch._dynamo"]) as labs:
         for measure, (expression, target) in cases.items():
             yield _compare(labs, measure, expression, target, turns=2 * TURNS)
         (lab := labs["watched"]).run(PROFILE + NAMING)
