@@ -22,6 +22,7 @@ _OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
     "allreduce_": ("all_reduce", 0, 0),
     "allreduce_coalesced_": ("all_reduce", 0, 0),
     "gather_": ("gather", 1, 0),
+    "gather_into_tensor_": ("gather", 1, 0),
     "allgather_": ("all_gather", 1, 0),
     "_allgather_base_": ("all_gather", 1, 0),
     "allgather_coalesced_": ("all_gather", 1, 0),
@@ -176,14 +177,22 @@ def install(
             )
 
     functional = torch.library.Library("_c10d_functional", "IMPL")
-    redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+    waits = torch.ops._c10d_functional
+    redispatch = waits.wait_tensor.default._handle.redispatch_boxed
 
     def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
         return on_wait(tensor, None, lambda: redispatch(keys & below, tensor))
 
-    functional.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
+    def wait_tensors(keys: Any, tensors: Tensors) -> Any:
+        for tensor in tensors:
+            wait_tensor(keys, tensor)
+        return waits.wait_tensors.default._handle.redispatch_boxed(keys & below, tensors)
+
+    for kernel in (wait_tensor, wait_tensors):
+        if hasattr(waits, kernel.__name__):
+            functional.impl(kernel.__name__, kernel, "BackendSelect", with_keyset=True)
     _libraries.extend((library, functional))
-    hide_from_dynamo(wait_tensor)
+    hide_from_dynamo(wait_tensor, wait_tensors)
     _watch_works(on_wait, on_known)
 
 

@@ -170,7 +170,7 @@ NEEDS = {
     ),
     "compiled graphs": Need(
         "Calls in compiled code may not name their line: this torch compiles in another way.",
-        "_dynamo/output_graph.py:__compiled_fn _dynamo/eval_frame.py:OptimizedModule",
+        "_dynamo/*.py:__compiled_fn _dynamo/eval_frame.py:OptimizedModule",
     ),
     "single tensors": Need(
         "all_gather and reduce_scatter of one tensor are not watched: this torch renamed them.",
