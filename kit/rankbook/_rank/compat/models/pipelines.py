@@ -1,6 +1,7 @@
 """The state of a pipeline's schedule between and within steps."""
 
 import sys
+from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
@@ -54,5 +55,10 @@ def reset(schedule: Any, agreed_exchanges: int) -> None:
     for part in (schedule, *stages(schedule)):
         for name in vars(part).keys() & _UNDER_WAY:
             getattr(part, name).clear()
+    for stage in stages(schedule):
+        for receive in chain(*stage.args_recv_info.values(), *stage.grad_recv_info.values()):
+            # Where a step takes its buffer out, as in torch 2.16, one that is left stops the next.
+            if hasattr(receive, "take_buffer"):
+                receive.buffer = None
     for name in _flags(schedule)[agreed_exchanges:]:
         setattr(schedule, name, False)
