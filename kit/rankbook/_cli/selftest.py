@@ -33,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
     add(
         "--timeout",
         type=terminal.seconds,
-        default=60,
+        default=120,
         metavar="SECONDS",
         help="for each cell (default: %(default)g)",
     )
