@@ -18,7 +18,11 @@ STAGE_METHODS = {
     for op in ("send", "recv")
 }
 # In these, a pipeline's stages agree on whether to tell each other their shapes.
-STAGE_VOTE = ("_warmup_forward_vote", "_warmup_backward_result")
+# torch 2.13 has the first two, and 2.16 the last.
+STAGE_VOTE = (
+    *("_warmup_forward_vote", "_warmup_backward_result"),
+    "_initialize_pipeline_distributed_state",
+)
 # In functions with this in their name, a stage runs its module on made-up inputs to learn shapes.
 SHAPE_INFERENCE = "_inference"
 # The collectives that take Python objects have this in their name.

@@ -105,6 +105,7 @@ PLAN_PATCHES = {
     "torch.UntypedStorage": "nbytes size",
     "torch": "load save compile",
     "torch.export": "export",
+    _DIST: "get_backend",
     "torch.cuda.nvtx": "range_push range_pop mark",
     f"{_DIST}.fsdp.FullyShardedDataParallel": "__init__",
     f"{_DIST}.checkpoint": "load save async_save",

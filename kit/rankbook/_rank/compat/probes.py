@@ -17,7 +17,8 @@ class Need(NamedTuple):
     # that uses the name says so itself.
     without: str
     # Dotted names, or 'file:word' for a name on an instance or in a module that is slow to import.
-    # The file is a pattern inside torch, or else inside the package before an '@'.
+    # The file is a pattern inside torch, or else inside the package before an '@'. Of several
+    # words with '|' between them, one is enough.
     names: str
 
 
@@ -93,7 +94,7 @@ NEEDS = {
         _in_file(_STAGE, *functions.STAGE_METHODS, "fwd_chunk_id", "bwd_chunk_id"),
     ),
     # Older releases have no such vote.
-    "stages' vote": Need("", _in_file(_STAGE, *functions.STAGE_VOTE)),
+    "stages' vote": Need("", f"distributed/pipelining/s*.py:{'|'.join(functions.STAGE_VOTE)}"),
     "passes": Need(
         "The timeline shows no backward passes: this torch starts them in another way.",
         "torch.autograd._engine_run_backward",
@@ -244,7 +245,8 @@ def _exists(name: str) -> bool:
     try:
         if file:
             folder = Path(importlib.import_module(package or "torch").__path__[0])
-            return any(not word or word.encode() in each.read_bytes() for each in folder.glob(file))
+            sources = (each.read_bytes() if word else b"" for each in folder.glob(file))
+            return any(one.encode() in source for source in sources for one in word.split("|"))
         attrgetter(name)(roots)
     except (AttributeError, OSError):
         return False

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NoReturn
@@ -13,11 +14,12 @@ import torch
 import torch.distributed as dist
 
 from rankbook._features.plan.job import PlanJob
-from rankbook._rank.compat import shape_only
+from rankbook._rank.compat import functions, shape_only
 from rankbook._rank.compat.patches import patch
 
 CHECKPOINT = "a checkpoint"
 _init, _plain_export = dist.init_process_group, torch.export.export
+_plain_backend = dist.get_backend
 
 
 class Hooks:
@@ -34,6 +36,7 @@ def install() -> None:
         patch(owner, "init_process_group", _adopt)
         patch(owner, "destroy_process_group", lambda *_, **__: None)
     patch("torch", "compile", lambda model=None, **_: (lambda f: f) if model is None else model)
+    patch("torch.distributed", "get_backend", _get_backend)
     patch("torch.export", "export", _export)
     patch("torch.multiprocessing", "spawn", _spawn)
     for owner in ("torch", "torch.distributed.checkpoint"):
@@ -67,6 +70,12 @@ def _adopt(*args: Any, **kwargs: Any) -> None:
             f"The code asks for {asked} ranks, but this plan is for {size:,}. "
             'Take the number from os.environ["WORLD_SIZE"], or name the worker: script.py:worker.'
         )
+
+
+def _get_backend(group: dist.ProcessGroup | None = None) -> str:
+    """torch 2.16's stages refuse to exchange shapes on a fake group, but a plan carries them."""
+    voting = sys._getframe(1).f_code.co_name in functions.STAGE_VOTE
+    return dist.Backend.GLOO if voting else _plain_backend(group)
 
 
 def _export(module: torch.nn.Module, args: tuple[Any, ...], *rest: Any, **options: Any) -> Any:
