@@ -102,6 +102,8 @@ def group_label(call: Call) -> str:
 
 def module_label(call: Call) -> str:
     """The model's own name stands for its outermost module."""
+    if call.module and call.module.isdigit() and call._model:
+        return f"{call._model}[{call.module}]"
     return call.module or call._model
 
 

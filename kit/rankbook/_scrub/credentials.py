@@ -129,7 +129,7 @@ def names_a_secret(name: str) -> bool:
     words = _snake_case(name)
     # `forward_pass` is no password, but `REGISTRY_PASS` is.
     shouted = name.isupper() and re.search(
-        r"(?<!FORWARD_)(?<!BACKWARD_)(?<![A-Z])(PASS|PIN)$", name
+        r"(?<!FORWARD_)(?<!BACKWARD_)(?<![A-Z])(PASS|PIN|T?OTP|LICENSE|PASSCODE)$", name
     )
     return bool(shouted or _SECRET.search(words)) and not _ABOUT.search(words)
 

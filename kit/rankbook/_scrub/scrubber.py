@@ -181,7 +181,7 @@ class Scrubber:
         return True
 
     def _spare(self, value: str) -> None:
-        if value not in self.spared and any(value in code for code in self.code):
+        if value and value not in self.spared and any(value in code for code in self.code):
             self.spared.append(value)
 
     def _in_program(self, word: str) -> bool:

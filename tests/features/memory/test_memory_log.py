@@ -213,3 +213,12 @@ def test_a_file_that_is_not_text(tmp_path, data):
     (tmp_path / "log").write_bytes(data)
     with pytest.raises(ValueError, match="not UTF-8 text"):
         read_memory_log(tmp_path / "log")
+
+
+def test_a_fall_of_the_allocated_peak_alone_is_pointed_out():
+    line = "iter: {}\nallocated: {} | max allocated: {} | reserved: 9000 | max reserved: 9000\n"
+    sizes = [1000 + 100 * (step % 40) for step in range(45)]
+    text = "".join(line.format(step, size, size + 500) for step, size in enumerate(sizes))
+    log = rankbook.read_memory_log(text.replace("\nalloc", "\nmemory (MiB) | alloc"))
+    assert log.findings == []
+    assert "If the job was restarted there" in log.notes[0]

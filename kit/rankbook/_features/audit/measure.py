@@ -66,6 +66,9 @@ class TensorError:
     # How far rounding may move the factor, which is less far.
     scale_tolerance: float = math.inf
     floor: float = 0.0
+    # For a named value: it is no float, and its elements are the bytes of a text.
+    exact: bool = False
+    is_text: bool = False
 
     def __post_init__(self) -> None:
         self.ours = np.concatenate([part.ours for part in self.parts])

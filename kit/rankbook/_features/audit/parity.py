@@ -249,6 +249,15 @@ def _output(entry: TracedTensor) -> Difference:
     return Difference(entry.step, "output", what, how, ranks, seen.place, cause)
 
 
+def nonfinite_from(comparison: Comparison) -> int | None:
+    """The first step at which the reference's own gradients are NaN or infinite."""
+    for step in range(comparison.steps):
+        sketches = (s for log in comparison.references for s in log.steps[step].gradients.values())
+        if not all(np.isfinite(sketch).all() for sketch in sketches):
+            return step
+    return None
+
+
 def blind_from(rows: list[TensorError]) -> int | None:
     """The first step at which the reference's own runs differ too much for a comparison."""
     steps: dict[int, list[bool]] = defaultdict(list)

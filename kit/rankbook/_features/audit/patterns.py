@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import takewhile
 
 import numpy as np
 
@@ -48,6 +49,8 @@ def scale(row: TensorError) -> float | None:
 
 def cause(comparison: Comparison, row: TensorError, peers: list[TensorError]) -> Cause:
     """`peers` are all rows of the same kind and step."""
+    if row.is_text:
+        return "", "backward"
     found = _local_norm(row, peers) if row.kind == GRADIENT else None
     if row.kind == PARAMETER:
         return _update(comparison, row)
@@ -204,7 +207,21 @@ def _short(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def _texts(row: TensorError) -> str:
+    part = next(part for part in row.parts if part.rank in row.ranks)
+    ours, theirs = (bytes(side.astype(np.uint8)).decode() for side in (part.ours, part.theirs))
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))
+    start = max(0, sum(1 for _ in same) - 20)
+    ours, theirs = (
+        "…" * bool(start) + text[start : start + 40] + "…" * (len(text) > start + 40)
+        for text in (ours, theirs)
+    )
+    return f"is {ours} where the reference has {theirs}"
+
+
 def how_far(row: TensorError, *, with_rounding: bool = False) -> str:
+    if row.is_text:
+        return _texts(row)
     if row.kind == VALUE and row.ours.shape != row.theirs.shape:
         part = next(part for part in row.parts if part.ours.shape != part.theirs.shape)
         return f"has {part.ours.size:,} elements, and {part.theirs.size:,} in the reference"
@@ -212,8 +229,13 @@ def how_far(row: TensorError, *, with_rounding: bool = False) -> str:
         part = next(part for part in row.parts if part.rank in row.ranks)
         times = scale(row)
         words = f", which is {multiple(times, row.tolerance)}" if times else ""
-        return f"is {part.ours[0]:.7g} where the reference has {part.theirs[0]:.7g}{words}"
+        ours, theirs = part.ours[0], part.theirs[0]
+        digits = next((n for n in range(7, 17) if f"{ours:.{n}g}" != f"{theirs:.{n}g}"), 17)
+        return f"is {ours:.{digits}g} where the reference has {theirs:.{digits}g}{words}"
     if times := scale(row):
         return f"is {multiple(times, row.tolerance)}"
+    if row.exact:
+        wrong = max(np.count_nonzero(part.ours != part.theirs) for part in row.parts)
+        return f"differs in {wrong:,} of its {row.size:,} elements"
     rounding = f", where rounding explains {amount(row.tolerance)}"
     return f"is off by {amount(row.error)}{rounding if with_rounding and row.tolerance else ''}"

@@ -37,8 +37,6 @@ else:
 # The reference gets this many seconds for a cell, and this many times the ranks' seconds together.
 PATIENCE, SLOWER = 30.0, 4
 IDLE_MINUTES = 5
-# Seconds by which a cell may outlast the time that is recorded for it.
-SLACK = 0.05
 _CONFINED = (
     "A reference run cannot reach the network. Native code and shell commands in it can write "
     "only to the working directory, by relative paths"
@@ -159,12 +157,13 @@ class ReferenceRun:
         self.earlier_failures = []
         for number, entry in enumerate(self.earlier, 1):
             self._replay(entry, f"{purpose}: earlier cell {number} of {len(self.earlier)}")
-            if path := reads.of_earlier_cell(entry.began, entry.began + entry.elapsed + SLACK):
+            if path := reads.of_earlier_cell(entry.began, entry.began + entry.elapsed):
                 # What it saved from there on is of no use, and the ranks' own files are.
                 self.sandbox.reset(self.before.view)
                 reads.own.clear()
                 if not self.entry.script:
                     self.doubt = f"an earlier cell read {file_label(path)}, which has changed since"
+        reads.restore(self.sandbox.view)
         self.session.on_agent(jobs.instruct, config)
         task = self._wait(self._cell(), None, self.entry, purpose)
         if path := reads.of_audited_cell(self.entry.began):

@@ -1,5 +1,6 @@
 """Compares the values that the user named with the reference's."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,12 @@ def value_rows(comparison: Comparison, entitled: set[int]) -> list[TensorError]:
         if not held:
             continue
         whole = _array(comparison, theirs)
+        if (
+            whole.dtype.kind == "f"
+            and np.isnan(whole).all()
+            and _are_alike(comparison, held, whole)
+        ):
+            continue
         perturbed = [_first(run).get(name) for run in comparison.perturbed]
         others = [_flat(_array(comparison, each)) for each in perturbed if each]
         readings = []
@@ -39,9 +46,18 @@ def value_rows(comparison: Comparison, entitled: set[int]) -> list[TensorError]:
             eps = max(value.local_tensor.eps for value in held.values())
             rounded = max(comparison.noise, noise_size(eps) if eps > 1e-4 else 0) if eps else 0
             row.tolerance = MARGIN * max(row.noise, rounded)
+            row.exact, row.is_text = not eps, all(v.text for v in [theirs, *held.values()])
+            if row.is_text:
+                row.tolerance = math.inf if row.noise and row.error else 0
             readings.append(row)
         rows.append(next((row for row in readings if not row.off), readings[0]))
     return rows
+
+
+def _are_alike(comparison: Comparison, held: dict[int, Value], whole: Array) -> bool:
+    """That both sides are empty, or nothing but NaN, does not show that they agree."""
+    arrays = (_array(comparison, value) for value in held.values())
+    return all(np.array_equal(array, whole, equal_nan=True) for array in arrays)
 
 
 def _first(logs: list[Log]) -> dict[str, Value]:

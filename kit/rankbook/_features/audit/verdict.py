@@ -48,8 +48,11 @@ class AuditVerdict:
     def has_work(self) -> bool:
         if any(log.local_tensors or log.values for log in self.logs):
             return self.difference is None
-        self.not_checked("Not checked, because the code used no model and trained nothing.")
-        self.notes += self._missing([]) or ['Name a result, as in audit="loss" or --compare loss.']
+        nothing = (
+            "Not checked, because the code used no model and trained nothing.\n"
+            'Name a result, as in audit="loss" or --compare loss.'
+        )
+        self.not_checked(*self._missing([]) or [nothing])
         return False
 
     def entitled(self) -> set[int]:
@@ -70,8 +73,8 @@ class AuditVerdict:
     def judge(self, comparison: Comparison, rows: list[TensorError], doubt: str) -> None:
         """`doubt` is a reason, if there is one, not to put a difference down to the program."""
         unchecked, doubt = None, doubt or _doubt(comparison)
-        blind = parity.blind_from(rows)
-        rows = [row for row in rows if blind is None or (row.step < blind and row.kind != VALUE)]
+        if limit := _limit(comparison, rows):
+            rows = [row for row in rows if row.step < limit.step and row.kind != VALUE]
         if copies := parity.seeds(comparison):
             if parity.are_meant_as_copies(comparison):
                 self.difference = copies
@@ -92,10 +95,12 @@ class AuditVerdict:
                     if row.kind != VALUE
                     else [r for r in rows if r.kind != VALUE]
                 )
-        elif blind is not None and not self.difference:
-            reason = "rounding alone makes two reference runs differ too much"
-            advice = "To check it, use float32 or a lower learning rate, and seed all randomness."
-            unchecked = NotChecked(blind, reason, ("", 0), advice)
+        elif not self.difference:
+            unchecked = limit
+        compared = {row.label for row in rows if row.kind == VALUE}
+        on_both_sides = _names(self.logs) & _names(comparison.references)
+        if not unchecked and (void := sorted(on_both_sides - compared)):
+            self.not_checked(f"Not checked, being empty or all NaN: {listed(void, 4)}.")
         if values := [row for row in rows if row.kind == VALUE]:
             self.values_agree = not any(row.off for row in values)
         self._summarize(comparison, rows, unchecked)
@@ -110,7 +115,7 @@ class AuditVerdict:
                 for row in sharp
                 if row.off and row.kind == VALUE
             ]
-            self.agreed = bool(self.notes)
+            self.agreed = any(row.off and row.kind == VALUE for row in sharp)
             sharp = [row for row in sharp if not row.off]
             told = {row.label for row in rows if row.tolerance <= BLIND or row.off}
             lost = list(dict.fromkeys(row.label for row in rows if row.label not in told))
@@ -160,7 +165,12 @@ class AuditVerdict:
                 f"{plural(ours, 'step')}, and the reference run took {theirs}."
             )
         errors = dict.fromkeys(log.stopped for log in references if log.stopped)
-        self.notes += [f"The reference run then stopped with {error}" for error in errors]
+        self.notes += [
+            f"The reference run, which is in a sandbox, then stopped with {error}"
+            for error in errors
+        ]
+        if self.logs[0].went_on:
+            self.notes.append("To compare the later steps too, pass --steps or steps=.")
         if not all(_proportional(rates) for log in references for rates in log.rates.values()):
             self.not_checked(
                 "Not checked: the learning rate schedule. It has a different shape in the "
@@ -222,13 +232,14 @@ class AuditVerdict:
         notes = []
         for name in self.options.compare:
             for logs, where in ((self.logs, "the ranks"), (references, "the reference run")):
-                if logs and not any(key.startswith(name) for log in logs for key in log.values):
-                    why = logs[0].missing.get(name, "it is None")
+                errors = [log.missing[name] for log in logs if name in log.missing]
+                # A result may be on some ranks only.
+                failed = logs and len(errors) == len(logs)
+                if failed or (logs and not any(key.startswith(name) for key in _names(logs))):
+                    why = errors[0] if errors else "it is None or empty"
                     notes.append(f"Not checked: `{name}` could not be read in {where}: {why}.")
                     break
-        ours, theirs = (
-            {key for log in logs for key in log.values} for logs in (self.logs, references)
-        )
+        ours, theirs = _names(self.logs), _names(references)
         if ours and theirs and ours != theirs and not notes:
             notes.append(f"Not checked: only one side has {listed(sorted(ours ^ theirs), 4)}.")
         return notes
@@ -255,6 +266,8 @@ class AuditVerdict:
         if self.difference:
             self.notes.insert(0, f"The ranks do not compute what {self.reference} does.")
         complete = self.agreed and not self.gaps
+        if self.agreed and self.gaps and not self.difference:
+            self.notes.insert(0, "Only a part could be checked.")
         self.result.audit_outcome = DIFFER if self.difference else MATCH if complete else INCOMPLETE
         self.result.audit = "Audit: " + "\n".join(self.notes)
 
@@ -268,6 +281,23 @@ class AuditVerdict:
             if sets.search(line.partition("#")[0])
         ]
         return self.result._file, lines[-1] if lines else 0
+
+
+def _names(logs: list[Log]) -> set[str]:
+    return {name for log in logs for name in log.values}
+
+
+def _limit(comparison: Comparison, rows: list[TensorError]) -> NotChecked | None:
+    """The step from which the reference's own numbers say nothing."""
+    blind, nonfinite = parity.blind_from(rows), parity.nonfinite_from(comparison)
+    if nonfinite is not None and (blind is None or nonfinite <= blind):
+        reason = "the gradients are NaN or infinite in the reference run"
+        return NotChecked(nonfinite, reason, ("", 0), "Find the cause of that first.")
+    if blind is None:
+        return None
+    reason = "rounding alone makes two reference runs differ too much"
+    advice = "To check it, use float32 or a lower learning rate, and seed all randomness."
+    return NotChecked(blind, reason, ("", 0), advice)
 
 
 def _doubt(comparison: Comparison) -> str:

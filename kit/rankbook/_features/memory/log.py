@@ -155,6 +155,13 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
             "Memory rises, and is freed each time the iteration count starts again. That was taken "
             "for the epochs of one process. If each is another process, the rise is a leak."
         )
+    elif not _leaks(memory) and any(
+        _leaking_run(own, *_peak_resets(own)) for own in memory.values()
+    ):
+        notes.append(
+            "Memory rises, and then falls together with its peak. If the job was restarted there, "
+            "the rise is a leak. If it freed the memory and reset its peak statistics, it is not."
+        )
     used = max(samples[-1].reserved for samples in judged.values())
     capacity = None if device_gib is None else int(device_gib * 2**30) - used
     return MemoryLog(memory, _leaks(judged, capacity), notes)
@@ -162,6 +169,11 @@ def read_memory_log(log: str | os.PathLike[str], *, device_gib: float | None = N
 
 def _leaks(memory: dict[int, list[MemorySample]], capacity: int | None = None) -> list[Finding]:
     return find_leaks(memory, capacity=capacity, largest={}, cell="", exact=True, device="log")
+
+
+def _peak_resets(samples: list[MemorySample]) -> tuple[dict[int, int], bool]:
+    """As if the count had gone back wherever a peak fell."""
+    return {new._seq: 0 for last, new in pairwise(samples) if peaks_fall(last, new)}, False
 
 
 def _leaking_run(

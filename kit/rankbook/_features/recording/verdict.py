@@ -86,7 +86,11 @@ def judge(traces: Mapping[int, Trace]) -> RecordingVerdict:
         from_outside = not any(map(_is_own, raised.values()))
         from_outside &= all(death.code in (0, -signal.SIGTERM) for death in deaths.values())
         timed_out = any(TIMEOUT in error.text for error in raised.values())
-        if (raised or deaths) and from_outside and not timed_out:
+        unknown = [rank for rank in range(size) if rank not in traces or traces[rank].last.cut]
+        if (raised or deaths) and from_outside and unknown:
+            where = f"{ranks_label(unknown)}, whose record is incomplete"
+            verdict.notes[:0] = [f"The cause may be on {where}."]
+        elif (raised or deaths) and from_outside and not timed_out:
             verdict.notes[:0] = _waits(traces, scene, finished)
     if raised or deaths:
         _add_failures(verdict, replace(scene, raised=raised, deaths=deaths), traces, {*stuck})
@@ -289,6 +293,8 @@ def _endings(
             return "terminated" if deaths[rank].code == -signal.SIGTERM else "died"
         if rank not in scene.running:
             return "finished"
+        if traces[rank].last.cut:
+            return "no record"
         return "waiting" if deadlock.blocked_in(scene.states[rank]) else "running"
 
     return {rank: ending(rank) for rank in scene.sent_to}
@@ -311,10 +317,12 @@ def _waits(traces: Mapping[int, Trace], scene: Scene, finished: set[int]) -> lis
     for rank in late - {*rows}:
         place = scene.line(innermost(scene.states[rank].stack))
         rows[rank] = Activity("are", "still at" if place else "still running", place)
+        if traces[rank].last.cut:
+            rows[rank] = Activity("were", "last seen at" if place else "not seen again", place)
     longest = duration_label(max(traces[rank].last.still for rank in waits))
     why = "the ranks that they wait for may only be slow"
     if not late:
-        why = "every rank on record has made the call"
+        why = "every rank that has a file has made the call too"
     headline = f"A hang is not proved. {plural(len(waits), 'rank')} had waited for up to {longest}"
     running = ["The job is still running."] * any(trace.last.alive for trace in going)
     return ["\n".join([f"{headline}, but {why}.", *indented(table(rows)), *running])]

@@ -29,13 +29,15 @@ def keeping() -> contextlib.AbstractContextManager[object]:
 
 
 def note_uses(journal: str, since: float) -> None:
-    """Of the files that have changed since that time. A loader's workers write to it too."""
+    """Writes, and uses of files that are newer than `since`. Workers note theirs too."""
     caches = _caches()
 
     def note(path: str, use: Use) -> None:
         with contextlib.suppress(OSError):
             changed = os.path.isfile(path) and Path(path).stat().st_ctime >= since  # noqa: PTH113
-            if changed and not within(path, str(Path(journal).parent), *caches, "/proc", "/sys"):
+            if (changed or use in (Use.WRITE, Use.REMOVE)) and not within(
+                path, str(Path(journal).parent), *caches, "/proc", "/sys"
+            ):
                 with Path(journal).open("a") as file:
                     file.write(json.dumps([path, use.name]) + "\n")
 

@@ -1,7 +1,7 @@
 """Divides an audited cell into steps, and keeps its log. A rank and the reference both run this."""
 
 import contextlib
-import dataclasses
+import enum
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,7 +24,7 @@ from rankbook._rank.compat import tensors
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall
 
-MAX_VALUES = 1000
+MAX_VALUES = 20_000
 
 
 class AuditComplete(BaseException):
@@ -204,25 +204,40 @@ class AuditObserver(Observer):
                     self.log.missing[name] = f"{type(error).__name__}: {error}"
 
     def _read_value(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.nn.Module):
-            value = {key.removeprefix("module."): v for key, v in value.state_dict().items()}
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = vars(value)
         if len(self.log.values) == MAX_VALUES:
-            raise ValueError(f"it has more than {MAX_VALUES:,} parts")
+            raise ValueError(f"it has more than {MAX_VALUES:,} items")
+        value, local_tensor = _contents(value), LocalTensor(0, VALUE, name, name)
         numbers = isinstance(value, list | tuple) and all(type(v) in (int, float) for v in value)
-        local_tensor = LocalTensor(0, VALUE, name, name)
-        if numbers or isinstance(value, int | float | complex | np.number | np.ndarray):
+        plain = numbers or isinstance(value, int | float | complex)
+        if plain or isinstance(value, np.number | np.bool_ | np.ndarray):
             value = torch.from_numpy(np.array(value))
         if isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 self._read_value(f"{name}[{key!r}]", item)
         elif self.weights.describe(local_tensor, value) is not None:
+            # A Python float has usually come from a float32 tensor.
+            if plain and local_tensor.eps:
+                local_tensor.eps = torch.finfo(torch.float32).eps
             self.log.values[name] = Value(local_tensor)
+        elif isinstance(value, torch.Tensor) or repr(value) == object.__repr__(value):
+            raise TypeError(f"the values of this {type(value).__name__} cannot be read")
         elif value is not None:
-            self.log.values[name] = Value(local_tensor, repr(value)[:200])
+            self.log.values[name] = Value(local_tensor, repr(value))
 
     def record(self, raised: Raised | None, readable: bool) -> Log:
         if raised and not self.config:
             reading.stash.clear()
         return self.log
+
+
+def _contents(value: Any) -> Any:
+    """What stands for an object in a comparison."""
+    if isinstance(value, torch.nn.Module):
+        return {key.removeprefix("module."): each for key, each in value.state_dict().items()}
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if callable(value) or isinstance(value, torch.Tensor | Mapping | list | tuple | enum.Enum):
+        return value
+    if hasattr(value, "state_dict"):
+        return value.state_dict()
+    return getattr(value, "__dict__", None) or value

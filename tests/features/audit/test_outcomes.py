@@ -1,0 +1,72 @@
+"""An audit says "match" only of what it compared, and "differ" only of the program's own doing."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.broad
+
+TRAIN = """
+torch.manual_seed(0)
+model = DDP(nn.Linear(8, 4))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step, batch in enumerate(torch.randn(5, 16, 8)):
+    (model(mine(batch)).square().mean() * {}).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+METER = "class Meter: pass\nx = Meter()\nx.loss = "
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome", "says"),
+    [
+        ("x = [torch.ones(2) for _ in range(1500)]; x[-1] *= world_size", "differ", "x[1499]"),
+        ("x = 'word ' * 300 + str(world_size)", "differ", "word 2' where the reference has"),
+        ("x = torch.arange(10**4); x[7] += world_size", "differ", "in 1 of its 10,000"),
+        (METER + "float(world_size)", "differ", "x['loss'] is 2 where"),
+        (METER + "{'a', 'b', 'c'}, 0.5", "match", "exactly"),
+        ("x = [1, object()]", "incomplete", "this object cannot be read"),
+        ("x = []", "incomplete", "empty"),
+        ("x = {'a': 1, 'b': torch.full((3,), torch.nan)}", "incomplete", "all NaN: x['b']"),
+    ],
+)
+def test_named_values(audit, code, outcome, says):
+    result = audit(code, audit="x")
+    assert (result.audit_outcome, says in result.said) == (outcome, True), result.said
+
+
+def test_nan_in_both_runs_is_not_checked(audit):
+    result = audit(TRAIN.format("(torch.nan if step == 2 else 1)"))
+    assert result.audit_outcome == "incomplete"
+    assert result.audit.startswith("Audit: Only a part could be checked.")
+    assert "from step 3 on, because the gradients are NaN" in result.audit
+
+
+def test_nan_on_the_ranks_alone_differs(audit):
+    assert audit(TRAIN.format("(torch.nan if rank else 1)")).audit_outcome == "differ"
+
+
+def test_a_float_from_an_earlier_cell_may_be_rounded(fresh):
+    lab = fresh()
+    lab.run("torch.manual_seed(0); t = mine(torch.randn(1000)).square().mean(); dist.all_reduce(t)")
+    result = lab.run("loss = (t / world_size).item()", audit="loss")
+    assert result.audit_outcome == "match", result.findings
+
+
+@pytest.mark.parametrize("change", [lambda path: path.write_text("5"), Path.unlink, Path.stat])
+def test_a_file_of_an_earlier_cell_is_read_as_the_user_left_it(fresh, change):
+    lab = fresh()
+    code = """
+        import pathlib, tempfile
+        own = pathlib.Path(tempfile.mkdtemp(), "scale")
+        own.write_text("2")
+        rank or pathlib.Path("lr").write_text("1")"""
+    lab.run("import os" + textwrap.dedent(code))
+    lab.run("dist.barrier()")
+    change(Path("lr"))
+    read = "x = int(own.read_text()) * (int(open('lr').read()) if os.path.exists('lr') else 0)"
+    result = lab.run(read, audit="x")
+    lab.run("own.unlink(); own.parent.rmdir()")
+    assert result.audit_outcome == "match", result.audit
