@@ -63,7 +63,7 @@ def test_the_notebook_needs_no_torch():
             *PACKAGE.glob("_views/**/*.py"),
             *PACKAGE.glob("_cluster/**/*.py"),
         ]
-        if not re.search("on_rank|healthcheck", str(path.relative_to(PACKAGE)))
+        if not re.search("on_rank|healthcheck|selftest/cases", str(path.relative_to(PACKAGE)))
     ]
     code = f"import sys, rankbook._notebook.magics, {', '.join(modules)}\n"
     code += "print('torch' in sys.modules)"

@@ -12,7 +12,7 @@ from rankbook._core.terminal import CannotRunError
 from rankbook._features.selftest.rows import DEFAULT_RANKS, ROWS
 from rankbook._features.selftest.supervise import supervise
 from rankbook._features.selftest.table import Table
-from rankbook._features.selftest.worker import Request, work
+from rankbook._features.selftest.worker import SelftestJob, work
 from rankbook._lab import Lab
 
 
@@ -47,10 +47,10 @@ def run(args: Namespace) -> int:
     except ValueError as error:
         raise CannotRunError(error) from None
     table = Table()
-    request = Request(ranks, args.backend, args.device, args.timeout, [*ROWS])
-    supervise(python_command(f"from {__name__} import worker; worker()"), request, table)
+    job = SelftestJob(ranks, args.backend, args.device, args.timeout, [*ROWS])
+    supervise(python_command(f"from {__name__} import worker; worker()"), job, table)
     return 0 if table.conclude() else 1
 
 
 def worker() -> None:
-    work(Request(*json.loads(sys.argv[1])), Lab)
+    work(SelftestJob(*json.loads(sys.argv[1])), Lab)

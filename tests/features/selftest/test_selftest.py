@@ -15,7 +15,7 @@ from rankbook._features.selftest import rows, supervise
 from rankbook._features.selftest.case import Case
 from rankbook._features.selftest.judge import CaseError, run_case
 from rankbook._features.selftest.table import Table
-from rankbook._features.selftest.worker import Request
+from rankbook._features.selftest.worker import SelftestJob
 
 OK, FAILED, SKIPPED = "ok", "FAILED", "not checked"
 # Runs in the process that owns the lab. Its ranks get `on_ranks.py`.
@@ -144,7 +144,7 @@ if row == "hang":
 def test_a_row_that_never_ends_or_ends_the_worker_stops_no_other(monkeypatch, capsys):
     monkeypatch.setattr(supervise, "MARGIN", 0)
     table = Table()
-    supervise.supervise([sys.executable, "-c", WORKER], Request(None, None, None, 1, []), table)
+    supervise.supervise([sys.executable, "-c", WORKER], SelftestJob(None, None, None, 1, []), table)
     assert not table.conclude()
     output = capsys.readouterr().out
     assert [first for first, *_ in cells(output).values()] == [OK, FAILED, OK, FAILED, OK, OK]

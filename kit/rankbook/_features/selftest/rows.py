@@ -34,7 +34,7 @@ for dtype, count in (torch.float32, 4096), (torch.bfloat16, 1 << 18):
 """
 
 
-class Check(NamedTuple):
+class TableCell(NamedTuple):
     """One cell of the table: the cases that must all pass, and what is left out."""
 
     column: str
@@ -59,20 +59,20 @@ def choose(
     return devices.choose(ranks, plan.backend, device, machine)
 
 
-def checks(row: str, plan: DevicePlan) -> Iterator[Check]:
+def checks(row: str, plan: DevicePlan) -> Iterator[TableCell]:
     size, queued = len(plan.devices), BACKENDS[plan.backend].queued
     if row == OPS_ROW:
         lacking = ["send/recv"] if plan.device != "cpu" and not queued else []
         cases = [Case(_OP.format(name=name), size=size) for name in OPS if name not in lacking]
         note = f"send/recv was left out, which {plan.backend} lacks on {plan.device}."
-        yield Check(RESULT, cases, note if lacking else "")
+        yield TableCell(RESULT, cases, note if lacking else "")
     else:
         case = Case.read(FOLDER / "faulty" / f"{FAULTS[row]}.py").resized(size)
         # A backend with streams has a device behind them, wherever its tensors are.
         device = "" if queued and plan.device == "cpu" else plan.device
         if why := case.obstacle(plan.backend, device):
-            yield Check(RESULT, [], why)
+            yield TableCell(RESULT, [], why)
             return
-        yield Check(RESULT, [case])
+        yield TableCell(RESULT, [case])
     for column, name in STEPS.items():
-        yield Check(column, [Case.read(FOLDER / "correct" / f"{name}.py").resized(size)])
+        yield TableCell(column, [Case.read(FOLDER / "correct" / f"{name}.py").resized(size)])

@@ -9,7 +9,7 @@ from rankbook._core.processes import ProcessTree
 from rankbook._core.terminal import CannotRunError
 from rankbook._core.wire import JsonLines
 from rankbook._features.selftest.table import FAILED, Table
-from rankbook._features.selftest.worker import Request
+from rankbook._features.selftest.worker import NEW_CASE, SelftestJob
 
 # In seconds: for a first import from a network file system, and for a lab to stop a cell that has
 # timed out and to recover.
@@ -17,15 +17,15 @@ LOADING, MARGIN = 300.0, 30.0
 _LOG_LINES = 20
 
 
-def supervise(command: list[str], request: Request, table: Table) -> None:
+def supervise(command: list[str], job: SelftestJob, table: Table) -> None:
     """Fills the table. `command` starts a worker, and a new one replaces any that is lost."""
     while left := table.left():
-        arguments = [*command, json.dumps(request._replace(rows=left))]
+        arguments = [*command, json.dumps(job._replace(rows=left))]
         tree = ProcessTree(arguments, stdout=subprocess.PIPE)
         try:
-            under_way, why = _follow(tree, request.timeout + MARGIN, table)
+            under_way, why = _follow(tree, job.timeout + MARGIN, table)
         finally:
-            log = tree.stop() or ""
+            log = (tree.stop() or "").rpartition(NEW_CASE)[2].strip()
         text = "\n".join([why, *log.splitlines()[-_LOG_LINES:]])
         if under_way:
             table.note(*under_way, FAILED, text)

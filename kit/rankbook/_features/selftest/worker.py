@@ -12,8 +12,11 @@ from rankbook._features.selftest import rows
 from rankbook._features.selftest.judge import CaseError, Runs, run_case
 from rankbook._features.selftest.table import FAILED, NOT_CHECKED, PASSED
 
+# In the log, what comes before this line is about earlier cases.
+NEW_CASE = "rankbook selftest: next case"
 
-class Request(NamedTuple):
+
+class SelftestJob(NamedTuple):
     ranks: int | None
     backend: str | None
     device: str | None
@@ -27,7 +30,7 @@ class Restarts(Runs, Protocol):
     def stop(self) -> None: ...
 
 
-def work(request: Request, start: Callable[..., Restarts]) -> None:
+def work(job: SelftestJob, start: Callable[..., Restarts]) -> None:
     """`start` makes a lab. An exception here is in the log before the events end."""
     events = os.dup(1)
     # What the cells and the backend print must not end up among the events.
@@ -38,26 +41,26 @@ def work(request: Request, start: Callable[..., Restarts]) -> None:
 
     # A rank dies on purpose, and its core dump could take gigabytes.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if not (plan := _plan(request, tell)):
+    if not (plan := _plan(job, tell)):
         return
     lab = start(len(plan.devices), backend=plan.backend, device=plan.devices, seed=0)
     try:
         sound = True
-        for row in request.rows:
+        for row in job.rows:
             if not sound:
                 lab.restart()
-            sound = _run_row(row, lab, plan, request.timeout, tell)
+            sound = _run_row(row, lab, plan, job.timeout, tell)
     finally:
         lab.stop()
 
 
-def _plan(request: Request, tell: Callable[..., None]) -> DevicePlan | None:
+def _plan(job: SelftestJob, tell: Callable[..., None]) -> DevicePlan | None:
     from rankbook._features.selftest import on_rank
 
     tell("software", versions=on_rank.software())
     machine = on_rank.look_at_machine()
     try:
-        plan = rows.choose(request.ranks, request.backend, request.device, machine)
+        plan = rows.choose(job.ranks, job.backend, job.device, machine)
     except TooFewDevicesError as error:
         tell("refused", text=f"{error.problem} Try fewer --ranks, or --device cpu.")
     except ValueError as error:
@@ -77,6 +80,7 @@ def _run_row(
         outcome, text = PASSED if cases else NOT_CHECKED, note
         try:
             for case in cases:
+                print(NEW_CASE, flush=True)
                 tell("begin", row=row, column=column)
                 run_case(case, lab, timeout)
         except Exception as error:
