@@ -219,6 +219,6 @@ def test_a_fall_of_the_allocated_peak_alone_is_pointed_out():
     line = "iter: {}\nallocated: {} | max allocated: {} | reserved: 9000 | max reserved: 9000\n"
     sizes = [1000 + 100 * (step % 40) for step in range(45)]
     text = "".join(line.format(step, size, size + 500) for step, size in enumerate(sizes))
-    log = rankbook.read_memory_log(text.replace("\nalloc", "\nmemory (MiB) | alloc"))
+    log = read_memory_log(text.replace("\nalloc", "\nmemory (MiB) | alloc"))
     assert log.findings == []
     assert "If the job was restarted there" in log.notes[0]
