@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 def share(data: bytes | memoryview, source: int) -> NDArray[np.uint8]:
     """The bytes that `source` passes; what the other ranks pass is ignored."""
-    device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
+    device = torch.device("cpu")
+    if "gloo" not in dist.get_backend():
+        # A build for an accelerator names it even on a machine that has none.
+        device = torch.accelerator.current_accelerator(check_available=True) or device
     size = torch.tensor([len(data)], device=device)
     dist.broadcast(size, source)
     buffer = np.empty(int(size), np.uint8)
