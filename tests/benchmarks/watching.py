@@ -87,7 +87,8 @@ import contextlib, threading
 from unittest import mock
 from rankbook._rank.recovery.waits import Waits
 from rankbook._features.warnings.hazard.on_rank import Hazards
-from rankbook._rank.watch import buffers, guard, host_calls, recorder
+from rankbook._rank.watch import guard, host_calls, recorder
+from rankbook._rank.memory import buffers
 def stage(parts, function, count):
     spent, totals = [], []
     def timing(inner):

@@ -101,7 +101,7 @@ def test_counts_as_people_write_them(typed, counts):
         ({"on": 8}, "ranks of this plan"),
         ({"ranks": 1024, "on": "all"}, "runs up to 128"),
         ({"device_gib": -1}, "positive number"),
-        *(({"link": link}, "is no link") for link in ("fast", (5, 50), (50e9, 5e-6), "5us", 3)),
+        *(({"link": link}, "not a link") for link in ("fast", (5, 50), (50e9, 5e-6), "5us", 3)),
         ({"steps": 0}, "steps must be"),
         ({"code": " \n"}, "no code"),
         ({"code": "x = 1\nif x"}, "line 2: if x"),

@@ -127,15 +127,19 @@ def test_timed_calls_skip_the_hook_even_on_a_rebuilt_group(labs):
         lab,
         """
         from unittest import mock
-        from rankbook._rank.compat import dispatcher
-        patch = mock.patch.object(dispatcher, "Request", wraps=dispatcher.Request)
-        hook = patch.start()
+        from rankbook._rank.compat.dispatcher import Request
+        hooked, forward = [], Request.forward
+        def noting(request, group):
+            hooked.append(request.operator.op)
+            return forward(request, group)
+        patch = mock.patch.object(Request, "forward", noting)
+        patch.start()
         """,
     )
     try:
         lab.sweep([name for name, op in OPS.items() if op.has_data], "1K", **QUICK)
     finally:
-        passes(lab, "patch.stop(); hooked = [call.args[0].op for call in hook.call_args_list]")
+        passes(lab, "patch.stop()")
     # What is left is the call whose result is checked.
     counts = Counter(lab["hooked"][0])
     # After each op, the ranks also share their times.

@@ -1,1 +1,1 @@
-"""Measures a rank's memory, in a lab, a recorded job or a plan."""
+"""A rank's memory: how much it holds, and how its tensors are laid out."""

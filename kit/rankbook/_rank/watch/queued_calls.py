@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
+from rankbook._rank.memory import buffers
 from rankbook._rank.recovery.groups import Known
-from rankbook._rank.watch import buffers
 from rankbook._rank.watch.pending_call import PendingCall, Stopped
 from rankbook._rank.watch.recorder import batch_key
 

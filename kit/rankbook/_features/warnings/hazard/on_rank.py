@@ -12,8 +12,8 @@ from rankbook._core.text import screen_line
 from rankbook._features.warnings.hazard import Notice
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.memory import buffers
 from rankbook._rank.observer import Observer
-from rankbook._rank.watch import buffers
 from rankbook._rank.watch.pending_call import PendingCall
 from rankbook._rank.watch.watcher import Watcher
 
