@@ -366,6 +366,15 @@ for ours, right in zip(model.parameters(), alone.parameters()):
 """
 
 
+def rebuild_if_spoiled(lab, mode, message):
+    """A stop at a random moment may find a step queued behind a call, or shards a step apart."""
+    aborted = "wrong: the parameters" in message or "after a call that was aborted" in message
+    assert mode == "queued" or not aborted
+    if aborted or "The model raises" in message:
+        assert aborted or "a step apart" in message
+        passes(lab, MODELS)
+
+
 @pytest.mark.parametrize("mode", [*STAND_INS, "unabortable"])
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 def test_models_survive_a_hang_and_an_interrupt(labs, mode, sharded):
@@ -377,6 +386,7 @@ def test_models_survive_a_hang_and_an_interrupt(labs, mode, sharded):
     passes(lab, TRAIN.format(steps=1, fault="") + GRADIENTS)
     finding = fails(lab, TRAIN.format(steps=10**9, fault=""), "error", timeout=0.3)
     assert "variables are kept" in finding.message
+    rebuild_if_spoiled(lab, mode, finding.message)
     passes(lab, TRAIN.format(steps=1, fault="") + GRADIENTS + "del model, optimizer")
 
 
@@ -396,9 +406,7 @@ def test_stops_at_random_moments_cost_no_rank(labs, mode, ranks, stops):
         result = run(lab, TRAIN.format(steps=10**9, fault=""), timeout=moments.uniform(0.03, 0.15))
         assert len(result.findings) == 1, result.findings
         assert "our variables are kept" in result.findings[0].message
-        if "wrong: the parameters" in result.findings[0].message:
-            assert mode == "queued"
-            passes(lab, MODELS)
+        rebuild_if_spoiled(lab, mode, result.findings[0].message)
     passes(lab, TRAIN.format(steps=1, fault="") + GRADIENTS + "del model, optimizer, part")
 
 

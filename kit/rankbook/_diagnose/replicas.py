@@ -205,7 +205,8 @@ def _unnamed(advice: Advice, by_rank: Mapping[int, list[ModelState]]) -> None:
         return
     if any(state.uneven or advice.settled & {*state.optimizers} for state in states):
         return
-    model = f"`{states[0].name}`" if states[0].name else "a model"
+    # An earlier model of the same shape may still be alive.
+    model = next((f"`{state.name}`" for state in states if state.name and state.steps), "a model")
     load = "" if states[0].replicas else ", and load a checkpoint into the model"
     advice.sentences.append(
         f"The ranks are a step apart: {_counts(f'the optimizer of {model}', steps)}. No variable "
