@@ -5,7 +5,7 @@ import stand_ins
 from failing_programs import name, paths
 
 from rankbook._features.selftest.case import MARK, Case
-from rankbook._features.selftest.judge import CaseError, run_case
+from rankbook._features.selftest.judge import run_case
 
 # `make test` runs these on gloo. tests/diagnose has the other failures as stored records.
 QUICK = {
@@ -22,8 +22,6 @@ QUICK = {
 SOME_AUDITS = ("sp_norm_gradient_unreduced", "gather_cuts_gradient", "eval_counts_padding")
 # A header `not on nccl` also holds for the backends that imitate it.
 IMITATES = dict.fromkeys(stand_ins.ROWS, "nccl") | {"uncuttable": "gloo"}
-# The stand-ins have no device error that lasts.
-UNMET = {"faulty/embedding_index_out_of_range": ("queued", "rewritten")}
 
 
 def pytest_generate_tests(metafunc):
@@ -44,8 +42,6 @@ def pytest_generate_tests(metafunc):
             marks = [] if chosen or in_ci else [pytest.mark.slow]
             if not chosen and (mode != "gloo" or name(path) not in QUICK):
                 marks.append(pytest.mark.broad)
-            if mode in UNMET.get(name(path), ()):
-                marks.append(pytest.mark.xfail(raises=CaseError, strict=True))
             label = name(path) if chosen or mode == "gloo" else f"{name(path)}-{mode}"
             cases.append(pytest.param(case, mode, id=label, marks=marks))
     metafunc.parametrize(("case", "mode"), cases)

@@ -1,6 +1,13 @@
 """Learn and debug torch.distributed in a Jupyter notebook."""
 
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "rankbook needs POSIX signals and process groups, which Windows lacks. Install WSL2 with "
+        "`wsl --install`, and install and run rankbook in its shell."
+    )
 
 from rankbook._core.findings import Finding
 from rankbook._core.records import Call, CellError, CellResult, MemorySample, Snapshot

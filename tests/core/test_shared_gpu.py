@@ -11,7 +11,7 @@ from absent_gpus import ABSENT_GPUS
 import rankbook
 from rankbook._cli import main
 from rankbook._cluster.placement import Placement
-from rankbook._core.devices import Machine, choose
+from rankbook._core.devices import DEVICE_TYPES, Machine, choose
 from rankbook._features.explorer.choice import Choice
 from rankbook._features.explorer.run import run
 from rankbook._features.report.replay.program import read
@@ -45,6 +45,25 @@ def test_each_rank_of_each_machine_claims_a_host_of_its_own(place):
 def test_other_labs_leave_nccl_s_transports_alone(place, machine, backend):
     for spec in specs(place(machine, ranks=4, backend=backend, machines=2)):
         assert not {"NCCL_HOSTID", "NCCL_NET"} & {*spec["env"], *spec["defaults"]}
+
+
+@pytest.mark.parametrize(
+    ("device", "indices", "visible"),
+    [("0,0,0,0", "0000", []), ("0,1,0,1", "0101", []), ("5,2,3,7", "2013", [2, 3, 5, 7])],
+)
+def test_local_rank_is_the_index_of_the_ranks_device(labs, device, indices, visible):
+    settings = replace(labs(2)._session.settings, ranks=4, backend="nccl", device=device)
+    ranks = specs(Placement(settings, Machine({"cuda": 8}, ["nccl"])))
+    assert [(spec["env"]["LOCAL_RANK"], spec["device"], spec["visible"]) for spec in ranks] == [
+        (index, f"cuda:{index}", visible) for index in indices
+    ]
+
+
+def test_picked_devices_count_among_those_that_the_user_left_visible():
+    cuda, name = DEVICE_TYPES["cuda"], "CUDA_VISIBLE_DEVICES"
+    assert cuda.showing([1, 2], {}) == {name: "1,2"}
+    assert cuda.showing([1, 2], {name: "7,GPU-ab12,4"}) == {name: "GPU-ab12,4"}
+    assert cuda.showing([1], {"HIP_VISIBLE_DEVICES": "4,5"})["HIP_VISIBLE_DEVICES"] == "5"
 
 
 def test_another_machine_must_have_the_devices_that_were_planned(place):

@@ -74,6 +74,9 @@ class StandIn:
     def stream(self, stream):
         return contextlib.nullcontext()
 
+    def device(self, device):
+        return contextlib.nullcontext()
+
     def memory_stats(self, device=None):
         kinds = [
             f"{k}_bytes.all.{w}" for k in ("allocated", "reserved") for w in ("current", "peak")
@@ -100,6 +103,7 @@ def test_the_stand_in_agrees_with_torch(real):
     assert "priority" in inspect.signature(real.Stream).parameters
     assert hasattr(getattr(real, DEVICE_TYPES[real.__name__[6:]].graph), "capture_begin")
     assert hasattr(torch.Stream, "stream_id")
+    assert callable(real.Stream.query)
     assert callable(real.set_device)
     assert callable(real.memory_allocated)
 

@@ -26,6 +26,15 @@ from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 HERE = Path(__file__).parent
 COMPILER = os.environ.get("CXX", "c++")
 ROWS = {"queued": "nccl", "rewritten": "nccl", "unabortable": "xccl", "direct": "hccl"}
+# Rank 0 has more calls open than a pool has streams, and they all wait for its message to rank 1.
+OVERLAPPED = """
+x, note = [torch.ones(1) for _ in range(40)], torch.zeros(1)
+if rank: dist.recv(note, 0); note.item()
+works = [dist.all_reduce(t, async_op=True) for t in x]
+if not rank: dist.send(note, 1)
+for work in works: work.wait()
+assert torch.cat(x).tolist() == [2] * 40
+"""
 
 
 def add_rows():

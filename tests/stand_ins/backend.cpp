@@ -28,14 +28,58 @@ void poll(F done) {
 auto& kernels_mutex = *new std::mutex;
 auto& kernels = *new std::map<Event, const void*>;
 
+int setting(const char* name, int otherwise) {
+  auto* value = std::getenv(name);
+  return value ? std::atoi(value) : otherwise;
+}
+
+struct Communicator {
+  int64_t stream = take_stream();
+  // A peer's socket has closed (socket.cc, proxy.cc).
+  std::atomic<bool> failed{false};
+
+  ~Communicator() {
+    std::lock_guard lock(state.mutex);
+    state.taken.erase(stream);
+  }
+};
+
+// torch's watchdog, where it has been told not to end the process (PGNCCL, Watchdog).
+struct Watchdog {
+  bool on = !setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", 3);
+  bool rethrows = setting("TORCH_NCCL_RETHROW_CUDA_ERRORS", 1);
+  std::chrono::milliseconds pause{4 * setting("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)};
+  std::atomic<Clock::time_point> wakes{};
+
+  // For a call that failed or timed out it sleeps, holding the mutex that new calls need (runLoop).
+  void notice_failure() {
+    if (on) wakes = std::max(wakes.load(), Clock::now()) + pause;
+  }
+  // Its query of a call's event throws, and nothing catches that (run).
+  void notice_device_error() {
+    if (on && rethrows) std::abort();
+  }
+};
+
 struct QueuedWork : Work {
   Event end;
   bool barrier;
   c10::intrusive_ptr<c10::ivalue::Future> promised;
+  std::shared_ptr<Communicator> communicator;
+  std::atomic<bool> failed{false};
 
-  QueuedWork(Event end, bool barrier, c10::intrusive_ptr<c10::ivalue::Future> promised)
-      : end(end), barrier(barrier), promised(promised) {}
-  bool isCompleted() override { return end->reached; }
+  QueuedWork(Event end, bool barrier, const Tensors& outputs, std::shared_ptr<Communicator> communicator)
+      : end(end), barrier(barrier), promised(future(communicator->stream, outputs)), communicator(communicator) {}
+  // It is also true after an error, while the kernel still spins (PGNCCL, WorkNCCL::isCompleted).
+  bool isCompleted() override {
+    if (communicator->failed && !end->reached) failed = true;
+    return failed || (check(), end->reached);
+  }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    auto result = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+    if (failed || end->reached) result->markCompleted(int64_t(failed ? WorkResult::COMM_ERROR : WorkResult::SUCCESS));
+    return result;
+  }
   // The future is complete from the start (PGNCCL, collective).
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return promised; }
   Tensors result() override { return promised->value().toTensorVector(); }
@@ -45,6 +89,7 @@ struct QueuedWork : Work {
     auto deadline = Clock::now() + timeout;
     if (timeout != kNoTimeout) poll([&] { return end->reached || Clock::now() > deadline; });
     TORCH_CHECK_WITH(DistBackendError, timeout == kNoTimeout || end->reached, "The wait timed out.");
+    TORCH_CHECK_WITH(DistBackendError, !failed, "NCCL error: remote process exited or there was a network error");
     if (barrier) wait_for(tail(current));
     return true;
   }
@@ -64,12 +109,16 @@ struct Queued : Backend {
   std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>(false);
   std::atomic<int> connecting{0};
   std::set<std::string> connected;
-  std::map<int, int64_t> streams;
+  std::map<int, std::shared_ptr<Communicator>> communicators;
+  std::shared_ptr<Watchdog> watchdog = std::make_shared<Watchdog>();
+  std::chrono::milliseconds timeout;
   std::optional<Kernel> batch;
   bool can_abort, pairs_apart;
 
-  Queued(c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, bool can_abort, bool pairs_apart)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo(gloo), store(store), can_abort(can_abort), pairs_apart(pairs_apart) {
+  Queued(c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, std::chrono::milliseconds timeout,
+         bool can_abort, bool pairs_apart)
+      : Backend(gloo->getRank(), gloo->getSize()), gloo(gloo), store(store), timeout(timeout), can_abort(can_abort),
+        pairs_apart(pairs_apart) {
     store->set(c10::str("pid/", rank_), std::to_string(getpid()));
   }
   const std::string getBackendName() const override { return "queued"; }
@@ -111,11 +160,17 @@ struct Queued : Backend {
     // A communicator is made at its first use (PGNCCL, initNCCLComm).
     if (peer < 0) kernel.connections["init"] = everyone();
     connect(kernel);
-    auto own = streams.try_emplace(peer, new_stream()).first->second;
+    if (Clock::now() < watchdog->wakes.load()) poll([&] { return Clock::now() > watchdog->wakes.load(); });
+    auto& communicator = communicators[peer];
+    if (!communicator) communicator = std::make_shared<Communicator>();
+    auto own = communicator->stream;
     // A blocking call runs on the current stream, and any other on the communicator's, which
     // first follows the current one (PGNCCL, collective and syncStream).
     auto on = async ? std::vector{own} : std::vector{own, current};
-    auto end = launch(on, tail(current), kernel.touched, false, [starts = kernel.starts, aborted = aborted](Event end) {
+    auto end = launch(on, tail(current), kernel.touched, false,
+                      [starts = kernel.starts, aborted = aborted, communicator = communicator, watchdog = watchdog,
+                       deadline = Clock::now() + timeout, nccl = can_abort](Event end) {
+      if (state.asserted) return watchdog->notice_device_error(), end->reach();
       {
         // After an abort a kernel just exits, and its stream runs on (device/primitives.h, checkAbort).
         std::lock_guard lock(kernels_mutex);
@@ -126,18 +181,20 @@ struct Queued : Backend {
         std::vector<WorkPtr> works;
         for (auto& start : starts) works.push_back(start());
         for (auto& work : works) work->wait();
+        if (nccl && Clock::now() > deadline) watchdog->notice_failure();
         end->reach();
       } catch (const std::exception&) {
         // A kernel whose peer is gone spins until it is aborted (the same).
+        if (nccl && !*aborted) communicator->failed = true, watchdog->notice_failure();
       }
       end->wait();
       std::lock_guard lock(kernels_mutex);
       kernels.erase(end);
     });
-    if (async) return c10::make_intrusive<QueuedWork>(end, barrier, future(own, kernel.outputs));
+    if (async) return c10::make_intrusive<QueuedWork>(end, barrier, kernel.outputs, communicator);
     // A blocking call has no work, and only a barrier waits for it (PGNCCL, barrier).
     // The rewritten backend has one, whose wait does that (c10d/nccl2/WorkNCCL.hpp).
-    if (!pairs_apart) return c10::make_intrusive<QueuedWork>(end, barrier, future(own, kernel.outputs));
+    if (!pairs_apart) return c10::make_intrusive<QueuedWork>(end, barrier, kernel.outputs, communicator);
     if (barrier) wait_for(tail(current));
     return nullptr;
   }
@@ -152,6 +209,21 @@ struct Queued : Backend {
   template <class T>
   static void keep(Kernel& kernel, std::vector<T>& list, bool output) {
     for (auto& item : list) keep(kernel, item, output);
+  }
+
+  // A collective also refuses a transposed tensor, which a message takes (the same).
+  static const Tensors& contiguous(const Tensors& tensors) {
+    for (auto& t : tensors)
+      TORCH_CHECK_VALUE(!t.is_sparse() && t.is_contiguous(t.suggest_memory_format()), "Tensors must be contiguous");
+    return tensors;
+  }
+
+  // Only the root has a list, and so only the root refuses it (PGNCCL, gather and scatter).
+  void check_list(const Lists& lists, const at::Tensor& own, int root) const {
+    if (rank_ != root) return;
+    TORCH_CHECK_VALUE(lists.size() == 1 && int(lists[0].size()) == size_, "Incorrect list size");
+    for (auto& t : lists[0])
+      TORCH_CHECK_VALUE(t.dtype() == own.dtype() && t.sizes() == own.sizes(), "invalid tensor type or size");
   }
 
   void connect_pair(Kernel& kernel, int src, int dst, const char* communicator = "group") {
@@ -190,20 +262,20 @@ struct Queued : Backend {
 
 #define ON_GLOO(call) [=](Backend& gloo, auto& out, auto& in, auto& options) mutable { return gloo.call; }
   WorkPtr broadcast(Tensors& t, const BroadcastOptions& o) override {
-    return collective(t, Tensors{}, o, ON_GLOO(broadcast(out, options)));
+    return collective(contiguous(t), Tensors{}, o, ON_GLOO(broadcast(out, options)));
   }
   WorkPtr allreduce(Tensors& t, const AllreduceOptions& o) override {
-    return collective(t, Tensors{}, reducing(o), ON_GLOO(allreduce(out, options)));
+    return collective(contiguous(t), Tensors{}, reducing(o), ON_GLOO(allreduce(out, options)));
   }
   WorkPtr allreduce_coalesced(Tensors& t, const AllreduceCoalescedOptions& o) override {
     return collective(t, Tensors{}, reducing(o), ON_GLOO(allreduce_coalesced(out, options)));
   }
   WorkPtr reduce(Tensors& t, const ReduceOptions& o) override {
-    return collective(t, Tensors{}, reducing(o), ON_GLOO(reduce(out, options)));
+    return collective(contiguous(t), Tensors{}, reducing(o), ON_GLOO(reduce(out, options)));
   }
   WorkPtr allgather(Lists& to, Tensors& from, const AllgatherOptions& o) override {
     TORCH_CHECK_VALUE(int(to[0].size()) == size_, "all_gather needs an output for each rank");
-    return collective(to, from, o, ON_GLOO(allgather(out, in, options)));
+    return collective(to, contiguous(from), o, ON_GLOO(allgather(out, in, options)));
   }
   WorkPtr _allgather_base(at::Tensor& to, at::Tensor& from, const AllgatherOptions& o) override {
     Tensors out{to}, in{from};
@@ -222,7 +294,7 @@ struct Queued : Backend {
   }
   WorkPtr reduce_scatter(Tensors& to, Lists& from, const ReduceScatterOptions& o) override {
     TORCH_CHECK_VALUE(int(from[0].size()) == size_, "reduce_scatter needs an input for each rank");
-    return collective(to, from, reducing(o), ON_GLOO(reduce_scatter(out, in, options)));
+    return collective(contiguous(to), from, reducing(o), ON_GLOO(reduce_scatter(out, in, options)));
   }
   WorkPtr _reduce_scatter_base(at::Tensor& to, at::Tensor& from, const ReduceScatterOptions& o) override {
     Tensors out{to}, in{from};
@@ -232,13 +304,16 @@ struct Queued : Backend {
     return collective(flat(to, from, size_), flat(from), reducing(o), ON_GLOO(reduce_scatter_tensor_coalesced(out, in, options)));
   }
   WorkPtr gather(Lists& to, Tensors& from, const GatherOptions& o) override {
-    return collective(to, from, o, ON_GLOO(gather(out, in, options)), messages(-1, o.rootRank));
+    check_list(to, from[0], o.rootRank);
+    return collective(to, contiguous(from), o, ON_GLOO(gather(out, in, options)), messages(-1, o.rootRank));
   }
   WorkPtr scatter(Tensors& to, Lists& from, const ScatterOptions& o) override {
+    check_list(from, to[0], o.rootRank);
     return collective(to, from, o, ON_GLOO(scatter(out, in, options)), messages(o.rootRank, -1));
   }
   WorkPtr alltoall_base(at::Tensor& to, at::Tensor& from, std::vector<int64_t>& to_rows,
                         std::vector<int64_t>& from_rows, const AllToAllOptions& o) override {
+    contiguous({to, from});
     // torch/csrc/distributed/c10d/Utils.hpp, checkSplitSizes.
     for (auto [t, rows] : {std::pair{to, to_rows}, {from, from_rows}})
       TORCH_CHECK(rows.empty() ? t.size(0) % size_ == 0 : int(rows.size()) == size_ && c10::sum_integers(rows) == t.size(0),
@@ -248,7 +323,7 @@ struct Queued : Backend {
   WorkPtr alltoall(Tensors& to, Tensors& from, const AllToAllOptions& o) override {
     TORCH_CHECK_VALUE(int(to.size()) == size_ && int(from.size()) == size_, "all_to_all needs a tensor for each rank");
     auto kernel = messages(-1, -1);
-    Tensors out = to, in = from;
+    Tensors out = contiguous(to), in = contiguous(from);
     keep(kernel, out, true);
     keep(kernel, in, false);
     for (int peer : everyone()) {
@@ -330,9 +405,12 @@ PYBIND11_MODULE(queued_native, m) {
       .def("wait", [](Event mark) { wait_for({mark}); })
       .def("until", [](Mark& a, Mark& b) { return std::chrono::duration<double>(b.time - a.time).count(); });
   m.def("install", &install);
-  m.def("backend", [](c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, bool can_abort, bool pairs_apart) {
-    return c10::intrusive_ptr<Backend>(c10::make_intrusive<Queued>(gloo, store, can_abort, pairs_apart));
+  m.def("backend", [](c10::intrusive_ptr<Backend> gloo, c10::intrusive_ptr<Store> store, double seconds, bool can_abort,
+                      bool pairs_apart) {
+    std::chrono::milliseconds timeout(int64_t(1000 * seconds));
+    return c10::intrusive_ptr<Backend>(c10::make_intrusive<Queued>(gloo, store, timeout, can_abort, pairs_apart));
   });
+  m.def("check", &check);
   m.def("new_stream", &new_stream);
   m.def("current_stream", [] { return current; });
   m.def("set_stream", [](int64_t stream) { current = stream; });
@@ -349,6 +427,7 @@ PYBIND11_MODULE(queued_native, m) {
     auto after = before_reading(storages_of({t}));
     if (!keep_gil) wait_for(after);
     for (auto& event : after) event->wait();
+    check();
   });
   m.def("await_unused", [](const c10::Storage& storage) {
     poll([&] {

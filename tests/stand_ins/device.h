@@ -59,12 +59,38 @@ struct State {
   std::recursive_mutex mutex;
   std::map<int64_t, Event> tails;
   std::map<const c10::StorageImpl*, std::vector<Use>> uses;
-  std::atomic<int64_t> streams{0}, queued{0};
+  std::atomic<int64_t> queued{0};
+  // For each priority, how many streams its pool has handed out.
+  std::atomic<int64_t> handed[4]{};
+  // The streams that communicators have.
+  std::set<int64_t> taken;
+  std::atomic<bool> asserted{false};
 };
 inline State& state = *new State;  // Detached threads outlive static destructors.
 inline thread_local int64_t current = 0;
 
-inline int64_t new_stream() { return ++state.streams; }
+// Each priority has 32 streams, which are handed out in turn (c10/cuda/CUDAStream.h, "Stream pool note").
+inline constexpr int64_t POOL = 32;
+inline int64_t new_stream(int priority = 0) {
+  int pool = std::clamp(-priority, 0, 3);
+  return 1 + pool * POOL + state.handed[pool]++ % POOL;
+}
+
+// From the same pool. Unlike in torch, two communicators never get the same one, or a test would
+// depend on how many groups the earlier ones had made.
+inline int64_t take_stream() {
+  std::lock_guard lock(state.mutex);
+  for (int64_t tries = 0;; ++tries) {
+    auto stream = tries < POOL ? new_stream() : 4 * POOL + tries;
+    if (state.taken.insert(stream).second) return stream;
+  }
+}
+
+// After a kernel's assert, every call fails until the process ends (CUDA's runtime API, cudaErrorAssert).
+inline void check() {
+  if (state.asserted)
+    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, 710, "CUDA error: device-side assert triggered");
+}
 
 inline Events tail(int64_t stream) {
   std::lock_guard lock(state.mutex);
@@ -74,8 +100,12 @@ inline Events tail(int64_t stream) {
 
 inline void wait_for(const Events& events) {
   without_gil([&] {
-    for (auto& event : events) event->wait();
+    for (auto& event : events) {
+      std::unique_lock lock(event->mutex);
+      while (!event->reached && !state.asserted) event->changed.wait_for(lock, std::chrono::milliseconds(50));
+    }
   });
+  check();
 }
 
 inline bool has_memory(const at::Tensor& t) {
@@ -109,7 +139,7 @@ inline std::vector<c10::Storage> storages_of(const Tensors& tensors) {
 inline Event launch(const std::vector<int64_t>& streams, Events after, const Tensors& touched,
                     bool orders, std::function<void(Event)> work) {
   // A launch blocks the host once about 1,024 are pending (Streams).
-  while (state.queued > 1024)
+  while (check(), state.queued > 1024)
     without_gil([] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
   auto end = std::make_shared<Mark>();
   auto storages = storages_of(touched);

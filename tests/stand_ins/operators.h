@@ -57,6 +57,7 @@ inline bool rehearse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
 inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   // The device's own threads, and gloo's, are unknown to Python.
+  if (state.asserted && PyGILState_GetThisThreadState()) check();
   if (!state.queued || rehearsing || !PyGILState_GetThisThreadState()) return op.redispatchBoxed(keys, stack);
   auto count = op.schema().arguments().size();
   torch::jit::Stack arguments(stack->end() - count, stack->end()), results = arguments;
@@ -95,6 +96,23 @@ inline void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, t
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
+// A bad index raises nothing here: the kernel asserts when its turn comes (ATen/native/cuda/Indexing.cu).
+inline void look_up(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  auto arguments = stack->end() - op.schema().arguments().size();
+  auto table = arguments[0].toTensor(), indices = arguments[1].toTensor();
+  Events ignored;
+  if (!has_memory(indices) || table.dim() != 2 || in_use(storages_of({indices}), ignored))
+    return intercept(op, keys, stack);
+  auto valid = indices.clamp(0, table.size(0) - 1);
+  if (valid.equal(indices)) return intercept(op, keys, stack);
+  arguments[1] = valid;
+  intercept(op, keys, stack);
+  launch({current}, {}, {stack->back().toTensor()}, true, [](Event end) {
+    state.asserted = true;
+    end->reach();
+  });
+}
+
 inline bool touches_values(const c10::OperatorHandle& op) {
   auto& schema = op.schema();
   auto& name = schema.name();
@@ -115,7 +133,9 @@ inline void install() {
     if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(Key::BackendSelect)) continue;
     bool runs = op->hasKernelForDispatchKey(Key::CPU) || op->hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
         op->hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional);
-    if (runs && touches_values(*op))
+    if (c10::toString(name) == "aten::embedding")
+      library.impl("aten::embedding", torch::CppFunction::makeFromBoxedFunction<&look_up>());
+    else if (runs && touches_values(*op))
       library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&intercept>());
   }
 }

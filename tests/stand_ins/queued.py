@@ -14,11 +14,38 @@ _spec = importlib.util.spec_from_file_location("queued_native", build())
 native = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(native)
 _capturing = threading.Event()
+# The rank's GPU is not GPU 0, which is the current one on every new thread (CUDA's guide, "Device
+# Selection"). `strays` has the threads that used GPU 0, and so made a context there.
+_selected = threading.local()
+_ON_GPU_0 = -1
+strays = set()
+
+
+def set_device(device):
+    _selected.own = True
+
+
+@contextlib.contextmanager
+def on_device(device):
+    before, _selected.own = getattr(_selected, "own", False), True
+    try:
+        yield
+    finally:
+        _selected.own = before
+
+
+def _is_own(device=None):
+    if device is None and not getattr(_selected, "own", False):
+        strays.add(threading.current_thread().name)
+        return False
+    return True
 
 
 class Stream:
     def __init__(self, device=None, priority=0, stream_id=None):
-        self.stream_id = native.new_stream() if stream_id is None else stream_id
+        if stream_id is None:
+            stream_id = native.new_stream(priority) if _is_own(device) else _ON_GPU_0
+        self.stream_id = stream_id
 
     def __eq__(self, other):
         return self.stream_id == getattr(other, "stream_id", None)
@@ -65,6 +92,7 @@ class Event:
         if _capturing.is_set() or (self.mark and self.captured):
             Graph.spoiled = True
             raise RuntimeError("operation not permitted when stream is capturing")
+        native.check()
         return not self.mark or self.mark.reached
 
     def synchronize(self):
@@ -93,15 +121,18 @@ class Graph:
 
 
 def current_stream(device=None):
-    return Stream(stream_id=native.current_stream())
+    return Stream(stream_id=native.current_stream() if _is_own(device) else _ON_GPU_0)
 
 
 @contextlib.contextmanager
 def stream(stream):
+    # At its end it selects the device that was current (torch/cuda/__init__.py, StreamContext).
+    _is_own()
     previous = native.current_stream()
     native.set_stream(stream.stream_id if stream else previous)
     try:
-        yield
+        with on_device(stream):
+            yield
     finally:
         native.set_stream(previous)
 
@@ -133,7 +164,8 @@ def _as_torchs(function):
 def _make(name, store, rank, size, timeout):
     # No timeout ends a kernel: that is the watchdog's job, which the kit turns off.
     gloo = dist.ProcessGroupGloo(store, rank, size, dist.constants.default_pg_timeout)
-    return native.backend(gloo, store, ROWS[name] == "nccl", name != "rewritten")
+    seconds = timeout.total_seconds()
+    return native.backend(gloo, store, seconds, ROWS[name] == "nccl", name != "rewritten")
 
 
 def _synchronize(device=None):
@@ -150,6 +182,7 @@ def _batch_isend_irecv(backend, ops, tensors, peers):
 
 torch._C._distributed_c10d.Backend.batch_isend_irecv = _as_torchs(_batch_isend_irecv)
 native.install()
+set_device("cpu")
 add_rows()
 for _name in ROWS:
     dist.Backend.register_backend(_name, functools.partial(_make, _name), devices="cpu")
@@ -163,6 +196,8 @@ vars(torch.cpu).update(
     Event=Event,
     Graph=Graph,
     stream=stream,
+    device=on_device,
+    set_device=set_device,
     current_stream=current_stream,
     synchronize=_synchronize,
     # Keeps the stream busy for some seconds, as `torch.cuda._sleep` does for some cycles.

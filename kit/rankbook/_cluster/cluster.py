@@ -264,7 +264,8 @@ class Cluster:
         """Bring back the ranks that are waiting for one that has died or failed."""
         self.ask(self.ranks, "prepare_abort", timeout=CANCEL_TIMEOUT, strict=False)
         self._await(self.ranks, job.id, outcomes, CANCEL_TIMEOUT, strict=False)
-        self.kill({*self.engines} - {*outcomes})
+        usable = {rank for rank, outcome in outcomes.items() if not outcome.device_error}
+        self.kill({*self.engines} - usable)
 
     def set_clocks(self) -> None:
         """Put the other machines' ranks on the notebook's clock, at most once a minute."""

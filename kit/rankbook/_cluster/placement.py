@@ -41,6 +41,7 @@ class Placement:
     def spec(self, rank: int, host: dict[str, Any], store: tuple[str, int]) -> RankPlacement:
         settings, size = self.settings, len(self.plan.devices)
         number, local_rank = divmod(rank, self.each)
+        device, indices = self.plan.on_ranks[rank], self.plan.indices
         defaults = {"OMP_NUM_THREADS": str(max(host["cores"] // self.each, 1))}
         for backend in devices.BACKENDS.values():
             defaults |= backend.env
@@ -48,7 +49,8 @@ class Placement:
                 defaults[backend.interface_variable] = host["interface"]
         env: dict[str, object] = {
             "RANK": rank,
-            "LOCAL_RANK": local_rank,
+            # Scripts take it for the index of their device.
+            "LOCAL_RANK": device.partition(":")[2] or local_rank,
             "GROUP_RANK": number,
             "WORLD_SIZE": size,
             "LOCAL_WORLD_SIZE": self.each,
@@ -76,7 +78,8 @@ class Placement:
             "local_rank": local_rank,
             "world_size": size,
             "remote": number > 0,
-            "device": self.plan.devices[rank],
+            "device": device,
+            "visible": [] if indices == [*range(len(indices))] else indices,
             "backend": self.plan.backend,
             "seed": settings.seed,
             "hash_seed": hash_seed(settings, rank),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -64,6 +64,16 @@ class DeviceType:
     topology: tuple[str, ...] = ()
     # The class, in the device's module, that captures a graph.
     graph: str = ""
+    # If it is set, some builds read this one in place of `visibility_variable`.
+    other_visibility_variable: str = ""
+
+    def showing(self, indices: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
+        """The settings that leave only these visible, of the devices that `env` shows."""
+        settings = {self.visibility_variable: ",".join(map(str, indices))}
+        for variable in {self.visibility_variable, self.other_visibility_variable} & {*env}:
+            names = env[variable].split(",")
+            settings[variable] = ",".join(name for i, name in enumerate(names) if i in indices)
+        return settings
 
 
 _BITWISE = ("BAND", "BOR", "BXOR")
@@ -91,6 +101,10 @@ BACKENDS = {
                 "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
                 "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
                 "TORCH_NCCL_ENABLE_MONITORING": "0",
+                # Otherwise it kills the rank after a device-side assert, before that is reported.
+                "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+                # Otherwise it holds up new calls for a minute, for each that failed or timed out.
+                "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
                 # Connects rings and trees with the communicator. Otherwise that blocks the host in
                 # whichever call is the first of a size to use one, which rankbook cannot foresee.
                 "NCCL_RUNTIME_CONNECT": "0",
@@ -145,6 +159,7 @@ DEVICE_TYPES = {
             },
             topology=("nvidia-smi topo -m", "rocm-smi --showtopo"),
             graph="CUDAGraph",
+            other_visibility_variable="HIP_VISIBLE_DEVICES",
         ),
         DeviceType(
             "xpu",
@@ -185,6 +200,17 @@ class DevicePlan(NamedTuple):
     note: str = ""
     # Some ranks are on the same accelerator.
     shared: bool = False
+
+    @property
+    def indices(self) -> list[int]:
+        """Of the accelerators that are used, in ascending order."""
+        return sorted({int(name.partition(":")[2]) for name in self.devices if ":" in name})
+
+    @property
+    def on_ranks(self) -> tuple[str, ...]:
+        """`devices` as the ranks name them. They count those that are used from 0."""
+        names = {f"{self.device}:{i}": f"{self.device}:{n}" for n, i in enumerate(self.indices)}
+        return tuple(names.get(name, name) for name in self.devices)
 
 
 class TooFewDevicesError(ValueError):

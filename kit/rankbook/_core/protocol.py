@@ -66,6 +66,8 @@ class RankPlacement(TypedDict):
     world_size: int
     remote: bool
     device: str
+    # Which of the machine's devices the rank is to see, if not all. `device` counts among these.
+    visible: Sequence[int]
     backend: str
     seed: int
     hash_seed: int | None
@@ -326,6 +328,8 @@ class Outcome:
     stopped: bool = False
     # The groups can no longer be trusted, or are gone.
     broken: bool = False
+    # What every call on the rank's device now raises. Only a new process can use the device.
+    device_error: Raised | None = None
     # Calls made in this job are still waiting for peers.
     unfinished: bool = False
     # The job was a cell that used a model or an optimizer, which a failure may leave out of step.

@@ -15,6 +15,10 @@ _NO_DATA = (
     "the module itself, or use register_fsdp_forward_method."
 )
 _SPLITS = "The splits count rows of dim 0, and must add up to the length of their own tensor."
+_ONE_GPU = (
+    "Two ranks use one GPU, usually through `.cuda(0)` or a checkpoint loaded without "
+    "map_location. Use the rank's own device."
+)
 _HINTS = {
     TIMEOUT: "The program's own timeout ran out before a peer reached the call.",
     "initialize the default process group twice": (
@@ -84,9 +88,12 @@ _HINTS = {
         "Move it with `.to(device)`."
     ),
     "Tensors must be contiguous": "Usually it is a slice or a transpose. Pass `t.contiguous()`.",
-    "Duplicate GPU detected": (
-        "Two ranks use one GPU, usually through `.cuda(0)` or a checkpoint loaded without "
-        "map_location. Use the rank's own device."
+    "Duplicate GPU detected": _ONE_GPU,
+    "Multiple Ranks are using the same GPU": _ONE_GPU,
+    "device-side assert triggered": (
+        "Usually an index is out of range, such as a token beyond an embedding's size or a label "
+        "beyond the number of classes. A GPU reports that late, so the cause may be on an earlier "
+        "line or in an earlier cell. On the CPU, the same code raises at the line itself."
     ),
     "invalid device ordinal": (
         "Usually the global rank was used as the index of a GPU. Use the local rank."

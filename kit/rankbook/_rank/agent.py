@@ -232,10 +232,26 @@ class Agent:
                     outcome.outputs = self.capture.take()
         finally:
             asyncio._set_running_loop(loop)
+        if outcome.raised or _is_cell(job):
+            self._note_device_error(outcome)
         if watcher.stopping.is_set() and outcome.raised:
             outcome.raised, outcome.stopped = None, True
         outcome.broken = watcher.broken or not dist.is_initialized()
         return outcome
+
+    def _note_device_error(self, outcome: Outcome) -> None:
+        """The job fails with it, also if the program has caught it or has not come across it."""
+        device = self.watcher.clock
+        if not (device and device.has_failed() and device.error):
+            return
+        self.watcher.broken = True
+        raised = outcome.device_error = errors.explain(device.error, depth=0)
+        if own := outcome.raised:
+            # cuBLAS and NCCL report it in words of their own.
+            line = raised.text.partition("\n")[0]
+            text = own.text if line in own.text else f"{own.text}\n{line}"
+            raised = dataclasses.replace(own, text=text, transport=False)
+        outcome.raised = raised
 
     @contextlib.contextmanager
     def _noting_models(self, job: Job, outcome: Outcome) -> Iterator[None]:

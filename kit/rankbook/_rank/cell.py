@@ -41,6 +41,10 @@ def run(agent: Agent, outcome: Outcome, cell: Cell) -> None:
     finally:
         agent.observers, watcher.prompt_release = {}, False
         watcher.observers = [observer for observer in watcher.observers if observer not in extra]
+    if watcher.clock and watcher.clock.has_failed():
+        # Nothing on the device can be read any more.
+        outcome.calls, outcome.outputs = list(watcher.calls), agent.capture.take()
+        return
     if (first := _read_device(agent, outcome)) and suspects:
         outcome.suspects = suspects.after(first, watcher.step)
     # Inline matplotlib figures are drawn on this event.

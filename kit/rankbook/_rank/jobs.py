@@ -38,6 +38,9 @@ def connect(
         agent.groups.abort()
         if not agent.streams.settles(ABORT_TIMEOUT if agent.stopper.aborting else 2):
             raise DeviceStuckError("a call that cannot be aborted is still on the device")
+        if error := agent.streams.clock.error:
+            # What was queued behind an aborted call has run on wrong values.
+            raise error
         agent.streams.forget()
     agent.watcher.reset(epoch)
     agent.orphans.announce()

@@ -27,8 +27,12 @@ from rankbook._rank.launch.crash_log import Files
 
 _libc = ctypes.CDLL(None)
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# Older torch prints this for every new group, also for those that rankbook makes.
-_GLOO_BANNER = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. .*\n")
+# These follow from how rankbook makes its groups. Older torch prints the first for every new group,
+# and NCCL's backend the second at a rank's first message, since no group is bound to a device.
+_NOISE = re.compile(
+    rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. .*\n"
+    rb"|(?:\[rank\d+\]:)?\[W[^]\n]*\] Warning: An unbatched P2P op .* In lazy initialization .*\n"
+)
 
 
 class _File:
@@ -52,7 +56,7 @@ class _File:
             skipped += os.fstat(self.file).st_size - size
             os.ftruncate(self.file, 0)
             self.offset = 0
-        return skipped, self.decoder.decode(_GLOO_BANNER.sub(b"", data))
+        return skipped, self.decoder.decode(_NOISE.sub(b"", data))
 
 
 class Capture:

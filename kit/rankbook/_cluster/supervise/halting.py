@@ -37,11 +37,17 @@ def fail(
     blocked = {rank for rank, state in scene.states.items() if deadlock.blocked_in(state)}
     marked = marked or [c for rank in blocked for c in deadlock.blocked_in(scene.states[rank])]
     abandoned = _stop(ledger, culprits[0], findings, blocked, listen, grace)
-    gone, deaths = {*ledger.deaths, *abandoned}, dict(ledger.deaths)
+    unusable = ledger.device_errors()
+    ledger.cluster.kill(unusable)
+    gone, deaths = {*ledger.deaths, *abandoned, *unusable}, dict(ledger.deaths)
     outcomes = [outcome for task in ledger.tasks for outcome in task.outcomes.values()]
     remarks, jobs = [remark], [task.job.id for task in ledger.tasks]
     if abandoned:
         remarks.append(f"{ranks_label(abandoned).capitalize()} did not stop in time.")
+    if unusable:
+        remarks.append("After such an error, a process cannot use its device again.")
+    if unseen := {rank: error for rank, error in unusable.items() if rank not in scene.raised}:
+        findings += failures.diagnose(Scene(scene.cell, scene.sent_to, raised=unseen))[0]
     if (
         gone
         or blocked
@@ -99,6 +105,8 @@ def _stop(
     time.sleep(SETTLING)
     freeing = GRACE if ledger.cluster.watching else 0.5
     while running := ledger.running(ledger.tasks):
+        # The others' aborts may wait for such a rank, whose own may never return.
+        ledger.cluster.kill(ledger.device_errors())
         now = time.monotonic()
         if now > sent + 0.1:
             sent = now

@@ -64,6 +64,14 @@ class TaskLedger:
         ranks = {rank for task in tasks for rank in task.ranks if rank not in task.outcomes}
         return ranks & {*self.cluster.engines}
 
+    def device_errors(self) -> dict[int, Raised]:
+        return {
+            rank: outcome.device_error
+            for task in self.tasks
+            for rank, outcome in task.outcomes.items()
+            if outcome.device_error
+        }
+
     def scene(self, task: Task | None, stuck: dict[int, Call] | None = None) -> Scene:
         raised = {
             rank: outcome.raised

@@ -86,7 +86,7 @@ def gather(session: "Session", thorough: bool) -> list[Place]:
     """What every rank sees."""
     plan = session.cluster.plan
     try:
-        return session.call(on_rank.place, plan.devices, thorough)
+        return session.call(on_rank.place, plan.on_ranks, thorough)
     except RuntimeError:
         here = look("cpu", thorough)
         return [here._replace(device=device) for device in plan.devices]

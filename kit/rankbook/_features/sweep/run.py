@@ -59,7 +59,7 @@ def sweep(
     wanted = parse_sizes(default if sizes is None else sizes)
     warmup, repeats = positive("warmup", warmup), positive("repeats", repeats)
     plan, machines = session.cluster.plan, session.settings.machines
-    ranks, devices = session.world_size, list(plan.devices)
+    ranks, devices = session.world_size, list(plan.on_ranks)
     if ranks < 2:
         raise ValueError("A sweep needs at least 2 ranks, and this lab has 1. Try start(2).")
     _check_room(session, devices, wanted[-1])

@@ -55,6 +55,8 @@ class Operator:
         self.op, inputs, outputs = _OPERATORS[name]
         self.sides = (inputs,) if inputs == outputs else (inputs, outputs)
         self.listed = name in _LISTED
+        # Only its root gives such a list.
+        self.root_lists = name in ("gather_", "scatter_")
         self.monitored = name == "monitored_barrier_"
         self.returns_outputs = len(overload._schema.returns) > 1
         kinds = [str(arg.type) for arg in overload._schema.arguments]
@@ -254,8 +256,18 @@ def failed(future: Any) -> bool:
     return False
 
 
-def ended(boxed: Any) -> bool:
-    return plain_completed(dist.Work.unbox(boxed))
+def has_error(work: Any) -> bool:
+    """Whether a queued backend has reported an error or a timeout for the call."""
+    try:
+        result = work.get_future_result()
+    except RuntimeError:  # Only NCCL's works have one.
+        return False
+    return bool(result.done() and result.value())
+
+
+def has_run(work: dist.Work) -> bool:
+    """NCCL's work is also "completed" after an error, while its kernel still waits for a peer."""
+    return plain_completed(work) and not has_error(work)
 
 
 def source_rank(work: dist.Work) -> int:

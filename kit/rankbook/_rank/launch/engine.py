@@ -111,10 +111,12 @@ def serve(spec: RankSpec) -> None:
     if spec["own_threads"]:
         del os.environ["OMP_NUM_THREADS"]
     os.environ.update(spec["defaults"] | dict(os.environ) | spec["env"])
+    kind = spec["device"].partition(":")[0]
+    if spec["visible"]:
+        os.environ.update(DEVICE_TYPES[kind].showing(spec["visible"], os.environ))
     startup.preload(spec)
     if spec["own_threads"]:
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-    kind = spec["device"].partition(":")[0]
     with startup.advising(
         f"{spec['device']} cannot be used. Run `rankbook check` in a terminal to test the devices, "
         'or start with device="cpu".'

@@ -14,6 +14,8 @@ from typing import NoReturn
 
 from rankbook._core.protocol import ServerSpec
 
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
 
 def explain(error: BaseException | None, spec: ServerSpec) -> None:
     text = "".join(traceback.format_exception(error))
@@ -41,10 +43,16 @@ def advising(advice: str) -> Iterator[None]:
 
 def preload(spec: ServerSpec) -> None:
     sys.path[:] = spec["path"]
+    # Otherwise a module's `cuda.is_available()` starts CUDA, and no forked rank can use it. This
+    # check overlooks a driver that is too old, so it is not left on.
+    ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
     for module in spec["preload"]:
         with advising(f"{module!r} could not be preloaded. Fix it, or leave it out of preload=."):
             # Unlike import_module, this keeps importlib's frames out of the traceback.
             __import__(module)
+    if ours:
+        os.environ.pop(_NVML_CHECK, None)
 
 
 class Alarm(logging.Handler):

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from rankbook._core.records import Channel
 from rankbook._rank.compat import dispatcher, gloo, tensors, world
 from rankbook._rank.recovery import descriptors, sockets
 from rankbook._rank.recovery.waits import Waits
+from rankbook._rank.watch.device_clock import idle_stream
 
 # Seconds that the aborts of a rank's groups may take.
 ABORT_TIMEOUT = 60.0
@@ -34,6 +36,8 @@ ABORT_TIMEOUT = 60.0
 FREEING_TIMEOUT = 0.5
 # A rank's further gloo groups share an event loop. Each loop wakes 100 times a second when idle.
 OWN_LOOPS = 16
+# Of the default group on a queued backend, whose own ten minutes can pass at a breakpoint.
+QUEUED_TIMEOUT = timedelta(days=1)
 
 Meeting = Callable[[Group, bool, Group | None], AbstractContextManager[None]]
 
@@ -155,7 +159,7 @@ class Groups:
         def first_call() -> None:
             module = torch.get_device_module(device.type)
             module.set_device(device)
-            with tensors.unobserved(), module.stream(module.Stream(priority=-1)):
+            with tensors.unobserved(), module.stream(idle_stream(module, device)):
                 known.backends.append(world.first_call(handle, torch.zeros(1, device=device)))
 
         if backend and backend.queued and len(known.group.members) > 1:
@@ -224,6 +228,7 @@ class Groups:
                 store=self.fresh_store(),
                 rank=self.spec["rank"],
                 world_size=self.spec["world_size"],
+                timeout=QUEUED_TIMEOUT if BACKENDS[self.spec["backend"]].queued else None,
             )
 
     def rebuild(self, epoch: int, subgroups: list[Group], count: int) -> None:

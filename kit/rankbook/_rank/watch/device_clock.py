@@ -19,16 +19,32 @@ from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 
 # Seconds that a cell's end waits for rankbook's own small copies.
 _COPY_TIMEOUT = 2.0
+# torch hands out 32 streams of each priority in turn, so a stream may be somebody else's too. NCCL
+# and callbacks take those of 0, FSDP those of -1, and NCCL's "high priority" is -3. A device with
+# fewer priorities gives the nearest.
+_PRIORITY = -2
+
+
+@functools.cache
+def idle_stream(module: Any, device: torch.device) -> Any:
+    """A stream that waits for no call."""
+    return module.Stream(device, priority=_PRIORITY)
 
 
 class DeviceClock(Observer):
+    """It always names the device, since GPU 0 is the current one on any new thread."""
+
     def __init__(self, device: torch.device) -> None:
         self.module = torch.get_device_module(device.type)
         self.device = device
         self.events: deque[tuple[Call, Any, Any]] = deque(maxlen=MAX_CALLS)
         self.readings: list[tuple[Call, Any, Callable[[], None]]] = []
         self.captures = 0
-        self._idle_stream: Any = None
+        # Once `has_failed` has found it.
+        self.error: BaseException | None = None
+        self._probe = self.module.Event(enable_timing=True)
+        # By group, the stream that waits for its async calls.
+        self._followers: dict[str, Any] = {}
         self._lock = threading.RLock()
 
     def watch_captures(self) -> None:
@@ -61,25 +77,69 @@ class DeviceClock(Observer):
             yield False
             return
         try:
-            yield not self.captures
+            with self.module.device(self.device):
+                yield not self.captures
         finally:
             self._lock.release()
 
+    def has_failed(self) -> bool:
+        """Whether every call on the device now raises, as it does after a device-side assert."""
+        try:
+            with self.outside_capture() as allowed:
+                if allowed and not self.error:
+                    self._probe.record(idle_stream(self.module, self.device))
+                    self._probe.query()
+        except torch.AcceleratorError as error:
+            self.error = self.error or error
+        return self.error is not None
+
+    @contextlib.contextmanager
+    def until_failure(self) -> Iterator[None]:
+        """Leaves the block quietly if the device has failed."""
+        try:
+            yield
+        except RuntimeError:
+            if not self.has_failed():
+                raise
+
     def has_passed(self, event: Any) -> bool:
-        with self.outside_capture() as allowed:
-            return allowed and bool(event.query())
+        passed = False
+        with self.until_failure(), self.outside_capture() as allowed:
+            passed = allowed and bool(event.query())
+        return passed  # noqa: RET504
 
     def event(self, stream: Any = None) -> Any:
         event = self.module.Event(enable_timing=True)
-        event.record(stream)
+        event.record(self.module.current_stream(self.device) if stream is None else stream)
         return event
 
     def stream(self) -> int:
-        return int(self.module.current_stream().stream_id)
+        return int(self.module.current_stream(self.device).stream_id)
+
+    @contextlib.contextmanager
+    def following(self, group: str, future: Any) -> Iterator[None]:
+        """In here, the current stream follows a queued call's future, and no other group's call.
+
+        A callback would make one of the program's streams wait for the call, or one of NCCL's.
+        """
+        followers = self._followers
+        # Without the device's context, the stream's would end by selecting GPU 0.
+        with self.module.device(self.device), contextlib.ExitStack() as stack:
+            with self._lock:
+                if group not in followers:
+                    idle = next((name for name, each in followers.items() if each.query()), None)
+                    followers[group] = (
+                        self.module.Stream(self.device, priority=_PRIORITY)
+                        if idle is None
+                        else followers.pop(idle)
+                    )
+                stack.enter_context(self.module.stream(followers[group]))
+                future.wait()
+            yield
 
     def starting(self, pending: PendingCall) -> None:
         if pending.on_device:
-            stream = self.module.current_stream()
+            stream = self.module.current_stream(self.device)
             pending.call.stream, pending.notes["start"] = int(stream.stream_id), self.event(stream)
 
     def ended(self, pending: PendingCall) -> None:
@@ -92,10 +152,8 @@ class DeviceClock(Observer):
         self.readings.append((call, self.event(), read))
 
     def _anchor(self) -> Any:
-        """An event that passes at once. A stream of ordinary priority may be waiting for a call."""
-        if self._idle_stream is None:
-            self._idle_stream = self.module.Stream(self.device, priority=-1)
-        return self.event(self._idle_stream)
+        """An event that passes at once."""
+        return self.event(idle_stream(self.module, self.device))
 
     def date_finished(self) -> None:
         """Give the calls that the device has run their true times. It waits for none of them."""

@@ -8,12 +8,15 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
+from rankbook._core.text import tensor_label
 from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
 from rankbook._rank.memory import buffers
 from rankbook._rank.recovery.groups import Known
+from rankbook._rank.snapshots import dtype_name
 from rankbook._rank.watch.pending_call import PendingCall, Stopped
 from rankbook._rank.watch.recorder import batch_key
 
@@ -90,11 +93,11 @@ class QueuedCalls:
     def _admitted(self, calls: list[Deferred]) -> Iterator[list[Deferred]]:
         """Yields the calls to make: all of them, unless a stop has cancelled some barrier."""
         barriers, awaited = self.watcher.barriers, []
-        for _, pending, known in calls:
+        for request, pending, known in calls:
             assert pending.backend
             link = _connection(pending)
             if link and link not in known.connected:
-                self._check_arguments(pending)
+                self._check_arguments(request, pending)
                 awaited.append(pending)
             elif pending.backend.recovery == "restart":
                 if pending.blocking or pending.awaited or pending.call._via.library == "DDP":
@@ -114,16 +117,22 @@ class QueuedCalls:
             yield [call for call in calls if (_connection(call.pending) or call.pending) not in off]
             known.connected.update(filter(None, map(_connection, awaited)))
 
-    def _check_arguments(self, pending: PendingCall) -> None:
+    def _check_arguments(self, request: Request, pending: PendingCall) -> None:
         """If the backend refused a call after the barrier, its peers would be left connecting."""
         call, problem = pending.call, ""
         given = pending.inputs, pending.outputs
-        if any(t.is_sparse or buffers.layout(t) is None for side in given for t in side):
+        # NCCL takes a transposed tensor in a message, and does not look at a scatter's.
+        strict = {"gather": pending.inputs, "all_to_all": [*pending.inputs, *pending.outputs]}
+        gaps = any(t.is_sparse or buffers.layout(t) is None for side in given for t in side)
+        if gaps or not all(map(_is_contiguous, strict.get(call.op, ()))):
             problem = f"{call.op} needs contiguous tensors. Pass `t.contiguous()`."
         elif call.op == "all_to_all":
             sizes = [sum(tensors.as_given(t).numel() for t in side) for side in given]
             if call._splits is None or sizes != [sum(side) for side in call._splits]:
                 problem = "all_to_all needs one split for each rank, and they must add up to dim 0."
+        elif request.operator.root_lists and call.root == call.rank:
+            own, listed = given if call.op == "gather" else given[::-1]
+            problem = _list_problem(call.op, own[0], listed, len(call.members))
         if problem:
             self.watcher.refuse(pending)
             raise ValueError(problem)
@@ -131,7 +140,7 @@ class QueuedCalls:
     def notice_end(self, pending: PendingCall) -> bool:
         """Let go of a call that the device has run and that nobody has waited for."""
         work = pending.work
-        if pending.call.end is None and not (work and dispatcher.plain_completed(work)):
+        if pending.call.end is None and not (work and dispatcher.has_run(work)):
             return False
         with tensors.plain_functions():
             self.watcher.end(pending)
@@ -145,6 +154,25 @@ class QueuedCalls:
         for mate in self.watcher.pending_calls.get(pending.work, ()):
             mate.ordered = True
         return result
+
+
+def _is_contiguous(tensor: torch.Tensor) -> bool:
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    return any(tensor.is_contiguous(memory_format=each) for each in formats)
+
+
+def _list_problem(op: str, own: torch.Tensor, listed: list[torch.Tensor], size: int) -> str:
+    """What is wrong with the list that the root of a gather or a scatter gives."""
+    if len(listed) != size:
+        return f"{op}_list needs a tensor for each of the {size} ranks, but it has {len(listed)}."
+
+    def label(tensor: torch.Tensor) -> str:
+        return f"{tensor_label(dtype_name(tensor), tensor.shape)} on {tensor.device.type}"
+
+    for index, tensor in enumerate(listed):
+        if (tensor.dtype, tensor.shape, tensor.is_cpu) != (own.dtype, own.shape, own.is_cpu):
+            return f"{op}_list[{index}] is {label(tensor)}, but the tensor is {label(own)}."
+    return ""
 
 
 def _connection(pending: PendingCall) -> Hashable:

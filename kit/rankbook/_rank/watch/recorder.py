@@ -204,16 +204,12 @@ class Recorder:
             self.tell("released", pending)
 
     def follow_future(self, pending: PendingCall, work: dist.Work) -> None:
-        """A queued call's future calls back at once, on a stream that follows the call."""
-
-        def follow(_: object) -> None:
-            with tensors.plain_functions():
-                self.end(pending, over=False)
-
+        """A queued call's future is done at once, and a wait for it holds up only a stream."""
         if pending.call.op not in ("send", "recv") and (future := dispatcher.future_of(work)):
             pending.future = future
-            if future.done():
-                future.add_done_callback(follow)
+            if self.clock and future.done():
+                with tensors.plain_functions(), self.clock.following(pending.call.group, future):
+                    self.end(pending, over=False)
 
     def end(self, pending: PendingCall, over: bool = True) -> None:
         """The outputs hold the result: for the host too if `over`, else for the current stream."""

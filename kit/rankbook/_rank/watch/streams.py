@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from rankbook._core.records import Call
 from rankbook._rank.compat import dispatcher, tensors
@@ -32,14 +33,23 @@ class StreamEntry:
     written: set[int]
     # Whatever tells its end: an event, or a boxed work. None until the backend has the call.
     end: Any = None
+    # For a work that has been waited for: an event behind that wait.
+    after: Any = None
     awaited: bool = False
     # The stream that waits for it, and the number of the last call that was queued before that.
     holds: tuple[int, int] | None = None
 
     def is_over(self) -> bool:
         if isinstance(end := self.end, torch.ScriptObject):
-            return dispatcher.ended(end)
+            if dispatcher.has_run(dist.Work.unbox(end)):
+                return True
+            # A call that has timed out may still end.
+            end = self.after
         return end is not None and end.query()
+
+    def has_error(self) -> bool:
+        end = self.end
+        return isinstance(end, torch.ScriptObject) and dispatcher.has_error(dist.Work.unbox(end))
 
 
 class Position(NamedTuple):
@@ -89,13 +99,21 @@ class Streams(Observer):
                 entry.end is None or (pending.future and pending.outputs)
             ):
                 entry.end = pending.notes["end"]
+            elif pending.ordered and not self.clock.captures:
+                entry.after = self.clock.event()
 
     def unfinished(self) -> list[StreamEntry]:
-        with self.clock.outside_capture() as allowed:
-            return [e for e in list(self.entries.values()) if not e.is_over()] if allowed else []
+        """On a device that has failed, these are all that were not seen to end."""
+        entries = list(self.entries.values())
+        with self.clock.until_failure(), self.clock.outside_capture() as allowed:
+            entries = [entry for entry in entries if not entry.is_over()] if allowed else []
+        return entries  # noqa: RET504
 
     def position(self, host_waits: Collection[Call]) -> Position:
         entries = self.unfinished()
+        if self.clock.error:
+            # The device will never arrive at them, so the peers that wait there are stuck.
+            return Position([], [entry.call for entry in entries if entry.call not in host_waits])
         wanted = {e.communicator for e in entries if e.awaited or e.call in host_waits}
         running: dict[Hashable, object] = {}
         held: dict[int | None, int] = {}
@@ -123,14 +141,19 @@ class Streams(Observer):
         for entry in list(self.entries.values()):
             if entry.end is None:  # An exception has left its batch open.
                 del self.entries[entry.call]
-        if not self.entries:
-            return
+        if self.entries:
+            with self.clock.until_failure():
+                self._drain(waits)
+
+    def _drain(self, waits: Waits) -> None:
         # The current stream may follow calls through futures, which no entry shows.
         here = self.clock.event()
 
         def is_drained() -> bool:
             entries = self.unfinished()
-            return not entries or (here.query() and not any(entry.holds for entry in entries))
+            if not entries or self.clock.error:
+                return True
+            return bool(here.query()) and not any(entry.holds for entry in entries)
 
         self.draining = True
         try:
@@ -143,9 +166,14 @@ class Streams(Observer):
         self.lost |= {entry.call: entry for entry in self.unfinished() if entry.end is not None}
 
     def settles(self, seconds: float) -> bool:
-        """Whether the device comes to the end of every call that it was given, in that time."""
+        """Whether the device comes to the end of every call that it was given, in that time.
+
+        A work with an error never shows its end, so only the abort's return tells of that.
+        """
         deadline = time.monotonic() + seconds
-        while any(entry.end is not None for entry in self.unfinished()):
+        while not self.clock.has_failed() and any(
+            entry.end is not None and not entry.has_error() for entry in self.unfinished()
+        ):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.002)

@@ -96,7 +96,10 @@ class JobRecorder(Recorder):
             self.step = max(self.step, self.steps[id(optimizer)])
 
     def fail(self, error: BaseException) -> None:
-        if self.on:
+        if isinstance(error, torch.AcceleratorError) and self.clock and self.clock.has_failed():
+            # The fault is the job's, and what follows it is still worth recording.
+            self.pending_calls, self.observers = {}, []
+        elif self.on:
             self.on = False
             complain(error)
             self.log.clear()
@@ -219,6 +222,13 @@ class JobRecorder(Recorder):
     def _on_done(self, pending: PendingCall, future: Any) -> None:
         self._settle(pending, Status.FAILED if dispatcher.failed(future) else Status.ENDED)
 
+    def catch_up(self) -> None:
+        """On the writer's thread: note the ends of calls, and the device's times for them."""
+        with self.clock.until_failure() if self.clock else contextlib.nullcontext():
+            if self.clock:
+                self.clock.date_finished()
+            self.notice_ends(MAX_BACKLOG)
+
     def notice_ends(self, most: int) -> None:
         """Let go of the oldest calls that have ended with no wait that a hook saw."""
         for pending in self.all_pending()[:most]:
@@ -226,7 +236,8 @@ class JobRecorder(Recorder):
                 continue
             queued = pending.call._queued
             future = None if queued else pending.future
-            if not (future.done() if future else dispatcher.plain_completed(work)):
+            is_over = dispatcher.has_run if queued else dispatcher.plain_completed
+            if not (future.done() if future else is_over(work)):
                 del work
                 # gloo's messages end only in a wait, and nobody can wait for a dropped work.
                 message = not (queued or pending.transport_work)

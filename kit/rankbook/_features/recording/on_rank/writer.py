@@ -20,7 +20,7 @@ from rankbook._core.protocol import Raised, State
 from rankbook._features.recording.folder import file_name
 from rankbook._features.recording.format import FORMAT, MARK, Json, dump_raised, machine
 from rankbook._features.recording.on_rank.journal import Journal
-from rankbook._features.recording.on_rank.recorder import MAX_BACKLOG, MAX_EARLY_WRITES, JobRecorder
+from rankbook._features.recording.on_rank.recorder import MAX_EARLY_WRITES, JobRecorder
 from rankbook._features.recording.on_rank.tail import Tail
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat import world
@@ -146,9 +146,7 @@ class Writer:
         if not (header := self._header()):
             return
         self.note(self._unhandled())
-        if recorder.clock:
-            recorder.clock.date_finished()
-        recorder.notice_ends(MAX_BACKLOG)
+        recorder.catch_up()
         progress = recorder.progress
         state, still = self._locate() if progress == self.seen and not last else ({}, 0.0)
         if self.tail:
