@@ -29,6 +29,7 @@ ROWS = {"queued": "nccl", "rewritten": "nccl", "unabortable": "xccl", "direct": 
 # Rank 0 has more calls open than a pool has streams, and they all wait for its message to rank 1.
 OVERLAPPED = """
 x, note = [torch.ones(1) for _ in range(40)], torch.zeros(1)
+dist.all_reduce(note)  # A first call blocks the host.
 if rank: dist.recv(note, 0); note.item()
 works = [dist.all_reduce(t, async_op=True) for t in x]
 if not rank: dist.send(note, 1)
