@@ -58,9 +58,15 @@ def test_a_device_side_assert_costs_only_its_own_rank(lab, name):
     assert_healthy(lab)
 
 
-def test_an_assert_that_an_abort_lets_run_costs_only_its_own_rank(lab):
+@pytest.mark.parametrize("seconds", [0, 1.5], ids=["during the stop", "during the rebuild"])
+def test_an_assert_that_an_abort_lets_run_costs_only_its_own_rank(lab, seconds):
     passes(lab, "kept = 7")
-    code = f"if rank: dist.all_reduce(torch.ones(1)); {BAD_INDEX}"
+    code = f"""
+        if rank:
+            dist.all_reduce(torch.ones(1))
+            torch.cpu.occupy({seconds}); {BAD_INDEX}
+            dist.all_reduce(torch.ones(1))
+        """
     result = run(lab, code, timeout=30)
     assert result.findings[0].kind == "hang"
     assert "Rank 1 was replaced" in result.findings[-1].message
