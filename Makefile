@@ -21,7 +21,7 @@ BIN := .venv/bin
 # Some containers set this, and each of the tests' many processes would then compile rankbook anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-broad test-all test-cases test-oldest test-newest lint bench notebooks check-wheel
+.PHONY: lab test test-broad test-all test-cases test-oldest test-newest lint bench notebooks check-wheel stand-in
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
@@ -71,6 +71,10 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests would compile it on first use, and wait for that.
+stand-in: .venv/has-tools
+	cd tests && ../$(BIN)/python -c "import stand_ins; stand_ins.build()"
 
 # The peer stays out of the environment proper, where it would add itself to JupyterLab.
 bench: .venv/has-tools

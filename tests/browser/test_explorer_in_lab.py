@@ -129,6 +129,7 @@ def test_it_redraws_after_a_reload_and_shows_when_its_kernel_is_gone(open_notebo
     expect_no_kernel(notebook)
 
 
+@pytest.mark.slow
 def test_it_shows_that_its_kernel_was_shut_down(open_notebook):
     notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
     notebook.run_all()

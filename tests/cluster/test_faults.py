@@ -322,7 +322,8 @@ def test_nothing_stays_waiting_for_a_peer_that_died_as_it_connected(labs):
     code = """
         import os, time
         from rankbook._rank.compat import gloo
-        if rank == 3: gloo._Impatient.get = lambda *_: (time.sleep(0.2), os.kill(os.getpid(), 9))
+        die = lambda *_: (time.sleep(0.2), os.kill(os.getpid(), 9))
+        if rank == 3: gloo._InterruptibleStore.get = die
         dist.new_group()
         """
     connecting = "'ours' in [frame.f_code.co_name for frame in sys._current_frames().values()]"

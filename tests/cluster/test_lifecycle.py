@@ -13,7 +13,7 @@ from helpers import Kernel, alive, assert_healthy, eventually, fails, passes, ru
 import rankbook
 from rankbook._cluster import limits
 
-pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("default_hash_seeds")]
+pytestmark = pytest.mark.broad
 
 
 def processes(lab):
@@ -54,7 +54,7 @@ def test_the_client_is_a_real_one_whose_ids_are_ranks(labs):
     assert passes(labs(4), "print('ours')").stdout[0] == "ours\n"
 
 
-def test_one_lab_from_start_to_stop(monkeypatch):
+def test_one_lab_from_start_to_stop(monkeypatch, default_hash_seeds):
     first = rankbook.start(1, backend=" GLOO ")
     monkeypatch.setenv("SET_LATER", "yes")
     with pytest.raises(ValueError, match="whole number"):
@@ -154,7 +154,7 @@ def test_importing_is_light():
 
 
 @pytest.mark.parametrize("ending", ["kill", "kill with the fork server", "restart"])
-def test_nothing_outlives_the_kernel(ending, tmp_path):
+def test_nothing_outlives_the_kernel(ending, tmp_path, default_hash_seeds):
     kernel = Kernel(tmp_path)
     try:
         kernel.ok("import rankbook; lab = rankbook.start(2)")

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.broad
 
 ROOT = Path(__file__).parents[2]
 PIP = f"  {sys.executable} -m pip install"
-each_method = pytest.mark.parametrize("method", ["fork", "spawn"])
+each_method = pytest.mark.parametrize(
+    "method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -81,9 +81,9 @@ def out(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def lab(labs, tmp_path, monkeypatch):
+def lab(labs, tmp_path, tmp_path_factory, monkeypatch):
     if not Path.cwd().is_relative_to(tmp_path):
-        monkeypatch.chdir(tmp_path)
+        monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     labs(2).restart()
     return labs(2)
 

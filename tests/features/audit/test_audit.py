@@ -161,7 +161,7 @@ def test_only_the_first_steps_are_kept(audit):
     assert {each.step for each in result._records["Audit"]} == {1, 2, 3, 4}
 
 
-@broad
+@pytest.mark.slow
 def test_a_report_carries_the_audit_and_its_reference(fresh, tmp_path, capsys):
     (tmp_path / "plain.py").write_text(PLAIN)
     lab = fresh()
@@ -180,7 +180,7 @@ def test_a_report_carries_the_audit_and_its_reference(fresh, tmp_path, capsys):
     assert "model.bias =" in printed
 
 
-@broad
+@pytest.mark.slow
 def test_a_script_from_a_shell(tmp_path, capsys):
     start = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
     start += "rank, world_size = dist.get_rank(), dist.get_world_size()\n"

@@ -221,7 +221,7 @@ def test_what_is_expected_to_differ_is_not_checked(audit, name):
     assert result.audit_outcome == "incomplete"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_thirty_steps_of_adam(audit, dtype, seed):
     code = f"torch.manual_seed({seed}); train(DDP(make().to(torch.{dtype})), 30)"

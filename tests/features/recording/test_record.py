@@ -125,7 +125,8 @@ def test_a_slow_rank_is_no_hang_until_it_has_left(tmp_path, mode):
     assert summary(read_recording(job.logs))[0] == ("hang", (0, 1), 8)
 
 
-@MODES
+# The stand-in starts threads all the time, and SIGTERM leaves no stack if it reaches one of those.
+@pytest.mark.parametrize("mode", ["gloo", pytest.param("queued", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", range(3))
 def test_killed_at_a_random_moment(tmp_path, mode, seed):
     chance = random.Random(seed)
