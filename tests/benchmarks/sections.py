@@ -140,6 +140,18 @@ def ranks():
             yield Reading(f"{measure}, {few} to {many} ranks", unit, values, 2)
 
 
+def seeds():
+    """Start and memory of 4 ranks with two hash seeds, and with one for each, against one seed."""
+    results = {}
+    for name, value in (("two", ""), ("one for each", "random"), ("one", "0")):
+        with Rankbook(4, env={"PYTHONHASHSEED": value}) as kernel:
+            results[name] = kernel.since_launch(ALL_REDUCE), kernel.pss_mib()
+    for column, (measure, unit) in enumerate([("start", "s"), ("memory", "MiB")]):
+        for name in ("two", "one for each"):
+            values = {each: results[each][column] for each in (name, "one")}
+            yield Reading(f"{measure}, hash seeds: {name}", unit, values)
+
+
 def tenfold():
     """Ten times the calls, the text and the tensor, at 2 ranks."""
     # The code, the amount, and an amount that reaches rankbook's limit on what it keeps.
@@ -264,11 +276,11 @@ def audit():
 
 
 # These time one start against another, which no turns can steady.
-ROUNDS = {"lab": 3}
+ROUNDS = {"lab": 3, "seeds": 3}
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(four, eight, ddp, lab, calls, steps, queue, ranks),
+        *(four, eight, ddp, lab, calls, steps, queue, ranks, seeds),
         *(tenfold, sweep, record, explain, plan, audit),
     )
 }
