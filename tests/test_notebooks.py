@@ -30,8 +30,8 @@ QUOTE = re.compile(r'<data(?: value="([^"]*)")?>(.*?)</data>', re.DOTALL)
 
 # The lessons on large models run an audit's reference, a plan or torchrun beside their ranks.
 LARGE = LESSONS[13:]
-# These start several sets of processes, or measure.
-LONG = ("07", "12", "13", *(path.name[:2] for path in LARGE))
+# These start several sets of processes, measure, or use only what other lessons do.
+LONG = ("02", "03", "05", "07", "09", "10", "12", "13", *(path.name[:2] for path in LARGE))
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 

@@ -52,6 +52,7 @@ def test_changing_op_and_shape_redraws_the_numbers(open_notebook):
     expect(drawn).to_have_text(["0", "1", "2", "2", "3", "4"])
 
 
+@pytest.mark.slow
 def test_the_selector_and_the_hover_of_a_shown_cell(open_notebook):
     notebook = open_notebook(
         "import rankbook\nlab = rankbook.start(2, device='cpu')",
@@ -69,6 +70,7 @@ def test_the_selector_and_the_hover_of_a_shown_cell(open_notebook):
     expect(plot.locator(".hovertext")).to_contain_text("20 + 21")
 
 
+@pytest.mark.slow
 def test_what_was_on_screen_at_the_save_is_there_on_reopening(open_notebook):
     notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
     notebook.page.set_viewport_size({"width": 640, "height": 1600})

@@ -30,6 +30,7 @@ def test_run_all_gets_through_the_tour(open_notebook):
     expect(notebook.output(explorer)).to_contain_text("Equals the expected result")
 
 
+@pytest.mark.slow
 def test_a_saved_figure_turns_interactive_under_the_mouse(open_notebook):
     notebook = open_notebook(LESSON, keep_outputs=True)
     cell = cell_with("dist.all_reduce(x)")

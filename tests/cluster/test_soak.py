@@ -198,6 +198,7 @@ def soak(first, count):
     assert [name for name in before if after[name] > before[name] + allowed[name.split()[0]]] == []
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     soak(0, 12)
 

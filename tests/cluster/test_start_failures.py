@@ -131,6 +131,7 @@ def test_a_preload_that_fails(site, method, code, cause, monkeypatch):
     assert "pip install" not in text
 
 
+@pytest.mark.slow
 def test_a_spawned_rank_that_cannot_import_its_engine(site, monkeypatch):
     monkeypatch.setenv("RANKBOOK_START_METHOD", "spawn")
     write(

@@ -121,7 +121,7 @@ def test_a_cell_that_resumes_is_not_blamed_for_a_file_that_is_gone(lab, tmp_path
     by_shell = "    os.system(f'mv {SAVED} {path}')"
     result = lab.run(names + RESUME + GO_ON + by_shell, audit=True)
     assert (result.audit_outcome, result.findings) == ("incomplete", [])
-    assert "last.pt as it was before the cell" in result.audit
+    assert "last.pt as it was before this run" in result.audit
 
     lab.restart()
     lab.run(f"path = SAVED = '{path}'\n{RESUME}")

@@ -100,6 +100,7 @@ def test_a_sound_lab_passes_on_as_few_ranks_as_two_gpus_give(selftest):
 
 
 @pytest.mark.broad
+@pytest.mark.slow
 def test_each_fault_of_the_backend_or_of_rankbook_fails_its_own_cell(selftest):
     code, output = selftest(on_ranks=BROKEN_BACKEND, in_worker=BROKEN_PRODUCT)
     assert cells(output) == {
