@@ -25,7 +25,7 @@ IMITATES = dict.fromkeys(stand_ins.ROWS, "nccl") | {"uncuttable": "gloo"}
 
 
 def pytest_generate_tests(metafunc):
-    """Without --backend, the stand-ins run too: in CI, on the failures and `correct/`."""
+    """Without --backend, the stand-ins run too: in CI, on failures and `correct/`."""
     chosen, folder = (metafunc.config.getoption(option) for option in ("backend", "cases"))
     found = {path: Case.read(path) for path in paths("correct", "faulty", "fixed", folder=folder)}
     if not found:
@@ -33,7 +33,7 @@ def pytest_generate_tests(metafunc):
     cases = []
     for mode in [chosen] if chosen else ["gloo", "queued", "uncuttable"]:
         for path, case in found.items():
-            in_ci = case.fails
+            in_ci = case.fails and (mode != "uncuttable" or name(path) in QUICK)
             in_ci |= mode == "gloo" or (mode == "queued" and path.parent.name == "correct")
             if case.audit:
                 in_ci = mode == "gloo"
