@@ -29,6 +29,7 @@ METER = "class Meter: pass\nx = Meter()\nx.loss = "
         (METER + "{'a', 'b', 'c'}, 0.5", "match", "exactly"),
         ("x = [1, object()]", "incomplete", "this object cannot be read"),
         ("x = []", "incomplete", "empty"),
+        ("x = torch.arange(0)", "incomplete", "empty"),
         ("x = {'a': 1, 'b': torch.full((3,), torch.nan)}", "incomplete", "all NaN: x['b']"),
     ],
 )

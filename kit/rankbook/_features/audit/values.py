@@ -25,11 +25,8 @@ def value_rows(comparison: Comparison, entitled: set[int]) -> list[TensorError]:
         if not held:
             continue
         whole = _array(comparison, theirs)
-        if (
-            whole.dtype.kind == "f"
-            and np.isnan(whole).all()
-            and _are_alike(comparison, held, whole)
-        ):
+        void = not whole.size or (whole.dtype.kind == "f" and np.isnan(whole).all())
+        if void and _are_alike(comparison, held, whole):
             continue
         perturbed = [_first(run).get(name) for run in comparison.perturbed]
         others = [_flat(_array(comparison, each)) for each in perturbed if each]
