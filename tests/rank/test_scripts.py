@@ -87,7 +87,7 @@ def test_calling_a_worker(pxrun, labs):
         0: "main\n",
         1: "main\n",
     }
-    assert 'backend="nccl"' in pxrun("s.py:launch(rank, main, 'NCCL', 1)").findings[0].message
+    assert 'backend="mpi"' in pxrun("s.py:launch(rank, main, 'MPI', 1)").findings[0].message
     assert "rankbook.start(8)" in pxrun("s.py:worker(rank, 8)").findings[0].message
     assert_healthy(labs(2))
 

@@ -17,13 +17,15 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("-n", "--ranks", required=True, help="how many: 1024, or 8,64,1024")
     flags.configure(parser)
+    parser.add_argument("-m", "--module", action="store_true", help="the script is a module's name")
     parser.add_argument("script", help="train.py, or script.py:worker as for %%pxrun")
     parser.add_argument("arguments", nargs=REMAINDER, help="the script's own")
 
 
 def run(args: Namespace) -> int:
     try:
-        line = f"{flags.quoted(args.script)} {shlex.join(args.arguments)}"
+        target = f"-m {args.script}" if args.module else flags.quoted(args.script)
+        line = f"{target} {shlex.join(args.arguments)}"
         plans = plan_script(line, args.ranks, **flags.read(args, {}))
     except (CellError, ValueError, RuntimeError) as error:
         if isinstance(error, CellError):

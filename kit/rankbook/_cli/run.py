@@ -7,7 +7,6 @@ import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.cell_view import CellView
@@ -31,6 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("script", help="train.py, or train.py:worker for a script that would call mp.spawn")
+    add("-m", "--module", action="store_true", help="the script is a module's name")
     add("arguments", nargs=REMAINDER, metavar="ARGS", help="the script's own")
     seconds = partial(terminal.seconds, most=10**9)
     add("--timeout", type=seconds, metavar="SECONDS", help="stop and fail after this long")
@@ -39,6 +39,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace that report")
     many: dict[str, Any] = {"action": "append", "default": []}
     add("--report-env", metavar="NAME", help="include this --env value in that report", **many)
+    add("--include", metavar="PATH", help="add this file, folder or module to that report", **many)
 
     add = parser.add_argument_group("as for rankbook.start").add_argument
     add("-n", "--ranks", type=terminal.count, metavar="N", help="default: one per device, or 4")
@@ -86,7 +87,7 @@ def run(args: Namespace) -> int:
     options = {f.name: given[f.name] for f in fields(CellOptions) if given[f.name] is not None}
     try:
         # Whatever can be wrong without ranks is found before they are started.
-        line = script_line(args.script, args.arguments)
+        line = script_line("-m " * args.module + args.script, args.arguments)
         cell = script_cell(line, CellOptions.of(**options), "rankbook run")
         if args.report:
             from rankbook._features.report.write import targets
@@ -96,8 +97,9 @@ def run(args: Namespace) -> int:
             asked_for(args.report_env, dict(args.env))
         lists = {name: ",".join(given[name]) for name in ("ignore", "preload")}
         start: dict[str, Any] = {name: given[name] for name in _START} | lists
+        assert cell.script
         # As under `python train.py`, a module beside the script can be preloaded.
-        sys.path.append(str(Path(cell.file).parent))
+        sys.path.append(str(cell.script.root(cell.file)))
         # As under torchrun, each rank orders sets in its own way, unless the user has fixed a seed.
         hashes = {} if os.environ.get("PYTHONHASHSEED") else {"PYTHONHASHSEED": "random"}
         with Lab(env=hashes | dict(args.env), **start) as lab:
@@ -145,6 +147,7 @@ def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
             summary = write_report(
                 lab._session,
                 args.report,
+                include=args.include,
                 env=args.report_env,
                 overwrite=args.overwrite,
                 about=result,

@@ -1,23 +1,30 @@
 """Reads what follows `%pxrun`, and checks the script once, before any rank sees it."""
 
 import ast
+import contextlib
+import importlib.util
 import os
 import re
 import shlex
+import sys
 import tokenize
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
 
+from rankbook._cluster.gpu_code import needs_gpu
 from rankbook._core.options import PLAIN, CellOptions
 from rankbook._core.protocol import Cell, Script, check_directory, working_directory
 from rankbook._core.text import file_label
 
 _USAGE = "Write `{0} train.py --lr 0.1`, or `{0} script.py:worker` for a spawn-style script."
+_MODULE = re.compile(r"^\s*(-m|--module)(\s+|$)")
 _TARGET = re.compile(r"""\s*("[^"]+"|'[^']+'|\S+?)\s*:\s*([^\W\d][\w.]*)(?=[\s(]|$)\s*(.*)""")
 
 
 def script_cell(line: str, options: CellOptions = PLAIN, command: str = "%pxrun") -> Cell:
     """Raises ValueError, with one message for the user, if the script cannot be run."""
+    line, as_module = _MODULE.subn("", line)
     typed, call, rest = "", "", line
     if (target := _TARGET.fullmatch(line)) and not _path(line.split()[0]).is_file():
         typed, function, rest = target.groups()
@@ -28,7 +35,7 @@ def script_cell(line: str, options: CellOptions = PLAIN, command: str = "%pxrun"
         raise ValueError(f"The arguments cannot be read: {error}.") from None
     if not argv:
         raise ValueError(f"Name a script. {_USAGE.format(command)}")
-    path = _path(argv[0])
+    module, path = _module(argv[0]) if as_module else ("", _path(argv[0]))
     if not path.is_file():
         raise ValueError(f"There is no file {argv[0]} in {working_directory() or path.parent}.")
     try:
@@ -47,12 +54,17 @@ def script_cell(line: str, options: CellOptions = PLAIN, command: str = "%pxrun"
         raise ValueError(
             f"{argv[0]} has no `{name}`. Its functions: {', '.join(defined) or 'none'}."
         )
-    return Cell(source, str(path), options, script=Script(tuple(argv), call, command))
+    script = Script(tuple(argv), call, command, module)
+    gpu = needs_gpu(tree, path, script.root(str(path)), argv[1:])
+    return Cell(source, str(path), options, script=script._replace(needs_gpu=gpu))
 
 
 def script_line(path: str | os.PathLike[str], arguments: Iterable[object]) -> str:
-    """As it would be typed after %pxrun. The path may end in `:worker` or `:worker(...)`."""
-    typed, call = os.fspath(path), ""
+    """As it would be typed after %pxrun. The path may end in `:worker` or `:worker(...)`.
+
+    It may also be `-m package.module`.
+    """
+    (typed, as_module), call = _MODULE.subn("", os.fspath(path)), ""
     if not _path(typed).is_file():
         typed = typed.strip()
         if spawned := re.fullmatch(r"(.+?):\s*([^\W\d][\w.]*(?:\(.*\))?)", typed):
@@ -62,7 +74,28 @@ def script_line(path: str | os.PathLike[str], arguments: Iterable[object]) -> st
         if isinstance(argument, list | tuple | dict | set):
             raise TypeError(f"Give each argument of the script by itself, not {argument!r}.")
         words.append(str(argument))
-    return str(Script((typed, *words), call)) if typed else ""
+    return str(Script((typed, *words), call, module=typed * as_module)) if typed else ""
+
+
+def _module(name: str) -> tuple[str, Path]:
+    """The full name and the file of what `python -m` would run. Nothing is imported."""
+    if name.endswith(".py") or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
+        raise ValueError(f"-m takes a module's name, such as package.train, and not {name}.")
+    top, *inner = name.split(".")
+    PathFinder.invalidate_caches()
+    spec = PathFinder.find_spec(top, [working_directory(), *sys.path])
+    with contextlib.suppress(ValueError):  # An editable install has a finder of its own.
+        spec = spec or importlib.util.find_spec(top)
+    for part in inner:
+        spec = spec and PathFinder.find_spec(part, [*(spec.submodule_search_locations or ())])
+    if not spec:
+        raise ValueError(f"There is no module {name} in {working_directory()} or on sys.path.")
+    if spec.submodule_search_locations is not None:
+        spec = PathFinder.find_spec("__main__", [*spec.submodule_search_locations])
+        if not spec:
+            raise ValueError(f"{name} is a package with no __main__.py. Name one of its modules.")
+        name += ".__main__"
+    return name, Path(spec.origin or "").absolute()
 
 
 def _path(typed: str) -> Path:

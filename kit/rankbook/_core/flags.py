@@ -48,11 +48,13 @@ class Flags:
     timeout: float | None = None
 
 
-def parse(line: str) -> tuple[Flags, str]:
+def parse(line: str, *, script: bool = False) -> tuple[Flags, str]:
     """The flags at the start of a line, and the rest of it, which `%px` runs as it stands."""
     flags, options = Flags(), dict[str, Any](compare=[])
     while found := _FLAG.match(line):
         flag = _SHORT.get(found[1].lower(), found[1].lower())
+        if script and flag in ("-m", "--module"):
+            break
         line = line[found.end() :]
         if flag in _SWITCHES:
             setattr(flags, *_SWITCHES[flag])

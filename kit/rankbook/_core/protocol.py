@@ -137,11 +137,20 @@ class Script(NamedTuple):
     call: str = ""
     # What the user typed to run it, for messages that suggest another way.
     command: str = "%pxrun"
+    # With -m, the module's full name. `argv` then begins with the name as typed.
+    module: str = ""
+    # Its source shows that it cannot do without a GPU.
+    needs_gpu: bool = False
+
+    def root(self, file: str) -> Path:
+        """The folder from which it imports its own modules."""
+        return Path(file).parents[self.module.count(".")]
 
     def __str__(self) -> str:
         """As it is typed after %pxrun."""
         path, *arguments = map(shlex.quote, self.argv)
-        return " ".join([f"{path}:{self.call}" if self.call else path, *arguments])
+        target = f"{path}:{self.call}" if self.call else path
+        return " ".join([*["-m"] * bool(self.module), target, *arguments])
 
 
 class Cell(NamedTuple):

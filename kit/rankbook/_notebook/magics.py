@@ -61,11 +61,12 @@ class PxMagics(Magics):
         """Run a script on the ranks, unmodified. The flags of %px go before its name.
 
         %pxrun train.py --lr 0.1            as torchrun would
+        %pxrun -m package.train             a module, as torchrun -m would
         %pxrun script.py:worker             call worker(rank, world_size)
         %pxrun script.py:worker(rank, 0.1)  with other arguments, evaluated on the rank
         %pxrun --fresh train.py             on restarted ranks, which have no variables
         """
-        flags, rest = parse(line)
+        flags, rest = parse(line, script=True)
         if flags.local:
             raise UsageError("%pxrun has no --local. Use IPython's %run for that.")
         try:

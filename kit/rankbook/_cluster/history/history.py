@@ -31,7 +31,8 @@ class History:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.results: deque[tuple[Entry, CellResult]] = deque(maxlen=MAX_RESULTS)
-        self.scripts: set[Path] = set()
+        # Their files, and the folders from which they import.
+        self.scripts: dict[Path, Path] = {}
         # The entries of the results that the user still holds.
         self.known: weakref.WeakKeyDictionary[CellResult, Entry] = weakref.WeakKeyDictionary()
         # The text of the local modules at each failure. The user edits them to fix it.
@@ -52,7 +53,7 @@ class History:
         if cell.options.reference_script:
             entry.reference = script_cell(cell.options.reference)
         if cell.script:
-            self.scripts.add(Path(cell.file))
+            self.scripts[Path(cell.file)] = cell.script.root(cell.file)
         self._add(entry)
         self._running.append((entry, result, size))
 
@@ -66,7 +67,7 @@ class History:
 
     def search_path(self) -> list[str]:
         """Where the ranks find local modules, as far as the notebook knows."""
-        return [*(str(file.parent) for file in self.scripts), working_directory(), *sys.path]
+        return [*map(str, self.scripts.values()), working_directory(), *sys.path]
 
     def keep_modules(self, failed: CellResult) -> None:
         entry = self.known[failed]

@@ -26,7 +26,7 @@ from rankbook._features.plan.job import MOST_RANKS, Failure, PlanJob, PlanOutcom
 from rankbook._features.plan.result import Plan, Plans
 
 MAX_WORLD, MAX_COUNTS, MAX_STEPS = 2**17, 32, 100
-_SCRIPT = re.compile(r"""("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s=(#]+\.py)([ :].*)?""")
+_SCRIPT = re.compile(r"""("[^"\n]+\.py"|'[^'\n]+\.py'|[^\s=(#]+\.py|-m +[\w.]+)([ :].*)?""")
 _BORROWED = (
     "No link between machines is known, so the calls that cross machines are timed as if they "
     'stayed inside one. For a true time, give one as "between" or --link.'

@@ -91,13 +91,40 @@ PATCHES = {
         "rankbook's requests take a shorter path, and jobs of lab.client get their own output.",
     ),
 }
-_CUDA = (
-    "is_available device_count synchronize empty_cache current_stream reset_peak_memory_stats "
-    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
+_DEVICE = (
+    "is_available device_count synchronize current_stream set_stream empty_cache memory_stats "
+    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
+    "reset_peak_memory_stats reset_accumulated_memory_stats"
 )
+LEGACY_TENSORS = (
+    "FloatTensor DoubleTensor HalfTensor BFloat16Tensor LongTensor IntTensor ByteTensor BoolTensor"
+)
+# In a plan, and during a script on a CPU lab: whatever names a GPU or needs one.
+IMITATION_PATCHES = {
+    "torch": "Generator Stream Event",
+    "torch.Tensor": "to cuda xpu pin_memory record_stream",
+    "torch.nn.Module": "to",
+    "torch.UntypedStorage": "cuda",
+    "torch.serialization": "default_restore_location",
+    "torch.cuda": f"{_DEVICE} {LEGACY_TENSORS} init set_device current_device device stream Stream "
+    "default_stream Event is_bf16_supported is_current_stream_capturing get_device_name "
+    "get_device_capability get_device_properties mem_get_info memory_summary ipc_collect "
+    "reset_max_memory_allocated set_per_process_memory_fraction get_rng_state set_rng_state",
+    "torch.cuda.nvtx": "range range_push range_pop mark",
+    "torch.accelerator": f"{_DEVICE} set_device_index current_device_index set_device_idx "
+    "current_device_idx device_index current_accelerator",
+    _DIST: "new_group barrier is_nccl_available",
+    f"{_DIST}.distributed_c10d": "new_group barrier",
+    f"{_DIST}.fsdp.FullyShardedDataParallel": "__init__",
+    f"{_DIST}.pipelining.PipelineStage": "__init__",
+    "torch.autocast": "__init__",
+    "torch.amp.GradScaler": "__init__",
+    "torch.utils._device.DeviceContext": "__init__",
+    "torch.utils.data.DataLoader": "__init__",
+}
 # In a plan's processes alone, which hold no values and have no device.
 PLAN_PATCHES = {
-    "torch.Tensor": "item tolist numpy __bool__ __int__ __float__ __repr__ record_stream",
+    "torch.Tensor": "item tolist numpy __bool__ __int__ __float__ __repr__",
     "torch.nn.functional": "one_hot",
     "builtins": "__plan_convert__",
     "importlib.machinery.SourceFileLoader": "get_code",
@@ -106,20 +133,10 @@ PLAN_PATCHES = {
     "torch": "load save compile",
     "torch.export": "export",
     _DIST: "get_backend",
-    "torch.cuda.nvtx": "range_push range_pop mark",
-    f"{_DIST}.fsdp.FullyShardedDataParallel": "__init__",
     f"{_DIST}.checkpoint": "load save async_save",
     "safetensors": "safe_open",
     "safetensors.torch": "safe_open save_file",
     "torch.multiprocessing": "spawn",
-    "torch.cuda": f"{_CUDA} set_device current_device device stream Stream Event mem_get_info "
-    "is_bf16_supported get_device_name get_device_capability get_device_properties",
-    "torch.accelerator": f"{_CUDA} set_device_index current_device_index current_accelerator",
-    **dict.fromkeys(("torch.autocast", "torch.amp.GradScaler"), "__init__"),
-    **dict.fromkeys(
-        ("torch.utils._device.DeviceContext", "torch.utils.data.DataLoader"), "__init__"
-    ),
-    f"{_DIST}.pipelining.PipelineStage": "__init__",
 }
 
 
@@ -133,7 +150,8 @@ def patched(owner: str, name: str, value: Any) -> AbstractContextManager[object]
 
 
 def resolve(owner: str, name: str, on: object = None) -> object:
-    if name not in f"{PATCHES.get(owner, [''])[0]} {PLAN_PATCHES.get(owner, '')}".split():
+    others = (table.get(owner, "") for table in (PLAN_PATCHES, IMITATION_PATCHES))
+    if name not in " ".join([PATCHES.get(owner, [""])[0], *others]).split():
         raise LookupError(f"{owner}.{name} is not in the list of patches.")
     if on is not None:
         return on

@@ -203,13 +203,18 @@ NEEDS = {
         {_C}._dynamo.eval_frame._FrameExecStrategy""",
     ),
     "print options": Need("", "torch._tensor_str.PRINT_OPTS"),
+    "imitation": Need(
+        "Scripts for GPUs do not run on the CPU: this torch keeps its modes in another way.",
+        f"""{_C}._len_torch_function_stack {_C}._pop_torch_function_stack
+        {_C}._push_on_torch_function_stack torch._GLOBAL_DEVICE_CONTEXT
+        utils/_device.py:DeviceContext""",
+    ),
     # A plan says so itself when it cannot be made.
     "plan": Need(
         "",
         f"""{_C}._get_dispatch_mode {_C}._TorchDispatchModeKey.FAKE
         {_C}._dispatch_has_kernel_for_dispatch_key
         torch.ops.aten._local_scalar_dense.default._op_dk torch.ops.aten._unsafe_view
-        {_C}._nn._parse_to utils/_device.py:DeviceContext
         testing/_internal/distributed/fake_pg.py:""",
     ),
     "displays": Need(

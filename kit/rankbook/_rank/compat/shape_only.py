@@ -32,8 +32,6 @@ _aten, _Key, _META = torch.ops.aten, torch._C.DispatchKey, torch.device("meta")
 _CPU_KERNEL = torch._C.DispatchKeySet(_Key.CPU)
 # Their one number keeps the storage of the losses that it is the mean of.
 _REDUCED_IN_PLACE = {_aten.mse_loss.default, _aten.smooth_l1_loss.default}
-# The class behind `with torch.device(...)`, and the function that reads `Module.to`'s arguments.
-DEVICE_CONTEXT, PARSE_TO = "torch.utils._device.DeviceContext", "_parse_to"
 _NO_DATA = {"_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "record_stream"}
 
 

@@ -1,7 +1,7 @@
 """Looking at tensors without the user's modes, or rankbook's own, noticing."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +12,8 @@ from rankbook._rank.compat.probes import supports
 
 # The function with which torch.distributions draws from a gamma distribution.
 GAMMA = "_standard_gamma"
+# The mode behind `with torch.device(...)` and `set_default_device`.
+DEVICE_CONTEXT = "torch.utils._device.DeviceContext"
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -111,6 +113,32 @@ def uses(tensors: Sequence[Any]) -> int:
 def await_release(tensors: Sequence[torch.Tensor], before: int) -> None:
     """gloo's worker lets go of a call's tensors a moment after the call ends."""
     clock.holds_within(0.25, lambda: uses(tensors) <= before)
+
+
+@contextlib.contextmanager
+def beneath_other_modes(mode: object) -> Iterator[None]:
+    """Enter a function mode whatever others are open, since those may be left first.
+
+    Only the mode of `set_default_device` insists on the lowest place.
+    """
+    modes = _take_modes()
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    modes.insert(int(bool(modes) and modes[0] is default), mode)
+    _put_modes(modes)
+    try:
+        yield
+    finally:
+        _put_modes([each for each in _take_modes() if each is not mode])
+
+
+def _take_modes() -> list[Any]:
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def _put_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:

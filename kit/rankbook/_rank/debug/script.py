@@ -9,7 +9,6 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -20,6 +19,9 @@ from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import world
 from rankbook._rank.compat.patches import patch, patched
+from rankbook._rank.debug import main_module
+from rankbook._rank.debug.without_gpus import without_gpus
+from rankbook._rank.imitation import Imitation, is_gpu_backend
 
 _RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 _init, _destroy = dist.init_process_group, dist.destroy_process_group
@@ -29,7 +31,7 @@ _run: "_Run | None" = None
 def execute(agent: Agent, cell: Cell) -> None:
     """The script's globals become the rank's variables afterwards, also when it fails."""
     assert cell.script
-    reruns, folder = agent.reruns, Path(cell.file).parent
+    reruns, folder = agent.reruns, cell.script.root(cell.file)
     reruns.changes.undo()
     loaded = set(sys.modules)
     try:
@@ -52,11 +54,13 @@ def execute(agent: Agent, cell: Cell) -> None:
 
 def _execute(agent: Agent, cell: Cell, script: Script) -> None:
     names = agent.names
-    # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
-    module = types.ModuleType("__mp_main__" if script.call else "__main__")
-    module.__file__ = cell.file
+    module = main_module.create(cell.file, script)
     try:
-        with _Run(cell, script, agent.frames.note_main).surroundings(module):
+        with (
+            without_gpus(agent, cell.file, script) as imitation,
+            _Run(cell, script, agent.frames.note_main, imitation).surroundings(module),
+        ):
+            main_module.import_package(module)
             exec(compile(cell.code, cell.file, "exec", dont_inherit=True), vars(module))
             if script.call:
                 # The rank's own names win, except that a script may have a `device` of its own.
@@ -70,8 +74,10 @@ def _execute(agent: Agent, cell: Cell, script: Script) -> None:
 
 
 class _Run:
-    def __init__(self, cell: Cell, script: Script, on_init: Callable[[], None]) -> None:
-        self.cell, self.script, self.on_init = cell, script, on_init
+    def __init__(
+        self, cell: Cell, script: Script, on_init: Callable[[], None], imitation: Imitation | None
+    ) -> None:
+        self.cell, self.script, self.on_init, self.imitation = cell, script, on_init, imitation
         self.groups = world.registered()
         self.adopted = False
 
@@ -91,12 +97,11 @@ class _Run:
 
         main, path = sys.modules["__main__"], list(sys.path)
         rendezvous = {name: os.environ[name] for name in _RENDEZVOUS if name in os.environ}
-        sys.modules["__main__"] = sys.modules[module.__name__] = module
-        sys.path.insert(0, str(Path(self.cell.file).parent))
+        argv = main_module.enter(module, self.cell.file, self.script)
         _run = self
         try:
             with (
-                patched("sys", "argv", list(self.script.argv)),
+                patched("sys", "argv", argv),
                 patched("multiprocessing.process.BaseProcess", "start", guarded_start),
             ):
                 yield
@@ -120,9 +125,10 @@ class _Run:
         parameters = list(inspect.signature(worker).parameters)[:given]
         usual = len(parameters) == 2 and re.search("size|world|procs", parameters[1])
         call = name if usual else f"{name}({', '.join(['rank', *parameters[1:]])})"
+        worker = self.script._replace(argv=self.script.argv[:1], call=call)
         raise RuntimeError(
             f"{self.script.argv[0]} starts ranks of its own, but the lab already has them. "
-            f"Call its worker on each: {self.script.command} {self.script.argv[0]}:{call}"
+            f"Call its worker on each: {self.script.command} {worker}"
         )
 
     def adopt(self, backend: Any = None, rank: int = -1, world_size: int = -1, **_: Any) -> None:
@@ -133,7 +139,9 @@ class _Run:
                 "The script asks for the fake backend, but a lab's ranks are real. For a dry run, "
                 f"use `rankbook plan -n 1024 {self.script.argv[0]}` or rankbook.plan."
             )
-        if running not in re.split("[:,]", asked):
+        if self.imitation and is_gpu_backend(asked) and running not in re.split("[:,]", asked):
+            self.imitation.use()
+        elif running not in re.split("[:,]", asked):
             raise RuntimeError(
                 f"The script asks for {asked}, but this lab runs {running}. "
                 f'Start one that does: rankbook.start({size}, backend="{asked.split(":")[-1]}").'

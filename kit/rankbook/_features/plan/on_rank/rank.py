@@ -8,8 +8,6 @@ import sys
 import warnings
 from collections import Counter
 from multiprocessing.connection import Connection
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +20,7 @@ from rankbook._features.plan.on_rank.calls import PlanRecorder
 from rankbook._rank import errors, events, stacks
 from rankbook._rank.compat import shape_only
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.debug import main_module
 from rankbook._rank.memory.tracker import Tracker
 
 _ADVICE = {
@@ -57,7 +56,8 @@ class Rank:
         names = self.prepare()
         mode, tracker = shape_only.ShapeOnlyMode(self.needs_values), Tracker(names["device"])
         values.install(mode, self.read_as_nan)
-        with accelerator.OnCpu(), mode, tracker.tracking():
+        count = min(self.job.per_machine, self.job.world_size)
+        with accelerator.imitated(names["local_rank"], count), mode, tracker.tracking():
             try:
                 execute(self.job, names)
             except PlanComplete:
@@ -80,7 +80,6 @@ class Rank:
         warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
         surroundings.Hooks.stop, surroundings.Hooks.note = self.needs_values, self.note
         names = surroundings.enter(self.job, self.rank)
-        accelerator.install(names["local_rank"], min(self.job.per_machine, self.job.world_size))
         self.recorder.install()
         shape_only.watch_sizes()
         events.before_step.subscribe(self.before_step)
@@ -188,15 +187,11 @@ def _has_optimizer() -> bool:
 
 def execute(job: PlanJob, names: dict[str, Any]) -> None:
     cell, call = job.cell, job.cell.script.call if job.cell.script else ""
-    # multiprocessing gives a spawned worker this name, so the `__main__` guard is skipped.
-    module = ModuleType("__mp_main__" if call else "__main__")
-    sys.modules["__main__"] = sys.modules[module.__name__] = module
+    module = sys.modules["__main__"] = main_module.create(cell.file, cell.script)
     vars(module).update(names)
     remember_cell(cell.file, cell.code, None)
-    patch("sys", "argv", list(cell.script.argv) if cell.script else [""])
-    if cell.script:
-        module.__file__ = cell.file
-        sys.path.insert(0, str(Path(cell.file).parent))
+    patch("sys", "argv", main_module.enter(module, cell.file, cell.script) if cell.script else [""])
+    main_module.import_package(module)
     exec(values.compile_source(cell.code, cell.file), vars(module))
     if call:
         numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}
