@@ -171,3 +171,10 @@ def test_a_module_runs_as_with_python_m(labs, write, tmp_path):
     for typed, text in {"project.no": "no module project.no", "a/b.py": "module's name"}.items():
         with pytest.raises(ValueError, match=text):
             script_cell(f"-m {typed}")
+
+
+def test_two_projects_may_have_modules_of_one_name(labs, write):
+    for project in ("first", "second"):
+        write(f"NAME = {project!r}", f"{project}/own_model.py")
+        script = write("import own_model\nprint(own_model.NAME)", f"{project}/train.py")
+        assert labs(2).run_script(script).stdout[0] == f"{project}\n"

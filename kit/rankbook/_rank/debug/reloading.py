@@ -118,7 +118,7 @@ class LocalModules:
         aside = {
             name: known.module
             for name, known in self.loaded.items()
-            if edited or known.path.is_relative_to(folder)
+            if edited or known.path.is_relative_to(folder) or _is_hidden(name, folder)
         }
         for name in aside:
             sys.modules.pop(name, None)
@@ -133,6 +133,12 @@ class LocalModules:
                 parent, _, child = name.rpartition(".")
                 if package := sys.modules.get(parent):
                     vars(package).setdefault(child, new)
+
+
+def _is_hidden(name: str, folder: Path) -> bool:
+    """By a module of the same name, as when two projects each have a `model.py`."""
+    top = name.partition(".")[0]
+    return (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
 
 
 def _spec(name: str) -> object:

@@ -66,7 +66,7 @@ def answers(local_rank: int, count: int, readings: Readings) -> dict[Any, Callab
     major, minor = _CAPABILITY
     properties = SimpleNamespace(name=readings.name, major=major, minor=minor)
     vars(properties).update(total_memory=readings.total(), multi_processor_count=1)
-    shared = {
+    shared: dict[str, object] = {
         **dict.fromkeys(f"synchronize set_stream {_RESETS}".split()),
         **dict.fromkeys(_MEMORY.split(), readings.used()),
         "memory_stats": collections.defaultdict(readings.used),

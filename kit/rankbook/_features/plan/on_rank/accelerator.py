@@ -9,7 +9,9 @@ from rankbook._rank.imitation.answers import Readings
 
 # A batch is made in the plan's own process, where it takes no memory.
 _NO_WORKERS = {
-    "num_workers": 0, "timeout": 0, "persistent_workers": False,
+    "num_workers": 0,
+    "timeout": 0,
+    "persistent_workers": False,
     **dict.fromkeys(("prefetch_factor", "multiprocessing_context")),
 }
 
