@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rankbook._features.memory.log import log_memory, read_memory_log
     from rankbook._features.plan.result import Plan, Plans
     from rankbook._features.plan.run import plan
+    from rankbook._features.recording.live.view import explain
     from rankbook._features.recording.start import record
     from rankbook._features.recording.view import read_recording
     from rankbook._features.sweep.result import Sweep
@@ -37,6 +38,7 @@ __all__ = [
     "Snapshot",
     "Sweep",
     "check_exercise",
+    "explain",
     "explore",
     "log_memory",
     "plan",
@@ -52,6 +54,7 @@ _LAZY = {
     "Plans": "_features.plan.result",
     "Sweep": "_features.sweep.result",
     "check_exercise": "_features.exercises.check",
+    "explain": "_features.recording.live.view",
     "explore": "_notebook.explore",
     "log_memory": "_features.memory.log",
     "plan": "_features.plan.run",

@@ -220,6 +220,40 @@ def explain():
                 yield Reading(f"{kind}, ten times the {what}: {measure}", unit, values, 10)
 
 
+STUCK = """
+import ctypes, sys, torch, torch.distributed as dist
+ctypes.CDLL(None).prctl(0x59616D61, int(sys.argv[1]))  # PR_SET_PTRACER, for Ubuntu.
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+loss = model(torch.ones(4)).sum()
+print("ready\\n", end="", flush=True)
+dist.recv(torch.ones(1), 0) if dist.get_rank() == 5 else loss.backward()
+"""
+
+
+def live():
+    """`rankbook explain --pid` on 8 stuck ranks under torchrun, of which 7 wait inside DDP."""
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "stuck.py")).write_text(STUCK)
+        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=8"]
+        launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        with subprocess.Popen([*launch, script, str(os.getpid())], **pipes) as job:
+            try:
+                assert [job.stdout.readline() for _ in range(8)] == ["ready\n"] * 8
+                command = [sys.executable, "-m", "rankbook", "explain", "--seconds=3"]
+                for _ in range(3):
+                    began = time.perf_counter()
+                    text = subprocess.run(
+                        [*command, f"--pid={job.pid}"], check=False, **pipes
+                    ).stdout
+                    seconds = time.perf_counter() - began - 3
+                    assert "ranks 0–4, 6, 7   wait in DDP's gradient all_reduce" in text, text
+                    yield Reading("beyond 3 s of sampling", "s", {"time": seconds}, 5)
+            finally:
+                job.terminate()
+
+
 def plan():
     """Llama 3's shapes under FSDP2, planned at 1,024 ranks by a new process."""
     here = Path(__file__).parent
@@ -281,6 +315,6 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(four, eight, ddp, lab, calls, steps, queue, ranks, seeds),
-        *(tenfold, sweep, record, explain, plan, audit),
+        *(tenfold, sweep, record, explain, live, plan, audit),
     )
 }

@@ -16,7 +16,7 @@ COMMANDS = {
     "lab": "Copy the lessons to a folder and open the first one in JupyterLab.",
     "run": "Run a script on fresh ranks, as %pxrun does, and print the findings.",
     "record": "Run one rank of an ordinary job, as under torchrun, and record its calls.",
-    "explain": "Say what went wrong in a recorded job, or in one that left flight-recorder dumps.",
+    "explain": "Say what went wrong in a job, from its recording, its dumps or its running ranks.",
     "check": "Test, stage by stage, whether ranks can communicate here or across machines.",
     "selftest": "Test a lab on this machine's GPUs or CPU: its ops, diagnoses and recoveries.",
     "join": "Add this machine to a lab that was started with machines=N, until that lab ends.",

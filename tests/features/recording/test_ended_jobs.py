@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 
 import pytest
 from jobs import Job, script
@@ -101,3 +102,21 @@ def test_a_transport_error_that_came_first_is_named_first(tmp_path):
     assert [(f.kind, f.ranks) for f in recording.findings] == [("error", (1,))], recording
     assert "connectFullMesh" in recording.findings[0].message
     assert "Afterwards, rank 0 got SIGTERM" in repr(recording)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It signals one thread.")
+def test_sigterm_that_reaches_a_native_thread(tmp_path):
+    code = """
+    import ctypes, pathlib, signal
+    dist.barrier()
+    while os.system("ls logs/rank-0*"):
+        time.sleep(0.05)
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    native = next(int(task.name) for task in tasks if "gloo_tcp" in (task / "comm").read_text())
+    ctypes.CDLL(None).tgkill(os.getpid(), native, int(signal.SIGTERM)); time.sleep(600)
+    """
+    with Job(tmp_path, script(code), 1) as job:
+        job.wait()
+    (finding,) = read_recording(job.logs).findings
+    assert "SIGTERM" in finding.message
+    assert finding.line == 8

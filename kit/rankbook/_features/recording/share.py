@@ -39,19 +39,26 @@ def share(recording: Recording, path: Path, places: list[str]) -> str:
     where = repr(places[0] if len(places) == 1 else places)
     which = f", run={recording._number}" * (len(recording._runs) > 1)
     reading = f"import rankbook\n\nrecording = rankbook.read_recording({where}{which})\nrecording"
+    if not places:
+        reading = "import rankbook\n\nrankbook.explain(pid=...)"
+    snapshots = recording._run.snapshots
     cells: list[tuple[str, list[dict[str, Any]]]] = [(reading, [*recording._bundles()])]
     views = ["timeline", "traffic", *(["memory"] * (not recording._run.is_dump))]
+    views *= not snapshots
     cells += [(f"recording.{v}()", [getattr(recording, v)()._repr_mimebundle_()]) for v in views]
 
     scrub = Scrubber([], {})
-    for host in {trace.host for trace in recording._traces.values()} - {""}:
+    for host in {each.host for each in recording._traces.values()}.union(
+        s.host for s in snapshots
+    ) - {""}:
         scrub.add_host(host)
     cells = scrub(cells)
     kind = str(recording.findings[0].kind).capitalize() if recording.findings else "No failure"
     kind = "Incomplete records" if recording.outcome == "incomplete" else kind
+    source = "flight-recorder dumps" if recording._run.is_dump else "a recording"
     opening = _OPENING.format(
         title=f"{kind} in a job of {recording.world_size:,} ranks",
-        source="flight-recorder dumps" if recording._run.is_dump else "a recording",
+        source="the job's stacks" if snapshots else source,
     )
     book = new_notebook(
         cells=[new_markdown_cell(opening)]

@@ -2,7 +2,7 @@
 
 import contextlib
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from rankbook._features.recording.read.trace import Trace
@@ -11,9 +11,13 @@ _MOST_LINES = 200_000
 Source = dict[str, dict[int, str]]
 
 
-def source_of(traces: Mapping[int, Trace]) -> Source:
-    """Every file that the traces name, with the lines that they hold of it."""
+def source_of(traces: Mapping[int, Trace], rows: Iterable[tuple[str, int, str]]) -> Source:
+    """Every file that the traces name, with the lines that they and `rows` hold of it."""
     source: Source = {}
+    rows = [*rows, *((*at, text) for t in traces.values() for at, text in t.source.items())]
+    for file, number, text in rows:
+        if 0 < number <= _MOST_LINES:
+            source.setdefault(file, {})[number] = text
     for trace in traces.values():
         last = trace.last
         places = [*trace.templates, *trace.earlier, *last.stack, *last.threads, last.parked]
@@ -24,9 +28,6 @@ def source_of(traces: Mapping[int, Trace]) -> Source:
                 errors.append(raised.cause)
         for file in {place.file for place in places if place} | {s._file for s in trace.memory}:
             source.setdefault(file, {})
-        for (file, number), text in trace.source.items():
-            if 0 < number <= _MOST_LINES:
-                source.setdefault(file, {})[number] = text
     return source
 
 

@@ -16,6 +16,7 @@ from rankbook._core.refusals import plain_methods, plainly
 from rankbook._core.text import plural, ranks_label
 from rankbook._features.recording import gaps, warnings
 from rankbook._features.recording.dump_verdict import judge_dumps
+from rankbook._features.recording.live.judgement import judge_snapshots
 from rankbook._features.recording.read.runs import RecordedRun, find_runs
 from rankbook._features.recording.read.trace import Trace
 from rankbook._features.recording.source import quoting, source_of
@@ -33,7 +34,7 @@ _CANNOT_TELL = "Could not tell whether the job failed."
 
 @plainly
 def read_recording(folder: Place | Iterable[Place], *, run: int | None = None) -> Recording:
-    """Explain a job from what `rankbook record` or torch's flight recorder wrote.
+    """Explain a job from its recording, its snapshots or torch's flight-recorder dumps.
 
     Args:
         folder: Where the files are, at any depth. Several folders or files may be given.
@@ -67,16 +68,22 @@ class Recording:
         notes: list[str] = []
         self._runs, self._number, self._run = runs, number, runs[number - 1]
         traces = self._traces = self._run.read(notes)
-        self._source = source_of(traces)
+        snapshots = self._run.snapshots
+        self._source = source_of(traces, [row for each in snapshots for row in each.source])
         with quoting(self._source):
-            verdict = self._verdict = (judge_dumps if self._run.is_dump else judge)(traces)
+            if snapshots:
+                verdict = judge_snapshots(snapshots)
+            else:
+                verdict = (judge_dumps if self._run.is_dump else judge)(traces)
+            self._verdict = verdict
             self.findings: list[Finding] = list(verdict.findings)
-            if not self._run.is_dump:
+            if traces and not self._run.is_dump:
                 self.findings += warnings.stragglers(traces) + warnings.leaks(traces)
         for finding in self.findings:
             finding._revise(Reader.RECORDING)
-        self.world_size = len(verdict.endings)
-        doubts = verdict.doubts + gaps.in_files(traces, self.world_size) + self._run.unreadable
+        self.world_size = snapshots[0].world_size if snapshots else len(verdict.endings)
+        absent = gaps.in_files(traces, self.world_size) if traces else []
+        doubts = verdict.doubts + absent + self._run.unreadable
         if any(finding.kind in FAILURES for finding in self.findings):
             self.outcome, said = "failed", verdict.notes + doubts
         elif doubts:
@@ -114,6 +121,7 @@ class Recording:
         """One rank's calls, bytes and time over the whole run, as `lab.traffic` draws them."""
         from rankbook._views.traffic.figure import traffic_figure
 
+        self._need_calls()
         result = self._result([])
         # The others' totals serve only the matrix of an all_to_all, which has a row for each.
         few = len(self._traces) <= 8 * warnings.FEW
@@ -139,7 +147,15 @@ class Recording:
         with quoting(self._source):
             return self._titled(memory_figure(result), chosen)
 
+    def _need_calls(self) -> None:
+        if self._run.snapshots:
+            raise ValueError(
+                "Stacks hold no calls and no memory to draw. For those, start the job with "
+                "`rankbook record`."
+            )
+
     def _choose(self, ranks: Ranks) -> list[int]:
+        self._need_calls()
         if ranks is None:
             named = [rank for finding in self.findings for rank in finding.ranks[:4]]
             fullest = max(self._traces.values(), key=_peak).rank
@@ -172,7 +188,7 @@ class Recording:
         """Every rank's calls at the last few sequence numbers."""
         from rankbook._plot.call_grid import MAX_COLUMNS, call_grid
 
-        if self.outcome != "failed":
+        if self.outcome != "failed" or self._run.snapshots:
             return None
         marked, traces = self._verdict.marked, self._traces
         result = self._result([])
@@ -204,11 +220,8 @@ class Recording:
     def _heading(self) -> str:
         count = f"Run {self._number} of {len(self._runs)}: " * (len(self._runs) > 1)
         text = str(self._run)
-        return (
-            f"{count}{text}."
-            if count
-            else f"{'Read' if self._run.is_dump else 'Recorded:'} {text}."
-        )
+        how = "Stacks of" if self._run.snapshots else "Read" if self._run.is_dump else "Recorded:"
+        return f"{count}{text}." if count else f"{how} {text}."
 
     def _text(self, choose: str = "run=N") -> str:
         shown = [finding.message for finding in self.findings[:_FINDINGS_SHOWN]]
@@ -238,12 +251,14 @@ class Recording:
             | {"message": f.message}
             for f in self.findings
         ]
+        source = "flight recorder" if self._run.is_dump else "recording"
+        read = self._run.files if self._run.snapshots else self._traces
         return {
             "ok": self.ok,
             "outcome": self.outcome,
-            "source": "flight recorder" if self._run.is_dump else "recording",
+            "source": "stacks" if self._run.snapshots else source,
             "world_size": self.world_size,
-            "missing_ranks": [rank for rank in range(self.world_size) if rank not in self._traces],
+            "missing_ranks": [rank for rank in range(self.world_size) if rank not in read],
             "short_ranks": [rank for rank, t in self._traces.items() if t.last.lacks_calls],
             "findings": findings,
             "notes": self._notes,

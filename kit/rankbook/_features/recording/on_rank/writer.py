@@ -78,8 +78,9 @@ class Writer:
         if not (first and faulthandler.is_enabled()):
             faulthandler.enable(self.journal.descriptor)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            # The signal may reach a thread that runs no Python, and has no stack of its own.
             descriptor = self.journal.descriptor
-            faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
+            faulthandler.register(signal.SIGTERM, descriptor, all_threads=True, chain=True)
 
     def _run(self) -> None:
         recorder, last = self.recorder, False

@@ -183,13 +183,17 @@ def _split(data: bytes) -> tuple[list[Json], str, bool]:
 
 
 def _add_crash_log(last: Last, words: str) -> None:
-    if fatal := re.search(r"Fatal Python error: (.*)", words):
+    before, _, _ = words.partition("Fatal Python error")
+    if "(most recent call first)" in before:
+        number = signal.SIGTERM
+        # The main thread's stack is the last, unless a second signal has cut them short.
+        words = before.rpartition("(most recent call first)")[2]
+        words *= "Stack (most" in before or " in <module>" in words
+    elif fatal := re.search(r"Fatal Python error: (.*)", words):
         number = next((n for name, n in _SIGNALS.items() if name in fatal[1]), signal.SIGABRT)
         # A backend's own thread has no stack. The main thread's is the last.
         own = words.partition("Current thread")[2].partition("\n\n")[0]
         words = own if _FRAME.search(own) else words.rpartition("Thread 0x")[2]
-    elif "Stack (most recent call first)" in words:
-        number = signal.SIGTERM
     else:
         return
     if last.exit == 0:

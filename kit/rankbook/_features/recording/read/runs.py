@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rankbook._core.text import file_label, plural
 from rankbook._features.recording.format import MAX_RANKS, Json
+from rankbook._features.recording.live.snapshot import JobSnapshot, read_snapshot
 from rankbook._features.recording.read import clocks, dumps, journals
 from rankbook._features.recording.read.trace import Trace, UnreadableError
 
@@ -27,13 +28,15 @@ class RecordedRun:
     """One attempt of one job. `about` is the header of one of its files."""
 
     about: Json
-    files: dict[int, tuple[Path, Callable[[], Trace]]] = field(default_factory=dict)
+    files: dict[int, tuple[Path, Callable[[], Trace] | None]] = field(default_factory=dict)
     # Why files cannot be read that may belong to this run, or to a later one.
     unreadable: list[str] = field(default_factory=list)
+    # Of a job that was sampled from outside. It then has no traces.
+    snapshots: list[JobSnapshot] = field(default_factory=list)
 
     @property
     def is_dump(self) -> bool:
-        return "pid" not in self.about
+        return "pid" not in self.about and not self.snapshots
 
     def __str__(self) -> str:
         about = self.about
@@ -41,13 +44,16 @@ class RecordedRun:
             return f"flight-recorder dumps of {plural(len(self.files), 'rank')}, {about['script']}"
         script = file_label(about["script"])
         restart = f", restart {about['restart']}" * (about["restart"] != "0")
+        verb = "sampled" if self.snapshots else "begun"
         try:
-            began = f", begun {datetime.fromtimestamp(about['began']):%Y-%m-%d %H:%M:%S}"
+            began = f", {verb} {datetime.fromtimestamp(about['began']):%Y-%m-%d %H:%M:%S}"
         except (OSError, OverflowError, ValueError):
             began = ""
         return f"{script} on {plural(about['world_size'], 'rank')}{began}{restart}"
 
     def read(self, notes: list[str]) -> dict[int, Trace]:
+        if self.snapshots:
+            return {}
         traces, problems = {}, []
         # Millions of lists come and go here, none in a cycle, and collecting would double the time.
         collecting = gc.isenabled()
@@ -55,6 +61,7 @@ class RecordedRun:
         try:
             for rank, (path, read) in sorted(self.files.items()):
                 try:
+                    assert read
                     traces[rank] = read()
                 except dumps.RefusedError as error:
                     raise UnreadableError(_cannot(path, error)) from None
@@ -84,15 +91,20 @@ def _few(problems: list[str]) -> list[str]:
 def find_runs(places: Sequence[Path]) -> list[RecordedRun]:
     """The oldest first. Dumps count only where there is no recording."""
     files, headers, unreadable = sorted({*_files(places)}), {}, {}
+    sampled = []
     for path in files:
         try:
             if header := journals.read_header(path):
                 headers[path] = header
+            elif snapshot := read_snapshot(path):
+                sampled.append(sampled_run(path, snapshot))
         except (UnreadableError, OSError) as error:
             unreadable[path] = _cannot(path, error)
     # An archive may lie beside the file that was unpacked from it.
     unreadable = {p: why for p, why in unreadable.items() if p.with_suffix("") not in headers}
-    launches = _launches(headers) or ([] if unreadable else _dumps(files))
+    # Two copies of a snapshot count once.
+    sampled = [*{(run.about["began"], *run.files): run for run in sampled}.values()]
+    launches = [*_launches(headers), *sampled] or ([] if unreadable else _dumps(files))
     if not launches:
         problems = list(unreadable.values()) or _not_text(files)
         where = ", ".join(map(str, places))
@@ -107,6 +119,12 @@ def find_runs(places: Sequence[Path]) -> list[RecordedRun]:
         # What was last written before a run began is no part of it, nor of a later one.
         run.unreadable = [why for p, why in unreadable.items() if written[p] >= run.about["began"]]
     return runs
+
+
+def sampled_run(path: Path, snapshot: JobSnapshot) -> RecordedRun:
+    about = {"script": snapshot.script, "began": snapshot.began, "world_size": snapshot.world_size}
+    about |= {"run": "", "job": f"sampled {snapshot.job}", "restart": "0"}
+    return RecordedRun(about, {r.rank: (path, None) for r in snapshot.ranks}, [], [snapshot])
 
 
 def _modified(path: Path) -> float:
@@ -192,6 +210,7 @@ def _merge(launches: list[RecordedRun]) -> list[RecordedRun]:
             continue
         run = fitting[0]
         run.files |= launch.files
+        run.snapshots += launch.snapshots
         # All runs are dated by one machine, where that has a part in them.
         if min(launch.files) == min(run.files):
             run.about = launch.about | {"run": launch.about["run"] or run.about["run"]}
