@@ -53,6 +53,15 @@ def test_a_hang_fails_and_is_reported(run, tmp_path):
     assert (code, "--overwrite" in text) == (2, True)
 
 
+@pytest.mark.broad
+def test_figures_are_printed_and_reported_without_a_finding(run, tmp_path):
+    code, text = run("-n 2 --timeline --traffic --memory --report perf.ipynb train.py")
+    assert code == 0
+    for said in ("Timeline\n", "Total per rank", "on the wire in 1 call", "The peak is", "Wrote"):
+        assert said in text
+    assert (tmp_path / "perf.ipynb").read_text().count("application/vnd.plotly.v1+json") == 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "expected", "words"),

@@ -35,7 +35,7 @@ def configure(parser: ArgumentParser) -> None:
     seconds = partial(terminal.seconds, most=10**9)
     add("--timeout", type=seconds, metavar="SECONDS", help="stop and fail after this long")
     add("--strict", action="store_true", help="fail on a warning too")
-    add("--report", metavar="bug.ipynb", help="write a bug report if there is a finding")
+    add("--report", metavar="bug.ipynb", help="write a report, with any finding and figures")
     add("--overwrite", action="store_true", help="replace that report")
     many: dict[str, Any] = {"action": "append", "default": []}
     add("--report-env", metavar="NAME", help="include this --env value in that report", **many)
@@ -124,6 +124,9 @@ class _Terminal(CellView):
         self._print(result._outputs)
         if result.audit:
             say(wrapped(result.audit))
+        for feature in task.features:
+            if text := feature.summary(result, task.cell.options):
+                say(f"\n{wrapped(text)}")
         if not result.ok and (grid := call_grid(result)):
             say(f"\n{grid['text/plain']}", sys.stderr)
         for finding in result.findings:
@@ -138,8 +141,6 @@ def _warnings(task: Task) -> set[str]:
 
 
 def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
-    if not result.findings:
-        return
     if args.report:
         from rankbook._features.report.write import write_report
 

@@ -53,3 +53,7 @@ class Feature(RankFeature):
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         """In the notebook: what to draw below the cell."""
+
+    def summary(self, result: CellResult, options: CellOptions) -> str:
+        """In a terminal: the figure's headline and a short table."""
+        return ""

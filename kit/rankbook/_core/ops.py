@@ -239,6 +239,11 @@ _TABLE = (
 OPS = {op.name: op for op in _TABLE}
 
 
+def bus_factor(op: str, ranks: int) -> float:
+    """For the op of a recorded call, which may also be "send" or "recv"."""
+    return OPS[op].bus_factor(ranks) if op in OPS else 1
+
+
 def find_op(name: str) -> Op:
     """The row for a name as people type it: 'all_reduce', 'AllReduce', 'all-reduce', 'send'."""
 

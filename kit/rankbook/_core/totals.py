@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from rankbook._core.ops import bus_factor
+
 if TYPE_CHECKING:
     from rankbook._core.records import Call, CellResult
 
@@ -54,6 +56,17 @@ def add_alike(totals: Totals, call: Call, calls: int, seconds: float) -> None:
     if call.splits:
         sent = zip(call.members, call.splits[0], strict=True)
         total.rows.update({member: calls * rows for member, rows in sent})
+
+
+def on_the_wire(site: Site, total: Total, rank: int) -> float:
+    """The bytes through the rank's link, in one direction, if each op takes the shortest way."""
+    if (size := len(site.members)) == 1:
+        return 0
+    if rows := total.rows.total():
+        return total.nbytes * (1 - total.rows[rank] / rows)
+    # These record the rank's shard, and the factor is that of the whole tensor.
+    shards = size if site.op in ("all_gather", "gather", "scatter") else 1
+    return total.nbytes * shards * bus_factor(site.op, size)
 
 
 def by_rank(result: CellResult) -> dict[int, Totals]:

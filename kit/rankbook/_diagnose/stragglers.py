@@ -2,13 +2,19 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import fmean, median
 from typing import NamedTuple
 
 from rankbook._core.records import Call, Pass, SequenceNumber
+from rankbook._diagnose.step_time import Cover, RankProfile, Steps, blocked_in, find_steps
 
 # Ranks start a cell, and are scheduled, some tens of milliseconds apart.
-_NOTICEABLE = 0.1
+_NOTICEABLE, _LARGE_SHARE = 0.1, 0.2
+# A lead is steady in this share of at least so many steps.
+_STEADY, _FEWEST_STEPS = 0.75, 4
+# A steady lead makes a straggler from this share of a step on, and from this many seconds.
+_SHARE, _LEAST = 0.05, 0.001
 Busy = dict[int, float]
 
 
@@ -23,6 +29,22 @@ class Span(NamedTuple):
     ready: float
     end: float
     row: int
+
+
+class Lead(NamedTuple):
+    """How much longer the slowest ranks work, outside their calls, than any other rank does."""
+
+    ranks: tuple[int, ...]
+    # In a usual step if `steady`, and otherwise in the mean of all steps.
+    seconds: float
+    share: float
+    # They were the slowest in `slowest` of `steps`.
+    slowest: int
+    steps: int
+    # The share of a usual step by which its slowest rank leads, whichever that is.
+    turns: float
+    steady: bool
+    holds_up: bool
 
 
 class Straggler(NamedTuple):
@@ -76,49 +98,99 @@ def spans(calls: Sequence[Call], until: float = 0.0) -> list[Span]:
     return result
 
 
-def busy_times(calls: Sequence[Call], passes: Mapping[int, Sequence[Pass]]) -> tuple[Busy, float]:
-    """The time that each rank spent outside calls, up to its last event; and the time in all."""
+def by_rank(calls: Iterable[Call]) -> dict[int, list[Call]]:
     own: dict[int, list[Call]] = defaultdict(list)
     for call in calls:
         own[call.rank].append(call)
+    return dict(own)
+
+
+def busy_times(calls: Sequence[Call], passes: Mapping[int, Sequence[Pass]]) -> tuple[Busy, float]:
+    """The time that each rank spent outside calls, up to its last event; and the time in all."""
     events: list[Call | Pass] = [*calls, *(one for each in passes.values() for one in each)]
     origin = min(event.start for event in events)
     horizon = max(event.end or event.start for event in events)
     busy = {}
-    for rank, made in own.items():
-        blocked = [(call._blocks_from or call.start, call.end or horizon) for call in made]
-        blocked = [(start, end) for start, end in blocked if start <= end]
-        ends = [end for _, end in blocked] + [one.end for one in passes.get(rank, ())]
-        busy[rank] = max(*ends, made[-1].start, origin) - origin - _covered(blocked)
+    for rank, made in by_rank(calls).items():
+        blocked = Cover(blocked_in(made, passes.get(rank, ()), horizon))
+        ends = [*blocked.ends[-1:], *(one.end for one in passes.get(rank, ()))]
+        busy[rank] = max(*ends, made[-1].start, origin) - origin - blocked.seconds(origin, horizon)
     return busy, horizon - origin
 
 
-def find_straggler(calls: Sequence[Call]) -> Straggler | None:
-    """The source of the waiting: the one rank that works for clearly longer than any other.
-
-    A rank that is late because it has waited itself is thus not blamed.
-    """
-    if len({call.rank for call in calls}) < 2:
+def find_lead(
+    calls: Sequence[Call], steps: Steps | None, profiles: Mapping[int, RankProfile]
+) -> Lead | None:
+    """Work is compared, and not arrivals, so a rank that has itself been waiting is not blamed."""
+    own = by_rank(calls)
+    if len(own) < 2:
         return None
-    busy, elapsed = busy_times(calls, {})
-    rank, second = sorted(busy, key=busy.__getitem__, reverse=True)[:2]
-    late = sum(
-        last.rank == rank and any(call.end and call.end >= last.start for call in others)
+    if steps and steps.unit and len(steps.durations) > 1 and steps.windows.keys() == own.keys():
+        horizon, work = max(call.end or call.start for call in calls), {}
+        for rank, windows in steps.windows.items():
+            passes = profiles[rank].passes if rank in profiles else ()
+            blocked = Cover(blocked_in(own[rank], passes, horizon))
+            work[rank] = [end - start - blocked.seconds(start, end) for start, end in windows]
+        lead = _lead(work, steps.durations)
+    else:
+        busy, elapsed = busy_times(calls, {})
+        lead = _lead({rank: [seconds] for rank, seconds in busy.items()}, [elapsed])
+    return lead._replace(holds_up=lead.holds_up and _late(calls, lead.ranks) > 0)
+
+
+def _lead(work: Mapping[int, list[float]], durations: list[float]) -> Lead:
+    count, usual = len(durations), median(durations) or 1
+    order = sorted(work, key=lambda rank: -median(work[rank]))
+    turns = median(top[-1] - top[-2] for top in map(sorted, zip(*work.values(), strict=True)))
+
+    def ahead(slow: Collection[int], rest: Collection[int]) -> list[float]:
+        return [min(work[r][n] for r in slow) - max(work[r][n] for r in rest) for n in range(count)]
+
+    steady = None
+    for size in range(1, len(order) if count >= _FEWEST_STEPS else 0):
+        slow, rest = order[:size], order[size:]
+        if seconds := min(_steady_gap(ahead(slow, [rank])) for rank in rest):
+            large = seconds >= max(_LEAST, _SHARE * usual)
+            wins = sum(gap > 0 for gap in ahead(slow, rest))
+            lead = Lead(tuple(sorted(slow)), seconds, seconds / usual, wins, count, 0, True, large)
+            if large:
+                return lead
+            steady = lead if size == 1 else steady
+    # A rank that is slow only now and then, as when it alone saves checkpoints.
+    rank, *rest = sorted(work, key=lambda rank: -sum(work[rank]))
+    gaps, seconds = ahead([rank], rest), fmean(work[rank]) - fmean(work[rest[0]])
+    share, wins = seconds / (fmean(durations) or 1), sum(gap > 0 for gap in gaps)
+    # Where ranks take turns, one of them may by chance have had more turns.
+    alone = sum(gap for gap in gaps if gap > 0) >= 4 * -sum(gap for gap in gaps if gap < 0)
+    large = alone and seconds * count >= _NOTICEABLE and share >= _LARGE_SHARE
+    if steady and not large:
+        return steady
+    return Lead((rank,), seconds, share, wins, count, turns / usual, False, large)
+
+
+def _steady_gap(gaps: list[float]) -> float:
+    """Their median, if it stands clear of their scatter and most are positive. Otherwise 0."""
+    middle = median(gaps)
+    noise = 4 * median(abs(gap - middle) for gap in gaps) / len(gaps) ** 0.5
+    return middle * (middle > noise and sum(gap > 0 for gap in gaps) >= _STEADY * len(gaps))
+
+
+def _late(calls: Sequence[Call], ranks: Sequence[int]) -> int:
+    """The calls at which one of these ranks came last, and some other rank was waiting."""
+    return sum(
+        last.rank in ranks
+        and any(c.end and c.end >= last.start and c.rank not in ranks for c in others)
         for *others, last in _by_sequence(calls).values()
     )
-    seconds = busy[rank] - busy[second]
-    if not late or seconds < max(_NOTICEABLE, 0.2 * elapsed):
+
+
+def find_straggler(calls: Sequence[Call]) -> Straggler | None:
+    """The one rank that holds the others up, going by the calls alone."""
+    lead = find_lead(calls, find_steps(by_rank(calls), {}), {})
+    if not (lead and lead.holds_up and len(lead.ranks) == 1):
         return None
-    return Straggler(rank, seconds, late, sum(call.rank == rank for call in calls))
-
-
-def _covered(intervals: list[tuple[float, float]]) -> float:
-    """The length of their union: async calls wait at the same time."""
-    total, reached = 0.0, float("-inf")
-    for start, end in sorted(intervals):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
+    (rank,), seconds = lead.ranks, lead.seconds * lead.steps
+    return Straggler(rank, seconds, _late(calls, [rank]), sum(call.rank == rank for call in calls))
 
 
 def totals(timed: Iterable[Span]) -> list[TimeSplit]:

@@ -19,3 +19,10 @@ class Traffic(Feature):
         from rankbook._views.traffic.figure import traffic_figure
 
         return traffic_figure(result)
+
+    def summary(self, result: CellResult, options: CellOptions) -> str:
+        if not options.traffic:
+            return ""
+        from rankbook._views.traffic.figure import traffic_text
+
+        return traffic_text(result)

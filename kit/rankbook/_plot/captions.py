@@ -5,8 +5,9 @@ Offsets are in pixels, so that a figure's height does not move them.
 """
 
 import html
+import re
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rankbook._core.text import columns, file_label, line_label
@@ -14,6 +15,9 @@ from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 
 LINE_HEIGHT = 15
 TEXT_COLUMNS = 115
+# What fits beside JupyterLab's file browser in a window of 800 pixels: of prose, and of a table.
+NARROW_TEXT, NARROW_TABLE = 60, 56
+HEADLINE_HEIGHT = 16
 MONOSPACE = {"family": "ui-monospace, Menlo, Consolas, monospace", "size": 11}
 UNWATCHED = [
     "The watcher is off, so no calls were recorded.",
@@ -59,6 +63,35 @@ def wrap(text: str) -> list[str]:
     ]
 
 
+def plain(markup: str) -> str:
+    return html.unescape(re.sub("<[^>]*>", "", markup))
+
+
+def flow(markup: str, width: int = NARROW_TEXT) -> list[str]:
+    """As lines that fit a narrow window, since plotly wraps nothing."""
+    lines: list[str] = []
+    for word in re.findall(r"(?:<[^>]*>|[^ <])+", markup):
+        if lines and len(plain(f"{lines[-1]} {word}")) <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return lines
+
+
+def remarks(texts: Sequence[str]) -> list[str]:
+    """Sentences of plain text, as lines for `footer`."""
+    return [muted(line) for text in texts for line in flow(escape(text), NARROW_TABLE)]
+
+
+def legend(colours: Mapping[str, str]) -> list[str]:
+    """Plain names as lines. plotly's own legend would wrap over the text above it."""
+    keys = [
+        f"{coloured('■', colour)} {escape(name)}".replace("> ", ">\xa0") + "\xa0"
+        for name, colour in ((n.replace(" ", "\xa0"), c) for n, c in colours.items())
+    ]
+    return [line.replace("\xa0", " ") for line in flow(" ".join(keys))]
+
+
 def title(text: str, left: int = 12) -> dict[str, Any]:
     place = {"xref": "container", "x": 0, "yref": "container", "y": 1, "yanchor": "top"}
     return {"text": text, "font": {"size": 15}, "pad": {"l": left, "t": 14}, **place}
@@ -85,6 +118,26 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[st
     """Rows of plain text as aligned lines for `footer`. The first row is the header."""
     header, *body = map(escape, columns(rows, right).split("\n"))
     return [bold(header), *body]
+
+
+def narrow_table(
+    rows: Sequence[Sequence[str]], right: Collection[int], loose: Sequence[int], width: int
+) -> list[str]:
+    """As `table`. While it is too wide, the next `loose` column moves to a line above its rows."""
+    moved: list[int] = []
+    for column in [*loose, None]:
+        kept = [n for n in range(len(rows[0])) if n not in moved]
+        flush = [place for place, n in enumerate(kept) if n in right]
+        lines = table([[row[n] for n in kept] for row in rows], flush)
+        if column is None or max(len(plain(line)) for line in lines) <= width:
+            break
+        moved.append(column)
+    found, before = lines[:1], ""
+    for row, line in zip(rows[1:], lines[1:], strict=True):
+        heading = shorten(", ".join(filter(None, (row[n] for n in sorted(moved)))), width)
+        found += [muted(escape(heading))] * (heading not in (before, "")) + [line]
+        before = heading
+    return found
 
 
 def footer(lines: Sequence[str], *, dy: int, dx: int) -> dict[str, Any]:

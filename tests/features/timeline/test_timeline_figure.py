@@ -1,11 +1,14 @@
 import json
+import random
+import re
 from collections import defaultdict
 
 import pytest
 from helpers import passes
 
-from rankbook._core.records import Call, CellResult, Channel, Pass, SequenceNumber
+from rankbook._core.records import Call, CellResult, Channel, Pass, SequenceNumber, Via
 from rankbook._diagnose.stragglers import find_straggler, spans
+from rankbook._plot import captions
 from rankbook._views.timeline.figure import CALLS_DRAWN, timeline_figure
 from rankbook._views.timeline.trace import chrome_trace
 
@@ -35,8 +38,18 @@ def steps(count, lateness):
     )
 
 
+def rounds(count, work):
+    """Each round begins as the last one ends, and rank r works for `work(round)[r]` in it."""
+    now, meetings = 0, []
+    for number in range(count):
+        meetings.append([(now + own, now + max(work(number)) + 1e-4) for own in work(number)])
+        now = meetings[-1][0][1]
+    return cell(*meetings)
+
+
 def words(figure):
-    return " ".join(note.text for note in figure.layout.annotations)
+    texts = " ".join(note.text for note in figure.layout.annotations)
+    return " ".join(captions.plain(texts.replace("<br>", " ")).split())
 
 
 @pytest.mark.parametrize(
@@ -63,12 +76,70 @@ def test_waiting(times, waits):
         (steps(10, lambda i: [0, 0.5, 0.51]), None),
         (steps(30, lambda i: [0, 0.9 * (i == 0)]), None),
         (steps(3, lambda i: [0]), None),
+        (rounds(10, lambda i: [0.05, 0.05, 0.06, 0.05]), 2),
+        (rounds(10, lambda i: [0.01, 0.012]), 1),
+        (rounds(12, lambda i: [0.05 + 0.01 * (i % 3 == rank) for rank in range(3)]), None),
+        (rounds(4, lambda i: [0.5 * (i % 2), 0.5 * (1 - i % 2)]), None),
+        (rounds(12, lambda i: [0.05 + 9 * (i == 0), 0.05]), None),
+        (rounds(12, lambda i: [0.05, 0.05 + (i % 5 == 4)]), 1),
     ],
-    ids=["always", "once", "jitter", "slight", "in turn", "two", "start-up", "one rank"],
+    ids=[
+        "always",
+        "once",
+        "jitter",
+        "slight",
+        "in turn",
+        "two",
+        "start-up",
+        "one rank",
+        "a fifth",
+        "short rounds",
+        "three in turn",
+        "one turn more",
+        "warm-up",
+        "checkpoints",
+    ],
 )
 def test_straggler(result, rank):
     straggler = find_straggler(result.calls)
     assert (straggler and straggler.rank) == rank
+
+
+@pytest.mark.parametrize(
+    ("work", "said"),
+    [
+        (lambda i: [0.05, 0.05, 0.06], "Rank 2 is the straggler: it works 10.0 ms longer"),
+        (lambda i: [0.05, 0.06, 0.06], "Ranks 1, 2 hold the others up: they work 10.0 ms longer"),
+        (lambda i: [0.5, 0.51], "Steadily the slowest: rank 1 works 10.0 ms longer"),
+        (lambda i: [0.05 * (i % 2), 0.05 * (1 - i % 2)], "The ranks take turns"),
+        (lambda i: [0.05 + (i < 3)] * 2, "Of 7 rounds. The first 3 rounds are left out"),
+    ],
+)
+def test_the_headline_says_what_was_measured(work, said):
+    assert said in words(timeline_figure(rounds(10, work)))
+
+
+def test_noise_makes_few_stragglers():
+    noise = random.Random(0)
+    times = [[[noise.gauss(0.05, 0.005) for _ in range(4)] for _ in range(10)] for _ in range(200)]
+    assert sum(bool(find_straggler(rounds(10, each.__getitem__).calls)) for each in times) <= 4
+
+
+def test_ddp_s_buckets_are_hidden_until_the_last_has_started():
+    meetings = [[(n + at, n + at + 0.25)] * 2 for n in range(6) for at in (0.25, 0.5, 0.75)]
+    result = cell(*meetings)
+    for call in result.calls:
+        call._via, call._step = Via("DDP", "gradient"), call.seq // 3
+        call.parameters = (f"weight {call.seq % 3}",)
+    said = words(timeline_figure(result))
+    assert "The median step takes 1.00 s" in said
+    assert "transfer not hidden 250.0 ms outside calls 750.0 ms" in said
+
+
+def test_text_fits_a_narrow_window():
+    above, _, below = timeline_figure(rounds(10, lambda i: [0.05, 0.06])).layout.annotations
+    for note, width in (above, captions.NARROW_TEXT + 1), (below, captions.NARROW_TABLE):
+        assert max(len(captions.plain(line)) for line in note.text.split("<br>")) <= width
 
 
 def test_the_figure():
@@ -79,7 +150,7 @@ def test_the_figure():
     for fact in ("all_reduce", "end 510.000 ms", "count 115", "float32", "cpu", "default group"):
         assert fact in bars["rank 0 waiting"].hovertext[0]
     assert "Rank 1 is the straggler" in words(figure)
-    assert "all_reduce 10 4.5 KiB 2.50 s 100.0 ms line 4" in " ".join(words(figure).split())
+    assert "line 4 all_reduce 10 4.5 KiB 2.50 s 100.0 ms" in words(figure)
 
 
 def test_only_a_lane_with_overlapping_calls_is_split():
@@ -190,6 +261,59 @@ def test_a_step_s_passes(labs, wrap):
     assert "with --timeline" in words(lab.timeline())
 
 
+TRAINING = """
+import time
+from torch.utils.data import DataLoader
+class Slow(torch.nn.Linear):
+    pause = 0
+    def forward(self, x):
+        time.sleep(self.pause)
+        return super().forward(x)
+def get_batch():
+    time.sleep(0.3)
+    return torch.ones(2)
+def log_batch():
+    time.sleep(0.3)
+def train_batch(x, then=int):
+    model(x).sum().backward()
+    optimizer.step()
+    then()
+net, transform = Slow(2, 2), Slow(2, 2).requires_grad_(False)
+model = torch.nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters())
+transform.pause = 0.3
+"""
+
+
+@pytest.mark.parametrize(
+    ("loop", "said"),
+    [
+        (
+            "for _ in range(4): train_batch(get_batch())",
+            r"part is data,.* get_batch\(\), .*line 9:",
+        ),
+        (
+            "for _ in range(4): train_batch(torch.ones(2), log_batch)",
+            r"part is other code,.* log_batch\(\), .*line 12:",
+        ),
+        (
+            "for x in DataLoader(torch.ones(4, 2), None, collate_fn=transform): train_batch(x)",
+            "part is data,",
+        ),
+        (
+            "net.pause = 0.3 * rank\nfor _ in range(5): train_batch(torch.ones(2))",
+            r"^Rank 1 is the straggler.* during forward in forward\(\), .*line 6:",
+        ),
+    ],
+    ids=["a batch", "logging", "a transform that is a module", "a straggler"],
+)
+def test_the_headline_names_the_slow_line(labs, loop, said):
+    passes(lab := labs(2), TRAINING)
+    passes(lab, loop, timeline=True)
+    assert re.search(said, text := words(lab.timeline())), text
+    assert "left out as warm-up" in text
+
+
 def test_a_schedule_s_microbatches(labs):
     code = """
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -226,8 +350,8 @@ def test_ranks_that_share_a_device_have_no_straggler():
 
 def test_the_verdict_speaks_only_of_calls_that_ended():
     stopped = timeline_figure(cell([(0, 1), (0, 1)], [(1, None)]))
-    assert "held the others up in the calls that ended." in words(stopped)
-    assert "held the others up." in words(timeline_figure(cell([(0, 1), (0, 1)])))
+    assert "stands out in the calls that ended:" in words(stopped)
+    assert "stands out:" in words(timeline_figure(cell([(0, 1), (0, 1)])))
 
 
 def test_a_long_path_gives_way_to_its_line(tmp_path):

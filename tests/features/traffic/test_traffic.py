@@ -15,7 +15,7 @@ def cell(*calls):
 
 
 def words(figure):
-    return " ".join(note.text for note in figure.layout.annotations)
+    return " ".join(note.text.replace(" <br>", " ") for note in figure.layout.annotations)
 
 
 SMALL = cell(("tp", "a", 10), ("dp", "a", 60), ("tp", "b", 30))
@@ -24,8 +24,8 @@ SMALL = cell(("tp", "a", 10), ("dp", "a", 60), ("tp", "b", 30))
 def test_rows_are_sums_by_the_keys_and_the_largest_is_named():
     figure = traffic_figure(SMALL, ["mesh_dim"])
     assert figure.rows == [
-        {"mesh_dim": "dp", "calls": 1, "nbytes": 60, "seconds": 0.5},
-        {"mesh_dim": "tp", "calls": 2, "nbytes": 40, "seconds": 1.0},
+        {"mesh_dim": "dp", "calls": 1, "nbytes": 60, "wire_bytes": 60, "seconds": 0.5},
+        {"mesh_dim": "tp", "calls": 2, "nbytes": 40, "wire_bytes": 40, "seconds": 1.0},
     ]
     assert "<b>dp</b> has 60% and <b>a</b> has 70%" in words(traffic_figure(SMALL))
 
@@ -48,6 +48,36 @@ def test_like_layers_share_a_bar_and_names_stay_text():
     assert len(figure.rows) == BARS + 1
 
 
+def test_a_layer_that_sends_more_keeps_its_own_bar():
+    parts = [(n, part) for n in range(20) for part in "abcdefghijklmn"]
+    many = cell(*((None, f"layers.{n}.{p}", 300 if (n, p) == (7, "c") else 100) for n, p in parts))
+    figure = traffic_figure(many)
+    assert {"layers.7.c ", "layers.*.a "} <= {*figure.layout.yaxis.ticktext}
+    assert "<b>layers.7.c</b> sends 3.0 times" in words(figure)
+    assert "others</b>" not in words(figure)
+
+
+def test_ops_are_ranked_by_their_bytes_on_the_wire():
+    def call(op, size, **fields):
+        return Call(0, 1, op, "g", tuple(range(8)), nbytes=size, end=1, **fields)
+
+    kept = (7, *[1] * 7)
+    calls = [
+        call("all_gather", 100, module="a", mesh_dim="dp"),
+        call("reduce_scatter", 400, module="b", mesh_dim="tp"),
+        call("all_to_all", 280, module="c", mesh_dim="ep", splits=(kept, kept)),
+        *(call(op, 210, module="d", mesh_dim="pp", peer=1) for op in ("send", "recv")),
+    ]
+    figure = traffic_figure(CellResult(calls=calls), ["mesh_dim", "module"])
+    rows = [(row["module"], row["nbytes"], row["wire_bytes"]) for row in figure.rows]
+    assert rows == [("a", 100, 700), ("b", 400, 350), ("d", 420, 210), ("c", 280, 140)]
+    assert "<b>dp</b> has 50% and <b>a</b> has 50%" in words(figure)
+
+
+def test_nearly_all_is_not_all():
+    assert "has over 99%" in words(traffic_figure(cell(("tp", "a", 10_000), ("dp", "a", 1))))
+
+
 def test_no_calls():
     assert traffic_figure(cell()).rows == []
 
@@ -62,8 +92,8 @@ def test_dropped_calls_count(labs):
     for _ in range(2):
         rows = lab.traffic(["op", "line"], rank=1).rows
         assert [(r["op"], r["line"], r["calls"], r["nbytes"]) for r in rows] == [
-            ("all_reduce", 3, 10_001, 40_004),
             ("broadcast", 1, 1, 20),
+            ("all_reduce", 3, 10_001, 40_004),
         ]
     passes(lab, "dist.destroy_process_group(own)")
 

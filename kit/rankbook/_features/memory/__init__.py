@@ -46,6 +46,13 @@ class Memory(Feature):
 
         return memory_figure(result)
 
+    def summary(self, result: CellResult, options: CellOptions) -> str:
+        if not (options.memory and result.memory):
+            return ""
+        from rankbook._views.memory.views import memory_text
+
+        return memory_text(result)
+
 
 class Leak(Feature):
     warning = Kind.LEAK

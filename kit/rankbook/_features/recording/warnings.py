@@ -60,6 +60,8 @@ def stragglers(traces: Mapping[int, Trace]) -> list[Finding]:
     whole = found[0]
     if not whole or whole.late < 4 or any(not one or one.rank != whole.rank for one in found):
         return []
+    if whole.seconds < max(0.1, (last - first) / 10):
+        return []
     call = _after_longest_work(calls[whole.rank])
     before = ", ".join(filter(None, [call_label(call), line_label(call.file, call.line)]))
     parts = Parts(

@@ -9,6 +9,7 @@ from rankbook._core.findings import Finding
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
 from rankbook._core.records import CellResult
+from rankbook._diagnose.step_time import PROFILES
 from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 class Timeline(Feature):
     def install(self, agent: Agent) -> Observer:
-        from rankbook._features.timeline.on_rank import Passes
+        from rankbook._features.timeline.on_rank.passes import Passes
 
         return Passes()
 
@@ -27,7 +28,8 @@ class Timeline(Feature):
             vars(passes).update(follows_modules=cell.options.timeline)
 
     def conclude(self, end: CellEnd) -> list[Finding]:
-        end.result._passes = end.records(Timeline)
+        profiles = end.result._records[PROFILES] = end.records(Timeline)
+        end.result._passes = {rank: own.passes for rank, own in profiles.items() if own.passes}
         return []
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
@@ -36,3 +38,10 @@ class Timeline(Feature):
         from rankbook._views.timeline.figure import timeline_figure
 
         return timeline_figure(result)
+
+    def summary(self, result: CellResult, options: CellOptions) -> str:
+        if not options.timeline:
+            return ""
+        from rankbook._views.timeline.figure import timeline_text
+
+        return timeline_text(result)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankbook._core.records import MEMORY_KINDS, Breakdown, CellResult, Moment
-from rankbook._core.text import alike, bytes_label, line_label, plural, ranks_label
+from rankbook._core.text import alike, bytes_label, plural, ranks_label
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted, shorten
 from rankbook._plot.theme import INK, MUTED, Figure, figure
@@ -22,7 +22,7 @@ COLOURS = dict(
     )
 )
 MOST_STEPS, MOST_ROWS, MOST_COLUMNS = 3, 20, 4
-_LEFT, _TOP, _PLOT, _AXIS, _ROW = 56, 84, 230, 44, 20
+_LEFT, _TOP, _PLOT, _AXIS, _ROW = 56, 100, 230, 44, 20
 _NO_MODULE = "(no module)"
 
 
@@ -50,7 +50,7 @@ def figure_by_kind(result: CellResult, rank: int) -> Figure:
         }
         for number, kind in enumerate(MEMORY_KINDS)
     ]
-    table = _peak_table(result, rank)
+    table = peak_table(result, rank)
     marker = {"x": top.number + 0.5, "y": top.allocated / size, "text": "▼", "showarrow": False}
     notes = [
         _subtitle(result, top, _LEFT),
@@ -78,11 +78,15 @@ def figure_by_kind(result: CellResult, rank: int) -> Figure:
     )
 
 
-def _subtitle(result: CellResult, top: Moment, left: int) -> dict[str, Any]:
-    place = line_label(top.file, top.line, result._file)
+def peak_sentence(result: CellResult, top: Moment) -> str:
+    place = captions.place(top.file, top.line, result._file, 64)
     when = f" in {top.phase}".replace("optimizer", "the optimizer") if top.phase else ""
-    text = f"The peak is {bytes_label(top.allocated)}{when}" + (f", at {place}" if place else "")
-    return captions.caption(muted(escape(shorten(text, 76))), y=1, dy=_TOP - 36, dx=12 - left)
+    return f"The peak is {bytes_label(top.allocated)}{when}" + (f", at {place}" if place else ".")
+
+
+def _subtitle(result: CellResult, top: Moment, left: int) -> dict[str, Any]:
+    lines = captions.flow(escape(shorten(peak_sentence(result, top), 104)))
+    return captions.caption(muted(" <br>".join(lines)), y=1, dy=_TOP - 36, dx=12 - left)
 
 
 def _phases(moments: list[Moment], end: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -104,7 +108,7 @@ def _phases(moments: list[Moment], end: int) -> tuple[list[dict[str, Any]], list
     return rules, names
 
 
-def _peak_table(result: CellResult, rank: int) -> list[str]:
+def peak_table(result: CellResult, rank: int) -> list[str]:
     """It is also the legend. Ranks that agree share a column."""
     cells = {
         each: tuple(map(bytes_label, [*reversed(peak.values()), sum(peak.values())]))
@@ -145,7 +149,7 @@ def figure_by_module(result: CellResult, rank: int) -> Figure:
     keys = [f"{captions.coloured('■', COLOURS[kind])} {kind}" for kind in kinds]
     notes = [
         _subtitle(result, breakdown.top, left),
-        captions.caption("  ".join(keys), y=1, dy=_TOP - 58, dx=12 - left, font={"size": 11}),
+        captions.caption("  ".join(keys), y=1, dy=_TOP - 74, dx=12 - left, font={"size": 11}),
     ]
     for row, total in enumerate(totals):
         place = {"x": total / size, "y": row, "xanchor": "left", "showarrow": False}

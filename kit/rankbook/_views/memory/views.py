@@ -4,12 +4,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankbook._core.records import CellResult
-from rankbook._core.text import ranks_label
+from rankbook._core.text import bytes_label, ranks_label
+from rankbook._plot import captions
 from rankbook._plot.theme import Figure
 from rankbook._views.memory.figure import memory_figure
-from rankbook._views.memory.kinds_figure import figure_by_kind, figure_by_module
+from rankbook._views.memory.kinds_figure import (
+    figure_by_kind,
+    figure_by_module,
+    peak_sentence,
+    peak_table,
+)
 
 _VIEWS = {"kind": figure_by_kind, "module": figure_by_module}
+
+
+def memory_text(result: CellResult) -> str:
+    """For a terminal."""
+    if not result.peak:
+        peaks = {rank: own[-1].max_allocated for rank, own in result.memory.items() if own}
+        rank = max(peaks, key=peaks.__getitem__)
+        return f"Memory: the peak is {bytes_label(peaks[rank])}, on rank {rank}."
+    rank = max(result.peak, key=lambda rank: sum(result.peak[rank].values()))
+    table = [line.replace("■", " ") for line in map(captions.plain, peak_table(result, rank))]
+    sentence = peak_sentence(result, result._breakdowns[rank].top)
+    return "\n".join([f"Memory of rank {rank}, which holds the most. {sentence}", *table])
 
 
 def memory_view(

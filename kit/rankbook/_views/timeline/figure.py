@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankbook._core.devices import SHARED_NOTE
 from rankbook._core.records import Call, CellResult
 from rankbook._core.text import (
     bytes_label,
@@ -14,17 +13,19 @@ from rankbook._core.text import (
     line_label,
     plural,
 )
-from rankbook._diagnose.stragglers import Span, busy_times, find_straggler, spans, totals
+from rankbook._diagnose.stragglers import Span, busy_times, spans, totals
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted
 from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 from rankbook._views.timeline import passes
+from rankbook._views.timeline.summary import summarize
 
 CALLS_DRAWN = 1000
 SITES_LISTED = 8
 # More calls than this in flight at once on a rank are drawn over each other.
 _ROWS = 6
-_LEFT, _TOP, _AXIS = 72, 88, 54
+_LEFT, _TITLE, _AXIS = 72, 38, 54
+_TERMINAL = 96
 _WAITING = {"color": "#d5d9de", "line": {"width": 0}}
 
 
@@ -41,9 +42,14 @@ def timeline_figure(
 ) -> Figure:
     """Open calls last at least `until` then. A straggler is sought in `judged`, or in all calls."""
     timed = spans(result.calls, until)
+    judged = result.calls if judged is None else judged
+    said = summarize(result, judged, captions.NARROW_TABLE)
     if not timed:
-        reason = ["The cell made no collective or point-to-point call."]
-        return captions.notice("Timeline", reason if result._watched else captions.UNWATCHED)
+        lines = [
+            line for text in said.headlines for line in captions.flow(text, captions.NARROW_TABLE)
+        ]
+        lines += [*said.tables, *captions.remarks([*said.notes, *_no_calls(result)])]
+        return captions.notice("Timeline", lines, font=captions.MONOSPACE)
     # A call whose partners fall before the cut would look as if it had none.
     cut = {span.call._sequence for span in timed[:-CALLS_DRAWN]}
     drawn = [span for span in timed if span.call._sequence not in cut] or timed[-CALLS_DRAWN:]
@@ -59,25 +65,25 @@ def timeline_figure(
         if own := [span for span in drawn if span.call.rank == rank]:
             bars += _lane(own, lane, clock, result._file, passes.SHARE * bool(shown))
     bars += passes.bars({ranks.index(r): own for r, own in shown.items()}, origin, scale)
-    # plotly's own legend would wrap over the verdict in a narrow window.
     phases = {one.phase for own in shown.values() for one in own}
     key = {phase: colour for phase, colour in passes.COLOURS.items() if phase in phases}
     key |= {"waiting": str(_WAITING["color"]), "transfer (rank's colour)": MUTED}
-    legend = "   ".join(f"{captions.coloured('■', colour)} {name}" for name, colour in key.items())
+    legend = captions.legend(key)
+    verdict = [line for text in said.headlines for line in captions.flow(text)]
+    top = _TITLE + captions.HEADLINE_HEIGHT * len(verdict + legend) + 18
 
-    below = _summary(timed, result._file) + [muted(note) for note in _left_out(result, drawn)]
+    below = [*said.tables, *_summary(timed, result._file, captions.NARROW_TABLE)]
+    below += captions.remarks([*said.notes, *_left_out(result, drawn)])
     bottom = _AXIS + captions.LINE_HEIGHT * len(below) + 10
     lane_height, row_height = (44, 26) if len(ranks) <= 6 else (26, 10)
     height = len(ranks) * (max(lane_height, row_height * _rows(drawn)) + 18 * bool(shown))
-    judged = result.calls if judged is None else judged
     hung = until and any(call.end is None for call in judged)
     idle = {} if hung else _idle_shares(result, judged)
-    verdict = captions.bold(SHARED_NOTE) if result._shared else _verdict(judged)
     return figure(
         bars,
         title=captions.title("Timeline"),
-        height=_TOP + height + bottom,
-        margin={"l": _LEFT, "r": 24, "t": _TOP, "b": bottom, "autoexpand": False},
+        height=top + height + bottom,
+        margin={"l": _LEFT, "r": 24, "t": top, "b": bottom, "autoexpand": False},
         barmode="overlay",
         uniformtext={"minsize": 8, "mode": "hide"},
         hovermode="closest",
@@ -97,11 +103,26 @@ def timeline_figure(
             "zeroline": False,
         },
         annotations=[
-            captions.caption(verdict, y=1, dy=_TOP - 36, dx=11 - _LEFT),
-            captions.caption(legend, y=1, dy=26, dx=11 - _LEFT),
+            captions.caption(" <br>".join(verdict), y=1, dy=top - _TITLE, dx=11 - _LEFT),
+            captions.caption("<br>".join(legend), y=1, dy=4, dx=11 - _LEFT, yanchor="bottom"),
             captions.footer(below, dy=-_AXIS, dx=12 - _LEFT),
         ],
     )
+
+
+def timeline_text(result: CellResult) -> str:
+    """For a terminal."""
+    said, timed = summarize(result, result.calls, _TERMINAL), spans(result.calls)
+    table = [*said.tables, *(_summary(timed, result._file, _TERMINAL) if timed else [])]
+    headlines = [*map(captions.plain, said.headlines), *([] if timed else _no_calls(result))]
+    lines = [f"  {captions.plain(line)}".rstrip() for line in table]
+    return "\n".join(["Timeline", *headlines, *lines, *said.notes])
+
+
+def _no_calls(result: CellResult) -> list[str]:
+    if not result._watched:
+        return captions.UNWATCHED
+    return ["The code made no collective or point-to-point call."]
 
 
 def _idle_shares(result: CellResult, calls: list[Call]) -> dict[int, str]:
@@ -164,18 +185,6 @@ def _lane(
     return [bar | waiting, bar | transfer, points]
 
 
-def _verdict(calls: list[Call]) -> str:
-    straggler = find_straggler(calls)
-    if straggler is None:
-        ended = " in the calls that ended" * any(call.end is None for call in calls)
-        return muted(f"No single rank held the others up{ended}.")
-    return (
-        f"<b>Rank {straggler.rank} is the straggler</b>: it arrived last at {straggler.late:,} of "
-        f"{plural(straggler.calls, 'call')} and kept others waiting for "
-        f"{duration_label(straggler.seconds)}."
-    )
-
-
 def _hover(span: Span, origin: float, cell: str) -> str:
     call = span.call
     when = f"start {(call.start - origin) * 1e3:,.3f} ms, "
@@ -199,7 +208,7 @@ def _hover(span: Span, origin: float, cell: str) -> str:
     return "<br>".join(filter(None, lines))
 
 
-def _summary(timed: list[Span], cell: str) -> list[str]:
+def _summary(timed: list[Span], cell: str, width: int) -> list[str]:
     sites = totals(timed)
     rows = [("Total per rank", "calls", "bytes", "waiting", "transfer", "where")] + [
         (
@@ -212,7 +221,7 @@ def _summary(timed: list[Span], cell: str) -> list[str]:
         )
         for site in sites[:SITES_LISTED]
     ]
-    lines = captions.table(rows, right=range(1, 5))
+    lines = captions.narrow_table(rows, range(1, 5), [5], width)
     if rest := sites[SITES_LISTED:]:
         lines.append(muted(f"and {plural(len(rest), 'quicker line')}"))
     return lines
@@ -228,10 +237,6 @@ def _left_out(result: CellResult, drawn: list[Span]) -> list[str]:
             f"The last {len(drawn):,} of {len(result.calls):,} calls are drawn. The table counts "
             f"them all{saving}."
         )
-    if {one.phase for own in result._passes.values() for one in own} & {"forward", "backward"} == {
-        "backward"
-    }:
-        notes.append("To see the forward passes too, run the cell with --timeline.")
     if result.dropped:
         notes.append(f"Not on record: {plural(result.dropped, 'earlier call')}.")
     return notes

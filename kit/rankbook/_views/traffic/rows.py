@@ -1,10 +1,12 @@
 """One rank's calls, bytes and time, added up by the keys that the user chose."""
 
+import operator
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rankbook._core.totals import Site, Totals
+from rankbook._core.totals import Site, Totals, on_the_wire
 
 KEYS = ("mesh_dim", "module", "phase", "op", "line")
 USUAL = KEYS[:-1]
@@ -16,9 +18,18 @@ class TrafficRow(NamedTuple):
     calls: int
     nbytes: int
     seconds: float
+    # On the wire. A link carries both ways at once, so a collective counts for both.
+    sent: float
+    received: float
+    # The part that lies in the busier direction of its mesh dimension. These add up.
+    load: float
+
+    @property
+    def wire_bytes(self) -> int:
+        return round(max(self.sent, self.received))
 
     def as_dict(self, keys: Iterable[str]) -> dict[str, Any]:
-        sums = {"calls": self.calls, "nbytes": self.nbytes, "seconds": self.seconds}
+        sums = {name: getattr(self, name) for name in ("calls", "nbytes", "wire_bytes", "seconds")}
         return {key: getattr(self.site, key) for key in keys} | sums
 
 
@@ -33,14 +44,19 @@ def read_keys(by: str | Iterable[str] | None) -> list[str]:
     return keys
 
 
-def add_up(totals: Totals, keys: list[str]) -> list[TrafficRow]:
-    """The most bytes first."""
+def add_up(totals: Totals, keys: list[str], rank: int) -> list[TrafficRow]:
+    """The most bytes on the wire first."""
     fields = [*keys, "file"] if "line" in keys else keys
+    wire = {site: round(on_the_wire(site, total, rank)) for site, total in totals.items()}
+    sums: Counter[tuple[str | None, str]] = Counter()
+    for site, size in wire.items():
+        sums[site.mesh_dim, site.op] += size
     rows: dict[object, TrafficRow] = {}
     for site, total in totals.items():
-        key = tuple(getattr(site, name) for name in fields)
-        _, calls, nbytes, seconds = rows.get(key, (site, 0, 0, 0.0))
-        rows[key] = TrafficRow(
-            site, calls + total.calls, nbytes + total.nbytes, seconds + total.seconds
-        )
-    return sorted(rows.values(), key=lambda row: (-row.nbytes, -row.seconds))
+        key, size = tuple(getattr(site, name) for name in fields), wire[site]
+        lesser = "send" if sums[site.mesh_dim, "send"] < sums[site.mesh_dim, "recv"] else "recv"
+        ways = (size * (site.op != op) for op in ("recv", "send", lesser))
+        own = (total.calls, total.nbytes, total.seconds, *ways)
+        before = rows[key][1:] if key in rows else (0,) * len(own)
+        rows[key] = TrafficRow(site, *map(operator.add, before, own))
+    return sorted(rows.values(), key=lambda row: (-row.wire_bytes, -row.nbytes, -row.seconds))

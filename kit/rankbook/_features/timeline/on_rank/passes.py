@@ -4,12 +4,14 @@ import contextlib
 import functools
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Pass
+from rankbook._diagnose.step_time import RankProfile
+from rankbook._features.timeline.on_rank.sampler import LineSampler
 from rankbook._rank import clock, events
 from rankbook._rank.compat.models import pipelines
 from rankbook._rank.observer import Observer
@@ -23,9 +25,14 @@ class Passes(Observer):
     def __init__(self) -> None:
         self.passes: deque[Pass] = deque(maxlen=MAX_CALLS)
         self.inside = self.follows_stages = False
-        self.step_began = 0.0
-        # Wrapping every module's call costs time, so that is done only for --timeline.
+        self.step_began = self.began = self.ended = 0.0
+        # By optimizer. With several, the cell's steps are those of the one that has made the most.
+        self.counts: Counter[int] = Counter()
+        self.steps: deque[float] = deque(maxlen=MAX_CALLS)
+        self.step = 0
+        # Wrapping every module's call costs time, as sampling does, so both need --timeline.
         self.follows_modules = False
+        self.sampler: LineSampler | None = None
         events.backward.subscribe(functools.partial(self._begin, "backward", False))
         events.before_step.subscribe(self._before_step)
         events.after_step.subscribe(self._after_step)
@@ -33,16 +40,23 @@ class Passes(Observer):
     def _before_step(self, *_: object) -> None:
         self.step_began = self.step_began or clock.now()
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: object, *_: object) -> None:
         if self.step_began and not self.inside:
             # An optimizer may call another, or a closure that runs the model.
             began = max(self.step_began, self.passes[-1].end if self.passes else 0)
             self.passes.append(Pass("optimizer", began, clock.now(), None))
         self.step_began = 0.0
+        self.counts[id(optimizer)] += 1
+        if self.counts[id(optimizer)] > self.step:
+            self.step += 1
+            self.steps.append(clock.now())
 
     def _begin(self, phase: str, numbered: bool, args: Any, _: Any) -> events.OnReturn | None:
         """With `numbered`, the argument after `self` is the microbatch."""
         if self.inside or threading.get_ident() != MAIN:
+            return None
+        # A dataset's transforms may be modules too.
+        if self.sampler and not self.sampler.runs_model(sys._getframe(1)):
             return None
         self.inside, began = True, clock.now()
         microbatch = args[1] if numbered and len(args) > 1 else None
@@ -61,16 +75,28 @@ class Passes(Observer):
 
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
-        self.passes.clear()
-        self.inside, self.step_began = False, 0.0
+        for kept in (self.passes, self.steps, self.counts):
+            kept.clear()
+        self.inside, self.step_began, self.step = False, 0.0, 0
         self.starting()
-        forward = functools.partial(self._begin, "forward", False)
-        with (
-            events.module_call.subscribe(forward)
-            if self.follows_modules
-            else contextlib.nullcontext()
-        ):
+        self.sampler = LineSampler() if self.follows_modules else None
+        with contextlib.ExitStack() as stack:
+            if self.sampler:
+                forward = functools.partial(self._begin, "forward", False)
+                stack.enter_context(events.module_call.subscribe(forward))
+                stack.enter_context(self.sampler.running())
+            self.began = self.ended = clock.now()
             yield
 
-    def record(self, raised: Raised | None, readable: bool) -> list[Pass]:
-        return list(self.passes)
+    def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
+        self.ended = clock.now()
+
+    def record(self, raised: Raised | None, readable: bool) -> RankProfile | None:
+        if not (self.passes or self.sampler):
+            return None
+        times, spots = self.sampler.samples() if self.sampler else ([], [])
+        since = [self.began, *times[: bool(self.sampler and self.sampler.is_full)]]
+        since += [self.passes[0].start] if len(self.passes) == self.passes.maxlen else []
+        steps, skipped = list(self.steps), self.step - len(self.steps)
+        samples = (times if self.sampler else None), spots
+        return RankProfile(list(self.passes), steps, skipped, max(since), self.ended, *samples)
