@@ -211,8 +211,8 @@ class _Split:
         room = width - max(map(len, labels))
         most = room // (2 + max(len(cell) for column in columns for cell in column))
         lines = []
-        for first in range(0, len(columns), most):
-            rows = list(zip(labels, *columns[first : first + most], strict=True))
+        for start in range(0, len(columns), most):
+            rows = list(zip(labels, *columns[start : start + most], strict=True))
             lines += [*captions.table(rows, right=range(1, most + 1)), " "]
         if rest := [rank for group in groups if group not in shown for rank in group]:
             lines[-1:-1] = captions.remarks([f"Not shown: {ranks_label(rest)}."])

@@ -23,7 +23,7 @@ def fold(
 ) -> tuple[list[str], dict[str, float]]:
     """The new labels, of which at most `most` differ. Also each bar whose layers send more than
     the usual one of their name, with the factor."""
-    own, names, outliers = sums(labels, sizes), {}, {}
+    own, names, outliers = sums(labels, sizes), dict[str, str](), dict[str, float]()
     families: dict[str, list[str]] = defaultdict(list)
     for label in own if layers and len(own) > most else ():
         families[_NUMBER.sub("*", label)].append(label)

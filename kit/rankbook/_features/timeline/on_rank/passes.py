@@ -25,7 +25,7 @@ class Passes(Observer):
     def __init__(self) -> None:
         self.passes: deque[Pass] = deque(maxlen=MAX_CALLS)
         self.inside = self.follows_stages = False
-        self.step_began = self.began = self.ended = 0.0
+        self.step_began = self.began = self.finished = 0.0
         # By optimizer. With several, the cell's steps are those of the one that has made the most.
         self.counts: Counter[int] = Counter()
         self.steps: deque[float] = deque(maxlen=MAX_CALLS)
@@ -85,11 +85,11 @@ class Passes(Observer):
                 forward = functools.partial(self._begin, "forward", False)
                 stack.enter_context(events.module_call.subscribe(forward))
                 stack.enter_context(self.sampler.running())
-            self.began = self.ended = clock.now()
+            self.began = self.finished = clock.now()
             yield
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
-        self.ended = clock.now()
+        self.finished = clock.now()
 
     def record(self, raised: Raised | None, readable: bool) -> RankProfile | None:
         if not (self.passes or self.sampler):
@@ -99,4 +99,4 @@ class Passes(Observer):
         since += [self.passes[0].start] if len(self.passes) == self.passes.maxlen else []
         steps, skipped = list(self.steps), self.step - len(self.steps)
         samples = (times if self.sampler else None), spots
-        return RankProfile(list(self.passes), steps, skipped, max(since), self.ended, *samples)
+        return RankProfile(list(self.passes), steps, skipped, max(since), self.finished, *samples)
