@@ -184,6 +184,13 @@ class DeviceStuckError(RuntimeError):
     """A call is on the device for good, so no variable there can be read again."""
 
 
+class Clue(NamedTuple):
+    """What the state of a model says about an error. `_diagnose/models.py` has the kinds."""
+
+    kind: str
+    facts: dict[str, str]
+
+
 @dataclass
 class Raised:
     kind: str
@@ -198,6 +205,7 @@ class Raised:
     out_of_memory: bool = False
     # The exception that this one was raised from, or while handling.
     cause: "Raised | None" = None
+    clue: Clue | None = None
 
 
 class Prompt(NamedTuple):

@@ -1,79 +1,92 @@
-"""What to do about a hang or a mismatch."""
+"""Chooses the advice on a hang or a mismatch that its evidence supports."""
 
 import ast
-import contextlib
-import linecache
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from rankbook._core.records import BATCHED, Call
 from rankbook._core.text import agree, listed, module_label, ranks_label
 from rankbook._diagnose import deadlock
+from rankbook._diagnose.paths import leads, program
+from rankbook._diagnose.paths.changes import RANK
+from rankbook._diagnose.paths.judging import Strength
+from rankbook._diagnose.paths.splits import Split
+from rankbook._diagnose.remedies import Advice
 from rankbook._diagnose.scene import Scene
+from rankbook._diagnose.schedule import is_message
 
-SAME_ORDER = "Every rank of a group must make the same calls in the same order."
-_EACH_OTHER = "The ranks wait for each other. Make these calls in the same order on every rank."
-_NEW_GROUP = "Every rank must call new_group for every group, in the same order, member or not."
-_ONE_MORE = (
-    "Some ranks made a call that the others skipped. Look for a condition around it, or a loop "
-    "whose length differs between the ranks."
-)
-_GRAPH = (
-    "A backward pass makes this call only if the loss depends on the collective's result. Keep "
-    "that result connected to the loss on every rank, even when it is empty."
-)
-_SAME_FUNCTION = "Every rank must call the same function, with the same shapes."
 _FIELDS = (
-    ("op", "op", SAME_ORDER),
-    ("members", "group membership", _NEW_GROUP),
-    ("dtype", "dtype", "Convert the tensors to one dtype first."),
-    ("shape", "shape", "Pad the tensors to one shape, or exchange their sizes first."),
-    ("root", "root", "Every rank must name the same root, by its global rank."),
-    ("reduce_op", "reduce op", "Every rank must pass the same reduce op."),
+    ("op", "op", Advice.SAME_ORDER),
+    ("members", "group membership", Advice.NEW_GROUP),
+    ("dtype", "dtype", Advice.ONE_DTYPE),
+    ("shape", "shape", Advice.PAD),
+    ("root", "root", Advice.ONE_ROOT),
+    ("reduce_op", "reduce op", Advice.ONE_REDUCE_OP),
 )
-_SIZES = {
-    "DDP": "Every rank must wrap the same model, with the same options and hooks.",
-    "FSDP": "Every rank must shard the same model, with the same precision policy.",
-    "DTensor": (
-        "The ranks' local tensors are not shards of one global tensor. Give all ranks of a group "
-        "inputs of the same shape. If the shards are uneven, pass `shape` and `stride` to "
-        "DTensor.from_local."
-    ),
-}
+_SIZES = {"DDP": Advice.SAME_DDP, "FSDP": Advice.SAME_FSDP, "DTensor": Advice.ONE_GLOBAL_TENSOR}
 
 
-def on_mismatch(calls: Mapping[int, Call]) -> tuple[str, str]:
-    """What the collectives differ in, and the advice."""
+def on_split(split: Split) -> str:
+    """Empty unless one statement was found."""
+    if split.order:
+        return Advice.FIXED_ORDER if split.order.same_items else Advice.SAME_KEYS
+    if len(split.forks) != 1:
+        return ""
+    fork, lead = split.forks[0].fork, split.forks[0].lead
+    call, op = lead.call, lead.site.op
+    via = call._via if lead.site[:2] == (call.file, call.line) else None
+    library = via.library if via and via.stage != "wrapping" else ""
+    if is_message(call) or op == "new_group":
+        return ""
+    if split.forks[0].strength == Strength.BALANCED:
+        return Advice.SAME_ORDER
+    op = (via and via.function) or op
+    caught = [each for rank in lead.others for each in split.forks[0].caught(rank)]
+    if fork.kind == "try" and not any(each.text.startswith("StopIteration") for each in caught):
+        return Advice.AFTER_CATCHING
+    if fork.kind != "if":
+        if split.forks[0].reading(lead.owners[0]).container in ("dict", "set"):
+            return Advice.SAME_KEYS
+        if library == "DDP":
+            return Advice.JOIN
+        return Advice.EQUAL_BATCHES if library else Advice.EQUAL_LOOPS.format(op=op)
+    if not (fork.test and RANK.search(ast.unparse(fork.test))):
+        return Advice.AGREE.format(op="backward pass" if via and via.backward else op)
+    if via and via.stage == "forward":
+        return Advice.UNWRAP
+    passes = library == "DDP" or (library == "FSDP" and call.phase)
+    return Advice.SAME_PASSES if passes else Advice.EVERY_RANK.format(op=op)
+
+
+def on_fields(calls: Mapping[int, Call]) -> tuple[str, str]:
+    """What the collectives differ in, and the advice if they are meant to match."""
     each = list(calls.values())
     vias = [call._via for call in each]
     if all(call._unit for call in each) and (found := _on_units(calls)):
         return found
     name, differs, advice = next(
         (row for row in _FIELDS if len({getattr(call, row[0]) for call in each}) > 1),
-        ("", "their tensors or the function called", _SAME_FUNCTION),
+        ("", "their tensors or the function called", Advice.ONE_FUNCTION),
     )
     if any(via.library == "join()" for via in vias):
-        advice = "Under join(), a rank that has finished matches only DDP's own calls, not yours."
+        advice = Advice.UNDER_JOIN
     elif name == "members":
         pass
     elif all(via.function.endswith("_list") for via in vias):
-        advice = "Every rank must pass a list of the same length, and name the same root."
-    elif len({(c.file, c.line, c.module, c.phase, c._via) for c in each}) > 1 and (
-        not _in_branches(each)
-    ):
-        advice = _ONE_MORE
+        advice = Advice.LIST_LENGTH
     elif len({*vias}) > 1:
-        advice = SAME_ORDER
-    elif name != "op":
-        advice = _SIZES.get(vias[0].library, advice)
+        advice = Advice.SAME_ORDER
+    elif name != "op" and vias[0].library in _SIZES:
+        advice = _SIZES[vias[0].library]
+    elif name == "shape" and each[0].reduce_op:
+        advice = Advice.ONE_SHAPE
+    elif name == "shape" and each[0].op in ("broadcast", "scatter"):
+        advice = Advice.SEND_SHAPE
     return differs, advice
 
 
 def _on_units(calls: Mapping[int, Call]) -> tuple[str, str] | None:
     if len({label for call in calls.values() if (label := module_label(call))}) > 1:
-        return "module", (
-            "FSDP would mix the shards of different modules. Every rank must run the same sharded "
-            "modules in the same order, even if it does not use their output."
-        )
+        return "module", Advice.SAME_MODULES
     idle = {rank: call._unit.idle for rank, call in calls.items() if call._unit}
     if len({call.op for call in calls.values()}) > 1 or len({*idle.values()}) == 1:
         return None
@@ -83,29 +96,26 @@ def _on_units(calls: Mapping[int, Call]) -> tuple[str, str] | None:
         for rank, names in idle.items()
         if (own := [name for name in names if name not in everywhere])
     ]
-    advice = "Use the same parameters on every rank, for instance by running them on empty input."
-    return "which parameters have a gradient", "\n".join([*lines[:4], advice])
+    return "which parameters have a gradient", "\n".join([*lines[:4], Advice.SAME_PARAMETERS])
 
 
-def _in_branches(calls: Sequence[Call]) -> bool:
-    """Whether the calls may be in different branches, and so be meant to match each other."""
-    lines = {call.line for call in calls}
-    if len({call.file for call in calls}) > 1 or len(lines) == 1:
+def are_alternatives(scene: Scene, calls: Collection[Call]) -> bool:
+    """Whether calls on different lines are in branches for different ranks, and so may be meant
+    to match each other."""
+    stacks = {
+        tuple(frame[:2] for frame in leads.route_to(scene, call)) or ((call.file, call.line),)
+        for call in calls
+    }
+    places = next((each for level in zip(*stacks, strict=False) if len(each := {*level}) > 1), None)
+    if not places or len({file for file, _ in places}) > 1 or len({c.op for c in calls}) > 1:
         return False
-    if not (source := "".join(linecache.getlines(calls[0].file))):
-        return True
 
     def reaches(body: list[ast.stmt]) -> bool:
-        return any(s.lineno <= line <= (s.end_lineno or 0) for s in body for line in lines)
+        return any(program.spans(statement, line) for statement in body for _, line in places)
 
-    with contextlib.suppress(SyntaxError, ValueError):
-        tree = ast.parse(source)
-        tests = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
-        apart = [node for node in tests if reaches(node.body)]
-        return any(reaches(node.orelse) for node in apart) or (
-            len(apart) > 1 and all("rank" in ast.unparse(node.test) for node in apart)
-        )
-    return False
+    tests = [node for node in program.read(min(places)[0]).parents if isinstance(node, ast.If)]
+    apart = [node for node in tests if reaches(node.body) and RANK.search(ast.unparse(node.test))]
+    return len(apart) > 1 or any(reaches(node.orelse) for node in apart)
 
 
 def on_threads(scene: Scene, calls: Collection[Call]) -> str:
@@ -121,36 +131,30 @@ def on_threads(scene: Scene, calls: Collection[Call]) -> str:
                 "  " + ", ".join(filter(None, [name, scene.line(call)]))
                 for name, call in sorted(by_thread.items())[:4]
             ]
-            advice = (
-                "Give the other thread a group of its own from dist.new_group(), or let it finish "
-                "first."
-            )
             headline = "Two threads share the group, so the order of its calls can vary:"
-            return "\n".join([headline, *places, advice])
+            return "\n".join([headline, *places, Advice.OWN_GROUP])
     return ""
 
 
-def on_hang(scene: Scene, call: Call, stuck: Mapping[int, Call], left: set[int]) -> str:
+def on_hang(
+    scene: Scene, call: Call, stuck: Mapping[int, Call], left: set[int], split: Split
+) -> str:
     """`left` are the ranks that will never reach the call."""
     calls = list(stuck.values())
     if unsent := sorted(left - {*scene.sent_to}):
         return (
             f"The {scene.noun} went only to {ranks_label(scene.sent_to)} (-t), but the call also "
-            f"needs {ranks_label(unsent)}. Run it there too."
+            f"needs {ranks_label(unsent)}. {Advice.SEND_THE_CELL}"
         )
     if parked := sorted(rank for rank in left if scene.states[rank].parked):
         return f"No thread of {ranks_label(parked)} is running, so none can end that wait."
     if any(
         c.op == "new_group" and c.members == call.members and c.group != call.group for c in calls
     ):
-        return (
-            "With use_local_synchronization, a group's name depends on how many groups the rank is "
-            "already in, and that differs between these ranks. Call new_group on every rank, "
-            "without that option."
-        )
+        return Advice.LOCAL_GROUP
     if any(call.op == "new_group" for call in calls):
-        return _NEW_GROUP
-    if advice := _on_messages(call, stuck, left) or on_threads(scene, calls):
+        return Advice.NEW_GROUP
+    if advice := on_split(split) or _on_messages(call, stuck, left) or on_threads(scene, calls):
         return advice
     return _on_skipped(scene, call, left) if left else _on_each_other(scene, stuck)
 
@@ -161,32 +165,26 @@ def _on_each_other(scene: Scene, stuck: Mapping[int, Call]) -> str:
     for call in stuck.values():
         absent = deadlock.absent(call, scene.states)
         if call.op not in ("barrier", "send", "recv") and absent and absent <= ahead:
-            fix = "Move it out of any condition that differs between the ranks."
+            fix: str = Advice.SKIPPED
             if call._via.library in ("DDP", "FSDP"):
                 fix = _on_skipped(scene, call, absent)
             who = ranks_label(absent).capitalize()
             return f"{who} went on to the barrier without making the {call.op}. {fix}"
-    return _EACH_OTHER
+    return Advice.EACH_OTHER
 
 
 def _on_skipped(scene: Scene, call: Call, left: set[int]) -> str:
     if call._via.library == "DDP" and call._via.stage != "wrapping":
-        return (
-            "Every rank must run as many forward and backward passes as the others. For uneven "
-            "inputs use `with model.join():`, and to evaluate on one rank call `model.module(x)`."
-        )
+        return Advice.JOIN if call._via.backward else f"{Advice.JOIN} {Advice.UNWRAP}"
     if call._via.library == "FSDP":
-        return "Every rank must run the same forward and backward passes, in evaluation too."
+        return Advice.SAME_PASSES
     if call.phase == "backward":
-        return _GRAPH
+        return Advice.GRAPH
     who = ranks_label(left).capitalize()
     earlier = (c for rank in left for c in scene.states[rank].recent)
     if any((c.file, c.line) == (call.file, call.line) for c in earlier):
-        return f"{who} made this call fewer times. Give every rank the same number of iterations."
-    return (
-        f"{who} never {agree('make', left)} this call, and a collective needs every rank of its "
-        "group. Move it out of any condition that differs between the ranks."
-    )
+        return f"{who} made this call fewer times. {Advice.SKIPPED}"
+    return f"{who} never {agree('make', left)} this call. {Advice.SKIPPED}"
 
 
 def _on_messages(call: Call, stuck: Mapping[int, Call], left: set[int]) -> str:
@@ -197,21 +195,18 @@ def _on_messages(call: Call, stuck: Mapping[int, Call], left: set[int]) -> str:
     if call.op not in ("send", "recv"):
         return ""
     if left:
-        return "Every send needs a recv with the same peer, group and tag."
+        return Advice.MATCHING_RECV
     if all(other.op == call.op for other in stuck.values()):
-        return (
-            f"Each waits in {call.op} for a peer that has made no matching call. Check the peers. "
-            "Then swap send and recv on one side, or post all calls with batch_isend_irecv."
-        )
+        return Advice.SWAP.format(op=call.op)
     return ""
 
 
 def _why_unmatched(send: Call, recv: Call) -> str:
     if recv.group != send.group:
-        return "A send and its recv must name the same group."
+        return Advice.MESSAGE_GROUP
     tags = send._sequence.channel.tag, recv._sequence.channel.tag
     if tags[0] == tags[1]:
-        return _EACH_OTHER
+        return Advice.EACH_OTHER
     if BATCHED in tags:
-        return "On this backend, a message in batch_isend_irecv matches only another in a batch."
-    return f"The tags differ: the send has tag {tags[0]} and the recv tag {tags[1]}."
+        return Advice.BATCHED
+    return Advice.TAGS.format(sent=tags[0], awaited=tags[1])

@@ -97,6 +97,12 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
     return {rank for rank in others if count(rank, channel) <= number}
 
 
+def needed(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
+    """As `absent`. Only its members wait in new_group, but every rank has to call it."""
+    everyone = tuple(states) if call._sequence.channel.group.startswith("new group") else ()
+    return absent(replace(call, _awaits=everyone), states, dead)
+
+
 def unmet(state: State, states: States, dead: Collection[int] = ()) -> list[Call]:
     """The calls in which a rank waits for a missing peer, the earliest first."""
     calls = [call for call in blocked_in(state) if state.held or absent(call, states, dead)]

@@ -16,11 +16,14 @@ from rankbook._core.findings import (
     Reader,
     indented,
 )
+from rankbook._core.paths import Route
 from rankbook._core.protocol import Frame, Raised, State
 from rankbook._core.records import Call
 from rankbook._core.text import alike, call_label, plural, ranks_label
-from rankbook._diagnose import deadlock, stalls
-from rankbook._diagnose.hints import TIMEOUT, hints, tips
+from rankbook._diagnose import deadlock, models, stalls
+from rankbook._diagnose.hints import TIMEOUT, UNFINISHED, hints, tips
+from rankbook._diagnose.paths import forks, leads, wording
+from rankbook._diagnose.remedies import Advice
 from rankbook._diagnose.scene import Activity, Scene, folded, innermost, step_remark
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
@@ -55,13 +58,32 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
     for ranks in sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks)):
         findings.append(_error(scene, ranks, [] if findings else effects))
     marked, stall = list(scene.stuck.values()), None
-    if held := next(filter(None, (scene.states[rank].held for rank in scene.stuck)), None):
+    held, waiting = stalled(scene)
+    if held:
         stall, marked = stalls.mismatch(scene, held)
-    elif rest := {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}:
-        stall = stalls.hang(scene, rest)
+    elif waiting:
+        stall = stalls.hang(scene, waiting)
     if stall:
         findings.append(_error_before_cleanup(scene, stall, marked) or stall)
     return findings, marked
+
+
+def stalled(scene: Scene) -> tuple[Call | None, dict[int, Call]]:
+    """The first call that is held back, and the ranks that wait for none that has failed."""
+    abandoned = waiting_on(scene, {*scene.deaths, *scene.raised})
+    held = filter(None, (scene.states[rank].held for rank in sorted(scene.stuck)))
+    first = min(held, key=lambda call: call._sequence.number, default=None)
+    return first, {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}
+
+
+def routes(scene: Scene) -> list[Route]:
+    """The routes whose forks the ranks should read, for the finding to say why they disagree."""
+    held, waiting = stalled(scene)
+    if held:
+        found = leads.of_mismatch(scene, stalls.arrived(scene.states, held))
+    else:
+        found = leads.of_hang(scene, waiting)
+    return [*dict.fromkeys(lead.route for lead in found)]
 
 
 def _causes(scene: Scene) -> dict[int, Raised]:
@@ -74,8 +96,12 @@ def _causes(scene: Scene) -> dict[int, Raised]:
 
 
 def _error_before_cleanup(scene: Scene, stall: Finding, calls: list[Call]) -> Finding | None:
-    """An exception that sent some ranks into a `finally` or `except` with a call of its own."""
-    raised = {call.rank: call._handling for call in calls if call._handling}
+    """An exception that is still on its way out, through a block with a call of its own."""
+    raised = {
+        call.rank: call._handling
+        for call in calls
+        if call._handling and not forks.is_catching(leads.trail(scene, call.rank).stack)
+    }
     if not raised or len(raised) == len(scene.sent_to) or not {*raised} <= {*stall.ranks}:
         return None
     later = stall._parts
@@ -112,7 +138,7 @@ def _left_waiting(scene: Scene, calls: Mapping[int, Call]) -> list[str]:
 
 def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     raised = scene.raised[ranks[0]]
-    first, *rows = raised.text.splitlines()
+    first, *rows = models.shortened(raised)
     headline = f"Error on {ranks_label(ranks)}: {first}"
     if raised.kind == QUIT:
         headline, rows = f"Stopped, because you quit the debugger on {ranks_label(ranks)}.", []
@@ -129,13 +155,17 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
             f'Send it with lab["{raised.name}"] = {raised.name}, or import it in a %%px cell.'
         )
         own_tips.append((Reader.NOTEBOOK, tip))
+    notes, advice = models.explain(raised.clue)
+    if UNFINISHED in raised.text and (caught := wording.caught_by_some(scene, scene.sent_to)):
+        notes, advice = notes + caught, [Advice.AFTER_CATCHING]
+    notes += step_remark([raised.step])
     own = (f.line for f in raised.frames if (f.file, f.function) == (scene.cell, "<module>"))
     return _finding(
         Kind.ERROR,
         scene,
         ranks,
         innermost(raised.frames),
-        Parts(headline, rows + effects, step_remark([raised.step]), hints(raised.text), own_tips),
+        Parts(headline, rows + effects, notes, advice or hints(raised.text), own_tips),
         _error=raised.kind,
         _raised=tuple(texts),
         _lines=tuple(own),
@@ -172,7 +202,7 @@ def _crash(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
         rows.append("last seen at" if death.stale else "the last line of Python was")
         rows += indented(scene.stack(death.stack))
     headline = f"Crash of {ranks_label(ranks)}: {how}."
-    parts = Parts(headline, rows + effects, _steps_before_crash(scene, ranks), [hint])
+    parts = Parts(headline, rows + effects, [*_steps_before_crash(scene, ranks), hint])
     return _finding(Kind.CRASH, scene, ranks, innermost(death.stack), parts)
 
 

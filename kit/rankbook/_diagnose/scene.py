@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rankbook._core.paths import Reading, Route, Trail
 from rankbook._core.protocol import Death, Frame, Raised, State
 from rankbook._core.records import Call
 from rankbook._core.text import TYPED, agree, alike, line_label, plural, ranks_label
@@ -48,6 +49,9 @@ class Scene:
     recorded: bool = False
     # The lab's cell is a script.
     script: bool = False
+    # By rank, for a hang or a mismatch: its path, and its readings of the forks of some routes.
+    trails: Mapping[int, Trail] = field(default_factory=dict)
+    readings: Mapping[int, Mapping[Route, Sequence[Reading | None]]] = field(default_factory=dict)
 
     @property
     def noun(self) -> str:

@@ -2,48 +2,76 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 
 from rankbook._core.findings import Finding, Kind, Parts, Reader, indented
 from rankbook._core.records import Call
 from rankbook._core.text import call_label, group_label, odd_ones, plural, ranks_label
-from rankbook._diagnose import advice, deadlock, siblings
+from rankbook._diagnose import advice, deadlock, models, siblings
+from rankbook._diagnose.paths import leads, splits, wording
+from rankbook._diagnose.paths.splits import Split
+from rankbook._diagnose.remedies import Advice
 from rankbook._diagnose.scene import Activity, Scene, innermost, step_remark, table
+from rankbook._diagnose.schedule import is_message
 
 _NOBLOCK = "If a later cell is to make the matching call, run this one with --noblock."
+# These differences, and this advice, hold wherever the calls come from.
+_OF_OTHER_CALLS = ("op", "module", "group membership")
+_OF_ANY_CALLS = (Advice.UNDER_JOIN, Advice.NEW_GROUP, Advice.SAME_MODULES)
 
 
 def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     """The finding, and the calls that disagree."""
-    calls = arrived(scene.states, held)
+    calls = dict(sorted(arrived(scene.states, held).items()))
     keys = {rank: (c._signature, c._unit and c._unit.name) for rank, c in calls.items()}
-    odd = odd_ones(keys)
-    if held.op in ("send", "recv"):
+    odd, notes = odd_ones(keys), []
+    threads = advice.on_threads(scene, list(calls.values()))
+    split = Split() if threads else splits.of_mismatch(scene, calls)
+    if is_message(held):
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
-        fix = "The receiving buffer must have the message's dtype and number of elements."
+        *notes, fix = models.on_stages(scene, calls) or [Advice.BUFFER]
     elif len({*keys.values()}) == 1:
-        pairs, differs = split_disagreements(calls), "splits"
-        odd = _odd_splits(calls, pairs)
-        first = next((text for pair, text in pairs.items() if {*pair} & {*odd}), "")
-        fix = f"{first}The two numbers must be the same."
+        odd, differs, fix = _on_splits(calls)
     else:
-        differs, fix = advice.on_mismatch(calls)
+        differs, fix = advice.on_fields(calls)
         if len(odd) == len(calls):
             odd = siblings.outliers(scene.states, calls) or odd
-    fix = advice.on_threads(scene, list(calls.values())) or fix
+    how = f"the calls differ in {differs}"
+    if differs == "splits" and len({call.splits or call._splits for call in calls.values()}) == 1:
+        how = "a rank expects another amount than its peer sends"
+    if not is_message(held) and (apart := _apart(scene, calls, split)):
+        how = how if differs in _OF_OTHER_CALLS else apart
+        if advice.are_alternatives(scene, calls.values()) and not split.iterations:
+            split, fix = Split(), Advice.IF_MEANT.format(field=differs)
+        elif fix not in _OF_ANY_CALLS:
+            fix = advice.on_split(split) or Advice.SAME_ORDER
     labels = {rank: call_label(call) for rank, call in calls.items()}
-    if len({*labels.values()}) == 1 and not held._unit:
+    if len({*labels.values()}) == 1 and not held._unit and len({*keys.values()}) > 1:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
     rows = {rank: Activity("call", labels[rank], *scene.site(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
+    notes += wording.describe(scene, split, [*calls])
     parts = Parts(
-        f"Mismatch at {position(scene, held)}: the calls differ in {differs}.",
+        f"Mismatch at {position(scene, held)}: {how}.",
         table(rows),
-        step_remark(call._step for call in calls.values()),
-        [fix],
+        notes + step_remark(call._step for call in calls.values()),
+        [threads or fix],
     )
-    call = calls[held.rank if held.rank in odd else odd[0]]
-    return at_call(Kind.MISMATCH, odd, call, parts), list(calls.values())
+    return at_call(Kind.MISMATCH, odd, calls[odd[0]], parts), list(calls.values())
+
+
+def _apart(scene: Scene, calls: Mapping[int, Call], split: Split) -> str:
+    """How it shows that these are different calls, and not one call with different arguments."""
+    stacks = {leads.route_to(scene, call) for call in calls.values()} - {()}
+    lines = {tuple(frame for frame in stack if frame.user) for stack in stacks}
+    if len({(call.file, call.line) for call in calls.values()}) > 1 or len(lines) > 1:
+        return "the calls come from different lines"
+    if split.order:
+        return "the calls are for different items of a loop"
+    if split.iterations:
+        return "the calls come from different iterations"
+    if split or len({(c.module, c.phase, c._via) for c in calls.values()}) > 1:
+        return "the ranks have come to different calls"
+    return ""
 
 
 def at_call(kind: Kind, ranks: Iterable[int], call: Call, parts: Parts) -> Finding:
@@ -77,6 +105,17 @@ def split_disagreements(calls: Mapping[int, Call]) -> dict[tuple[int, int], str]
     return pairs
 
 
+def _on_splits(calls: Mapping[int, Call]) -> tuple[tuple[int, ...], str, str]:
+    """For calls that agree in their signature: the odd ranks, the difference and the advice."""
+    rows = {rank: call.shape[1:] for rank, call in calls.items() if call.splits}
+    if len({*rows.values()}) > 1:
+        return odd_ones(rows), "shape", Advice.ROW_SHAPE
+    pairs = split_disagreements(calls)
+    odd = _odd_splits(calls, pairs)
+    first = next((text for pair, text in pairs.items() if {*pair} & {*odd}), "")
+    return odd, "splits", f"{first}{Advice.SPLITS}"
+
+
 def _odd_splits(calls: Mapping[int, Call], pairs: Collection[tuple[int, int]]) -> tuple[int, ...]:
     """The rank that is involved in every disagreement, if there is just one."""
     involved = {rank for pair in pairs for rank in pair} or {*calls}
@@ -86,11 +125,8 @@ def _odd_splits(calls: Mapping[int, Call], pairs: Collection[tuple[int, int]]) -
 
 def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
     needed: set[int] = set()
-    ranks = tuple(scene.states)
     for own in stuck.values():
-        # Only its members wait in new_group, but every rank has to call it.
-        everyone = ranks if own._sequence.channel.group.startswith("new group") else ()
-        needed |= deadlock.absent(replace(own, _awaits=everyone), scene.states, scene.deaths)
+        needed |= deadlock.needed(own, scene.states, scene.deaths)
     # A needed rank that is still running is shown, but is not at fault.
     involved = {*stuck, *(rank for rank in needed if not _may_still_arrive(scene, rank))}
     idle = involved - {*stuck}
@@ -121,12 +157,17 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
             f"{ranks_label(makers).capitalize()} made this {call.op} before going on, "
             f"but {ranks_label(odd)} did not."
         ]
+    split = splits.of_hang(scene, stuck)
+    if split.sure and split.forks and is_message(call):
+        # The message is only what the rank that skipped a call went on to.
+        call = split.forks[0].lead.call
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}
+    remarks += wording.describe(scene, split, sorted(involved))
     parts = Parts(
         f"Hang at {position(scene, call)}.",
         table(rows),
         [*remarks, *step_remark(c._step for c in stuck.values())],
-        [advice.on_hang(scene, call, stuck, idle)],
+        [advice.on_hang(scene, call, stuck, idle, split)],
         [(Reader.NOTEBOOK, _NOBLOCK)] if idle - {*scene.sent_to} else [],
     )
     return at_call(Kind.HANG, odd, call, parts)

@@ -38,8 +38,10 @@ from rankbook._core.text import SCREENS, file_label, screen_line
 from rankbook._rank import clock, errors, stacks
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.compat.probes import supports
+from rankbook._rank.debug.caught import Catches
 from rankbook._rank.debug.debugger import Console
 from rankbook._rank.debug.frames import Frames
+from rankbook._rank.debug.readings import Readings
 from rankbook._rank.debug.reloading import LocalModules
 from rankbook._rank.debug.reruns import Reruns
 from rankbook._rank.observer import Observer, RankFeature
@@ -100,6 +102,12 @@ class Agent:
         self.stopper = Stopper(watcher, aborting, self.models.steps)
         self.frames = Frames(self.namespace, self.names)
         self.confirm = self.frames.confirmed.append
+        self.catches = Catches(lambda: watcher.step)
+        self.catches.install()
+        # Behind a call that is stuck on a stream, a tensor's values would never come.
+        readable = not self.streams or self.device.type != "cpu"
+        readings = Readings(watcher, self.frames, self.catches, readable)
+        self.trail, self.read_forks = readings.trail, readings.read
         self.reruns = Reruns(self.namespace, self.names)
         self.modules = LocalModules()
         self.console = Console(watcher.stopping)
@@ -287,7 +295,7 @@ class Agent:
         self.stopper.armed = False
         self.reserve.release()
         self.models.note_failure(error)
-        raised = errors.explain(error)
+        raised = errors.examine(error)
         # After a transport failure that raised nowhere, any error is a consequence of it.
         transport = raised.transport or bool(self.watcher.failure)
         return dataclasses.replace(raised, step=self.watcher.step, transport=transport)

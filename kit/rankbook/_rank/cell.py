@@ -14,7 +14,7 @@ from rankbook._core.records import Call
 from rankbook._core.text import remember_cell
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
-from rankbook._rank.debug import script, set_order
+from rankbook._rank.debug import caught, script, set_order
 from rankbook._rank.observer import Observer
 from rankbook._rank.recovery.suspects import Suspects
 
@@ -26,6 +26,7 @@ def run(agent: Agent, outcome: Outcome, cell: Cell) -> None:
     namespace = {"__name__": "__main__", **agent.names} if cell.scratch else agent.namespace
     agent.modules.prepare()
     agent.console.reached.clear()
+    agent.catches.first.clear()
     if cell.script:
         agent.frames.release()
     own = {type(f).__name__: o for f in agent.features if (o := f.observe(agent, cell))}
@@ -102,7 +103,7 @@ def _execute(agent: Agent, cell: Cell, namespace: dict[str, Any]) -> None:
         # Evaluated apart, it would be a second frame, with a return and a call for a debugger.
         target = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
         tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
-    exec(compile(tree, cell.file, "exec", dont_inherit=True), namespace)
+    exec(caught.compiled(cell.code, cell.file, tree), namespace)
     if (value := namespace.pop(_VALUE, None)) is not None:
         display(value)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from rankbook._core.protocol import Frame, Raised
 from rankbook._rank import clock, stacks
+from rankbook._rank.debug import clues
 
 MAX_TEXT = 4000
 
@@ -28,6 +29,13 @@ def explain(error: BaseException, depth: int = 3) -> Raised:
         kind = type(error).__name__
         frames = [frame for frame in stacks.describe(error.__traceback__) if frame.user]
         return Raised(kind, f"{kind}: <it cannot be printed>", frames[-30:], clock.now())
+
+
+def examine(error: BaseException) -> Raised:
+    """As `explain`, for an exception that has ended the program: its models are looked at too."""
+    raised = explain(error)
+    raised.clue = clues.find(error, raised.text)
+    return raised
 
 
 def _explain(error: BaseException, depth: int) -> Raised:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from rankbook._cluster.supervise import recovery
+from rankbook._cluster.supervise import inquiry, recovery
 from rankbook._cluster.supervise.ledger import TaskLedger
 from rankbook._cluster.supervise.repair import repair_models
 from rankbook._cluster.supervise.task import Task
@@ -32,6 +32,7 @@ def fail(
     grace: float | None = None,
 ) -> None:
     """Name the cause, stop every task, and give the ranks a working group again."""
+    inquiry.add_paths(ledger.cluster, scene)
     findings, marked = failures.diagnose(scene)
     findings += extra
     blocked = {rank for rank, state in scene.states.items() if deadlock.blocked_in(state)}

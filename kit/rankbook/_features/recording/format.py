@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rankbook._core.protocol import Frame, Raised
+from rankbook._core.protocol import Clue, Frame, Raised
 from rankbook._core.records import Call, Channel, SequenceNumber, Unit, Via
 
 FORMAT, MARK = 1, "rankbook_recording"
@@ -161,7 +161,7 @@ def dump_raised(raised: Raised) -> Json:
         "time": raised.time,
         "transport": raised.transport,
         "cause": raised.cause and dump_raised(raised.cause),
-    }
+    } | ({"clue": raised.clue} if raised.clue else {})
 
 
 def load_raised(data: Mapping[str, Any]) -> Raised:
@@ -173,4 +173,7 @@ def load_raised(data: Mapping[str, Any]) -> Raised:
         float(data["time"]),
         transport=bool(data["transport"]),
         cause=load_raised(data["cause"]) if data.get("cause") else None,
+        clue=Clue(typed(str, clue[0]), typed(dict, clue[1]))
+        if (clue := data.get("clue"))
+        else None,
     )

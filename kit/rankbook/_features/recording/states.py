@@ -4,13 +4,17 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from rankbook._core.paths import CallSite, Trail
 from rankbook._core.protocol import State
 from rankbook._core.records import Call, Channel, SequenceNumber, along_dimension
 from rankbook._diagnose import deadlock
+from rankbook._diagnose.paths import forks
 from rankbook._features.recording.format import Status
 from rankbook._features.recording.read.trace import Trace
 
 _RECENT = 12
+# Of a larger job, only the stacks are compared.
+_MOST_TRAILS = 128
 
 
 class _Counts(dict[Channel, int]):
@@ -49,6 +53,30 @@ def states_of(traces: Mapping[int, Trace], held: Call | None) -> deadlock.Settle
     calls = [call for state in states.values() for call in deadlock.blocked_in(state)[:_RECENT]]
     _look_up(traces, states, [*calls, *filter(None, [held])])
     return settled
+
+
+def trails_of(
+    traces: Mapping[int, Trace], states: Mapping[int, State], held: Call | None
+) -> dict[int, Trail]:
+    """The stacks, and where the calls were made. A recording has no values of variables."""
+    calls = [call for state in states.values() for call in deadlock.blocked_in(state)[:_RECENT]]
+    channels = {call._sequence.channel for call in filter(None, [*calls, held])}
+    if len(traces) > _MOST_TRAILS:
+        return {}
+    trails = {}
+    for rank, trace in traces.items():
+        known = [CallSite(each.file, each.line, each.op) for each in trace.templates]
+        sites = {}
+        for channel in channels & trace.channels.keys():
+            numbers, templates = (
+                column[trace.channels[channel]].tolist()
+                for column in (trace.rows.number, trace.rows.template)
+            )
+            sites[channel] = dict(zip(numbers, map(known.__getitem__, templates), strict=True))
+        stack = [frame for frame in states[rank].stack if frame.user and not has_finished(trace)]
+        whole = not (trace.dropped or trace.last.lacks_calls)
+        trails[rank] = Trail(forks.flattened(stack), sites, whole)
+    return trails
 
 
 def _state(trace: Trace) -> State:

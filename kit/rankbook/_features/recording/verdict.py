@@ -21,7 +21,7 @@ from rankbook._diagnose.scene import Activity, Scene, innermost, table
 from rankbook._features.recording import gaps
 from rankbook._features.recording.mismatches import first_mismatch
 from rankbook._features.recording.read.trace import Trace
-from rankbook._features.recording.states import has_finished, is_disconnected, states_of
+from rankbook._features.recording.states import has_finished, is_disconnected, states_of, trails_of
 
 # A rank's last line may be this many seconds older than its death.
 _LAG = 1.0
@@ -64,6 +64,8 @@ def judge(traces: Mapping[int, Trace]) -> RecordingVerdict:
 
     still = finished | {r for r, t in traces.items() if _stood_still(t, scene) and not t.last.child}
     stuck = deadlock.stuck(states, still, ())
+    if held or stuck:
+        scene.trails = trails_of(traces, states, held)
     verdict = RecordingVerdict(endings=_endings(traces, scene, raised, deaths, stuck))
     if held:
         finding, verdict.marked = stalls.mismatch(replace(scene, stuck=stuck), held)

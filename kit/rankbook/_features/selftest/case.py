@@ -77,4 +77,4 @@ class Case:
 
 
 def _ranks(text: str) -> tuple[int, ...]:
-    return (-1,) if text == "last" else tuple(map(int, text.split(",")))
+    return (-1,) if text == "last" else tuple(map(int, text.replace(",", " ").split()))

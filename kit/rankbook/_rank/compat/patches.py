@@ -74,8 +74,9 @@ PATCHES = {
         "During %pxrun: a script that starts ranks of its own is told what to do instead.",
     ),
     "importlib.machinery.SourceFileLoader": (
-        "exec_module",
-        "During %pxrun: what a library sets up on import is told apart from the script's changes.",
+        "exec_module get_code",
+        "During %pxrun: what a library sets up on import is told apart from the script's changes. "
+        "Always: the `except` clauses of the user's modules note what they catch.",
     ),
     "sys": (
         "argv breakpointhook exit",
@@ -83,7 +84,10 @@ PATCHES = {
     ),
     "pdb": ("set_trace post_mortem", "A rank has no terminal."),
     "warnings": ("formatwarning", "A px cell is named as the notebook shows it."),
-    "builtins": ("input", "A rank has no keyboard."),
+    "builtins": (
+        "input __rankbook_caught__",
+        "A rank has no keyboard, and the user's `except` clauses note what they catch.",
+    ),
     "getpass": ("getpass", "A rank has no keyboard."),
     "os": ("_exit kill", "A rank that ends itself first writes down its stack."),
     "kernel": (

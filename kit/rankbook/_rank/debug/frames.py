@@ -20,6 +20,7 @@ class _Kept:
     file: str = ""
     traceback: TracebackType | None = None
     values: dict[str, Any] = field(default_factory=dict)
+    mains: list[FrameType] = field(default_factory=list)
     # The names that are lent, with the value that each hides.
     hidden: dict[str, Any] = field(default_factory=dict)
 
@@ -49,7 +50,7 @@ class Frames(Observer):
             self.mains[outermost.f_code] = None
 
     def keep(self, file: str, error: BaseException | None, script: bool) -> None:
-        kept = _Kept(file)
+        kept = _Kept(file, mains=[*filter(None, self.mains.values())])
         entries = dict(traceback.walk_tb(error.__traceback__ if error else None))
         if error and isinstance(error.__context__, Stopped):
             # A library has turned the stop into an exit, as Lightning does.
@@ -61,7 +62,7 @@ class Frames(Observer):
         ]
         for frame, line in reversed(stopped):
             kept.traceback = TracebackType(kept.traceback, frame, frame.f_lasti, line)
-        for frame in [*filter(None, self.mains.values()), *(frame for frame, _ in stopped)]:
+        for frame in [*kept.mains, *(frame for frame, _ in stopped)]:
             if frame.f_locals is not frame.f_globals:
                 kept.values |= frame.f_locals
         self.mains = {}

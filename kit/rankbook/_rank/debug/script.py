@@ -19,7 +19,7 @@ from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import world
 from rankbook._rank.compat.patches import patch, patched
-from rankbook._rank.debug import main_module
+from rankbook._rank.debug import caught, main_module
 from rankbook._rank.debug.without_gpus import without_gpus
 from rankbook._rank.imitation import Imitation, is_gpu_backend
 
@@ -61,7 +61,7 @@ def _execute(agent: Agent, cell: Cell, script: Script) -> None:
             _Run(cell, script, agent.frames.note_main, imitation).surroundings(module),
         ):
             main_module.import_package(module)
-            exec(compile(cell.code, cell.file, "exec", dont_inherit=True), vars(module))
+            exec(caught.compiled(cell.code, cell.file), vars(module))
             if script.call:
                 # The rank's own names win, except that a script may have a `device` of its own.
                 numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}

@@ -190,11 +190,14 @@ def partial_names(
     pending_calls = [
         pending for pending in pending_calls if not (pending.call.end or pending.call._queued)
     ]
-    calls = [pending.call for pending in pending_calls] + [entry.call for entry in queued]
-    names = ["the gradients"] * any(call._via.backward for call in calls)
     with stacks.main_thread() as main:
+        # Chance decides which of the calls that disagree is held back, so that one counts too.
+        holding = (each for each in stacks.walk(main) if each.f_code is Watcher.hold.__code__)
+        pending_calls += [frame.f_locals["pending"] for frame in holding]
+        calls = [pending.call for pending in pending_calls] + [entry.call for entry in queued]
         for frame in stacks.user_frames(main) if calls else ():
             namespace = dict(frame.f_locals) | namespace
+    names = ["the gradients"] * any(call._via.backward for call in calls)
     with tensors.plain_functions():
         storage = tensors.storage_address
         written = {storage(tensor) for pending in pending_calls for tensor in pending.outputs}

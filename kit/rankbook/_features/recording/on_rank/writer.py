@@ -105,7 +105,7 @@ class Writer:
         if error is None or (isinstance(error, SystemExit) and not error.code) or self.raised:
             return
         with self.recorder.guarded():
-            self.raised = errors.explain(error)
+            self.raised = errors.examine(error)
             self.raised.transport |= isinstance(error, dist.DistStoreError)
         self.recorder.wake.set()
 

@@ -24,6 +24,11 @@ def is_root(module: Any) -> bool:
     return bool(module._get_fsdp_state()._is_root)
 
 
+def holds_shards(module: Any) -> bool:
+    """Whether the parameters that this module manages are sharded at the moment."""
+    return any(group.is_sharded for group in _param_groups(module._get_fsdp_state()))
+
+
 def _states(root: Any) -> list[Any]:
     return list(root._get_fsdp_state()._state_ctx.all_states)
 

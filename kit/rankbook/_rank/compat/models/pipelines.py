@@ -26,6 +26,11 @@ def imported() -> bool:
     return hasattr(sys.modules.get(MODULE), STAGE.rpartition(".")[2])
 
 
+def is_stage(value: object) -> bool:
+    kind = getattr(sys.modules.get(MODULE), STAGE.rpartition(".")[2], ())
+    return issubclass(type(value), kind)
+
+
 def schedule_class() -> type | None:
     module = sys.modules.get("torch.distributed.pipelining.schedules")
     return getattr(module, "_PipelineSchedule", None)

@@ -1,0 +1,1 @@
+"""Finds the statement that sent the ranks different ways."""
