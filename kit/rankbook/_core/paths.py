@@ -61,6 +61,8 @@ class Trail:
     noted: frozenset[str] = frozenset()
     # By file, function and parameter: the class of its value.
     classes: Mapping[tuple[str, str, str], str] = field(default_factory=dict)
+    # The parameters of its DDP model that have no gradient, although others have one.
+    idle: Sequence[str] = ()
 
 
 class Route(NamedTuple):

@@ -29,6 +29,8 @@ def on_split(split: Split) -> str:
     """Empty unless one statement was found."""
     if split.order:
         return Advice.FIXED_ORDER if split.order.same_items else Advice.SAME_KEYS
+    if split.idle:
+        return Advice.FIND_UNUSED
     if len(split.forks) != 1:
         return ""
     fork, lead = split.forks[0].fork, split.forks[0].lead

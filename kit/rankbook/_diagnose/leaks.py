@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rankbook._core.findings import Finding, Kind, Parts, Reader
 from rankbook._core.records import LiveTensor, MemorySample
 from rankbook._core.text import bytes_label, line_label, plural, ranks_label
+from rankbook._diagnose.remedies import Advice
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 # An upper bound on what rankbook's own record of a call adds to the heap.
@@ -27,10 +28,6 @@ class _Meter(NamedTuple):
     while_flat: tuple[str, ...] = ()
 
 
-_KEPT = (
-    "Something keeps each iteration's tensors alive: a list, a stored work handle, or a running "
-    "total still attached to its autograd graph (add loss.item() or loss.detach() instead)."
-)
 _TO_TRACE = [
     (reader, f"Run {how} to see which line allocates them.")
     for reader, how in [
@@ -39,21 +36,22 @@ _TO_TRACE = [
         (Reader.RECORDING, "the script with `rankbook run --memory`"),
     ]
 ]
-_TENSORS = _Meter(lambda s: s.allocated, 4 * MIB, 4 * KIB, "allocated memory grows by {}", _KEPT)
+_TENSORS = _Meter(
+    lambda s: s.allocated, 4 * MIB, 4 * KIB, "allocated memory grows by {}", Advice.DETACH
+)
 _HEAP = _Meter(
     lambda s: s.allocated - _RECORD_BYTES * min(s._seq, 10_000),
     16 * MIB,
     16 * KIB,
     "memory in use grows by {}",
-    _KEPT,
+    Advice.DETACH,
 )
 _RESERVED = _Meter(
     lambda s: s.reserved,
     128 * MIB,
     0,
     "reserved memory grows by {} while allocated stays flat",
-    "Your code keeps no more tensors than before: the allocator is not reusing freed blocks. Look "
-    "for tensors used on a second stream, sizes that keep changing, or a fault in the backend.",
+    Advice.ALLOCATOR,
     ("allocated", "max_allocated"),
 )
 _FREE = _Meter(

@@ -46,7 +46,7 @@ _CLUES: dict[str, tuple[str, str]] = {
         "Stage {stage} of the pipeline runs `{module}`, and got {inputs} from stage {before}.",
         Advice.STAGE_ORDER,
     ),
-    "unused": ("In the step before, DDP got no gradient for {names}.", Advice.UNUSED),
+    "unused": ("In the step before, DDP got no gradient for {names}.", Advice.FIND_UNUSED),
     "buffers": (
         "`{model}` is a DDP model with BatchNorm, and it broadcasts its buffers.",
         Advice.BUFFERS,

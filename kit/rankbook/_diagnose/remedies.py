@@ -33,6 +33,7 @@ class Advice(StrEnum):
         "A rank that catches an exception must still make the calls that its peers make. Let it go "
         "on with a stand-in for what failed, or let all ranks agree to skip the step."
     )
+    FIND_UNUSED = "Use every parameter in every step, or pass find_unused_parameters=True."
     FIXED_ORDER = "Loop in an order that every rank shares: use `sorted(...)`, or keep a list."
     SAME_KEYS = (
         "Loop over the same keys on every rank: gather all ranks' keys first, and sort them."
@@ -96,6 +97,37 @@ class Advice(StrEnum):
     )
     SAME_PARAMETERS = (
         "Use the same parameters on every rank, for instance by running them on empty input."
+    )
+
+    # Warnings
+    OWN_OUTPUTS = (
+        "`[t] * n` repeats one tensor; make one for each: "
+        "`[torch.empty_like(t) for _ in range(n)]`."
+    )
+    COPY_BACK = "Pass `t.contiguous()`, and copy the result back."
+    ONE_LAYOUT = "Pass `t.contiguous()` everywhere."
+    WAIT = "Call `wait()` on the handle first."
+    WAIT_OR_CLONE = "Call `wait()` first, or send a clone."
+    KEEP_HANDLE = "Keep the handle, and call `wait()` on it."
+    NONFINITE = "Look at how that value was computed there: an empty mean, a log of 0, an overflow."
+    WIDER = "Divide before reducing, or reduce in a wider dtype than {dtype}."
+    MESH_REPLICAS = (
+        "Usual causes: the ranks of one {dimension} group get different batches or dropout masks, "
+        "or each sees only some of the tokens and the gradient is never summed."
+    )
+    DDP_REPLICAS = (
+        "Usual causes: a forward pass through `.module`, an optimizer step after `no_sync()`, and "
+        "a learning rate, clipping or loaded state that differs between ranks."
+    )
+    DETACH = (
+        "Something keeps each iteration's tensors alive: a list, a stored work handle, or a "
+        "running total still attached to its autograd graph (add loss.item() or loss.detach() "
+        "instead)."
+    )
+    ALLOCATOR = (
+        "Your code keeps no more tensors than before: the allocator is not reusing freed blocks. "
+        "Look for tensors used on a second stream, sizes that keep changing, or a fault in the "
+        "backend."
     )
 
     # From a model's state

@@ -93,6 +93,9 @@ class Course:
                 self._try(parent, "")
             case ast.With() if child in parent.body and suppresses(parent):
                 self._add("try", parent, parent.lineno).handlers = [parent.lineno]
+            case ast.With(items) if child in parent.body:
+                for item in items:
+                    self._switch(item.context_expr)
             case ast.Match(subject, cases) if isinstance(child, ast.match_case):
                 test = _matches(subject, child.pattern, cases)
                 self._branch(parent, test, [c for c in cases if c is not child], parent.lineno)
@@ -101,6 +104,24 @@ class Course:
                     self._loop(generator)
                     for test in generator.ifs:
                         self._branch(test, test, [], test.lineno)
+
+    def _switch(self, node: ast.AST) -> None:
+        """Note a condition that turns the reduction of gradients off."""
+        body = self.hops[-1].body
+        match node:
+            case ast.Name(name) if body and len(found := program.assignments(body, name)) == 1:
+                if isinstance(found[0], ast.Assign) and isinstance(found[0].value, ast.IfExp):
+                    self._switch(found[0].value)
+            case ast.Call(ast.Name() | ast.IfExp() as function, []):
+                self._switch(function)
+            case ast.IfExp(test, one, _) if "no_sync" in ast.unparse(node):
+                self._branch(
+                    node, _either(test, "no_sync" not in ast.unparse(one)), [], node.lineno
+                )
+            case ast.Assign([ast.Attribute(_, "require_backward_grad_sync")], test) | ast.Expr(
+                ast.Call(ast.Attribute(_, "set_requires_gradient_sync"), [test])
+            ):
+                self._branch(test, test, [], node.lineno)
 
     def _try(self, node: ast.Try, leaves: str) -> None:
         catching = [handler for handler in node.handlers if not reraises(handler)]
@@ -118,6 +139,7 @@ class Course:
             later = place > block.index(child)
             if statement is child or (later and not looping):
                 continue
+            self._switch(statement)
             for word, under, arm in _exits(statement, (), [], False):
                 if later and word == "continue":
                     continue

@@ -41,9 +41,11 @@ class Split:
     loops: list[tuple[int, Fork, int]] = field(default_factory=list)
     # By rank, where ranks are at one line in different iterations of a loop.
     iterations: dict[int, Iteration] = field(default_factory=dict)
+    # By rank, the parameters for whose gradients DDP is still waiting there.
+    idle: dict[int, tuple[str, ...]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.forks or self.order or self.loops or self.iterations)
+        return bool(self.forks or self.order or self.loops or self.iterations or self.idle)
 
 
 def of_hang(scene: Scene, stuck: Mapping[int, Call]) -> Split:
@@ -79,6 +81,20 @@ def of_mismatch(scene: Scene, calls: Mapping[int, Call]) -> Split:
 
 
 def _choose(scene: Scene, found: Sequence[Lead]) -> Split:
+    split = _choose_fork(scene, found)
+    for lead in (lead for lead in found if lead.call._via.stage == "gradient" and not split.sure):
+        everywhere = leads.trail(scene, lead.call.rank).idle
+        idle = {
+            rank: own
+            for rank in lead.others
+            if (own := tuple(n for n in leads.trail(scene, rank).idle if n not in everywhere))
+        }
+        if idle:
+            return Split(idle=idle)
+    return split
+
+
+def _choose_fork(scene: Scene, found: Sequence[Lead]) -> Split:
     compared = []
     with_stack = {lead.site for lead in found if lead.live}
     for lead in found:

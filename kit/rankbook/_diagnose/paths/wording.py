@@ -24,6 +24,12 @@ def describe(scene: Scene, split: Split, ranks: Sequence[int]) -> list[str]:
     lines = []
     if split.order:
         lines += _order(scene, split.order)
+    elif split.idle:
+        lines += [
+            f"On {ranks_label(own)} there is no gradient for "
+            f"{listed([f'`{name}`' for name in names], 4)}, so DDP has not begun to reduce there."
+            for names, own in [*alike(split.idle).items()][:_MOST_ROWS]
+        ]
     elif split.loops:
         runs = [f"the loop on {_place(scene, loop)} {_times(n)}" for _, loop, n in split.loops]
         (one, _, _), (other, _, _) = split.loops
@@ -181,13 +187,16 @@ def _lengths(scene: Scene, one: Comparison) -> dict[int, int]:
     """How often each rank runs a loop, from what it runs over or else from the calls in it."""
     fork, site, ranks = one.fork, one.lead.site, _ranks(one)
     known = {rank: d.outcome for rank, d in _decisions(one).items() if d.outcome is not None}
-    if fork.kind == "for" and {one.owner, one.other} <= {*known}:
+    known = known if fork.kind == "for" else {}
+    if {one.owner, one.other} <= {*known}:
         return dict(known)
     made = {rank: own[site] for rank, own in leads.counts(scene, one.lead.call, ranks).items()}
     # Each iteration makes the call once if nothing else decides that, and no helper makes it.
     plain = one.course.forks[-1] is fork and fork.depth == len(one.course.hops) - 1
     once = plain and not one.lead.call._via and len(one.course.forks) == 1
-    once |= (one.number(one.owner, fork) or 0) + 1 == made[one.owner] > 1 and plain
+    number = one.number(one.owner, fork)
+    begun = known.get(one.owner) if number is None else number + 1
+    once |= plain and begun == made[one.owner]
     whole = all(leads.trail(scene, rank).whole for rank in ranks)
     return made if once and whole and not fork.loops and len({*made.values()}) > 1 else {}
 

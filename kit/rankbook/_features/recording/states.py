@@ -61,7 +61,7 @@ def trails_of(
     """The stacks, and where the calls were made. A recording has no values of variables."""
     calls = [call for state in states.values() for call in deadlock.blocked_in(state)[:_RECENT]]
     channels = {call._sequence.channel for call in filter(None, [*calls, held])}
-    if len(traces) > _MOST_TRAILS:
+    if len(traces) > _MOST_TRAILS or not channels:
         return {}
     trails = {}
     for rank, trace in traces.items():

@@ -64,8 +64,7 @@ def judge(traces: Mapping[int, Trace]) -> RecordingVerdict:
 
     still = finished | {r for r, t in traces.items() if _stood_still(t, scene) and not t.last.child}
     stuck = deadlock.stuck(states, still, ())
-    if held or stuck:
-        scene.trails = trails_of(traces, states, held)
+    scene.trails = trails_of(traces, states, held)
     verdict = RecordingVerdict(endings=_endings(traces, scene, raised, deaths, stuck))
     if held:
         finding, verdict.marked = stalls.mismatch(replace(scene, stuck=stuck), held)

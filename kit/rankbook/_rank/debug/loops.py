@@ -12,7 +12,7 @@ from rankbook._diagnose.paths import program
 from rankbook._rank.compat import tensors
 from rankbook._rank.debug import pure
 from rankbook._rank.debug.caught import Address
-from rankbook._rank.debug.pure import ABSENT, Evaluator, UnknownError
+from rankbook._rank.debug.pure import ABSENT, Evaluator, UnknownError, bind
 
 # How many items are looked at, of a loop that may be longer.
 MOST_ITERATIONS = 2000
@@ -73,16 +73,6 @@ def _over(scope: Evaluator, holder: Any, node: ast.expr) -> Looped:
         with contextlib.suppress(UnknownError):
             items = [*pure.items_of(holder)][:MOST_ITERATIONS]
     return Looped(items, length, holder, node)
-
-
-def bind(target: ast.expr, item: Any) -> dict[str, Any]:
-    match target:
-        case ast.Name(name) if item is not ABSENT:
-            return {name: item}
-        case ast.Tuple(parts) | ast.List(parts) if type(item) in (tuple, list):
-            pairs = zip(parts, item, strict=False) if len(parts) == len(item) else ()
-            return {name: v for part, each in pairs for name, v in bind(part, each).items()}
-    return {}
 
 
 def position(target: ast.expr, items: list[Any], variables: Mapping[str, Any]) -> int | None:

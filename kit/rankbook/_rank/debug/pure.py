@@ -196,11 +196,19 @@ class Evaluator:
                 values = itertools.pairwise(map(self.value, [left, *rights]))
                 results = [self._compare(op, *two) for op, two in zip(ops, values, strict=True)]
                 return results[0] if len(results) == 1 else all(results)
+            case ast.ListComp(part, [loop]) | ast.GeneratorExp(part, [loop]):
+                inner = (_Iteration(self, bind(loop.target, i)) for i in self._items(loop.iter))
+                chosen = (s for s in inner if all(s._holds(s.value(test)) for test in loop.ifs))
+                return [scope.value(part) for scope in chosen]
             case ast.Call(function, args, keywords):
                 given = {each.arg: self.value(each.value) for each in keywords if each.arg}
                 if len(given) == len(keywords):
                     return self.call(self.value(function), [*map(self.value, args)], given)
         raise UnknownError
+
+    def _items(self, node: ast.expr) -> Iterable[Any]:
+        over = self.value(node)
+        return self._apply(list, over) if type(over) is torch.Tensor else items_of(over)
 
     def _apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs or not all(map(self.limits.is_plain, [*args, *kwargs.values()])):
@@ -324,6 +332,22 @@ _BINDING = (
 )
 
 
+class _Iteration(Evaluator):
+    """One turn of a comprehension."""
+
+    def __init__(self, outer: Evaluator, variables: dict[str, Any]) -> None:
+        super().__init__(outer.limits, outer.calls)
+        if not variables:
+            raise UnknownError
+        self.outer, self.variables = outer, variables
+
+    def name(self, name: str) -> Any:
+        return self.variables[name] if name in self.variables else self.outer.name(name)
+
+    def check_attribute(self, owner: Any, name: str, value: Any) -> None:
+        self.outer.check_attribute(owner, name, value)
+
+
 class _Interpreter(Evaluator):
     """One call of a function that only assigns locals, branches and returns."""
 
@@ -391,6 +415,17 @@ def enclosed(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
+
+
+def bind(target: ast.expr, item: Any) -> dict[str, Any]:
+    """The variables of a loop's target, for one item."""
+    match target:
+        case ast.Name(name) if item is not ABSENT:
+            return {name: item}
+        case ast.Tuple(parts) | ast.List(parts) if type(item) in (tuple, list):
+            pairs = zip(parts, item, strict=False) if len(parts) == len(item) else ()
+            return {name: v for part, each in pairs for name, v in bind(part, each).items()}
+    return {}
 
 
 def items_of(value: Any) -> Iterable[Any]:

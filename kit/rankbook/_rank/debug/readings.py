@@ -76,6 +76,7 @@ class Readings:
                 [_caught(around, each) for each in list(self.catches.first.values())],
                 frozenset(caught.noted),
                 _classes(around.stack),
+                _without_gradient(around),
             )
         return None
 
@@ -127,6 +128,16 @@ def _classes(stack: Sequence[LiveFrame]) -> dict[tuple[str, str, str], str]:
         for name in program.parameters(body) if body else ():
             found[file, function, name] = class_name(each.locals.get(name))
     return {key: kind for key, kind in found.items() if kind}
+
+
+def _without_gradient(around: Surroundings) -> tuple[str, ...]:
+    kind = torch.nn.parallel.DistributedDataParallel
+    with contextlib.suppress(UnknownError):
+        model = around.instance(f"{kind.__module__}.{kind.__name__}")
+        trained = {name: p for name, p in modules.named_parameters(model) if p.requires_grad}
+        idle = tuple(name for name, parameter in trained.items() if parameter.grad is None)
+        return idle if len(idle) < len(trained) and not model.find_unused_parameters else ()
+    return ()
 
 
 def _iterations(
@@ -206,7 +217,7 @@ def _each_item(question: Question, fork: Fork) -> list[Decision]:
     inside = [b for each in assigned for b in each if b is not loop.node and _within(b, loop.node)]
     over = loops.looped(Scope(question, loop.depth), loop.test) if own and not inside else None
     for item in over.items[:MOST_DECISIONS] if over else ():
-        bound = loops.bind(loop.target, item)
+        bound = pure.bind(loop.target, item)
         decision = _decide(
             Scope(dataclasses.replace(question, bound={loop: bound}), fork.depth), fork
         )
@@ -238,9 +249,9 @@ def _replay(
         except NeedsIteration as need:
             loop = need.loop
     # Where the items are unknown, every iteration gives the same answer.
-    known = any(loops.bind(loop.target, item) for item in over.items)
+    known = any(pure.bind(loop.target, item) for item in over.items)
     for number, item in enumerate(over.items if known else over.items[:1]):
-        bound = {**question.bound, loop: loops.bind(loop.target, item)}
+        bound = {**question.bound, loop: pure.bind(loop.target, item)}
         inner = (*key, (loop.line, number)) if known else key
         yield from _replay(dataclasses.replace(question, bound=bound), fork, inner)
 
@@ -262,7 +273,9 @@ def _values(scope: Scope, node: ast.AST, calls: bool = True) -> Values:
 
     Of a call that answers yes or no, what it was asked about is shown too.
     """
-    if isinstance(node, (*program.COMPREHENSIONS, ast.Lambda)):
+    if isinstance(node, program.COMPREHENSIONS):
+        return _values(scope, node.generators[0].iter)
+    if isinstance(node, ast.Lambda):
         return ()
     own: Values = ()
     if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, *[ast.Call] * calls)):

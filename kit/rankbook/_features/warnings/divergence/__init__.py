@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.findings import Finding, Kind, Parts, Reader
 from rankbook._core.text import alike, line_label, listed, odd_ones, plural, ranks_label
+from rankbook._diagnose.remedies import Advice
 from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
@@ -81,15 +82,6 @@ def _parts(first: Replica, ranks: tuple[int, ...], names: list[str], of: int, ce
     )
     place = line_label(first.file, first.line, cell)
     rows = [f"{'run' if first.dimension else 'wrapped'} at {place}"] if place else []
-    if first.dimension:
-        advice = (
-            f"Usual causes: the ranks of one {first.dimension} group get different batches or "
-            "dropout masks, or each sees only some of the tokens and the gradient is never summed."
-        )
-    else:
-        advice = (
-            "Usual causes: a forward pass through `.module`, an optimizer step after `no_sync()`, "
-            "and a learning rate, clipping or loaded state that differs between ranks."
-        )
+    advice = Advice.MESH_REPLICAS if first.dimension else Advice.DDP_REPLICAS
     tips = [(Reader.NOTEBOOK, f'lab.diff("{first.name}") shows by how much.')] if first.name else []
-    return Parts(headline, rows, advice=[advice], tips=tips)
+    return Parts(headline, rows, advice=[advice.format(dimension=first.dimension)], tips=tips)

@@ -9,6 +9,7 @@ import torch
 from rankbook._core.protocol import Raised
 from rankbook._core.records import Call
 from rankbook._core.text import screen_line
+from rankbook._diagnose.remedies import Advice
 from rankbook._features.warnings.hazard import Notice
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
@@ -71,8 +72,7 @@ class Hazards(Observer):
             self._warn(
                 call,
                 f"The outputs of {call.op} share memory, so the results overwrite each other.\n"
-                "`[t] * n` repeats one tensor; make one for each: "
-                "`[torch.empty_like(t) for _ in range(n)]`.",
+                f"{Advice.OWN_OUTPUTS}",
             )
         if not pending.on_device:
             in_place = pending.inputs is pending.outputs
@@ -91,7 +91,7 @@ class Hazards(Observer):
             self._warn(
                 pending.call,
                 f"{op} was given a non-contiguous view, and gloo ignores strides: it reads or "
-                "writes the wrong elements.\nPass `t.contiguous()`, and copy the result back.",
+                f"writes the wrong elements.\n{Advice.COPY_BACK}",
             )
         pending.layout = next(iter(layouts), "") or ""
 
@@ -101,7 +101,7 @@ class Hazards(Observer):
             self._warn(
                 call,
                 f"The tensor of {call.op} is transposed or permuted on some ranks only, and gloo "
-                "ignores strides: it pairs the wrong elements.\nPass `t.contiguous()` everywhere.",
+                f"ignores strides: it pairs the wrong elements.\n{Advice.ONE_LAYOUT}",
             )
         if not pending.left_open:
             return
@@ -215,7 +215,7 @@ class Hazards(Observer):
             line = screen_line(call.file, call.line)
             text = (
                 f"The result of the async {call.op} from line {line} is used before "
-                "`wait()`, while its contents are undefined.\nCall `wait()` on the handle first."
+                f"`wait()`, while its contents are undefined.\n{Advice.WAIT}"
             )
         else:
             return
@@ -239,7 +239,7 @@ class Hazards(Observer):
                     pending.call,
                     f"The handle of i{pending.call.op} was dropped without `wait()`. "
                     "rankbook keeps it alive, but under torchrun the message can be lost.\n"
-                    "Keep the handle, and call `wait()` on it.",
+                    f"{Advice.KEEP_HANDLE}",
                 )
             self._unwatch(pending)
         for pending in dropped[:-MAX_DROPPED]:
@@ -261,5 +261,5 @@ def _written(call: Call) -> str:
     line = screen_line(call.file, call.line)
     return (
         f"The buffer of the {name} from line {line} is written before `wait()`, so peers may "
-        "get the old values or the new.\nCall `wait()` first, or send a clone."
+        f"get the old values or the new.\n{Advice.WAIT_OR_CLONE}"
     )

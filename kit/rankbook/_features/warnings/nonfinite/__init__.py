@@ -8,6 +8,7 @@ from rankbook._cluster.feature import CellEnd, Feature
 from rankbook._core.findings import Finding, Kind, Parts
 from rankbook._core.records import Call, SequenceNumber
 from rankbook._core.text import call_label, line_label, ranks_label
+from rankbook._diagnose.remedies import Advice
 from rankbook._diagnose.scene import step_remark
 from rankbook._diagnose.stalls import at_call
 from rankbook._rank.observer import Observer
@@ -53,13 +54,11 @@ def nonfinite(
         ranks = tuple(record.call.rank for record in sources)
         what = " and ".join(sorted({record.brought for record in sources}))
         headline = f"{ranks_label(ranks)} brought {what} into {call_label(call)}."
-        advice = (
-            "Look at how that value was computed there: an empty mean, a log of 0, an overflow."
-        )
+        advice: str = Advice.NONFINITE
     elif {*call.members} <= ended:
         ranks = tuple(sorted(call.members))
         headline = f"{call_label(call)} overflowed: every input was finite, and the result is not."
-        advice = f"Divide before reducing, or reduce in a wider dtype than {call.dtype}."
+        advice = Advice.WIDER.format(dtype=call.dtype)
     else:
         return []
     place = line_label(call.file, call.line, cell)
