@@ -127,6 +127,29 @@ CONDITIONS = {
         dist.barrier()
         """,
     ),
+    "break out of a generator that makes calls": Program(
+        r"different paths at line 7: if n > limit:",
+        """
+        def synchronized():
+            for n in range(5):
+                dist.all_reduce(x)
+                yield n
+        limit = 1 + rank
+        for n in synchronized():
+            if n > limit:
+                break
+        """,
+    ),
+    "gradients that are reduced on a condition": Program(
+        r"different paths at line 3: context = ",
+        """
+        model = DDP(nn.Linear(1, 1))
+        for tokens in [[3, 6], [6, 6]][rank]:
+            context = model.no_sync if tokens < 6 else contextlib.nullcontext
+            with context():
+                model(x).sum().backward()
+        """,
+    ),
     "ternary": Program(
         r"took different paths at line 2: mean = .* rank 0 verbose = True rank 1 verbose = False "
         r"`verbose` comes from line 1",
@@ -322,6 +345,16 @@ LOOPS = {
             model(batch).sum().backward()
         """,
     ),
+    "comprehension in a method": Program(
+        r"Rank 0 ran the loop on line 4 three times, and rank 1 twice…len\(entries\) = 3",
+        """
+        def gather(entry): dist.all_reduce(entry); return [entry]
+        def compute(state):
+            for name, entries in state.items():
+                merged = [part for entry in entries for part in gather(entry)]
+        compute({"boxes": [torch.ones(4)] * (3 - rank), "scores": [x] * (3 - rank)})
+        """,
+    ),
     "while": Program(
         r"Rank 1 ran the loop on line 2 three times, and rank 0 twice",
         """
@@ -389,7 +422,7 @@ ORDERS = {
         """,
     ),
     "set of objects": Program(
-        r"a set whose order differs between the ranks, at line 4",
+        r"a set whose order can differ between the ranks, at line 4",
         """
         class Bucket:
             def __init__(self, size): self.size = size
@@ -410,9 +443,24 @@ ORDERS = {
 }
 
 EXCEPTIONS = {
+    "halfway through backward": Program(
+        r"^Error on rank 1…rank 1 caught OutOfMemoryError…2nd iteration…must still make the calls",
+        """
+        model = DDP(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)))
+        def run_out(*_):
+            if (rank, step) == (1, 1): raise torch.OutOfMemoryError("out of memory")
+        model.module[0].weight.register_hook(run_out)
+        for step in range(3):
+            try:
+                model(x).sum().backward()
+            except torch.OutOfMemoryError:
+                continue
+        """,
+        never="find_unused",
+    ),
     "with a call in the handler": Program(
         r"^Mismatch…paths at line 5: except ZeroDivisionError: rank 1 caught ZeroDivisionError: "
-        r"division by zero raised at line 3…in the 2nd iteration of the loop on line 1, with step = 1",
+        r"division by zero raised at line 3…2nd iteration of the loop on line 1, with step = 1",
         """
         for step in range(3):
             try:

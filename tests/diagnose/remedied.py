@@ -56,13 +56,13 @@ class Remedied(NamedTuple):
 
     def version(self, fixed):
         code = textwrap.dedent(self.code).lstrip("\n")
-        return re.sub(r"«(.*?)¦(.*?)»", r"\2" if fixed else r"\1", code, flags=re.DOTALL)
+        code = re.sub(r"«(.*?)¦(.*?)»", r"\2" if fixed else r"\1", code)
+        return code if fixed else code.replace("assert ", "")
 
 
-# Only a GPU gives these errors, so nothing here can follow the advice.
-NEEDS_A_GPU = {
-    *(Advice.TO_DEVICE, Advice.OWN_GPU, Advice.LOCAL_RANK, Advice.CPU_DATASET, Advice.ALLOCATOR)
-}
+# Only a GPU or NCCL gives these findings, so nothing here can follow the advice.
+NEEDS_A_GPU = {Advice.TO_DEVICE, Advice.OWN_GPU, Advice.LOCAL_RANK, Advice.CPU_DATASET}
+NEEDS_A_GPU |= {Advice.EVEN_SPLITS, Advice.ALLOCATOR}
 _PROGRAMS = {
     Advice.EVERY_RANK: """
         «¦mean = total(x)[0] / 2»
@@ -114,7 +114,7 @@ _PROGRAMS = {
         net = Two(lambda self, t: self.b(self.a(t)) if rank else self.a(t))
         model = DDP(net«¦, find_unused_parameters=True»)
         model(x).sum().backward()
-        assert net.b.bias.grad.item() == 0.5
+        assert net.b.bias.grad == 0.5
         """,
     Advice.FIXED_ORDER: """
         sums = dict([("a", x), ("b", torch.ones(2))][:: peer - rank])
@@ -165,7 +165,7 @@ _PROGRAMS = {
         model = fully_shard(nn.Linear(1, 2))
         if «rank == 0¦True»:
             out = model(x)
-        assert same(out)
+        «¦assert same(out)»
         """,
     Advice.OWN_GROUP: """
         group, made, done = «None¦dist.new_group()», threading.Event(), threading.Event()
@@ -266,11 +266,8 @@ _PROGRAMS = {
         """,
     Advice.SAME_DDP: """
         model = DDP(nn.Linear(1, 1))
-        def reduce(_, bucket):
-            half = bucket.buffer().to([torch.half, torch.float][«rank¦0»]) / 2
-            future = dist.all_reduce(half, async_op=True).get_future()
-            return future.then(lambda done: done.value()[0].float())
-        model.register_comm_hook(None, reduce)
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+        «if rank: ¦»model.register_comm_hook(None, fp16_compress_hook)
         model(x * rank).sum().backward()
         assert model.module.weight.grad == 0.5
         """,
@@ -423,12 +420,14 @@ _PROGRAMS = {
             for _ in range(2): model(x).sum().backward()
         except RuntimeError as error:
             problem = str(error)
-        assert not problem, problem
+        if problem: raise RuntimeError(problem)
+        assert same(net.a.weight.grad)
         """,
     Advice.REENTRANT: """
         def forward(self, t):
+            t = self.b(t)
             for _ in range(2): t = checkpoint(self.a, t, use_reentrant=«True¦False»)
-            return self.b(t)
+            return t
         model = DDP(Two(forward))
         model(x.clone().requires_grad_() * rank).sum().backward()
         assert same(model.module.a.weight.grad)
@@ -438,11 +437,6 @@ _PROGRAMS = {
         model = DDP(net, «static_graph¦find_unused_parameters»=True)
         for n in range(4): model(x, n).sum().backward()
         assert net.b.bias.grad == 2
-        """,
-    Advice.BUFFERS: """
-        model = DDP(nn.BatchNorm1d(3)«¦, broadcast_buffers=False»)
-        (model(torch.rand(2, 3)) + model(torch.rand(2, 3))).sum().backward()
-        assert model.module.bias.grad.tolist() == [4, 4, 4]
         """,
     Advice.MODEL_SIZE: """
         size = «1 + rank¦total(1 + rank)»
@@ -454,10 +448,11 @@ _PROGRAMS = {
         assert (distribute_tensor(torch.ones(2), mesh) + mask).full_tensor().tolist() == [2, 2]
         """,
     Advice.FOREACH: """
-        parts = [nn.Parameter(distribute_tensor(x.clone(), mesh)), nn.Parameter(x.clone())]
+        parts = [distribute_tensor(torch.ones(2), mesh, [Shard(0)]), torch.ones(2)]
+        parts = [*map(nn.Parameter, parts)]
         for part in parts: part.sum().backward()
-        torch.optim.SGD(parts, lr=1, foreach=«True¦False»).step()
-        assert parts[0].full_tensor() == parts[1] == 0
+        torch.optim.Adam(parts, lr=1, foreach=«True¦False»).step()
+        assert parts[0].full_tensor().sum() == parts[1].sum() < 1e-3
         """,
     Advice.TO_LOCAL: """
         if not hasattr(torch.ops.remedied, "twice"):
@@ -512,11 +507,6 @@ _PROGRAMS = {
         rows, splits = torch.full((2, 3), rank), [«3, 3¦1, 1»]
         dist.all_to_all_single(got := rows.clone(), rows, splits, splits)
         assert got[:, 0].tolist() == [0, 1]
-        """,
-    Advice.EVEN_SPLITS: """
-        rows = torch.full((«3¦2»,), rank)
-        dist.all_to_all_single(got := rows.clone(), rows)
-        assert got.tolist() == [0, 1]
         """,
     Advice.PORT: """
         first = dist.TCPStore("127.0.0.1", 0, is_master=True)

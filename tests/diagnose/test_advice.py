@@ -19,7 +19,7 @@ from rankbook._diagnose.stalls import slow
 CELL = "<px cell of a scene>"
 ALL, PAIR = (0, 1, 2), (0, 1)
 SAME_CALLS = "must make the same calls in the same order"
-SKIPPED = "this call, and a collective needs every rank"
+SKIPPED = "A collective needs every rank"
 EACH_OTHER = "The ranks wait for each other"
 NEW_GROUP = "must call new_group for every group"
 
@@ -29,7 +29,7 @@ def frame(line, function="<module>"):
 
 
 def call(op="all_reduce", group="default", members=ALL, channel=None, number=0, **fields):
-    """`scene` gives it its rank, and the line 10 + rank."""
+    """`scene` gives it its rank and, unless it has one, the line 10 + rank."""
     fields = {"dtype": "float32", "shape": (4,)} | fields
     made = Call(-1, 1, op, group, members, file=CELL, **fields)
     made._sequence = SequenceNumber(channel or Channel(group), number)
@@ -68,9 +68,11 @@ def scene(*ranks, **fields):
     states = {}
     for rank, each in enumerate(ranks):
         if isinstance(each, Call):
-            states[rank] = State(job=1, waits=[replace(each, rank=rank, line=10 + rank)])
+            states[rank] = State(
+                job=1, waits=[replace(each, rank=rank, line=each.line or 10 + rank)]
+            )
         elif isinstance(each, State):
-            own = each.held and replace(each.held, rank=rank, line=10 + rank)
+            own = each.held and replace(each.held, rank=rank, line=each.held.line or 10 + rank)
             states[rank] = replace(each, held=own)
         elif isinstance(each, Raised):
             states[rank] = State()
@@ -131,7 +133,7 @@ HANGS = {
     "the others went on to a barrier": (
         scene(call(group="a", members=PAIR), call("barrier"), call("barrier")),
         (0,),
-        "Rank 1 went on to the barrier without making the all_reduce. Move it out",
+        "Rank 1 went on to the barrier without making the all_reduce. A collective needs",
     ),
     "one rank evaluates a sharded model before a barrier": (
         scene(call("all_gather", "a", _via=Via("FSDP")), call("barrier"), call("barrier")),
@@ -241,12 +243,12 @@ def test_where_a_stall_is_and_what_each_rank_does(scene, parts):
 
 
 def one_differs(common=None, **fields):
-    common = common or {}
+    common = (common or {}) | {"line": 10}
     return scene(call(**common), held(call(**common | fields)), call(**common))
 
 
 def exchange(*awaited):
-    return call("all_to_all", _splits=((1, 1, 1), awaited))
+    return call("all_to_all", _splits=((1, 1, 1), awaited), line=10)
 
 
 MISMATCHES = {
@@ -268,12 +270,17 @@ MISMATCHES = {
         "same function",
     ),
     "the first to come is the odd one": (
-        scene(held(call()), held(call()), call(shape=(5,))),
+        scene(*[held(call(line=10))] * 2, call(shape=(5,), line=10)),
         (2,),
         "shape",
         "Pad the tensors",
     ),
-    "no majority yet": (scene(call(), held(call(shape=(5,))), BUSY), PAIR, "shape", "Pad"),
+    "no majority yet": (
+        scene(call(line=10), held(call(shape=(5,), line=10)), BUSY),
+        PAIR,
+        "shape",
+        "Pad",
+    ),
     "a message's size": (scene(send(0, 1), held(recv(0, 1, shape=(5,)))), PAIR, "size", "buffer"),
     "a message's dtype": (
         scene(held(send(0, 1, dtype="int64")), recv(0, 1)),
@@ -294,12 +301,12 @@ MISMATCHES = {
         "to rank 2, which expects 2.",
     ),
     "splits of a call that is no longer known": (
-        scene(DONE, call("all_to_all"), held(exchange(2, 1, 1))),
+        scene(DONE, call("all_to_all", line=10), held(exchange(2, 1, 1))),
         (1, 2),
         "splits",
         "The two numbers must be the same.",
     ),
-    "join": (one_differs(shape=(5,), _via=Via("join()")), (1,), "shape", "Under join()"),
+    "join": (one_differs({"_via": Via("join()")}, shape=(5,)), (1,), "shape", "Under join()"),
     "object lists": (
         one_differs({"_via": Via(function="broadcast_object_list")}, shape=(5,)),
         (1,),
@@ -308,7 +315,7 @@ MISMATCHES = {
     ),
     "two models": (one_differs({"_via": Via("DDP")}, shape=(5,)), (1,), "shape", "the same model"),
     "two of DDP's ops": (one_differs({"_via": Via("DDP")}, op="broadcast"), (1,), "op", SAME_CALLS),
-    "DDP against the user": (one_differs(shape=(5,), _via=Via("DDP")), (1,), "shape", SAME_CALLS),
+    "a reduction's shape": (one_differs({"reduce_op": "SUM"}, shape=(5,)), (1,), "shape", "total"),
 }
 
 
@@ -319,15 +326,16 @@ def test_a_mismatch(scene, odd, differs, advice):
     assert finding.ranks == odd
     assert lines[0].endswith(f"differ in {differs}.")
     assert advice in lines[-1]
-    assert finding.line - 10 in odd
+    assert finding.line == scene.stuck[odd[0]].line
     assert {each.rank for each in diagnose(scene)[1]} == {*scene.stuck}
 
 
 @pytest.mark.parametrize(
     ("source", "advice"),
     [
-        ("if rank == 0:\n    reduce(a)\nelse: reduce(b)", "Pad the tensors"),
-        ("if rank == 0:\n    reduce(a)\nreduce(b)", "a call that the others skipped"),
+        ("if rank == 0:\n    reduce(a)\nelse: reduce(b)", "give them the same shape"),
+        ("if rank == 0:\n    reduce(a)\nreduce(b)", "different paths at line 9: if rank == 0:"),
+        ("", SAME_CALLS),
     ],
 )
 def test_calls_on_different_lines_are_meant_for_each_other_only_in_branches(
@@ -336,7 +344,15 @@ def test_calls_on_different_lines_are_meant_for_each_other_only_in_branches(
     lines = (8 * "\n" + source).splitlines(keepends=True)
     monkeypatch.setitem(linecache.cache, CELL, (0, None, lines, CELL))
     calls = call(members=PAIR), held(call(members=PAIR, shape=(5,)))
-    assert advice in only(scene(*calls), "mismatch").message
+    message = only(scene(*calls), "mismatch").message
+    assert advice in message
+    assert "the calls come from different lines." in message
+
+
+def test_a_call_of_ddps_and_one_of_the_users_are_not_compared_by_shape():
+    message = only(one_differs(shape=(5,), _via=Via("DDP")), "mismatch").message
+    assert "shape" not in message
+    assert SAME_CALLS in message
 
 
 def killed(number, line=5, **fields):

@@ -121,7 +121,7 @@ if __name__ == "__main__":
 def test_in_a_script_and_its_module(labs, tmp_path, argument, pattern):
     (tmp_path / "split_helpers.py").write_text(HELPERS)
     (tmp_path / "train.py").write_text(SCRIPT)
-    result = labs(2).run_script(tmp_path / "train.py", [argument], check=False, timeout=120)
+    result = labs(2).run_script(tmp_path / "train.py", argument, check=False, timeout=120)
     assert says(pattern, result.findings[0].message), result.findings[0].message
 
 

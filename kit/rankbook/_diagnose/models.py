@@ -47,10 +47,6 @@ _CLUES: dict[str, tuple[str, str]] = {
         Advice.STAGE_ORDER,
     ),
     "unused": ("In the step before, DDP got no gradient for {names}.", Advice.FIND_UNUSED),
-    "buffers": (
-        "`{model}` is a DDP model with BatchNorm, and it broadcasts its buffers.",
-        Advice.BUFFERS,
-    ),
 }
 _SPEC = re.compile(r"\b(DTensor)?Spec\(|OpSchema\(")
 _WIDEST = 200

@@ -177,10 +177,6 @@ class Advice(StrEnum):
         "static_graph=True needs the same parameters in every step. Leave it out if a branch "
         "depends on the data."
     )
-    BUFFERS = (
-        "DDP writes the buffers in place at each forward pass. To run it twice before one "
-        "backward, pass broadcast_buffers=False."
-    )
     MODEL_SIZE = (
         "Usually the model's size depends on the rank or on its data, such as a vocabulary that "
         "each rank builds from its own data."

@@ -15,7 +15,7 @@ from rankbook._diagnose.schedule import is_message
 
 _NOBLOCK = "If a later cell is to make the matching call, run this one with --noblock."
 # These differences, and this advice, hold wherever the calls come from.
-_OF_OTHER_CALLS = ("op", "module", "group membership")
+_OF_OTHER_CALLS = ("op", "module", "group membership", "root", "reduce op")
 _OF_ANY_CALLS = (Advice.UNDER_JOIN, Advice.NEW_GROUP, Advice.SAME_MODULES)
 
 
@@ -23,12 +23,12 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     """The finding, and the calls that disagree."""
     calls = dict(sorted(arrived(scene.states, held).items()))
     keys = {rank: (c._signature, c._unit and c._unit.name) for rank, c in calls.items()}
-    odd, notes = odd_ones(keys), []
+    odd, note = odd_ones(keys), ""
     threads = advice.on_threads(scene, list(calls.values()))
     split = Split() if threads else splits.of_mismatch(scene, calls)
     if is_message(held):
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
-        *notes, fix = models.on_stages(scene, calls) or [Advice.BUFFER]
+        note, fix = models.on_stages(scene, calls) or ("", Advice.BUFFER)
     elif len({*keys.values()}) == 1:
         odd, differs, fix = _on_splits(calls)
     else:
@@ -44,12 +44,14 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
             split, fix = Split(), Advice.IF_MEANT.format(field=differs)
         elif fix not in _OF_ANY_CALLS:
             fix = advice.on_split(split) or Advice.SAME_ORDER
+    elif split.unplaced and differs not in _OF_OTHER_CALLS:
+        fix = Advice.IF_MEANT.format(field=differs)
     labels = {rank: call_label(call) for rank, call in calls.items()}
     if len({*labels.values()}) == 1 and not held._unit and len({*keys.values()}) > 1:
         labels = {rank: call._signature.replace(" None", "") for rank, call in calls.items()}
     rows = {rank: Activity("call", labels[rank], *scene.site(c)) for rank, c in calls.items()}
     rows |= {r: _doing(scene, r, held) for r in held._parties if r not in calls}
-    notes += wording.describe(scene, split, [*calls])
+    notes = [note, *wording.describe(scene, split, [*calls])]
     parts = Parts(
         f"Mismatch at {position(scene, held)}: {how}.",
         table(rows),
@@ -66,7 +68,7 @@ def _apart(scene: Scene, calls: Mapping[int, Call], split: Split) -> str:
     if len({(call.file, call.line) for call in calls.values()}) > 1 or len(lines) > 1:
         return "the calls come from different lines"
     if split.order:
-        return "the calls are for different items of a loop"
+        return f"the calls {'are' if split.sure else 'may be'} for different items of a loop"
     if split.iterations:
         return "the calls come from different iterations"
     if split or len({(c.module, c.phase, c._via) for c in calls.values()}) > 1:

@@ -51,7 +51,7 @@ def run(agent: Agent, outcome: Outcome, cell: Cell) -> None:
     # Inline matplotlib figures are drawn on this event.
     agent.shell.events.trigger("post_execute")
     agent.modules.note()
-    if agent.groups.spec["fork"] and not cell.scratch:
+    if agent.groups.spec["fork"] and not (cell.scratch or watcher.stopping.is_set()):
         set_order.remark(cell, watcher.calls, namespace)
     _gather(agent, outcome, observers)
 

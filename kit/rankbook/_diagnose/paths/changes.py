@@ -106,3 +106,21 @@ def is_uniform(node: ast.AST, body: Body, module: Body, depth: int = 4) -> bool:
             children = (c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr))
             return all(is_uniform(child, body, module, depth) for child in children)
     return False
+
+
+def is_set(node: ast.AST, body: Body, module: Body, depth: int = 3) -> bool:
+    """Whether the source alone shows that an expression gives items in the order of a set."""
+    match node:
+        case ast.Set() | ast.SetComp() | ast.Call(ast.Name("set" | "frozenset")):
+            return "range(" not in ast.unparse(node)
+        case ast.Name(name) if depth and name not in program.parameters(body):
+            owner = body if program.assignments(body, name) else module
+            values = [getattr(each, "value", None) for each in program.assignments(owner, name)]
+            return bool(values) and all(v and is_set(v, owner, module, depth - 1) for v in values)
+        case (
+            ast.BinOp(inner, ast.BitOr() | ast.BitAnd() | ast.Sub())
+            | ast.Call(ast.Attribute(inner, "union" | "intersection" | "difference"))
+            | ast.Call(ast.Name("list" | "tuple" | "enumerate"), [inner])
+        ):
+            return is_set(inner, body, module, depth)
+    return False

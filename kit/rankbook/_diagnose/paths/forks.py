@@ -91,19 +91,30 @@ class Course:
                 self._add("while", parent, parent.lineno).test = test
             case ast.Try(handlers=[_, *_]) if child not in parent.finalbody:
                 self._try(parent, "")
-            case ast.With() if child in parent.body and suppresses(parent):
-                self._add("try", parent, parent.lineno).handlers = [parent.lineno]
-            case ast.With(items) if child in parent.body:
-                for item in items:
-                    self._switch(item.context_expr)
+            case ast.With() if child in parent.body:
+                self._with(parent)
             case ast.Match(subject, cases) if isinstance(child, ast.match_case):
                 test = _matches(subject, child.pattern, cases)
                 self._branch(parent, test, [c for c in cases if c is not child], parent.lineno)
-            case _ if isinstance(parent, COMPREHENSIONS) and child not in parent.generators:
-                for generator in parent.generators:
-                    self._loop(generator)
-                    for test in generator.ifs:
-                        self._branch(test, test, [], test.lineno)
+            case _ if isinstance(parent, COMPREHENSIONS):
+                self._comprehension(parent.generators, child)
+
+    def _comprehension(self, generators: list[ast.comprehension], child: ast.AST) -> None:
+        node = self.hops[-1].node or child
+        for generator in generators:
+            if generator is child and node in ast.walk(generator.iter):
+                return
+            self._loop(generator)
+            for test in generator.ifs:
+                if node in ast.walk(test):
+                    return
+                self._branch(test, test, [], test.lineno)
+
+    def _with(self, node: ast.With) -> None:
+        if suppresses(node):
+            self._add("try", node, node.lineno).handlers = [node.lineno]
+        for item in node.items:
+            self._switch(item.context_expr)
 
     def _switch(self, node: ast.AST) -> None:
         """Note a condition that turns the reduction of gradients off."""
@@ -140,15 +151,30 @@ class Course:
             if statement is child or (later and not looping):
                 continue
             self._switch(statement)
-            for word, under, arm in _exits(statement, (), [], False):
-                if later and word == "continue":
-                    continue
-                if handled := [each for each in under if isinstance(each, ast.Try)]:
-                    self._try(handled[-1], word)
-                elif conditions := [each for each in under if isinstance(each, tuple)]:
-                    test = ast.BoolOp(ast.And(), [test for _, test in conditions])
-                    self._branch(statement, _either(test, False), arm, conditions[-1][0])
-                    self.forks[-1].leaves, self.forks[-1].conditions = word, conditions
+            self._leave(statement, later)
+
+    def _leave(self, statement: ast.stmt, later: bool) -> None:
+        for word, under, arm in _exits(statement, (), [], False):
+            if later and word == "continue":
+                continue
+            if handled := [each for each in under if isinstance(each, ast.Try)]:
+                self._try(handled[-1], word)
+            elif conditions := [each for each in under if isinstance(each, tuple)]:
+                test = ast.BoolOp(ast.And(), [test for _, test in conditions])
+                self._branch(statement, _either(test, False), arm, conditions[-1][0])
+                self.forks[-1].leaves, self.forks[-1].conditions = word, conditions
+
+    def _resume(self, previous: Hop) -> None:
+        """A generator's calls are made only for as long as the loop over it goes on."""
+        body, frame = self.hops[-1].body, previous.frame
+        nodes = program.own_nodes(body) if body and previous.body else ()
+        if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes) and previous.body:
+            own = self.hops.pop()
+            for loop in program.own_nodes(previous.body):
+                if isinstance(loop, ast.For) and program.spans(loop.iter, frame.line):
+                    for statement in loop.body:
+                        self._leave(statement, later=True)
+            self.hops.append(own)
 
 
 def course(route: Route) -> Course:
@@ -159,7 +185,9 @@ def course(route: Route) -> Course:
         body = file.body_of(frame)
         node = body and _running(file, body, frame.line, name)
         found.hops.append(Hop(frame, body if node else None, node))
-        if node:
+        if len(found.hops) > 1:
+            found._resume(found.hops[-2])
+        if node and body:
             path = [node, *file.ancestors(node)]
             for parent, child in pairwise(path[path.index(body) :: -1]):
                 found._enter(parent, child)

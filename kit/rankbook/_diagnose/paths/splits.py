@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankbook._core.paths import Iteration, Reading
+from rankbook._core.paths import Iteration
 from rankbook._core.records import Call
-from rankbook._diagnose.paths import forks, judging, leads
-from rankbook._diagnose.paths.changes import RANK
+from rankbook._diagnose.paths import forks, judging, leads, program
+from rankbook._diagnose.paths.changes import RANK, is_set, is_uniform
 from rankbook._diagnose.paths.forks import Fork
 from rankbook._diagnose.paths.judging import Comparison, Strength
 from rankbook._diagnose.paths.leads import Lead
@@ -26,7 +26,10 @@ class Order(NamedTuple):
     container: str
     # Whether the ranks have the same items, as far as is known.
     same_items: bool
-    readings: Mapping[int, Reading]
+    # By rank, the first items, where they are known.
+    items: Mapping[int, tuple[str, ...]]
+    # The ranks' items were seen to differ, which is more than that a set's order may.
+    seen: bool
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Split:
     loops: list[tuple[int, Fork, int]] = field(default_factory=list)
     # By rank, where ranks are at one line in different iterations of a loop.
     iterations: dict[int, Iteration] = field(default_factory=dict)
+    # Nothing was found, but the ranks may be in different iterations of this loop.
+    unplaced: Fork | None = None
     # By rank, the parameters for whose gradients DDP is still waiting there.
     idle: dict[int, tuple[str, ...]] = field(default_factory=dict)
 
@@ -62,8 +67,9 @@ def of_mismatch(scene: Scene, calls: Mapping[int, Call]) -> Split:
     routes = {leads.route_to(scene, call) for call in calls.values()}
     one_line = len({(c.file, c.line) for c in calls.values()}) == 1 and len(routes - {()}) <= 1
     together = one_line and () not in routes
-    if together and (order := _order(scene, found, calls)):
-        return Split(sure=True, order=order)
+    here = next((lead for lead in found if lead.site[:2] == (first.file, first.line)), None)
+    if here and one_line and (order := _order(scene, here, [*calls])):
+        return Split(sure=order.seen, order=order)
     iterations = _iterations(scene, [*calls]) if together else {}
     made = leads.counts(scene, first, [*calls]).values()
     lockstep = all(each == next(iter(made)) for each in made)
@@ -75,7 +81,7 @@ def of_mismatch(scene: Scene, calls: Mapping[int, Call]) -> Split:
         # The ranks have met where they should, unless a fork shows otherwise beyond doubt.
         uneven = split.sure and split.forks[0].fork.loops and split.forks[0].fork.kind != "if"
         if (lockstep and not uneven) or not split.sure:
-            return Split()
+            return Split(unplaced=here and _unplaced(scene, here))
     split.iterations = iterations
     return split
 
@@ -141,31 +147,44 @@ def _iterations(scene: Scene, ranks: Sequence[int]) -> dict[int, Iteration]:
     return {}
 
 
-def _order(scene: Scene, found: Sequence[Lead], calls: Mapping[int, Call]) -> Order | None:
-    for lead in [lead for lead in found if lead.live][:1]:
-        course = forks.course(lead.route)
-        for loop in course.loops:
-            read = {rank: scene.readings.get(rank, {}).get(lead.route) for rank in calls}
-            place = course.forks.index(loop)
-            own = {rank: one for rank, each in read.items() if each and (one := each[place])}
-            containers = {reading.container for reading in own.values()}
-            if len(own) < len(calls) or "" in containers:
-                continue
-            turns = {
-                each.values
-                for rank in calls
-                for each in leads.trail(scene, rank).iterations
-                if each[:2] == (loop.file, loop.line)
-            }
-            orders = {reading.items for reading in own.values()}
-            same = len({tuple(sorted(items)) for items in orders}) == 1
-            container, items = min(containers), min(orders)
-            # Objects that have no names still have an order, which their addresses decide.
-            opaque = all(value.startswith("<") for values in turns for _, value in values)
-            unknown = not items and (opaque or len(turns) > 1)
-            nameless = container == "set" and (unknown or len({*items}) < len(items))
-            if nameless or (len(orders) > 1 and len(turns) > 1 and (same or container != "list")):
-                return Order(loop, container, same or nameless, own)
+def _order(scene: Scene, lead: Lead, ranks: Sequence[int]) -> Order | None:
+    course = forks.course(lead.route)
+    read = [scene.readings.get(rank, {}).get(lead.route) for rank in ranks]
+    for loop in course.loops:
+        readings = (each and each[course.forks.index(loop)] for each in read)
+        own = {r: one for r, one in zip(ranks, readings, strict=True) if one and one.container}
+        turns = [
+            each.values
+            for rank in ranks
+            for each in leads.trail(scene, rank).iterations
+            if each[:2] == (loop.file, loop.line) and lead.live
+        ]
+        opaque = all(value.startswith("<") for values in turns for _, value in values)
+        # Only ranks that are known to be at one item rule the order out.
+        apart = len(turns) < len(ranks) or len({*turns}) > 1
+        if len(own) < len(ranks):
+            body, module = course.hops[loop.depth].body, program.read(loop.file).tree
+            if loop.test and body and is_set(loop.test, body, module) and (apart or opaque):
+                return Order(loop, "set", True, dict.fromkeys(ranks, ()), len({*turns}) > 1)
+            continue
+        orders = {rank: reading.items for rank, reading in own.items()}
+        same = len({tuple(sorted(items)) for items in orders.values()}) == 1
+        container, items = own[ranks[0]].container, orders[ranks[0]]
+        if len({*orders.values()}) > 1 and apart and (same or container != "list"):
+            return Order(loop, container, same, orders, True)
+        # Objects that have no names still have an order, which their addresses decide.
+        if container == "set" and len({*items}) < len(items):
+            return Order(loop, container, True, orders, False)
+    return None
+
+
+def _unplaced(scene: Scene, lead: Lead) -> Fork | None:
+    """Without the ranks' variables: an inner loop whose length may differ between them."""
+    course = forks.course(lead.route)
+    for loop in reversed(() if scene.readings else course.loops[1:]):
+        body, module = course.hops[loop.depth].body, program.read(loop.file).tree
+        if loop.test and body and not is_uniform(loop.test, body, module):
+            return loop
     return None
 
 

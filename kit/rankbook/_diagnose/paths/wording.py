@@ -44,6 +44,11 @@ def describe(scene: Scene, split: Split, ranks: Sequence[int]) -> list[str]:
             lines += indented([_quote(scene, each.fork.file, each.fork.line)])
             lines += indented(indented(_rows(_decisions(each), only_differing=True)))
         lines += [_STALE] * (len(lines) > len(split.forks) + 1)
+    if loop := split.unplaced:
+        lines.append(
+            "Not checked, because the ranks' variables are not known: whether they are in different "
+            f"iterations of {_quote(scene, loop.file, loop.line)}"
+        )
     if split.iterations:
         first_turn = next(iter(split.iterations.values()))
         lines.append(f"The calls are from different iterations of {_quote(scene, *first_turn[:2])}")
@@ -82,7 +87,7 @@ def _assigned(values: Values) -> str:
 
 
 def _turn(turn: Iteration) -> str:
-    known = turn.number is not None and f"in its {_ordinal(turn.number)} iteration"
+    known = "" if turn.number is None else f"in its {_ordinal(turn.number)} iteration"
     return ", with ".join(filter(None, [known, _assigned(turn.values)]))
 
 
@@ -114,7 +119,7 @@ def _rows(
     names = (_differing(decisions) or partial * (not only_differing))[:_MOST_VALUES]
     outcomes = {rank: each.outcome for rank, each in decisions.items()}
     groups = alike(outcomes if len({*outcomes.values()}) > 1 else decisions)
-    rows = {}
+    rows: dict[int, str] = {}
     for ranks in groups.values():
         values = [dict(decisions[rank].values) for rank in ranks]
         found = {name: [*dict.fromkeys(v[name] for v in values if name in v)] for name in names}
@@ -264,26 +269,25 @@ def caught_by_some(scene: Scene, ranks: Sequence[int]) -> list[str]:
 
 
 def _order(scene: Scene, order: Order) -> list[str]:
-    loop = order.loop
-    what = f"a {order.container}"
+    loop, differs = order.loop, "differs" if order.seen else "can differ"
     if not order.same_items:
-        how = f"{what} whose {'keys' if order.container == 'dict' else 'items'} differ"
+        how = f"whose {'keys' if order.container == 'dict' else 'items'} differ"
     elif order.container == "dict":
-        how = f"{what} whose keys are in another order on each rank"
+        how = "whose keys are in another order on each rank"
     else:
-        how = f"{what} whose order differs between the ranks"
+        how = f"whose order {differs} between the ranks"
     rows = {
         rank: _assigned(turn.values)
-        for rank in order.readings
+        for rank in order.items
         for turn in leads.trail(scene, rank).iterations
         if turn[:2] == (loop.file, loop.line) and turn.values
     }
-    if len({items for each in order.readings.values() if (items := each.items)}) > 1:
-        keys = {rank: listed(each.items, 4) for rank, each in order.readings.items()}
-        short = len({*keys.values()}) > 1 and max(map(len, keys.values())) < 60
-        rows = {rank: f"{text} (of {keys[rank]})" if short else text for rank, text in rows.items()}
+    keys = {rank: listed(items, 4) for rank, items in order.items.items()}
+    if len({*keys.values()}) > 1 and max(map(len, keys.values())) < 60:
+        rows = {r: f"{rows[r]} (of {text})" if r in rows else text for r, text in keys.items()}
     shown = _table(rows) if len({*rows.values()}) > 1 else []
-    return [f"The calls follow {how}, at {_quote(scene, loop.file, loop.line)}", *shown]
+    quoted = _quote(scene, loop.file, loop.line)
+    return [f"The calls follow a {order.container} {how}, at {quoted}", *shown]
 
 
 _KINDS = {"if": _condition, "for": _loop, "while": _loop, "try": _try}

@@ -46,7 +46,9 @@ class _Failure:
     def __init__(self, error: BaseException, text: str) -> None:
         self.text = text
         self.entries = list(traceback.walk_tb(error.__traceback__))
-        selves = [(frame, frame.f_locals.get("self")) for frame, _ in self.entries]
+        selves: list[tuple[FrameType, Any]] = [
+            (frame, frame.f_locals.get("self")) for frame, _ in self.entries
+        ]
         self.selves = [own for _, own in selves]
         # Outermost first.
         self.running = [(frame, own) for frame, own in selves if modules.nameable(own)]
@@ -220,19 +222,9 @@ def _unused(failure: _Failure) -> Clue | None:
     return Clue("unused", {"names": listed(idle, 4)}) if idle else None
 
 
-def _buffers(failure: _Failure) -> Clue | None:
-    for model, name in failure.names.items():
-        if isinstance(model, DistributedDataParallel) and model.broadcast_buffers:
-            means = (b for key, b in model.named_buffers() if key.endswith("running_mean"))
-            if any(f"[{len(mean)}]]" in failure.text for mean in means):
-                return Clue("buffers", {"model": name})
-    return None
-
-
 _READERS: tuple[tuple[str, Callable[[_Failure], Clue | None]], ...] = (
     (_NOT_GATHERED, _not_gathered),
     (UNFINISHED, _unused),
-    ("modified by an inplace operation", _buffers),
     (f"^RuntimeError.*({_SHAPES})", _tensor_parallel),
     (f"^RuntimeError.*({_SHAPES})", _stage),
 )

@@ -298,8 +298,6 @@ def _order(scope: Scope, node: ast.expr) -> tuple[Any, ...]:
         with contextlib.suppress(UnknownError, AttributeError):
             over = loops.looped(scope, over.node.func.value)  # type: ignore[attr-defined]
             kind = type(over.holder)
-    if over.holder is None and _makes_set(over.node) and "sorted(" not in ast.unparse(node):
-        return "set", ()
     if kind not in (*pure.SETS, *pure.DICTS, list, tuple):
         return ()
     items = [*over.holder][:_MOST_ITEMS]
@@ -307,12 +305,3 @@ def _order(scope: Scope, node: ast.expr) -> tuple[Any, ...]:
         return ()
     container = "set" if kind in pure.SETS else "dict" if kind in pure.DICTS else "list"
     return container, tuple(_item_label(item, scope.limits) for item in items)
-
-
-def _makes_set(node: ast.expr) -> bool:
-    match node:
-        case ast.Set() | ast.SetComp() | ast.Call(ast.Name("set" | "frozenset")):
-            return True
-        case ast.BinOp(left) | ast.Call(ast.Attribute(left)):
-            return _makes_set(left)
-    return False

@@ -23,6 +23,7 @@ from rankbook._rank.debug import pure
 from rankbook._rank.debug.pure import ABSENT, Evaluator, Limits, UnknownError
 
 _MOST_STEPS = 8
+_DATA: tuple[type, ...] = (*pure.SCALARS, *pure.CONTAINERS, torch.Tensor)
 # Libraries' classes whose attributes only the program sets.
 _PASSIVE = ("argparse", "types", "builtins", "collections", "torch")
 
@@ -241,4 +242,4 @@ class Scope(Evaluator):
 
 
 def _is_data(value: Any) -> bool:
-    return issubclass(type(value), (*pure.SCALARS, *pure.CONTAINERS, torch.Tensor))
+    return issubclass(type(value), _DATA)
