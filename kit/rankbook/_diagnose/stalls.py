@@ -1,7 +1,7 @@
 """Findings for ranks that are stuck: a hang, or a mismatch that was kept from the backend."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from rankbook._core.findings import Finding, Kind, Parts, Reader, indented
 from rankbook._core.records import Call
@@ -25,7 +25,7 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
     keys = {rank: (c._signature, c._unit and c._unit.name) for rank, c in calls.items()}
     odd, note = odd_ones(keys), ""
     threads = advice.on_threads(scene, list(calls.values()))
-    split = Split() if threads else splits.of_mismatch(scene, calls)
+    split = Split() if threads else _search(splits.of_mismatch, scene, calls)
     if is_message(held):
         differs = "dtype" if len({call.dtype for call in calls.values()}) > 1 else "size"
         note, fix = models.on_stages(scene, calls) or ("", Advice.BUFFER)
@@ -59,6 +59,18 @@ def mismatch(scene: Scene, held: Call) -> tuple[Finding, list[Call]]:
         [threads or fix],
     )
     return at_call(Kind.MISMATCH, odd, calls[odd[0]], parts), list(calls.values())
+
+
+def _search(
+    find: Callable[[Scene, Mapping[int, Call]], Split], scene: Scene, calls: Mapping[int, Call]
+) -> Split:
+    """The ranks are still blocked, so no program's source may keep the finding from being made."""
+    try:
+        split = find(scene, calls)
+        wording.describe(scene, split, [*calls])
+    except Exception as error:
+        return Split(problem=repr(error))
+    return split
 
 
 def _apart(scene: Scene, calls: Mapping[int, Call], split: Split) -> str:
@@ -159,7 +171,7 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
             f"{ranks_label(makers).capitalize()} made this {call.op} before going on, "
             f"but {ranks_label(odd)} did not."
         ]
-    split = splits.of_hang(scene, stuck)
+    split = _search(splits.of_hang, scene, stuck)
     if split.sure and split.forks and is_message(call):
         # The message is only what the rank that skipped a call went on to.
         call = split.forks[0].lead.call

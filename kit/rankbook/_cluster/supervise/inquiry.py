@@ -3,7 +3,6 @@
 import contextlib
 
 from rankbook._cluster.cluster import Cluster
-from rankbook._core import source
 from rankbook._diagnose import deadlock, failures
 from rankbook._diagnose.hints import UNFINISHED
 from rankbook._diagnose.scene import Scene
@@ -27,7 +26,8 @@ def add_paths(cluster: Cluster, scene: Scene) -> None:
     trails = cluster.ask(ranks, "trail", channels, timeout=PATIENCE, strict=False)
     scene.trails = {rank: trail for rank, trail in trails.items() if trail}
     classes = {key: kind for trail in scene.trails.values() for key, kind in trail.classes.items()}
-    with contextlib.suppress(*source.TOO_DEEP):
+    # The diagnosis meets the same exception, and reports it.
+    with contextlib.suppress(Exception):
         if routes := failures.routes(scene):
             scene.readings = cluster.ask(
                 [*scene.trails], "read_forks", routes, classes, timeout=PATIENCE, strict=False

@@ -48,6 +48,8 @@ class Split:
     unplaced: Fork | None = None
     # By rank, the parameters for whose gradients DDP is still waiting there.
     idle: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    # The exception that ended the search.
+    problem: str = ""
 
     def __bool__(self) -> bool:
         return bool(self.forks or self.order or self.loops or self.iterations or self.idle)
@@ -151,7 +153,7 @@ def _order(scene: Scene, lead: Lead, ranks: Sequence[int]) -> Order | None:
     course = forks.course(lead.route)
     read = [scene.readings.get(rank, {}).get(lead.route) for rank in ranks]
     for loop in course.loops:
-        readings = (each and each[course.forks.index(loop)] for each in read)
+        readings = (each[course.forks.index(loop)] if each else None for each in read)
         own = {r: one for r, one in zip(ranks, readings, strict=True) if one and one.container}
         turns = [
             each.values

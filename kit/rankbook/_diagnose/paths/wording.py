@@ -21,7 +21,7 @@ _STALE = "These are the values at the stop, and may have changed since that line
 
 def describe(scene: Scene, split: Split, ranks: Sequence[int]) -> list[str]:
     """`ranks` are those that have a part in the failure."""
-    lines = []
+    lines = [f"rankbook could not compare the ranks' paths: {split.problem}"] * bool(split.problem)
     if split.order:
         lines += _order(scene, split.order)
     elif split.idle:
@@ -46,7 +46,7 @@ def describe(scene: Scene, split: Split, ranks: Sequence[int]) -> list[str]:
         lines += [_STALE] * (len(lines) > len(split.forks) + 1)
     if loop := split.unplaced:
         lines.append(
-            "Not checked, because the ranks' variables are not known: whether they are in different "
+            "Without the ranks' variables, it was not checked whether they are in different "
             f"iterations of {_quote(scene, loop.file, loop.line)}"
         )
     if split.iterations:

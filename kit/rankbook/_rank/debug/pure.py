@@ -40,7 +40,7 @@ DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Cou
 VIEWS = tuple(
     type(getattr(kind(), view)()) for kind in DICTS[:2] for view in ("keys", "values", "items")
 )
-CONTAINERS = (*SEQUENCES, *SETS, *DICTS, *VIEWS)
+CONTAINERS: tuple[Any, ...] = (*SEQUENCES, *SETS, *DICTS, *VIEWS)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
