@@ -109,7 +109,7 @@ def _variables(frame: FrameType) -> tuple[Frame, dict[str, Any]]:
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     found = {
         name: value if type(value) in (int, str, float, bool) else Address(id(value), type(value))
-        for name in own.union(code.co_names) & names.keys()
+        for name in own.union(code.co_names).intersection(names)
         for value in [names[name]]
     }
     # Before Python 3.13 the frame keeps this copy, and with it the tensors that are to be freed.

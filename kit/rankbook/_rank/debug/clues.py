@@ -183,7 +183,7 @@ def _tensor_parallel(failure: _Failure) -> Clue | None:
 
 
 def _is_named(layer: Module, name: str, mentioned: dict[str, Any]) -> bool:
-    own = name.rpartition(".")[2].removesuffix("_proj").removeprefix("w")
+    own = name.rpartition(".")[2].partition("_")[0].removeprefix("w")
     return any(
         value is layer or word.lstrip("x").startswith(own) for word, value in mentioned.items()
     )

@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 
 from rankbook._core import source
+from rankbook._core.protocol import Frame
 from rankbook._diagnose.paths import program
 from rankbook._rank.compat import tensors
 
@@ -246,7 +247,7 @@ class Evaluator:
             if name in _GETTERS.get(package, ()):
                 return found.__get__(owner)
             return self.call(found.fget, [owner], {})
-        if type(found) in _BINDING or type(found).__name__ == "_tuplegetter":
+        if type(found) in _BINDING:
             return found.__get__(owner, kind)
         if hasattr(type(found), "__get__"):
             raise UnknownError
@@ -328,7 +329,8 @@ class Evaluator:
 
 _BINDING = (
     *(types.FunctionType, types.MethodDescriptorType, types.MemberDescriptorType),
-    *(staticmethod, classmethod),
+    # The last is the class of a named tuple's fields.
+    *(staticmethod, classmethod, type(Frame.file)),
 )
 
 

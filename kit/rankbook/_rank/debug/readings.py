@@ -113,6 +113,9 @@ def _live(frames: Sequence[FrameType]) -> list[LiveFrame]:
             continue
         place = Frame(code.co_filename, frame.f_lineno, code.co_name, user)
         names = frame.f_locals
+        if code.co_name == program.MODULE and names is not frame.f_globals:
+            # From Python 3.13 on, a comprehension's variables hide the others here.
+            names = {**frame.f_globals, **names}
         if found and len(flat := forks.flattened([found[-1].frame, place])) == 1:
             found[-1] = LiveFrame(flat[0], {**found[-1].locals, **names}, frame.f_globals)
         else:
