@@ -74,7 +74,7 @@ def shortened(raised: Raised) -> list[str]:
 
 def _brief(line: str) -> str:
     """Keeps each tensor's shape and placements."""
-    line = re.sub(r"\b(mesh=| on )DeviceMesh\((?:[^()]|\([^()]*\))*\),? ?", "", line)
+    line = re.sub(r"(\bmesh=| on )DeviceMesh\((?:[^()]|\([^()]*\))*\),? ?", "", line)
     line = re.sub(r", stride=\([^()]*\)|(tensor_meta=TensorMeta|torch\.Size)(?=\()", "", line)
     return line if len(line) <= _WIDEST else f"{line[:_WIDEST].rpartition(' ')[0]} …"
 

@@ -85,7 +85,7 @@ class _Failure:
         statements = [n for n in nodes if isinstance(n, ast.stmt) and program.spans(n, line)]
         names = _Names(frame)
         for node in ast.walk(statements[-1]) if statements else ():
-            if isinstance(node, ast.Name | ast.Attribute):
+            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
                 with contextlib.suppress(pure.UnknownError):
                     yield ast.unparse(node), names.value(node)
 
