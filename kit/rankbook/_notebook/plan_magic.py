@@ -21,6 +21,8 @@ def plan(line: str, cell: str) -> None:
     --device-gib GIB   say whether it fits a device of this size
     --link LINK        estimate the traffic's time: 5us,50GB/s, or a variable such as a sweep
     --inside LINK      the link inside a machine, if that is another
+    --speed DEVICE     estimate the throughput: H100, or a device's peak in TFLOP/s
+    --efficiency SHARE of that peak, while computing (0.4)
     --per-machine N    the ranks of one machine (8)
     --steps N          stop a loop after this many optimizer steps (3)
     """

@@ -97,6 +97,13 @@ def title(text: str, left: int = 12) -> dict[str, Any]:
     return {"text": text, "font": {"size": 15}, "pad": {"l": left, "t": 14}, **place}
 
 
+def fit_title(drawn: Figure) -> Figure:
+    """Shrink a long title to fit a narrow window."""
+    length = len(plain(drawn.layout.title.text))
+    drawn.layout.title.font.size = max(min(15, 12 * NARROW_TEXT // max(length, 1)), 10)
+    return drawn
+
+
 def caption(text: str, *, y: float, dy: int = 0, dx: int = 0, **style: Any) -> dict[str, Any]:
     """Left-aligned text whose top lies `dy` pixels above the height `y` of the plotting area."""
     place = {"xref": "paper", "x": 0, "xanchor": "left", "xshift": dx}

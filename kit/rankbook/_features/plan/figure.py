@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankbook._core.records import MEMORY_KINDS
 from rankbook._core.text import bytes_label, duration_label
-from rankbook._features.plan.summary import by_dimension
+from rankbook._features.plan.steps import by_dimension
+from rankbook._features.plan.summary import count_label
 from rankbook._plot import captions
 from rankbook._plot.captions import bold, escape, shorten
 from rankbook._plot.theme import INK, MUTED, Figure, figure
@@ -17,7 +18,8 @@ from rankbook._views.memory.kinds_figure import COLOURS
 if TYPE_CHECKING:
     from rankbook._features.plan.result import Plan
 
-_TOP, _HEAD, _ROW, _AXIS = 40, 44, 22, 30
+_TOP, _HEAD, _ROW, _AXIS = 40, 66, 22, 30
+_LABEL = 26
 # Apart from the colours of the kinds, which stand right above.
 _DIMENSIONS = "#117733", "#e69f00", "#332288", "#d55e00", "#44aa99", "#555555"
 
@@ -29,12 +31,18 @@ class BarPanel(NamedTuple):
     colours: Mapping[str, str]
     label: Callable[[float], str]
     unit: tuple[str, float]
+    # Its bars are held against the devices' memory.
+    limited: bool = False
 
 
-def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
+def comparison(
+    title: str, rows: list[tuple[Plan, int, str]], with_throughput: bool = False
+) -> Figure:
     """A row is a plan, one of its ranks, and a label. The panels stand one above the other."""
-    panels, labels = _panels(rows), [escape(shorten(label, 32)) for *_, label in rows]
-    left, pitch = 24 + 7 * max(len(shorten(row[2], 32)) for row in rows), _ROW * len(rows)
+    panels = [_throughput([plan for plan, *_ in rows])] if with_throughput else []
+    panels += _panels(rows)
+    labels = [_short(label) for *_, label in rows]
+    left, pitch = 20 + round(6.4 * max(map(len, labels))), _ROW * len(rows)
     height = len(panels) * (_HEAD + pitch + _AXIS) - _AXIS
     traces: list[dict[str, Any]] = []
     notes: list[dict[str, Any]] = []
@@ -44,14 +52,13 @@ def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
         x, y, top = f"x{suffix}", f"y{suffix}", 1 - number * (_HEAD + pitch + _AXIS) / height
         parts = [part for part in panel.colours if any(bar.get(part) for bar in panel.bars)]
         traces += [_trace(panel, part) | {"xaxis": x, "yaxis": y} for part in parts]
-        keys = [
-            f"{captions.coloured('■', panel.colours[p])} {escape(shorten(p, 16))}" for p in parts
-        ]
-        heading = f"{bold(panel.heading)} ({unit})<br>{'  '.join(keys)}"
-        notes.append(captions.caption(heading, y=top, dx=12 - left))
+        keys = captions.legend({shorten(part, 16): panel.colours[part] for part in parts})
+        heading = "<br>".join([f"{bold(panel.heading)} ({unit})", *keys])
+        place: dict[str, Any] = {"y": top - _HEAD / height, "dy": 12, "yanchor": "bottom"}
+        notes.append(captions.caption(heading, dx=12 - left, **place))
         totals = [sum(bar.values()) for bar in panel.bars]
         for row, total in enumerate(totals):
-            over = not number and rows[row][0].fits is False
+            over = (panel.limited or not number) and rows[row][0].fits is False
             place = {"x": total / scale, "y": row, "xref": x, "yref": y, "xanchor": "left"}
             text = bold(f"{panel.label(total)} ✗") if over else panel.label(total)
             font = {"size": 11, "color": INK if over else MUTED}
@@ -60,7 +67,7 @@ def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
             )
         widest = max(totals) or scale
         # A limit far beyond every bar would only shrink them.
-        for limit in {p._capacity for p, *_ in rows if p._capacity and not number}:
+        for limit in {p._capacity for p, *_ in rows if p._capacity and panel.limited}:
             if limit < 3 * widest:
                 widest = max(widest, limit)
                 rule, name = _limit(limit, scale, len(rows))
@@ -72,20 +79,37 @@ def comparison(title: str, rows: list[tuple[Plan, int, str]]) -> Figure:
             "domain": [max(top - (_HEAD + pitch) / height, 0), top - _HEAD / height],
             "range": [len(rows) - 0.5, -0.5],
             "tickvals": list(range(len(rows))),
-            "ticktext": [f"{label} " for label in labels],
+            "ticktext": [f"{escape(label)} " for label in labels],
             **dict.fromkeys(("showgrid", "zeroline"), False),
             "fixedrange": True,
         }
-    return figure(
+    drawn = figure(
         traces,
         title=captions.title(escape(title)),
         height=_TOP + height + _AXIS,
-        margin={"l": left, "r": 96, "t": _TOP, "b": _AXIS, "autoexpand": False},
+        margin={"l": left, "r": 84, "t": _TOP, "b": _AXIS, "autoexpand": False},
         annotations=notes,
         barmode="stack",
         showlegend=False,
         **layout,
     )
+    return captions.fit_title(drawn)
+
+
+def _short(label: str) -> str:
+    """A plan's name gives way to its number of ranks."""
+    name, comma, ranks = label.rpartition(", ")
+    return shorten(name, _LABEL - len(comma + ranks)) + comma + ranks
+
+
+def _throughput(plans: list[Plan]) -> BarPanel:
+    ranges = [plan.throughput or (0, 0) for plan in plans]
+    bars: list[Any] = [{"no overlap": low, "full overlap": high - low} for low, high in ranges]
+    power = sum(max(high for _, high in ranges) >= 1000**power for power in (1, 2, 3))
+    unit = f"{('', 'thousand ', 'million ', 'billion ')[power]}"
+    unit += "tokens/s" if plans[0].tokens else "samples/s"
+    colours = {"no overlap": "#555555", "full overlap": "#c8ccd1"}
+    return BarPanel("Estimated throughput", bars, colours, count_label, (unit, 1000**power))
 
 
 def _panels(rows: list[tuple[Plan, int, str]]) -> list[BarPanel]:
@@ -97,10 +121,12 @@ def _panels(rows: list[tuple[Plan, int, str]]) -> list[BarPanel]:
     kinds = {kind: COLOURS[kind] for kind in MEMORY_KINDS}
     memory, wire, time = (max(sum(bar.values()) for bar in bars) for bars in (peaks, sent, times))
     panels = [
-        BarPanel("Peak memory of a rank, by kind", peaks, kinds, bytes_label, unit_for(memory))
+        BarPanel(
+            "Peak memory of a rank, by kind", peaks, kinds, bytes_label, unit_for(memory), True
+        )
     ]
     if wire:
-        heading = "On a rank's wire in one step, by mesh dimension"
+        heading = "A rank's wire in a step, by mesh dimension"
         panels.append(BarPanel(heading, sent, colours, bytes_label, unit_for(wire)))
     if time:
         unit = ("s", 1) if time >= 1 else ("ms", 1e-3)

@@ -9,11 +9,18 @@ from typing import Any
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("-t", "--on", metavar="RANKS", help="the ranks to plan, such as 0,512 (default: 0)")
+    add(
+        "-t",
+        "--on",
+        metavar="RANKS",
+        help="the ranks to plan, such as 0,512 (default: the first and the last)",
+    )
     add("--name", help="what to call the plan")
     add("--device-gib", "--device_gib", metavar="GIB", help="say whether it fits such a device")
     add("--link", help="estimate the traffic's time from a latency and bandwidth: 5us,50GB/s")
     add("--inside", metavar="LINK", help="the link inside a machine, if that is another")
+    add("--speed", metavar="DEVICE", help="estimate the throughput: H100, or the peak in TFLOP/s")
+    add("--efficiency", metavar="SHARE", help="of that peak, while computing (default: 0.4)")
     add("--per-machine", "--per_machine", default=8, metavar="N", help="its ranks (default: 8)")
     add("--steps", default=3, metavar="N", help="optimizer steps to run at most (default: 3)")
 
@@ -34,7 +41,7 @@ def read(args: Namespace, variables: Mapping[str, Any]) -> dict[str, Any]:
     link, inside = (variables.get(text, text) for text in (args.link, args.inside))
     if inside is not None:
         link = {"inside": inside} | ({} if link is None else {"between": link})
-    names = "on", "name", "device_gib", "per_machine", "steps"
+    names = "on", "name", "device_gib", "per_machine", "steps", "speed", "efficiency"
     return {name: getattr(args, name) for name in names} | {"link": link}
 
 

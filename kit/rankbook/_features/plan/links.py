@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rankbook._core import totals
 from rankbook._core.curves import Curve, Measured
-from rankbook._core.ops import OPS
+from rankbook._core.ops import bus_factor
 from rankbook._core.records import Call
 
 _USAGE = (
@@ -72,14 +73,9 @@ class Network:
 
 
 def on_the_wire(call: Call) -> float:
-    """The bytes through the rank's link. n is the whole tensor, and some ops record a shard."""
-    p = len(call._parties)
-    n = call.nbytes * (p if call.op in ("all_gather", "gather", "scatter") else 1)
-    return n * _bus_factor(call.op, p) if p > 1 else 0
-
-
-def _bus_factor(op: str, p: int) -> float:
-    return OPS[op].bus_factor(p) if op in OPS else 1
+    sums: totals.Totals = {}
+    totals.add(sums, call)
+    return sum(totals.on_the_wire(site, total, call.rank) for site, total in sums.items())
 
 
 def network(given: Any, per_machine: int) -> Network:
@@ -145,7 +141,7 @@ def _measured(curves: list[Curve]) -> Links:
     links: Links = {}
     for curve in sorted(curves, key=lambda curve: curve.using is None):
         op = curve.op if curve.op in FORMULAS else "send"
-        if curve.ranks < 2 or not curve.rows or not (factor := _bus_factor(op, curve.ranks)):
+        if curve.ranks < 2 or not curve.rows or not (factor := bus_factor(op, curve.ranks)):
             continue
         ends = min(row.time for row in curve.rows), max(row.algbw for row in curve.rows)
         latency, bandwidth = curve.fit or ends

@@ -21,8 +21,8 @@ from rankbook._core.protocol import PLAN_PREFIX, Cell
 from rankbook._core.records import MEMORY_KINDS, CellError, CellResult
 from rankbook._core.text import line_label, plural, ranks_label, remember_cell
 from rankbook._diagnose.scene import innermost
-from rankbook._features.plan import links, process
-from rankbook._features.plan.job import MOST_RANKS, Failure, PlanJob, PlanOutcome
+from rankbook._features.plan import links, process, speeds, summary
+from rankbook._features.plan.job import MOST_RANKS, Branch, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.result import Plan, Plans
 
 MAX_WORLD, MAX_COUNTS, MAX_STEPS = 2**17, 32, 100
@@ -35,6 +35,12 @@ _BUILT_WHOLE = (
     "The peak comes while the model is being built, before it is sharded. Build it under "
     'torch.device("meta"), shard it, and call to_empty.'
 )
+_ONE_STEP = (
+    "Only one optimizer step ran. The peak is that of a second one, which would begin with the "
+    "optimizer's state and whatever else the first has left."
+)
+_NO_STEP = "No optimizer made a step, so the peak has no optimizer's state."
+_BRANCHES = "Placeholders decided these lines, and a real run may go another way:"
 _numbers = itertools.count(1)
 
 
@@ -52,21 +58,27 @@ def plan(  # type: ignore[misc]
     per_machine: int = 8,
     steps: int = 3,
     name: str | None = None,
+    speed: str | float | None = None,
+    efficiency: str | float | None = None,
 ) -> Plan | Plans:
     """Say what a cell or a script would send and hold on many ranks, without running them.
 
     Args:
         code: A cell's text, or a script as for `%pxrun`, such as "train.py --lr 0.1".
         ranks: How many. A list, such as [8, 64, 1024], gives a plan for each.
-        on: The ranks to plan. The default is rank 0, and in a pipeline one for each stage.
+        on: The ranks to plan. The default is the first, the last, and each stage of a pipeline.
         device_gib: A device's memory, to learn whether the peak fits.
         link: For the traffic's time: a `Sweep`, a latency and a bandwidth such as "5us, 50GB/s",
             or `{"inside": ..., "between": ...}` for the links inside and between machines.
         per_machine: The ranks of one machine.
         steps: A loop is stopped after this many optimizer steps.
         name: What to call the plan beside others.
+        speed: For the time of a step and the throughput: a device's name, such as "H100", or its
+            peak in TFLOP/s.
+        efficiency: The share of that peak which the computing reaches, 0.4 by default.
     """
-    plans = _plans(_cell(code), ranks, on, device_gib, link, per_machine, steps, name)
+    options = on, device_gib, link, per_machine, steps, name, speed, efficiency
+    plans = _plans(_cell(code), ranks, *options)
     several = isinstance(ranks, Iterable) and not isinstance(ranks, str)
     return plans if several or len(plans) > 1 else plans[0]
 
@@ -84,6 +96,8 @@ def _plans(
     per_machine: Any,
     steps: Any,
     name: str | None,
+    speed: Any,
+    efficiency: Any,
 ) -> Plans:
     per_machine, steps = (
         _whole("per_machine", per_machine, MAX_WORLD),
@@ -92,7 +106,11 @@ def _plans(
     capacity = None if device_gib is None else _capacity(device_gib)
     network = None if link is None else links.network(link, per_machine)
     on = list(on) if isinstance(on, Iterable) and not isinstance(on, str) else on
-    jobs = [PlanJob(cell, n, _targets(on, n), per_machine, steps, *place()) for n in _counts(ranks)]
+    if speed is None and efficiency is not None:
+        raise ValueError('An efficiency needs a speed too, such as "H100".')
+    device = None if speed is None else speeds.speed(speed, efficiency)
+    settings = per_machine, steps, capacity, on is None, *place()
+    jobs = [PlanJob(cell, size, _targets(on, size), *settings) for size in _counts(ranks)]
     plans = []
     for job, outcomes in zip(jobs, process.run(jobs), strict=True):
         _raise_failure(job, outcomes)
@@ -101,15 +119,22 @@ def _plans(
         result = _result(job, kept)
         for call in result.calls:
             call.end = network.seconds(call) if network else 0.0
-        notes = dict.fromkeys(note for outcome in kept.values() for note in outcome.notes)
-        notes |= dict.fromkeys([_BUILT_WHOLE] * any(map(_peaks_early, kept.values())))
+        found = dict.fromkeys(branch for each in kept.values() for branch in each.branches)
+        notes = _notes(job, list(kept.values()), [*found])
         if network and network.borrowed and any(map(network.spans, result.calls)):
-            notes[_BORROWED] = None
-        done = {rank: outcome.steps for rank, outcome in kept.items()}
-        plans.append(
-            Plan(str(name or ""), job.world_size, [*notes], result, done, capacity, network)
-        )
+            notes.append(_BORROWED)
+        records = result, kept, capacity, network, device
+        plans.append(Plan(str(name or ""), job.world_size, notes, [*found], *records))
     return Plans(plans)
+
+
+def _notes(job: PlanJob, outcomes: list[PlanOutcome], branches: list[Branch]) -> list[str]:
+    notes = [*dict.fromkeys(note for outcome in outcomes for note in outcome.notes)]
+    notes += [_BUILT_WHOLE] * any(map(_peaks_early, outcomes))
+    notes += [_ONE_STEP] * any(outcome.steady for outcome in outcomes)
+    notes += [_NO_STEP] * all(each.work.backward_passes and not each.steps for each in outcomes)
+    lines = summary.branch_lines(branches, job.cell.file)
+    return notes + ["\n  ".join([_BRANCHES, *lines])] * bool(lines)
 
 
 def _peaks_early(outcome: PlanOutcome) -> bool:
@@ -157,11 +182,8 @@ def _whole(what: str, given: Any, most: int) -> int:
 
 def _counts(ranks: Any) -> list[int]:
     if isinstance(ranks, str):
-        # "1,024" is one number, since no count starts with a zero, and so is "16,384".
-        text = re.sub(r"(?<=\d),(?=0\d\d\b)", "", ranks.strip().strip("[]()"))
-        if re.fullmatch(r"\d+,\d{3}", text) and int(text.replace(",", "")).bit_count() == 1:
-            text = text.replace(",", "")
-        ranks = text.replace(",", " ").split()
+        words = re.split(r",?\s+", ranks.strip().strip("[]()").strip())
+        ranks = [count for word in words for count in _split(word)]
     given = (
         list(itertools.islice(ranks, MAX_COUNTS + 1)) if isinstance(ranks, Iterable) else [ranks]
     )
@@ -170,8 +192,27 @@ def _counts(ranks: Any) -> list[int]:
     return list(dict.fromkeys(_whole("ranks", count, MAX_WORLD) for count in given))
 
 
+def _split(word: str) -> list[str]:
+    """A comma may part two counts, as in "8,512", or the thousands of one, as in "12,288"."""
+    parts, counts = [part for part in word.split(",") if part], list[str]()
+    for part in parts:
+        if counts and re.fullmatch(r"[1-9]\d{0,2},\d{3}", f"{counts[-1]},{part}"):
+            left, right, whole = int(counts[-1]), int(part), int(counts[-1] + part)
+            # A cluster's size is a round number, and a list goes on by multiples.
+            is_round = whole // (whole & -whole) < 64 or whole % 100 == 0
+            one = (is_round or right % left) and not left.bit_count() == right.bit_count() == 1
+            alone = len(parts) == 2 or (
+                len(counts) > 1 and counts[-2].isdecimal() and left < int(counts[-2])
+            )
+            if part.startswith("0") or (one and alone and whole <= MAX_WORLD):
+                counts[-1] += part
+                continue
+        counts.append(part)
+    return counts
+
+
 def _targets(on: Any, size: int) -> tuple[int, ...]:
-    chosen = (0,) if on is None else arguments.targets(on, size, "plan")
+    chosen = (*dict.fromkeys([0, size - 1]),) if on is None else arguments.targets(on, size, "plan")
     if len(chosen) > MOST_RANKS:
         raise ValueError(
             f"on names {len(chosen):,} ranks, but a plan runs up to {MOST_RANKS}. "
@@ -203,13 +244,13 @@ def _raise_failure(job: PlanJob, outcomes: dict[int, PlanOutcome]) -> None:
     if not failed:
         return
     _, rank, failure = min(failed)
-    parts = _parts(job, rank, failure, outcomes[rank].stdout)
+    parts = _parts(job, rank, failure, outcomes[rank])
     file, line = frame[:2] if (frame := innermost(failure.frames)) else ("", 0)
     finding = Finding._of(Kind.ERROR, [rank], file, line, parts, _error=failure.kind)
     raise CellError(replace(_result(job, {rank: outcomes[rank]}), ok=False, findings=[finding]))
 
 
-def _parts(job: PlanJob, rank: int, failure: Failure, output: str) -> Parts:
+def _parts(job: PlanJob, rank: int, failure: Failure, outcome: PlanOutcome) -> Parts:
     first, *rows = failure.text.splitlines()
     verb = "failed" if failure.kind else "stopped"
     headline = (
@@ -218,5 +259,7 @@ def _parts(job: PlanJob, rank: int, failure: Failure, output: str) -> Parts:
     for frame in failure.frames:
         inside = "" if frame.function == "<module>" else f"in {frame.function}, "
         rows.append(f"{inside}{line_label(frame.file, frame.line, job.cell.file)}")
-    notes = ["Its last output:", output[-600:].rstrip()] if failure.kind == "SystemExit" else []
+    notes = ["Its last output:", outcome.stdout[-600:].rstrip()] * (failure.kind == "SystemExit")
+    if lines := summary.branch_lines(outcome.branches, job.cell.file):
+        notes += ["Before that, placeholders decided these lines:", *(f"  {n}" for n in lines)]
     return Parts(headline, rows, notes, [failure.advice])

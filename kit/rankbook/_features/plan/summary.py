@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from statistics import harmonic_mean
+from typing import TYPE_CHECKING
 
 from rankbook._core.findings import wrapped
-from rankbook._core.records import MEMORY_KINDS, Call
+from rankbook._core.records import MEMORY_KINDS
 from rankbook._core.text import (
+    agree,
     alike,
     bytes_label,
     columns,
@@ -18,12 +20,15 @@ from rankbook._core.text import (
     plural,
     ranks_label,
 )
-from rankbook._features.plan.links import FORMULAS, on_the_wire
+from rankbook._features.plan import steps
+from rankbook._features.plan.job import SIZE, Branch
+from rankbook._features.plan.speeds import PRECISIONS
+from rankbook._features.plan.steps import NO_MESH, by_dimension, step_calls, traffic_rows
 
 if TYPE_CHECKING:
     from rankbook._features.plan.result import Plan
 
-NO_MESH = "no mesh"
+_MOST_BRANCHES = 12
 _MOST_COLUMNS, _MOST_LINES = 6, 20
 # Past this fraction of a device, what a plan cannot count may decide.
 _TIGHT = 0.85
@@ -35,56 +40,11 @@ _REMEDIES = {
     "communication": "Shard smaller parts at a time, or give DDP gradient_as_bucket_view=True.",
     "other": 'memory(by="kind") shows when those tensors are made.',
 }
-_ESTIMATE = "Times are estimates for the traffic alone, with no computing and no overlap."
+_ESTIMATE = "These times are estimates for the traffic alone, with no computing and no overlap."
+_NO_SPEED = 'For the time of a step and the throughput, give a speed, such as "H100".'
+_NO_LINK = "No link was given, so the estimate leaves the traffic out, and cannot compare layouts."
+_TIGHTLY = "a plan counts no fragmentation and no workspaces"
 _BOTH_WAYS = "A link carries both ways at once, so the longer of send and recv counts."
-
-
-def step_calls(plan: Plan, rank: int) -> list[Call]:
-    """From one optimizer step to the next. A first step is counted without what sets it up."""
-    calls, steps = [call for call in plan.calls if call.rank == rank], plan._steps[rank]
-    if steps == 0:
-        return calls
-    return [call for call in calls if call._step == steps - 1 and (steps > 1 or not _sets_up(call))]
-
-
-def _sets_up(call: Call) -> bool:
-    return bool(call._via) and not call.phase
-
-
-def traffic_rows(plan: Plan, rank: int) -> list[dict[str, Any]]:
-    """The most bytes first."""
-    network = plan._network
-    gathered: dict[tuple[Any, ...], list[Call]] = defaultdict(list)
-    for call in step_calls(plan, rank):
-        spans = network.spans(call) if network else None
-        gathered[call.mesh_dim, call.op, len(call._parties), spans].append(call)
-    rows = [
-        {
-            "rank": rank,
-            "mesh_dim": dimension,
-            "op": op,
-            "group_size": size,
-            "calls": len(calls),
-            "nbytes": sum(call.nbytes for call in calls),
-            "wire_bytes": round(sum(map(on_the_wire, calls))),
-            "seconds": sum(call.end or 0 for call in calls) if network else None,
-            "formula": FORMULAS[op].text,
-            "link": network and ("between" if spans else "inside"),
-        }
-        for (dimension, op, size, spans), calls in gathered.items()
-    ]
-    return sorted(rows, key=lambda row: -row["wire_bytes"])
-
-
-def by_dimension(plan: Plan, rank: int, field: str) -> Counter[str]:
-    """A link carries both ways at once, so a collective's formula counts one. So does this."""
-    outward: Counter[str] = Counter()
-    inward: Counter[str] = Counter()
-    for row in traffic_rows(plan, rank):
-        name, amount = row["mesh_dim"] or NO_MESH, row[field] or 0
-        outward[name] += amount * (row["op"] != "recv")
-        inward[name] += amount * (row["op"] != "send")
-    return Counter({name: max(outward[name], inward[name]) for name in outward})
 
 
 def printed(plan: Plan) -> str:
@@ -101,7 +61,7 @@ def printed(plan: Plan) -> str:
 def of_one(plan: Plan) -> str:
     head = f"{plan._title}, from {ranks_label(plan.peak)}. Nothing was computed or sent."
     parts = [wrapped("\n".join([head, *plan.notes])), _peaks(plan), wrapped(_verdict(plan))]
-    return "\n\n".join(filter(None, [*parts, _traffic(plan, plan._fullest)]))
+    return "\n\n".join(filter(None, [*parts, wrapped(_work(plan)), _traffic(plan, plan._fullest)]))
 
 
 def _indented(table: str) -> str:
@@ -121,12 +81,16 @@ def _verdict(plan: Plan) -> str:
     if plan._capacity is None:
         return ""
     rank = plan._fullest
-    breakdown, peak, room = plan._result._breakdowns[rank], plan.peak[rank], plan._capacity
-    total, top = sum(peak.values()), breakdown.top
+    peak, room = plan.peak[rank], plan._capacity
+    total, top = (
+        sum(peak.values()),
+        plan._outcomes[rank].steady or plan._result._breakdowns[rank].top,
+    )
     if total <= room:
         text = f"It fits: the peak is {bytes_label(total)} of {bytes_label(room)}."
-        tight = " That is tight, since a plan counts no fragmentation and no workspaces."
-        return text + tight * (total > _TIGHT * room)
+        text += f" That is tight, since {_TIGHTLY}." * (fit(plan) == "tight")
+        only = f" Only {ranks_label(plan.peak)} {agree('were', plan.peak)} planned."
+        return text + only * (len(plan.peak) < plan.world_size)
     kinds = [kind for kind, size in Counter(peak).most_common(3) if size >= total / 20]
     shares = ", ".join(f"{k} {bytes_label(peak[k])} ({peak[k] / total:.0%})" for k in kinds)
     lines = [
@@ -140,10 +104,91 @@ def _verdict(plan: Plan) -> str:
     return "\n".join(lines + [_REMEDIES[kinds[0]]] * (not (early and kinds[0] == "parameters")))
 
 
+def fit(plan: Plan) -> str:
+    if plan._capacity is None:
+        return ""
+    tight = sum(plan.peak[plan._fullest].values()) > _TIGHT * plan._capacity
+    return "no" if not plan.fits else "tight" if tight else "yes"
+
+
+def branch_lines(branches: Sequence[Branch], cell: str) -> list[str]:
+    lines = []
+    for file, line, outcome in branches[:_MOST_BRANCHES]:
+        place = re.sub(r"^.*?/(site|dist)-packages/", "", line_label(file, line, cell))
+        lines.append(place + f"  ({'a size' if outcome == SIZE else outcome})" * bool(outcome))
+    if rest := branches[_MOST_BRANCHES:]:
+        lines.append(f"and {len(rest):,} more, which .branches has")
+    return lines
+
+
+def count_label(number: float) -> str:
+    """Three digits, as in 4.19M."""
+    number = float(f"{number:.3g}")
+    power = sum(number >= 1000**power for power in range(1, 7))
+    return f"{number / 1000**power:g}{' kMGTPE'[power]}".strip()
+
+
+def _flops_label(flops: float) -> str:
+    return re.sub(r"([a-zA-Z]?)$", r" \1FLOP", count_label(flops), count=1)
+
+
+def _between(bounds: Sequence[float], label: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys(map(label, bounds)))
+
+
+def _work(plan: Plan) -> str:
+    flops, batch, lines = plan.flops, steps.global_batch(plan), []
+    if not any(flops.values()):
+        return ""
+    subject = "A step" if any(each.steps for each in plan._outcomes.values()) else "The code"
+    each = _between([min(flops.values()), max(flops.values())], _flops_label)
+    lines.append(f"{subject} takes {each} on a rank.")
+    if batch:
+        lines[0] += f" It handles {batch.size:,} {batch.unit}"
+        split = f": {batch.rows:,} for each of {batch.copies:,} data-parallel copies of the model"
+        lines[0] += split * (batch.copies > 1) + "."
+    if not (estimate := steps.estimate(plan)):
+        return "\n".join([*lines, _NO_SPEED])
+    rate = ""
+    if batch and plan.throughput:
+        own = _between([bound / plan.world_size for bound in plan.throughput], count_label)
+        rate = f" That is {_between(plan.throughput, count_label)} {batch.unit}/s, or {own} a rank."
+    time = _between([estimate.least, estimate.most], duration_label)
+    lines.append(f"Estimate: {subject.lower()} takes {time}, from full overlap to none.{rate}")
+    lines.append(f"  computing  {duration_label(estimate.compute)}, {_assumed([plan])}")
+    lines += [f"  traffic    {duration_label(estimate.traffic)}"] * bool(plan._network)
+    if pipeline := steps.pipeline(plan):
+        lines.append(
+            f"  bubble     {1 - 1 / pipeline.stretch:.0%} of the step, with {pipeline.stages} "
+            f"stages on {pipeline.ranks} ranks and {pipeline.microbatches} microbatch"
+            + "es"
+            * (pipeline.microbatches > 1)
+        )
+    return "\n".join(lines + [_NO_LINK] * (bool(plan.calls) and not plan._network))
+
+
+def _assumed(plans: Sequence[Plan]) -> str:
+    said: dict[str, None] = {}
+    for plan in plans:
+        assert plan._speed
+        name, peaks, efficiency = plan._speed
+        flops = plan._outcomes[max(plan.flops, key=plan.flops.__getitem__)].work.flops
+        times = {key: count / peaks[key] for key, count in flops.items()}
+        used = [key for key, time in times.items() if time > 0.05 * sum(times.values())]
+        rates = (
+            f"{peaks[k] / 1e12:,.4g} TFLOP/s" + f" in {PRECISIONS[k]}" * bool(name) for k in used
+        )
+        peak = " and ".join(dict.fromkeys(rates)) or "its peak"
+        whose = f"the {name}'s " * bool(name)
+        said[f"at an assumed {efficiency:.0%} of {whose}{peak}"] = None
+    return "; ".join(said)
+
+
 def _traffic(plan: Plan, rank: int) -> str:
-    span, network = "in one step" if plan._steps[rank] else "in all", plan._network
+    stepped, network = bool(plan._outcomes[rank].steps), plan._network
+    span = "in one step" if stepped else "in all"
     if not (rows := traffic_rows(plan, rank)):
-        return f"Rank {rank} makes no calls{' in one step' * bool(plan._steps[rank])}."
+        return f"Rank {rank} makes no calls{' in one step' * stepped}."
     table = [("mesh_dim", "op", "p", "calls", "on the wire", "time", "link", "formula")]
     for row in rows:
         what = row["mesh_dim"] or NO_MESH, row["op"], f"{row['group_size']:,}", f"{row['calls']:,}"
@@ -176,22 +221,79 @@ def labels(plans: Sequence[Plan]) -> list[str]:
     return [", ".join(filter(None, pair)) for pair in zip(names, sizes, strict=True)]
 
 
+def ranked(plans: Sequence[Plan]) -> list[tuple[Plan, str]]:
+    """With their labels. If all have a throughput, the fastest of those that fit comes first."""
+    pairs = list(zip(plans, labels(plans), strict=True))
+    if comparable(plans):
+        pairs.sort(key=lambda pair: (pair[0].fits is False, -_middle(pair[0])))
+    return pairs
+
+
+def comparable(plans: Sequence[Plan]) -> bool:
+    return all(plan.throughput for plan in plans) and len({not p.tokens for p in plans}) == 1
+
+
+def _middle(plan: Plan) -> float:
+    """The throughput at the middle of the range of times."""
+    return harmonic_mean(plan.throughput or [0])
+
+
+def _table(rows: list[list[str]], left: Container[str]) -> str:
+    """Without its empty columns."""
+    kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    right = [n for n, column in enumerate(kept) if column[0] not in left]
+    return columns(list(zip(*kept, strict=True)), right)
+
+
+def _batch_label(plan: Plan) -> str:
+    batch = steps.global_batch(plan)
+    return f"{count_label(batch.size)} {batch.unit}" if batch else ""
+
+
+def _choice(pairs: list[tuple[Plan, str]]) -> list[str]:
+    plans = [plan for plan, _ in pairs]
+    unit = "tokens" if plans[0].tokens else "samples"
+    table = [["Estimate", "fits", "time of a step", f"{unit}/s", "for a rank"]]
+    for plan, label in pairs:
+        rate = plan.throughput or ()
+        time = _between(plan.step_seconds or (), duration_label)
+        own = _between([bound / plan.world_size for bound in rate], count_label)
+        table.append([label, fit(plan), time, _between(rate, count_label), own])
+    head = "None of these fits."
+    if fitting := [pair for pair in pairs if pair[0].fits is not False]:
+        (best, name), *rest = fitting
+        head = f"The fastest{' that fits' * bool(best.fits)} is {name}, by this estimate."
+        if rest and (rest[0][0].throughput or (0, 0))[1] >= (best.throughput or (0, 0))[0]:
+            head += f" Its range overlaps that of {rest[0][1]}, so measure both."
+    note = f"Each range runs from full overlap of traffic and computing to none, {_assumed(plans)}."
+    note += f" {_NO_LINK}" * any(plan.calls and not plan._network for plan in plans)
+    return [wrapped(head), _table(table, ("Estimate", "fits")), wrapped(note)]
+
+
 def of_several(plans: Sequence[Plan]) -> str:
-    table = [["Plan", "peak", "fits", "on the wire", "time", "most of the peak"]]
-    for plan, label in zip(plans, labels(plans), strict=True):
-        rank = plan._fullest
-        ((kind, size),), total = (
-            Counter(plan.peak[rank]).most_common(1),
-            sum(plan.peak[rank].values()),
-        )
+    pairs = ranked(plans)
+    table = [["Plan", "peak", "fits", "on the wire", "traffic", "in a step", "most of the peak"]]
+    for plan, label in pairs:
+        rank, peak = plan._fullest, Counter(plan.peak[plan._fullest])
+        ((kind, size),), total = peak.most_common(1), peak.total()
         sent, time = (by_dimension(plan, rank, key).total() for key in ("wire_bytes", "seconds"))
-        fits = {True: "yes", False: "no", None: ""}[plan.fits]
-        estimate = duration_label(time) if plan._network else ""
+        traffic = bytes_label(sent), duration_label(time) if plan._network else ""
         most = f"{kind} ({size / total:.0%})" if total else ""
-        table.append([label, bytes_label(total), fits, bytes_label(sent), estimate, most])
-    kept = [column for column in zip(*table, strict=True) if any(column[1:])]
-    right = [n for n, column in enumerate(kept) if column[0] in ("peak", "on the wire", "time")]
-    notes = ["Each row is one rank, and its traffic is that of one step."]
-    notes += [_ESTIMATE] * any(plan._network for plan in plans)
+        table.append([label, bytes_label(total), fit(plan), *traffic, _batch_label(plan), most])
+    notes = []
+    if sizes := sorted({plan._capacity for plan in plans if plan._capacity}):
+        notes.append(f"A device has {' or '.join(map(bytes_label, sizes))}.")
+        tight = f" Tight is over {_TIGHT:.0%} of that, and {_TIGHTLY}."
+        notes[0] += tight * any(fit(plan) == "tight" for plan in plans)
+    planned = dict.fromkeys(f"{ranks_label(plan.peak)} of {plan.world_size:,}" for plan in plans)
+    notes.append(f"Each row has the fullest planned rank. Planned were {'; '.join(planned)}.")
+    if not comparable(plans):
+        notes += [_ESTIMATE] * any(plan._network for plan in plans)
+        if not all(plan._speed for plan in plans):
+            notes += [_NO_SPEED] * any(map(_batch_label, plans))
+        else:
+            notes.append("The plans are not ordered, since not all count tokens, or all samples.")
     notes += dict.fromkeys(note for plan in plans for note in plan.notes)
-    return "\n".join([columns(list(zip(*kept, strict=True)), right), "", *notes])
+    parts = _choice(pairs) if comparable(plans) else []
+    parts += [_table(table, ("Plan", "fits", "most of the peak")), wrapped("\n".join(notes))]
+    return "\n\n".join(parts)

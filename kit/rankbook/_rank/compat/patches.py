@@ -128,11 +128,12 @@ IMITATION_PATCHES = {
 }
 # In a plan's processes alone, which hold no values and have no device.
 PLAN_PATCHES = {
-    "torch.Tensor": "item tolist numpy __bool__ __int__ __float__ __repr__",
-    "torch.nn.functional": "one_hot",
-    "builtins": "__plan_convert__",
-    "importlib.machinery.SourceFileLoader": "get_code",
-    "math": "isnan isinf isfinite",
+    "torch.Tensor": "tolist numpy __repr__",
+    "optimizers": "_get_foreach_kernels_supported_devices",
+    f"{_DIST}.tensor._collective_utils": "shard_dim_alltoall",
+    f"{_DIST}.tensor.placement_types": "shard_dim_alltoall",
+    "torch.optim.Optimizer": "zero_grad",
+    "torch.nn.Module": "zero_grad",
     "torch.UntypedStorage": "nbytes size",
     "torch": "load save compile",
     "torch.export": "export",

@@ -214,6 +214,13 @@ NEEDS = {
         "",
         f"""{_C}._get_dispatch_mode {_C}._TorchDispatchModeKey.FAKE
         {_C}._dispatch_has_kernel_for_dispatch_key
+        {_C}._dispatch_has_computed_kernel_for_dispatch_key torch.ops._dtensor.shard_dim_alltoall
+        torch.ops.aten._scaled_dot_product_flash_attention
+        torch.ops.aten._scaled_dot_product_efficient_attention
+        torch.ops.aten._scaled_dot_product_cudnn_attention
+        torch.ops.aten._scaled_dot_product_attention_math torch.ops.aten.sum.default._overloadname
+        optim/optimizer.py:_get_foreach_kernels_supported_devices
+        distributed/tensor/_collective_utils.py:shard_dim_alltoall
         torch.ops.aten._local_scalar_dense.default._op_dk torch.ops.aten._unsafe_view
         testing/_internal/distributed/fake_pg.py:""",
     ),

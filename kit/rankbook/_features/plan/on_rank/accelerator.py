@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from rankbook._features.plan.on_rank.values import UNKNOWN
 from rankbook._rank.imitation import Imitation
 from rankbook._rank.imitation.answers import Readings
 
@@ -16,18 +15,19 @@ _NO_WORKERS = {
 }
 
 
-class _Unknown(Readings):
+class _Planned(Readings):
     name = "planned device"
 
-    def used(self) -> float:
-        return UNKNOWN
+    def __init__(self, capacity: int | None) -> None:
+        self.capacity = capacity or 80 * 2**30
 
-    total = now = used
+    def total(self) -> float:
+        return self.capacity
 
 
 @contextlib.contextmanager
-def imitated(local_rank: int, per_machine: int) -> Iterator[None]:
-    imitation = Imitation(local_rank, per_machine, expected=True, readings=_Unknown())
+def imitated(local_rank: int, per_machine: int, capacity: int | None) -> Iterator[None]:
+    imitation = Imitation(local_rank, per_machine, expected=True, readings=_Planned(capacity))
     with imitation.installed():
         scaler, loader = "torch.amp.GradScaler", "torch.utils.data.DataLoader"
         imitation.rewrite(scaler, "__init__", lambda given: given.update(enabled=False))

@@ -13,18 +13,28 @@ from typing import Any, NoReturn
 import torch
 
 from rankbook._core.protocol import Frame
-from rankbook._core.text import line_label, plural, remember_cell
+from rankbook._core.text import plural, remember_cell
 from rankbook._features.plan.job import MAX_CALLS, MAX_PASSES, Failure, PlanJob, PlanOutcome
 from rankbook._features.plan.on_rank import accelerator, surroundings, values
+from rankbook._features.plan.on_rank.branches import Branches, package
 from rankbook._features.plan.on_rank.calls import PlanRecorder
+from rankbook._features.plan.on_rank.steady import SecondStep
+from rankbook._features.plan.on_rank.work import WorkCounter
 from rankbook._rank import errors, events, stacks
-from rankbook._rank.compat import shape_only
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.compat.shape_only import storage
+from rankbook._rank.compat.shape_only.mode import ShapeOnlyMode
+from rankbook._rank.compat.shape_only.work import Work
 from rankbook._rank.debug import main_module
 from rankbook._rank.memory.tracker import Tracker
 
+_ENDLESS = "the end of this loop"
+_BALANCED = (
+    "Routing by the data is planned as balanced: each expert gets an equal share of the tokens, "
+    "and a mask selects half. Real data needs more on the busiest rank."
+)
 _ADVICE = {
-    values.CONDITION: "For the plan, keep only the branch that a usual step takes.",
+    _ENDLESS: "For the plan, give the loop a fixed number of rounds.",
     surroundings.CHECKPOINT: (
         "For the plan, build the model from its config, and use random tensors of the right shape "
         "for data. Values change neither memory nor traffic."
@@ -44,7 +54,9 @@ class Rank:
     def __init__(self, job: PlanJob, rank: int, server: Connection) -> None:
         self.job, self.rank, self.server = job, rank, server
         self.outcome = PlanOutcome()
-        self.recorder = PlanRecorder(rank, server, self.before_call, self.unanswered)
+        self.recorder = PlanRecorder(rank, job.on, server, self.before_call, self.unanswered)
+        self.branches = Branches(lambda: self.needs_values(_ENDLESS))
+        self.work = WorkCounter(lambda: self.recorder.step)
         self.steps: Counter[int] = Counter()
         self.passes = 0
         # ZeRO's step has another optimizer's inside it, and goes on after that.
@@ -54,12 +66,14 @@ class Rank:
 
     def run(self) -> NoReturn:
         names = self.prepare()
-        mode, tracker = shape_only.ShapeOnlyMode(self.needs_values), Tracker(names["device"])
-        values.install(mode, self.read_as_nan)
+        mode, tracker = ShapeOnlyMode(self), Tracker(names["device"])
+        second = SecondStep(tracker.ledger)
         count = min(self.job.per_machine, self.job.world_size)
-        with accelerator.imitated(names["local_rank"], count), mode, tracker.tracking():
+        imitated = accelerator.imitated(names["local_rank"], count, self.job.capacity)
+        with imitated, mode, tracker.tracking():
             try:
-                execute(self.job, names)
+                with self.branches.followed(), second.watching():
+                    execute(self.job, names)
             except PlanComplete:
                 pass
             except BaseException as error:
@@ -67,6 +81,9 @@ class Rank:
                     self.fail(error)
         self.outcome.breakdown = tracker.breakdown()
         calls, self.outcome.steps = list(self.recorder.calls), self.recorder.step
+        self.outcome.work = self.work.last_step()
+        if self.recorder.step == 1:
+            self.outcome.steady = second.peak(self.outcome.breakdown)
         if self.stopped_after:
             self.note(f"The plan stopped the code after {self.stopped_after}.")
             # A pipeline's stage has by then asked for the next step's input.
@@ -81,10 +98,12 @@ class Rank:
         surroundings.Hooks.stop, surroundings.Hooks.note = self.needs_values, self.note
         names = surroundings.enter(self.job, self.rank)
         self.recorder.install()
-        shape_only.watch_sizes()
+        storage.watch_sizes()
+        values.install(self.read)
         events.before_step.subscribe(self.before_step)
         events.after_step.subscribe(self.after_step)
         events.backward.subscribe(lambda *_: self.after_backward)
+        self.work.install()
         return names
 
     def stop_after(self, after: str) -> NoReturn:
@@ -104,6 +123,7 @@ class Rank:
         self.steps[id(optimizer)] += 1
         if self.steps[id(optimizer)] > self.recorder.step:
             self.recorder.step += 1
+            self.branches.next_step()
             if self.recorder.step == self.job.steps:
                 events.module_call.subscribe(self.before_forward)
 
@@ -124,22 +144,22 @@ class Rank:
     def note(self, text: str) -> None:
         self.outcome.notes += [text] * (text not in self.outcome.notes)
 
-    def read_as_nan(self) -> None:
-        for frame in _here()[-1:]:
-            self.note(
-                f"At {line_label(frame.file, frame.line, self.job.cell.file)}, the code got NaN "
-                "for a value that a plan does not have. A condition on it was not checked."
-            )
+    def read(self, value: object) -> None:
+        self.note("Numbers that the code read from tensors, such as the loss, are placeholders.")
+        self.branches.read(value)
+
+    def routed(self) -> None:
+        self.note(_BALANCED)
+
+    def worked(self, done: Work) -> None:
+        self.work.add(done)
 
     def needs_values(self, what: str) -> NoReturn:
         """It ends the process, since an exception could be caught and the code go on wrongly."""
         text = f"{what} needs real values, and a plan has only shapes."
         if what == surroundings.CHECKPOINT:
             text = "it reads a checkpoint, and a plan holds no real values."
-        frames, advice = _here(), _ADVICE.get(what, _FIXED_SIZES)
-        if what == values.CONDITION and frames and not frames[-1].user:
-            advice = "For the plan, turn off that check of the library, or write a plain loop."
-        self.finish(Failure("", text, frames, advice))
+        self.finish(Failure("", text, _here(), _ADVICE.get(what, _FIXED_SIZES)))
 
     def unanswered(self, sender: int) -> NoReturn:
         if sender < 0:
@@ -151,9 +171,6 @@ class Rank:
         raised = errors.explain(error)
         if cause := error.__cause__:
             raised.text += f"\nafter {errors.explain(cause).text}"
-        if values.was_refused(error):
-            text = f"{values.SIZE} needs real values, and a plan has only shapes."
-            self.finish(Failure("", text, raised.frames, _FIXED_SIZES))
         advice = ""
         if raised.name:
             advice = (
@@ -162,10 +179,11 @@ class Rank:
         self.finish(Failure(raised.kind, raised.text, raised.frames, advice))
 
     def finish(self, failure: Failure | None = None) -> NoReturn:
+        sys.settrace(None)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        self.outcome.failure = failure
+        self.outcome.failure, self.outcome.branches = failure, self.branches.found()
         self.server.send(self.outcome)
         os._exit(0)
 
@@ -174,7 +192,7 @@ def _here() -> list[Frame]:
     """The user's frames, and then the library's function that wanted the value, if one did."""
     frames = [each for each in stacks.describe(sys._getframe()) if each.user]
     callers = stacks.walk(sys._getframe())
-    frame = next((f for f in callers if values.package(f) not in ("rankbook", "torch")), None)
+    frame = next((f for f in callers if package(f) not in ("rankbook", "torch")), None)
     if frame and stacks.owner(frame.f_code.co_filename) == "library":
         code = frame.f_code
         frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname, False))
@@ -192,7 +210,7 @@ def execute(job: PlanJob, names: dict[str, Any]) -> None:
     remember_cell(cell.file, cell.code, None)
     patch("sys", "argv", main_module.enter(module, cell.file, cell.script) if cell.script else [""])
     main_module.import_package(module)
-    exec(values.compile_source(cell.code, cell.file), vars(module))
+    exec(compile(cell.code, cell.file, "exec", dont_inherit=True), vars(module))
     if call:
         numbers = {name: names[name] for name in ("rank", "local_rank", "world_size")}
         eval(call, vars(module) | numbers)

@@ -17,7 +17,14 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from rankbook._core.protocol import MAX_CHARACTERS, Frame, is_users
-from rankbook._features.plan.job import MOST_RANKS, Failure, PlanJob, PlanMessage, PlanOutcome
+from rankbook._features.plan.job import (
+    MOST_RANKS,
+    Content,
+    Failure,
+    PlanJob,
+    PlanMessage,
+    PlanOutcome,
+)
 from rankbook._rank.compat import DYNAMO
 from rankbook._rank.compat.probes import supports
 
@@ -37,11 +44,15 @@ class PlanRun:
         self.unstarted = list(job.on)
         self.running: dict[Connection, tuple[int, Any, Any]] = {}
         self.waiting: dict[Connection, PlanMessage] = {}
-        self.messages: dict[object, list[bytes]] = {}
+        self.messages: dict[object, Content] = {}
 
     @property
     def busy(self) -> int:
         return len(self.running) - len(self.waiting)
+
+    @property
+    def can_start(self) -> bool:
+        return bool(self.unstarted) and not (self.job.in_turn and self.busy)
 
     def start_next(self) -> None:
         from rankbook._features.plan.on_rank import rank
@@ -128,7 +139,7 @@ def _run(
     runs = [PlanRun(job, fork) for job in jobs]
     while True:
         for run in runs:
-            while run.unstarted and sum(each.busy for each in runs) < cores:
+            while run.can_start and sum(each.busy for each in runs) < cores:
                 run.start_next()
         owners = {connection: run for run in runs for connection in run.running}
         if not owners:

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from rankbook._features.plan.job import PlanJob
-from rankbook._rank.compat import functions, shape_only
+from rankbook._rank.compat import functions
 from rankbook._rank.compat.patches import patch
+from rankbook._rank.compat.shape_only import kernels
 
 CHECKPOINT = "a checkpoint"
 _init, _plain_export = dist.init_process_group, torch.export.export
@@ -31,7 +32,8 @@ class Hooks:
 
 def install() -> None:
     importlib.import_module("torch.distributed.checkpoint")
-    shape_only.use_fake_backend()
+    kernels.use_fake_backend()
+    kernels.follow_gpus()
     for owner in ("torch.distributed", "torch.distributed.distributed_c10d"):
         patch(owner, "init_process_group", _adopt)
         patch(owner, "destroy_process_group", lambda *_, **__: None)
@@ -55,7 +57,7 @@ def enter(job: PlanJob, rank: int) -> dict[str, Any]:
     numbers = {"RANK": rank, "WORLD_SIZE": job.world_size, "GROUP_RANK": machine}
     numbers |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": min(job.per_machine, job.world_size)}
     os.environ.update({name: str(number) for name, number in numbers.items()})
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", TORCHELASTIC_RUN_ID="plan")
     _init("fake", store=dist.HashStore(), rank=rank, world_size=job.world_size)
     torch.manual_seed(rank)
     names = {"torch": torch, "dist": dist, "device": torch.device("cpu")}
