@@ -65,6 +65,8 @@ _LIBRARIES: dict[str, list[Path]] = {
     "torch.jit:ScriptModule.save torch.jit:RecursiveScriptModule.save": [(1, "f", Use.WRITE)],
     "torch.profiler:profile.export_chrome_trace": [(1, "path", Use.WRITE)],
     "safetensors:safe_open safetensors.torch:safe_open": [(0, "filename", Use.READ)],
+    # datasets writes its cache from Python, and reads it back with this.
+    "pyarrow:memory_map": [(0, "path", _by_mode)],
     "safetensors:serialize_file safetensors.torch:serialize_file": [(1, "filename", Use.WRITE)],
 }
 # A cell's `open` is IPython's, which has kept the function that it found at its import.

@@ -122,17 +122,18 @@ def global_batch(plan: Plan) -> GlobalBatch | None:
     outcome = plan._outcomes[rank]
     forward: Counter[tuple[int, ...]] = Counter()
     later: Counter[tuple[int, ...]] = Counter()
-    wrapped = set()
+    wrapped: Counter[tuple[int, ...]] = Counter()
     for call in step_calls(plan, rank):
         if call.op in _REDUCTIONS:
             (forward if call.phase == "forward" else later)[call.members] += call.nbytes
-            wrapped |= {call.members} if call._via.library in ("DDP", "FSDP") else set()
+            wrapped[call.members] += call.nbytes * (call._via.library in ("DDP", "FSDP"))
     moments = outcome.breakdown.moments if outcome.breakdown else []
     gradients = max((each.sizes[MEMORY_KINDS.index("gradients")] for each in moments), default=0)
-    # Tensor parallelism reduces as much in forward as in backward.
-    sharing = {group for group in forward if forward[group] >= later[group] / 10} - wrapped
+    # FSDP also sums a few gradients over the ranks of tensor parallelism, which share their data.
+    by_library = {group for group in later if wrapped[group] > later[group] / 2}
+    sharing = {group for group in forward if forward[group] >= later[group] / 10} - by_library
     by_hand = {group for group in later if later[group] >= gradients / 4} - sharing
-    if not (copies := _product(wrapped | by_hand)) > 1:
+    if (copies := _product(by_library | by_hand)) == 1:
         stages = found.ranks if (found := pipeline(plan)) else 1
         copies = max(plan.world_size // (_product(sharing) * stages), 1)
     return GlobalBatch(outcome.work.unit, outcome.work.rows, copies)

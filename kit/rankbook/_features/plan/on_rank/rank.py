@@ -94,7 +94,7 @@ class Rank:
     def prepare(self) -> dict[str, Any]:
         os.chdir(self.job.folder)
         sys.path[:] = [entry or self.job.folder for entry in self.job.path]
-        warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
+        warnings.filterwarnings("ignore", "DTensor .* may not have complete support")
         surroundings.Hooks.stop, surroundings.Hooks.note = self.needs_values, self.note
         names = surroundings.enter(self.job, self.rank)
         self.recorder.install()
