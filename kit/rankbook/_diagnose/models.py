@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from rankbook._core.protocol import Clue, Raised
 from rankbook._core.records import Call
 from rankbook._core.text import module_label, tensor_label
+from rankbook._diagnose.hints import hints
 from rankbook._diagnose.remedies import Advice
 from rankbook._diagnose.scene import Scene
 
@@ -31,6 +32,7 @@ _CLUES: dict[str, tuple[str, str]] = {
     ),
     "columns": (_COLUMNS, ""),
     "reshaped": (_COLUMNS, Advice.LOCAL_SIZE),
+    "heads": (f"{_COLUMNS} But `{{name}}` is still {{heads}}, for all ranks.", Advice.LOCAL_SIZE),
     "whole expected": (_COLUMNS, Advice.COLUMNS_THEN_ROWS),
     "rows": (
         "Tensor parallelism splits `{module}` by rows over {parts} ranks{along}, so on each rank "
@@ -67,6 +69,9 @@ def shortened(raised: Raised) -> list[str]:
     if raised.clue and raised.clue.kind == "unused":
         # The rest is a page of guesses at what the clue says.
         return ["".join(first.partition(". ")[:2]).strip()]
+    if len(first) > 2 * _WIDEST and hints(first):
+        # torch goes on to list every possible cause.
+        first = "".join(first.partition(". ")[:2]).strip()
     dumps = [line for line in rest if _SPEC.search(line)]
     lines = [first, *(line for line in rest if line not in dumps[1:])]
     return [_brief(line) if _SPEC.search(line) else line for line in lines]

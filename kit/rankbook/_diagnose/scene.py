@@ -65,7 +65,7 @@ class Scene:
         state = self.states.get(call.rank)
         frames = [frame for frame in state.stack if frame.user] if state else []
         own = frames and (frames[-1].file, frames[-1].line) == (call.file, call.line)
-        if own and call.file != TYPED:
+        if own and state and not has_gone_on(state, call) and call.file != TYPED:
             for frame in reversed(frames):
                 if frame.file == self.cell and (frame.file, frame.line) != (call.file, call.line):
                     return self.line(call), self.line(frame)
@@ -82,6 +82,12 @@ class Scene:
             else:
                 lines.append(f"in {frame.function}, {self.line(frame)}")
         return lines
+
+
+def has_gone_on(state: State, call: Call) -> bool:
+    """Whether the rank's stack may be that of a later call. A library makes several in one go."""
+    later = bool(state.recent) and state.recent[-1].seq > call.seq
+    return later and (call._queued or not call._via)
 
 
 def innermost(frames: Sequence[Frame]) -> Frame | None:

@@ -11,7 +11,7 @@ from rankbook._core.records import Call
 from rankbook._core.text import alike
 from rankbook._diagnose import deadlock
 from rankbook._diagnose.paths import forks, program
-from rankbook._diagnose.scene import Scene, innermost
+from rankbook._diagnose.scene import Scene, has_gone_on, innermost
 from rankbook._diagnose.schedule import is_message
 
 _MOST_SITES, _MOST_CHAINS, _MOST_LEADS = 4, 6, 24
@@ -48,8 +48,7 @@ def route_to(scene: Scene, call: Call) -> tuple[Frame, ...]:
     place = innermost(stack)
     if not place or place[:2] != (call.file, call.line) or call.thread != "MainThread":
         return ()
-    latest = not state.recent or state.recent[-1].seq <= call.seq
-    return stack if latest or (call._via and not call._queued) else ()
+    return () if has_gone_on(state, call) else stack
 
 
 def counts(scene: Scene, call: Call, ranks: Sequence[int]) -> dict[int, Counter[CallSite]]:

@@ -67,7 +67,8 @@ def _place(scene: Scene, where: Fork | Iteration | Frame) -> str:
 
 
 def _times(count: int) -> str:
-    return _TIMES[count] if count < len(_TIMES) else f"{count:,} times"
+    """Never beginning with a digit, since it follows a line's number."""
+    return _TIMES[count] if count < len(_TIMES) else f"a total of {count:,} times"
 
 
 def _ordinal(number: int) -> str:

@@ -173,13 +173,37 @@ def _tensor_parallel(failure: _Failure) -> Clue | None:
         # The layer that the line calls, or else the one that its variables are named after.
         columns.sort(key=lambda pair: not _is_named(pair[0], pair[1]["module"], mentioned))
         for layer, facts in columns:
-            if _reshapes_whole(headline, int(facts["parts"])):
+            parts, sizes = int(facts["parts"]), [*map(int, numbers - {"0", "1"})]
+            if _reshapes_whole(headline, parts):
                 return Clue("reshaped", facts)
+            halved = any(size * parts in sizes for size in sizes)
+            if halved and (heads := _all_heads(failure, module, int(facts["whole"]))):
+                return Clue("heads", facts | heads)
             if {facts["local"], facts["whole"]} <= numbers:
                 return Clue("whole expected" if module is not called[-1] else "columns", facts)
-            if facts["local"] in last or any(layer is value for value in mentioned.values()):
+            named = any(layer is value for value in mentioned.values())
+            if named or facts["local"] in last or (halved and module is called[-1]):
                 return Clue("columns", facts)
     return None
+
+
+def _all_heads(failure: _Failure, module: Module, whole: int) -> dict[str, str]:
+    """An attribute that counts the heads of all ranks, if a local tensor has that many."""
+    frames = [frame for frame, own in failure.running if own is module]
+    values = [value for frame in frames for value in frame.f_locals.values()]
+    plain = [value.shape for value in values if type(value) is torch.Tensor and value.ndim > 3]
+    for name, count in vars(module).items():
+        counts = "head" in name and not re.search("dim|size", name) and type(count) is int
+        # With the right count, a head's size stays that of the whole model.
+        sizes = {whole // count} if counts and count and not whole % count else set()
+        known = [
+            size
+            for key, size in vars(module).items()
+            if re.search("head_?(dim|size)|d_(k|head)", key)
+        ]
+        if sizes.intersection(known) and any(count in shape[1:3] for shape in plain):
+            return {"name": name, "heads": str(count)}
+    return {}
 
 
 def _is_named(layer: Module, name: str, mentioned: dict[str, Any]) -> bool:
@@ -219,6 +243,11 @@ def _unused(failure: _Failure) -> Clue | None:
         if parameter.requires_grad and name not in model.parameters_to_ignore
     ]
     idle = [names[int(number)] for number in found[1].split()] if found else []
+    # A module none of whose parameters got one stands for them all.
+    for path, _ in model.module.named_modules():
+        inside = [name for name in names if name.startswith(f"`{path}.")]
+        if len(inside) > 2 and {*inside} <= {*idle}:
+            idle = [*dict.fromkeys(f"`{path}`" if name in inside else name for name in idle)]
     return Clue("unused", {"names": listed(idle, 4)}) if idle else None
 
 

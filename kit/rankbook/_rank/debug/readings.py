@@ -47,7 +47,7 @@ from rankbook._rank.watch.watcher import Watcher
 
 # Seconds that the evaluations for one answer may take.
 _SECONDS = 1.0
-_MOST_ITEMS = 64
+_MOST_ITEMS, _MOST_ATTRIBUTES = 64, 8
 _STDLIB = sysconfig.get_path("stdlib")
 
 
@@ -286,11 +286,30 @@ def _values(scope: Scope, node: ast.AST, calls: bool = True) -> Values:
             value, text = scope.value(node), ast.unparse(node)
             if not (inspect.isroutine(value) or inspect.ismodule(value) or inspect.isclass(value)):
                 own = ((text, label(value, scope.limits, text)),)
+                if own[0][1].startswith("<"):
+                    return _state(scope, value, text) or own
                 if not (isinstance(node, ast.Call) and own[0][1] in ("True", "False")):
                     return own
     children = ast.iter_child_nodes(node)
     parts = (pair for child in children for pair in _values(scope, child, calls and not own))
     return (*(pair for pair in parts if not pair[1].startswith("<")), *own)
+
+
+def _state(scope: Scope, value: Any, text: str) -> Values:
+    """The numbers in a small object of the user's, such as the counter of an early stopping."""
+    try:
+        names = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return ()
+    if len(names) > _MOST_ATTRIBUTES or not _is_users(type(value)):
+        return ()
+    numbers = {name: each for name, each in names.items() if type(each) in (bool, int, float)}
+    return tuple((f"{text}.{name}", label(each, scope.limits)) for name, each in numbers.items())
+
+
+def _is_users(kind: type) -> bool:
+    methods = (each for each in vars(kind).values() if inspect.isfunction(each))
+    return any(stacks.owner(method.__code__.co_filename) == "user" for method in methods)
 
 
 def _order(scope: Scope, node: ast.expr) -> tuple[Any, ...]:
