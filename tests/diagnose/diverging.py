@@ -602,6 +602,61 @@ INNOCENT = {
                     dist.barrier()
         """,
     ),
+    "other callers of the helper": Program(
+        r"different paths at line 10: if draws.random",
+        """
+        class Log:
+            def save(self, group=None, shared=True):
+                if shared:
+                    dist.barrier(group)
+        log, draws = Log(), random.Random(rank)
+        if rank == 1:
+            log.save(shared=False)
+        if rank == 1:
+            torch.save(x, __import__("io").BytesIO())
+        if draws.random() < 0.5:
+            log.save()
+        if rank == 1:
+            log.save()
+        """,
+        never="rank == ",
+    ),
+    "the helper, on a group of its own": Program(
+        r"different paths at line 6: if draws.random",
+        """
+        def wait(group=None):
+            dist.barrier(group)
+        alone, draws = dist.new_group([1]), random.Random(rank)
+        if rank == 1:
+            wait(alone)
+        if draws.random() < 0.5:
+            wait()
+        """,
+    ),
+    "a flag that has changed after the loop": Program(
+        r"Rank 1 ran the loop on line 6 twice, and rank 0 once",
+        """
+        class Norm(nn.Module):
+            def forward(self):
+                if self.training:
+                    dist.all_reduce(x)
+        norm = Norm()
+        for _ in range(1 + rank):
+            norm()
+        norm.eval()
+        """,
+        never="training",
+    ),
+    "both send first, after a condition": Program(
+        "Each waits in send",
+        """
+        for step in range(2):
+            if random.random() > 2:
+                continue
+            dist.send(x, 1 - rank)
+        """,
+        never=NO_SPLIT,
+    ),
     "roles around messages": Program(
         "tags differ",
         """

@@ -63,6 +63,8 @@ class Trail:
     classes: Mapping[tuple[str, str, str], str] = field(default_factory=dict)
     # The parameters of its DDP model that have no gradient, although others have one.
     idle: Sequence[str] = ()
+    # The lines that have made calls on more than one group.
+    shared: frozenset[CallSite] = frozenset()
 
 
 class Route(NamedTuple):

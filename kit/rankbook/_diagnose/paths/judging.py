@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cached_property
 
@@ -62,7 +62,7 @@ class Comparison:
 
     def _strength(self) -> Strength:
         fork = self.fork
-        if self._is_ahead_of_other():
+        if self._is_ahead_of(self.other) or (not self.lead.live and self._is_ahead_of(self.owner)):
             return Strength.NONE
         if fork.kind == "try":
             found = self._of_try()
@@ -71,14 +71,18 @@ class Comparison:
         else:
             found = self._of_loop()
         if not self.hop.frame.user:
-            # A library has many conditions, and some are meant to differ.
-            telling = fork.kind == "for" or (fork.test and RANK.search(ast.unparse(fork.test)))
-            return (
-                min(found, Strength.LIKELY) if telling and found > Strength.OPEN else Strength.NONE
-            )
+            return self._in_library() if found > Strength.OPEN else Strength.NONE
         if found > Strength.OPEN and self._is_balanced():
             return min(found, Strength.BALANCED) if self.lead.live else Strength.NONE
         return found
+
+    def _in_library(self) -> Strength:
+        """A library has many conditions, and some are meant to differ."""
+        text = ast.unparse(self.fork.test) if self.fork.test else ""
+        if self.fork.kind == "for" or RANK.search(text):
+            return Strength.LIKELY
+        # A trainer's flags, such as `should_stop`, are set by the user's callbacks.
+        return Strength.OPEN if "should_" in text else Strength.NONE
 
     # Where the other rank is
 
@@ -109,18 +113,28 @@ class Comparison:
         frames = self.lead.route.frames[: self.fork.depth + 1]
         return frames[0].function != program.MODULE or not all(frame.user for frame in frames)
 
-    def _is_ahead_of_other(self) -> bool:
-        """Whether the other rank has yet to come to the fork, and never has before."""
+    def _is_ahead_of(self, rank: int) -> bool:
+        """Whether a rank has yet to come to the fork, and never has before."""
         frames = self.lead.route.frames
         for depth in range(self.fork.depth + 1):
-            if (line := self._line(self.other, depth)) is None or not frames[depth].user:
+            if (line := self._line(rank, depth)) is None or not frames[depth].user:
                 return False
             wanted = self.fork.line if depth == self.fork.depth else frames[depth].line
             if line != frames[depth].line:
-                shared = [loop for loop in self.fork.loops if self._is_in(self.other, loop)]
-                first = all(self.number(self.other, loop) == 0 for loop in shared)
+                shared = [loop for loop in self.fork.loops if self._is_in(rank, loop)]
+                first = all(self.number(rank, loop) == 0 for loop in shared)
                 return line < wanted and (first or (self.lead.live and self._in_step(shared)))
         return False
+
+    def _has_finished_loop(self) -> bool:
+        """Whether the other rank has made the call before, and has left a loop around it since."""
+        made = leads.counts(self.scene, self.lead.call, [self.other])[self.other][self.lead.site]
+        return bool(made) and not all(self._is_in(self.other, loop) for loop in self.fork.loops)
+
+    def _fits_messages(self) -> bool:
+        """Loops of messages often differ by design, as in the warm-up of a pipeline."""
+        made = leads.counts(self.scene, self.lead.call, [self.other])[self.other].total()
+        return made == self.reading(self.other).now.outcome == self.number(self.owner, self.fork)
 
     def _is_balanced(self) -> bool:
         away = self.fork.away
@@ -177,7 +191,11 @@ class Comparison:
                 return Strength.LIKELY
         taken = self.lead.live or mine.now.outcome
         if taken and theirs.now.outcome is False:
-            return Strength.WEAK if self._only_counts() else Strength.LIKELY
+            if self._only_counts():
+                return Strength.WEAK
+            # A flag may well have another value after the loop, as `training` has.
+            after = not fork.leaves and self._has_finished_loop()
+            return Strength.OPEN if after else Strength.LIKELY
         return self._doubt()
 
     def _of_answer(self) -> Strength:
@@ -197,6 +215,12 @@ class Comparison:
         above = program.read(fork.file).ancestors(fork.node)
         managers = [item for node in above if isinstance(node, ast.With) for item in node.items]
         if any("join(" in ast.unparse(item).lower() for item in managers):
+            return Strength.NONE
+        if (
+            is_message(self.lead.call)
+            and mine.now.outcome is not None
+            and not self._fits_messages()
+        ):
             return Strength.NONE
         inside = self._is_in(self.owner, fork) and self._is_in(self.other, fork)
         if inside and self._in_step(fork.loops) and not self._called_back:
@@ -284,17 +308,25 @@ class Comparison:
         return Strength.OPEN if varies or mine.values != theirs.values else Strength.WEAK
 
 
-def compare(scene: Scene, lead: Lead, course: Course) -> Iterator[Comparison]:
+def compare(scene: Scene, lead: Lead, course: Course) -> list[Comparison]:
     """For each fork, with the rank for which the evidence is strongest."""
     # Without readings, ranks that are in the same place are alike.
     places = {rank: rank in scene.readings and rank + 1 for rank in lead.others}
     groups = alike({r: (own, *leads.trail(scene, r).stack) for r, own in places.items()})
     others = [ranks[0] for ranks in groups.values()][:_MOST_OTHERS]
-    for fork in course.forks:
-        each = (Comparison(scene, lead, course, fork, other) for other in others)
-        best = max(each, key=lambda comparison: comparison.strength)
-        firm = best.reading(best.other if lead.answers else best.owner).firm.values()
-        if not lead.live and firm and not any(d.outcome is None or d.outcome for d in firm):
-            # The rank whose route this is has never come this way.
-            return
-        yield best
+    if not lead.live and _is_unused(scene, lead, others[0] if lead.answers else lead.owners[0]):
+        return []
+    return [
+        max(
+            (Comparison(scene, lead, course, fork, other) for other in others),
+            key=lambda comparison: comparison.strength,
+        )
+        for fork in course.forks
+    ]
+
+
+def _is_unused(scene: Scene, lead: Lead, rank: int) -> bool:
+    """Whether a rank's values show that it has never taken a route which the source suggests."""
+    own = scene.readings.get(rank, {}).get(lead.route)
+    firm = [reading.firm.values() for reading in own or () if reading and reading.firm]
+    return own == [] or any(all(d.outcome is not None and not d.outcome for d in f) for f in firm)

@@ -101,13 +101,21 @@ def chains(frame: Frame, files: Iterable[str], depth: int = 4) -> Iterator[tuple
         read(file).frame_at(line_of(call)): None
         for file in (files if depth and frame.function != MODULE else ())
         for call in read(file).calls
-        if callee(call) == frame.function
+        if callee(call) == frame.function and _may_call(call, frame)
     }
     callers = [each for each in calls if each[::2] != frame[::2]]
     if not callers:
         yield (frame,)
     for caller in callers:
         yield from ((*chain, frame) for chain in chains(caller, files, depth - 1))
+
+
+def _may_call(call: ast.Call, frame: Frame) -> bool:
+    """A method is called on an object, and a function by its own name or by its module's."""
+    file = read(frame.file)
+    if isinstance(file.parents.get(file.body_at(frame.line)), ast.ClassDef):
+        return isinstance(call.func, ast.Attribute)
+    return isinstance(call.func, ast.Name) or call not in file.parents
 
 
 def assignments(body: Body, name: str) -> list[ast.AST]:

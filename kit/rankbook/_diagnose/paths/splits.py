@@ -106,9 +106,8 @@ def _choose_fork(scene: Scene, found: Sequence[Lead]) -> Split:
     compared = []
     with_stack = {lead.site for lead in found if lead.live}
     for lead in found:
-        each = [*judging.compare(scene, lead, forks.course(lead.route))]
-        # A helper has many callers, of which the source alone does not say which have run.
-        least = Strength.LIKELY if not lead.live and lead.site in with_stack else Strength.OPEN
+        each = judging.compare(scene, lead, forks.course(lead.route))
+        least = _least(scene, lead, lead.site in with_stack)
         compared += [one for one in each if one.strength >= least]
     compared = [one for one in compared if one.lead.live or not _has_twin(scene, one, found)]
     compared.sort(key=lambda one: (-one.strength, not one.lead.live, one.fork.kind == "for"))
@@ -119,10 +118,29 @@ def _choose_fork(scene: Scene, found: Sequence[Lead]) -> Split:
     if best[0].strength >= Strength.BALANCED:
         return Split(best[:1], sure=True)
     top = [one for one in best if one.strength == best[0].strength]
+    top = [one for one in top if one.hop.frame.user] or top[-1:]
     if best[0].strength == Strength.LIKELY and len(top) == 1:
         alone = len(best) == 1 or _names_ranks(best[0].fork)
         return Split(top, sure=alone and bool(scene.readings) and not best[0].lead.answers)
     return Split(top[:_MOST_SHOWN] if len(top) <= 2 * _MOST_SHOWN else [])
+
+
+def _least(scene: Scene, lead: Lead, has_stack: bool) -> int:
+    """How strong the evidence must be for a fork of this lead to be named."""
+    mine = leads.trail(scene, lead.owners[0])
+    if not lead.live and lead.site in mine.shared:
+        # The source does not say which of its callers use this group.
+        return Strength.PROVED + 1
+    theirs = leads.trail(scene, lead.others[0])
+    turns = [[each.number for each in trail.iterations] for trail in (mine, theirs)]
+    waits = scene.stuck.get(lead.others[0])
+    if waits and is_message(lead.call) and is_message(waits):
+        # Messages go wrong in many ways that need no difference in the paths.
+        return Strength.PROVED
+    if mine.stack == theirs.stack and turns[0] == turns[1]:
+        return Strength.LIKELY
+    # A helper has many callers, of which the source alone does not say which have run.
+    return Strength.LIKELY if has_stack and not lead.live else Strength.OPEN
 
 
 def _names_ranks(fork: Fork) -> bool:

@@ -1,6 +1,7 @@
 """The lines of a finding that say why the ranks disagree."""
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -59,7 +60,8 @@ def describe(scene: Scene, split: Split, ranks: Sequence[int]) -> list[str]:
 
 
 def _quote(scene: Scene, file: str, line: int) -> str:
-    return line_label(file, line, scene.cell)
+    """A library's file goes by its path inside the package."""
+    return re.sub(r"^[^,]*-packages/", "", line_label(file, line, scene.cell))
 
 
 def _place(scene: Scene, where: Fork | Iteration | Frame) -> str:

@@ -63,11 +63,13 @@ class Readings:
     def trail(self, channels: Collection[Channel]) -> Trail | None:
         with contextlib.suppress(Exception), self._surroundings({}) as around:
             sites: dict[Channel, dict[int, CallSite]] = {channel: {} for channel in channels}
-            known: dict[CallSite, CallSite] = {}
+            groups: dict[CallSite, tuple[CallSite, set[str]]] = {}
             for call in list(self.watcher.calls):
+                site = CallSite(call.file, call.line, call.op)
+                site, used = groups.setdefault(site, (site, set()))
+                used.add(call.group)
                 if (own := sites.get(call._sequence.channel)) is not None:
-                    site = CallSite(call.file, call.line, call.op)
-                    own[call._sequence.number] = known.setdefault(site, site)
+                    own[call._sequence.number] = site
             return Trail(
                 tuple(each.frame for each in around.stack),
                 sites,
@@ -77,19 +79,23 @@ class Readings:
                 frozenset(caught.noted),
                 _classes(around.stack),
                 _without_gradient(around),
+                frozenset(site for site, used in groups.values() if len(used) > 1),
             )
         return None
 
     def read(
         self, routes: Sequence[Route], classes: Mapping[tuple[str, str, str], str]
     ) -> dict[Route, list[Reading | None]]:
-        """For each route, a reading of each of its forks."""
+        """For each route, a reading of each of its forks. None at all if it is no real route."""
         found: dict[Route, list[Reading | None]] = {}
         files = {frame.file for route in routes for frame in route.frames if frame.user}
         with contextlib.suppress(Exception), self._surroundings(classes) as around:
             for route in routes:
                 course = forks.course(route)
-                found[route] = [_reading(around, course, fork, files) for fork in course.forks]
+                scopes = (Scope(Question(around, course, ()), n) for n in range(len(course.hops)))
+                unused = any(scope.calls_namesake() for scope in scopes)
+                own = () if unused else course.forks
+                found[route] = [_reading(around, course, fork, files) for fork in own]
         return found
 
     @contextlib.contextmanager

@@ -209,6 +209,19 @@ class Scope(Evaluator):
             function = vars(function).get("__wrapped__")
         raise UnknownError
 
+    def calls_namesake(self) -> bool:
+        """Whether the frame before calls another function of this name, such as `torch.save`."""
+        call = self.question.course.hops[self.depth - 1].node if self.depth else None
+        if self.live or not isinstance(call, ast.Call):
+            return False
+        try:
+            target = self._scope(self.depth - 1).value(call.func)
+        except UnknownError:
+            return False
+        with contextlib.suppress(UnknownError):
+            return not self._function()
+        return inspect.isroutine(target) and target.__name__ == self.hop.frame.function
+
     def _argument(self, name: str) -> Any:
         frame = self.hop.frame
         try:
@@ -231,7 +244,7 @@ class Scope(Evaluator):
     def check_attribute(self, owner: Any, name: str, value: Any) -> None:
         if not (changes := self.question.changes) or not _is_data(value):
             return
-        if changes.alters(name) or (name == "grad" and isinstance(owner, torch.Tensor)):
+        if changes.alters(name) or name in ("grad", "training"):
             raise UnknownError
         # A library changes its own objects where no source here shows it.
         module = type(owner).__module__
