@@ -2,7 +2,7 @@
 # world_size: 2
 # expect: mismatch
 # ranks: any
-# says: paths at line \d+: if pixels is not None
+# says: line \d+: if pixels is not None
 # cause: A rank whose batch has no image skips the separately sharded vision tower, and so misses the FSDP all-gather and reduce-scatter that the other rank issues for it.
 
 from torch import nn

@@ -137,7 +137,7 @@ def _least(scene: Scene, lead: Lead, has_stack: bool) -> int:
     if waits and is_message(lead.call) and is_message(waits):
         # Messages go wrong in many ways that need no difference in the paths.
         return Strength.PROVED
-    if mine.stack == theirs.stack and turns[0] == turns[1]:
+    if mine.stack and mine.stack == theirs.stack and turns[0] == turns[1]:
         return Strength.LIKELY
     # A helper has many callers, of which the source alone does not say which have run.
     return Strength.LIKELY if has_stack and not lead.live else Strength.OPEN
