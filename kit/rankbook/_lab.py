@@ -317,7 +317,8 @@ class Lab:
     ) -> str:
         """Write a bug report: a notebook that replays, a plain script, and text for an issue.
 
-        `include` names local modules to carry along. `verify` runs the script under torchrun.
+        It includes the local modules that the ranks imported and the small text files that they
+        read. `include` names more files or modules. `verify` runs the script under torchrun.
         `env` names variables of `start(env=...)` whose values are no secret, and are to be carried.
         `about` is the result of the cell to report, in place of the failure that still stands.
         Returns a summary of what was written, scrubbed and left out.

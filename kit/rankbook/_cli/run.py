@@ -7,6 +7,7 @@ import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.cell_view import CellView
@@ -89,15 +90,21 @@ def run(args: Namespace) -> int:
         # Whatever can be wrong without ranks is found before they are started.
         line = script_line("-m " * args.module + args.script, args.arguments)
         cell = script_cell(line, CellOptions.of(**options), "rankbook run")
+        assert cell.script
+        if args.include and not args.report:
+            raise ValueError("--include adds to a report, so it needs --report bug.ipynb.")
         if args.report:
+            from rankbook._features.report.files import Files
             from rankbook._features.report.write import targets
             from rankbook._scrub.variables import asked_for
 
             targets(args.report, args.overwrite, "--overwrite")
+            Files(Path.cwd(), [str(cell.script.root(cell.file)), "", *sys.path], {}, 0).add_asked(
+                args.include
+            )
             asked_for(args.report_env, dict(args.env))
         lists = {name: ",".join(given[name]) for name in ("ignore", "preload")}
         start: dict[str, Any] = {name: given[name] for name in _START} | lists
-        assert cell.script
         # As under `python train.py`, a module beside the script can be preloaded.
         sys.path.append(str(cell.script.root(cell.file)))
         # As under torchrun, each rank orders sets in its own way, unless the user has fixed a seed.
@@ -153,6 +160,7 @@ def _conclude(lab: Lab, result: CellResult, args: Namespace) -> None:
                 overwrite=args.overwrite,
                 about=result,
                 switch="--report-env {}",
+                include_switch="--include {}",
             )
         except (OSError, RuntimeError, ValueError) as error:
             summary = f"No report was written: {error}"

@@ -81,13 +81,13 @@ def _write(search: Search, output: Path, typed: Path, overwrite: bool) -> str:
     record = program.record
     assert session
     assert record.finding
-    kept = sorted({step.file for step in search.steps} & {*program.modules})
+    kept = [step.file for step in search.steps if step.file in program.modules]
     return write_report(
         session,
         output,
         title=record.title if record.title != record.finding.headline else None,
         expected=record.expected,
-        include=[search.runner.folder / FOLDER / file.partition("/")[0] for file in kept],
+        include=[search.runner.folder / FOLDER / file for file in kept],
         # What the first report carried is shared already.
         env=list(program.start.get("env") or ()),
         withheld=record.withheld,

@@ -104,7 +104,7 @@ class Session:
 
     def _supervise(self) -> None:
         self.supervisor = Supervisor(self.cluster, vars(sys.modules["__main__"]))
-        self.history = History()
+        self.history = History(self.cluster.forkserver.folder)
         self._states: dict[type, Any] = {}
         self._postpone_idle_stop()
 

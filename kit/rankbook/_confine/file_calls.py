@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import pkgutil
+import re
 import stat
 import sys
 import threading
@@ -71,6 +72,15 @@ _LIBRARIES: dict[str, list[Path]] = {
 }
 # A cell's `open` is IPython's, which has kept the function that it found at its import.
 _IPYTHON = {"IPython.core.interactiveshell:io_open": _CHANGING["builtins:open io:open"]}
+# The calls that open a file.
+_OPENING = {
+    "builtins:open io:open": _CHANGING["builtins:open io:open"],
+    **{
+        name: paths for name, paths in _LIBRARIES.items() if re.search("safe_open|torch:save", name)
+    },
+    **_IPYTHON,
+}
+_NOTED = {name for names in _OPENING for name in names.split()}
 # A confined process can make these only through a descriptor.
 _NEED_A_DESCRIPTOR = {"os:chmod", "os:utime", "os:truncate"}
 # With one of these arguments, a path is not what it seems.
@@ -80,6 +90,8 @@ _INDIRECT = ("dir_fd", "src_dir_fd", "dst_dir_fd", "opener")
 view: View | None = None
 # It hears of each absolute path, as the program knows it, before the call is made.
 listener: Callable[[str, Use], None] | None = None
+# It hears the same, for the rest of the process's life.
+_noter: Callable[[str, Use], None] | None = None
 _local = threading.local()
 
 
@@ -111,7 +123,7 @@ class _Wrapper:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         indirect = kwargs and any(kwargs.get(name) is not None for name in _INDIRECT)
-        if indirect or not (view or listener) or getattr(_local, "busy", False):
+        if indirect or not (view or listener or _noter) or getattr(_local, "busy", False):
             return self._function(*args, **kwargs)
         given: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         if self._name == "os:scandir" and not given:
@@ -144,8 +156,8 @@ class _Wrapper:
             how = use if isinstance(use, Use) else use(given)
             text = text if text.startswith("/") else f"{os.getcwd()}/{text}"
             moved = view.locate(text, how) if view else text
-            if listener:
-                listener(view.original(moved) if view else text, how)
+            for hear in filter(None, (listener, _noter if self._name in _NOTED else None)):
+                hear(view.original(moved) if view else text, how)
             if moved != text:
                 given[key] = os.fsencode(moved) if isinstance(path, bytes) else moved
                 typed[given[key]] = os.fspath(path)
@@ -277,6 +289,13 @@ def redirect(to: View) -> None:
     global view  # noqa: PLW0603
     _Wrapping(_LOOKING | _CHANGING | _LIBRARIES)
     view = to
+
+
+def note_opened(function: Callable[[str, Use], None]) -> None:
+    """For the rest of the process's life."""
+    global _noter  # noqa: PLW0603
+    _Wrapping(_OPENING)
+    _noter = function
 
 
 @contextlib.contextmanager

@@ -94,6 +94,10 @@ class Frame(NamedTuple):
     user: bool
 
 
+# In the lab's folder: the modules and files that its ranks have read.
+READS = "reads.jsonl"
+
+
 def is_users(file: str) -> bool:
     """Whether a frame's file is a cell, a script or a local module."""
     if file.startswith("<"):

@@ -46,6 +46,7 @@ from rankbook._rank.debug.reloading import LocalModules
 from rankbook._rank.debug.reruns import Reruns
 from rankbook._rank.observer import Observer, RankFeature
 from rankbook._rank.output import Capture
+from rankbook._rank.reads import ReadLog
 from rankbook._rank.recovery.descriptors import Reserve
 from rankbook._rank.recovery.groups import Groups
 from rankbook._rank.recovery.models import Models
@@ -117,6 +118,8 @@ class Agent:
         patch("builtins", "input", _refuse_input)
         patch("getpass", "getpass", _refuse_input)
         patch("warnings", "formatwarning", _format_warning)
+        if not spec["remote"]:
+            ReadLog(spec["folder"]).install()
         # IPython sets it, and libraries such as Lightning then refuse to run distributed.
         vars(sys).pop("ps1", None)
 

@@ -83,7 +83,7 @@ class Scrubber:
     def __call__(self, value: T) -> T:
         """A copy with every string scrubbed, at any depth."""
         texts: dict[str, None] = {}
-        _map(value, lambda text: texts.setdefault(text) or text)
+        map_strings(value, lambda text: texts.setdefault(text) or text)
         for text in texts:
             self._read(text)
         whole = "\n".join(texts)
@@ -97,7 +97,7 @@ class Scrubber:
             if len(text) > _CUT and text not in self.kept
         ]
         pattern = re.compile("|".join([*map(self._pattern, known), *cuts]) or "(?!)")
-        scrubbed: T = _map(value, lambda text: pattern.sub(self._replace, text))
+        scrubbed: T = map_strings(value, lambda text: pattern.sub(self._replace, text))
         return scrubbed
 
     def add_environment(self, env: Mapping[str, str]) -> None:
@@ -231,14 +231,14 @@ def _without_strings(code: str) -> str:
     return text + "\n" + re.sub(r"(?<=[^\w\s]) | (?=[^\w\s])", "", text)
 
 
-def _map(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {k: v if k in _UNTOUCHED else _map(v, change) for k, v in value.items()}
+        return {k: v if k in _UNTOUCHED else map_strings(v, change) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        items = [_map(item, change) for item in value]
+        items = [map_strings(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value):
-        return type(value)(**_map(vars(value), change))  # type: ignore[misc]
+        return type(value)(**map_strings(vars(value), change))  # type: ignore[misc]
     return value

@@ -106,8 +106,9 @@ def test_a_session_with_pushes_modules_and_earlier_failures(lab):
         "A cell that had to be stopped",
         "keeps 2 other failed cells",
         "The script leaves out cell 5 from the failed statement",
-        'Add it: include=["other"]',
-        "`table.csv` is on disk and is not included",
+        "`other` is a local module and is not included",
+        "`table.csv` is on disk and is not included (1 B)",
+        'pass include=["table.csv"]',
         "bug.py exited with code 1",
     ):
         assert said in summary
@@ -164,8 +165,8 @@ def test_what_it_refuses(lab):
     with pytest.raises(ValueError, match="none called 'absent'"):
         lab.report("new", include=["absent"])
     Path("train.py").write_text("mine = 1")
-    Path("train.csv").write_text("1")
-    with pytest.raises(ValueError, match="Send a data file beside the report"):
+    Path("train.csv").write_text("1" * (5 << 20))
+    with pytest.raises(ValueError, match="Send it beside the report"):
         lab.report("new", include="train.csv")
     with pytest.raises(ValueError, match=r"would replace train\.py"):
         lab.report("train", include=["train"], overwrite=True)

@@ -73,6 +73,8 @@ class Entry:
     # How long it ran, and its file, which for a cell is a name in angle brackets.
     elapsed: float = 0.0
     file: str = ""
+    # The notebook's working directory at that time.
+    directory: str = ""
     # The summary of its audit, and the audit's reference script.
     audit: str = ""
     reference: Cell | None = None

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rankbook._cluster.history.entry import STOPPED, Entry, Symptom
-from rankbook._cluster.history.modules import local_sources
+from rankbook._cluster.history.modules import local_sources, module_texts
+from rankbook._cluster.history.reads import Reads
 from rankbook._cluster.scripts import script_cell
 from rankbook._core import source
 from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding
@@ -28,14 +29,16 @@ MAX_RESULTS = 4
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        """`folder` is the lab's."""
+        self.reads = Reads(folder)
         self.entries: list[Entry] = []
         self.results: deque[tuple[Entry, CellResult]] = deque(maxlen=MAX_RESULTS)
         # Their files, and the folders from which they import.
         self.scripts: dict[Path, Path] = {}
         # The entries of the results that the user still holds.
         self.known: weakref.WeakKeyDictionary[CellResult, Entry] = weakref.WeakKeyDictionary()
-        # The text of the local modules at each failure. The user edits them to fix it.
+        # The text of local modules and small files at each failure. The user edits them to fix it.
         self.modules: dict[Entry, dict[Path, str]] = {}
         self._imported: set[str] = set()
         self._scanned = 0
@@ -50,6 +53,7 @@ class History:
         name = Path(cell.file).name if cell.script else file_label(cell.file)
         entry = self.known[result] = Entry(cell.code, name, result._ranks, cell.script)
         entry.options, entry.timeout, entry.began = cell.options, timeout, time.time()
+        entry.directory, entry.file = working_directory(), cell.file
         if cell.options.reference_script:
             entry.reference = script_cell(cell.options.reference)
         if cell.script:
@@ -76,8 +80,11 @@ class History:
                 self._imported.update(source.imports(each.code))
         self._scanned = len(self.entries)
         # A file that was edited while the cell ran is no longer what it imported.
+        self.reads.update()
+        texts = self.modules[entry] = self.reads.small_texts(entry.began)
         with contextlib.suppress(OSError):  # The working directory may be gone.
-            self.modules[entry] = local_sources(self._imported, self.search_path(), entry.began)
+            texts |= local_sources(self._imported, self.search_path(), entry.began)
+        texts |= module_texts(self.reads.modules, entry.began)
 
     def _add(self, entry: Entry) -> None:
         self.settle()

@@ -40,6 +40,16 @@ def local_sources(names: Iterable[str], path: list[str], before: float) -> dict[
     return texts
 
 
+def module_texts(files: Iterable[Path], before: float) -> dict[Path, str]:
+    """Of those that have not changed since `before`."""
+    texts = {}
+    for file in islice(files, MAX_LOOKED_AT):
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            if file.stat().st_mtime <= before:
+                texts[file.resolve()] = sys.intern(read_source(file))
+    return texts
+
+
 @functools.lru_cache(256)
 def _imports(text: str) -> frozenset[str]:
     return frozenset(source.imports(text))

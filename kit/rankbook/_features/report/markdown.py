@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rankbook._core.text import alike, plural, ranks_label
+from rankbook._core.text import alike, bytes_label, plural, ranks_label
 from rankbook._features.report.model import Report
 
 
@@ -46,8 +46,18 @@ def opening(report: Report, name: str) -> str:
         "## Observed",
         _observed(report),
         *(["## Expected", escape(report.expected)] if report.expected else []),
+        *(["## Included files", _bullets(files)] if (files := included(report)) else []),
         *(["## Not in this report", _bullets(report.missing)] if report.missing else []),
     )
+
+
+def included(report: Report) -> list[str]:
+    scripts = [(cell.name, cell.code) for cell in report.cells if cell.script]
+    files = sorted(dict([*report.modules, *report.data, *scripts]).items())
+    sizes = (
+        len(text.encode(errors="replace") if isinstance(text, str) else text) for _, text in files
+    )
+    return [f"`{name}` ({bytes_label(size)})" for (name, _), size in zip(files, sizes, strict=True)]
 
 
 def closing(report: Report, record: str) -> str:

@@ -1,6 +1,6 @@
 """What a report is made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rankbook._cluster.history.entry import Entry, Symptom
@@ -32,3 +32,15 @@ class Report:
     named: list[tuple[str, str]]
     # The environment variables that the ranks were started with, and whose values it lacks.
     withheld: list[str]
+    # The included files that are not Python, by their paths.
+    data: list[tuple[str, str | bytes]] = field(default_factory=list)
+    # Whether the program runs inside the folder of its files. If it does: the folders there that it
+    # imports from, and the paths of the files that it would take from beside the report.
+    inside: bool = False
+    roots: list[str] = field(default_factory=list)
+    beside: list[str] = field(default_factory=list)
+
+    @property
+    def prefix(self) -> str:
+        """What leads from the program's working directory to its files."""
+        return "" if self.inside else f"{FOLDER}/"

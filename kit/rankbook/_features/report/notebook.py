@@ -1,5 +1,6 @@
 """Lays a report out as a notebook, in the format that docs/reports.md specifies."""
 
+import base64
 import shlex
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,6 +13,19 @@ from rankbook._core import source
 from rankbook._features.report import markdown, record
 from rankbook._features.report.model import FOLDER, Report
 
+_LEAVE = f"""\
+from base64 import b64decode
+from pathlib import Path
+
+if Path.cwd().name == {FOLDER!r}:  # These cells have run before.
+    os.chdir("..")"""
+_LINK = """
+# These are not included. They are used if they lie beside this notebook.
+for name in {!r}:
+    if Path("..", name).exists() and not os.path.lexists(name):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).symlink_to(Path("..", name).resolve())"""
+
 
 def notebook(report: Report, name: str) -> Any:
     cells = [*_files(report), new_code_cell(_start(report.start))]
@@ -19,8 +33,8 @@ def notebook(report: Report, name: str) -> Any:
     for entry in report.cells:
         if entry.script and written.get(entry.name) != entry.code:
             written[entry.name] = entry.code
-            cells.append(_file(entry.name, entry.code))
-        cell = new_code_cell(_source(entry, report.start["ranks"]), outputs=_outputs(entry))
+            cells.append(_file(report.prefix + entry.name, entry.code))
+        cell = new_code_cell(_source(entry, report), outputs=_outputs(entry))
         if entry.failure:
             cell.metadata.tags = ["raises-exception"]
         cells.append(cell)
@@ -49,23 +63,37 @@ def _start(start: dict[str, Any]) -> str:
 
 
 def _files(report: Report) -> list[Any]:
-    if not report.modules and not any(cell.script for cell in report.cells):
+    files = [*report.modules, *report.data]
+    names = [*(name for name, _ in files), *(cell.name for cell in report.cells if cell.script)]
+    if not (names or report.inside):
         return []
-    folders = {FOLDER, *(str(PurePosixPath(FOLDER, name).parent) for name, _ in report.modules)}
-    lines = ["import os, sys", ""]
+    folders = {FOLDER, *(str(PurePosixPath(FOLDER, name).parent) for name in names)}
+    lines = ["import os, sys", _LEAVE * report.inside]
     lines += [f"os.makedirs({folder!r}, exist_ok=True)" for folder in sorted(folders)]
     lines.append(f"sys.path.insert(0, os.path.abspath({FOLDER!r}))")
-    return [new_code_cell("\n".join(lines)), *(_file(*module) for module in report.modules)]
+    cells = [new_code_cell("\n".join(lines))]
+    cells += [_file(f"{FOLDER}/{name}", content) for name, content in files]
+    if report.inside:
+        code = f"os.chdir({FOLDER!r})"
+        code += f"\nsys.path[:0] = map(os.path.abspath, {report.roots!r})" * bool(report.roots)
+        cells.append(new_code_cell(code + _LINK.format(report.beside) * bool(report.beside)))
+    return cells
 
 
-def _file(name: str, text: str) -> Any:
-    # IPython refuses a cell magic with no body.
-    body = text if text.strip() else "# Empty."
-    return new_code_cell(f"%%writefile {shlex.quote(f'{FOLDER}/{name}')}\n{body}")
+def _file(path: str, content: str | bytes) -> Any:
+    if isinstance(content, bytes):
+        value = f"b64decode({base64.b64encode(content).decode()!r})"
+    # %%writefile ends a file with a newline, and IPython refuses a cell magic with no body.
+    elif path.endswith(".py") or (content.strip() and content[-1] == "\n" and "\r" not in content):
+        body = content if content.strip() else "# Empty."
+        return new_code_cell(f"%%writefile {shlex.quote(path)}\n{body}")
+    else:
+        value = f"{source.literal(content)}.encode()"
+    return new_code_cell(f"Path({path!r}).write_bytes({value});")
 
 
-def _source(entry: Entry, size: int) -> str:
-    ranks = entry.some_of(size)
+def _source(entry: Entry, report: Report) -> str:
+    ranks = entry.some_of(report.start["ranks"])
     # Messages call the cell by the name that it had in the reporter's notebook.
     label = f"  # was {entry.name}" if entry.ranks else ""
     if entry.timeout and not (entry.script or entry.options.audit):
@@ -81,7 +109,8 @@ def _source(entry: Entry, size: int) -> str:
     flags = "".join(flag for flag in wanted if wanted[flag])
     if not entry.script:
         return f"%%px{flags}{label}\n{entry.code.rstrip()}"
-    target = shlex.quote(f"{FOLDER}/{entry.name}")
+    module = entry.script.module
+    target = f"-m {module}" if module else shlex.quote(report.prefix + entry.name)
     if entry.script.call:
         target += f":{entry.script.call}"
     return f"%pxrun{flags} {target} {shlex.join(entry.script.argv[1:])}".rstrip()

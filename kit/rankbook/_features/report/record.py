@@ -11,7 +11,7 @@ from rankbook._cluster.history.entry import Symptom
 from rankbook._cluster.history.history import printed
 from rankbook._features.report.model import Report
 
-FORMAT = 2
+FORMAT = 3
 _KEY = "rankbook_report"
 _STORED = ("kind", "op", "source", "error", "message")
 _BLOCK = re.compile(rf'^`{{3,}}json\s*(?=\{{\s*"{_KEY}")', re.MULTILINE)
@@ -39,6 +39,8 @@ class Record(NamedTuple):
 
 def format_of(report: Report) -> int:
     """The oldest that can hold it, so that as many readers as possible can."""
+    if report.inside:
+        return 3
     return 2 if any(cell.options.audit for cell in report.cells) else 1
 
 

@@ -42,12 +42,32 @@ def _store_barrier(name, store=_store, size=world_size):
 _MODULES = """\
 import atexit, pathlib, shutil, tempfile
 
-_folder = tempfile.mkdtemp()
-atexit.register(shutil.rmtree, _folder)
-sys.path.insert(0, _folder)
-for _name, _text in _FILES.items():
-    pathlib.Path(_folder, _name).parent.mkdir(parents=True, exist_ok=True)
-    pathlib.Path(_folder, _name).write_text(_text, encoding="utf-8")"""
+# The ranks of a machine share one folder with these files.
+if local_rank == 0:
+    _folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, _folder, ignore_errors=True)
+    for _name, _data in _FILES.items():
+        pathlib.Path(_folder, _name).parent.mkdir(parents=True, exist_ok=True)
+        pathlib.Path(_folder, _name).write_bytes(_data if type(_data) is bytes else _data.encode())
+    _store.set(f"folder/{RANK}", _folder)
+_folder = _store.get(f"folder/{RANK - local_rank}").decode()
+sys.path.insert(0, _folder)"""
+_LINK = """\
+# These are not included. They are used if they lie in the working directory.
+for _name in {!r}:
+    if local_rank == 0 and os.path.exists(_name):
+        pathlib.Path(_folder, _name).parent.mkdir(parents=True, exist_ok=True)
+        pathlib.Path(_folder, _name).symlink_to(os.path.abspath(_name))"""
+_FOR_GPUS = """\
+# A script below is written for GPUs. Where there are too few, rankbook lets the CPU stand in.
+_count = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+_backend = "cpu:gloo,cuda:nccl"
+if torch.cuda.device_count() < _count:
+    from rankbook._rank.imitation import Imitation
+
+    _backend, _imitation = "gloo", Imitation(local_rank, _count, expected=True).installed()
+    _imitation.__enter__()
+    torch.compiler.set_stance("force_eager")"""
 _ADOPT = """\
 # The script below joins the group that is already there.
 from torch.distributed.distributed_c10d import destroy_process_group as _destroy
@@ -78,6 +98,8 @@ def script(report: Report, command: str) -> tuple[str, list[str]]:
         body = f"display = print\n\n{body}"
     if "rankbook" in source.imports(body):
         notes.append("The script imports rankbook, as a cell did.")
+    if _imitates(report):
+        notes.append("The script needs a GPU for each rank, or else rankbook.")
     # In the first two lines, Python would take "decoding: x" in a title for the file's encoding.
     comments = [f"Run with: {command}", "", report.title]
     comments += ["", variables.lacking(report.withheld)] if report.withheld else []
@@ -95,7 +117,7 @@ def _printable(text: str) -> str:
 
 def _cell(report: Report, index: int, notes: list[str]) -> str:
     cell, number, symptom = report.cells[index], index + 1, report.symptom
-    code = _plain(cell, number, notes)
+    code = _plain(cell, number, notes, folder=_has_folder(report))
     before = after = ""
     if symptom and index == report.subject:
         before, after = evidence.around(symptom, report)
@@ -126,16 +148,17 @@ def _setup(report: Report, body: str) -> list[str]:
     parts.append("\n".join(lines))
     if NO_DEBUGGER.items() <= start["env"].items():
         parts.append(_NO_DEBUGGER)
-    if report.modules:
-        files = "".join(f"    {name!r}: {source.literal(text)},\n" for name, text in report.modules)
-        parts += [f"_FILES = {{\n{files}}}", _MODULES]
+    parts += _files(report)
+    parts += [_FOR_GPUS] * _imitates(report)
+    parts += [evidence.prepare(report)]
     options = f"timeout=timedelta(seconds={patience(report)})"
     if backend.queued:
         options += ", device_id=device"
+    name = "_backend" if _imitates(report) else repr(start["backend"])
     lines = [f"import {module}" for module in start.get("preload", ())]
     lines += [
         '_store_barrier("start")',
-        f"dist.init_process_group({start['backend']!r}, {options})",
+        f"dist.init_process_group({name}, {options})",
     ]
     seed = f"{start['seed']} + rank"
     lines += [f"random.seed({seed})", f"torch.manual_seed({seed})"]
@@ -144,9 +167,36 @@ def _setup(report: Report, body: str) -> list[str]:
     return [*parts, _BARRIER, "\n".join(lines)]
 
 
-def _plain(cell: Entry, number: int, notes: list[str]) -> str:
+def _imitates(report: Report) -> bool:
+    scripts = (cell.script for cell in report.cells[: report.subject + 1] if cell.script)
+    return report.start["device"] == "cpu" and any(each.needs_gpu for each in scripts)
+
+
+def _files(report: Report) -> list[str]:
+    if not _has_folder(report):
+        return []
+    files = "".join(
+        f"    {name!r}: {source.literal(data) if isinstance(data, str) else repr(data)},\n"
+        for name, data in [*report.modules, *report.data]
+    )
+    lines = [_MODULES, *[_LINK.format(report.beside)] * bool(report.beside)]
+    lines += ["os.chdir(_folder)"] * report.inside
+    lines += [f"sys.path[:0] = map(os.path.abspath, {report.roots!r})"] * bool(report.roots)
+    return [f"_FILES = {{\n{files}}}", "\n".join(lines)]
+
+
+def _has_folder(report: Report) -> bool:
+    return bool(report.modules or report.inside)
+
+
+def _plain(cell: Entry, number: int, notes: list[str], *, folder: bool) -> str:
     if cell.script:
         lines = [_ADOPT, f"sys.argv = {[cell.name, *cell.script.argv[1:]]}"]
+        lines += [f"__file__ = os.path.join(_folder, {cell.name!r})"] * folder
+        if package := cell.script.module.rpartition(".")[0]:
+            lines += [f"__package__ = {package!r}", "__import__(__package__)"]
+        elif folder and "/" in cell.name:
+            lines.append("sys.path.insert(0, os.path.dirname(__file__))")
         if not cell.script.call:
             return "\n".join([*lines, cell.code.rstrip(), _RESTORE])
         lines += ['__name__ = "__mp_main__"  # As in a spawned worker.', cell.code.rstrip()]

@@ -19,11 +19,12 @@ from rankbook._cluster.session import Session
 from rankbook._cluster.settings import Settings
 from rankbook._core import source
 from rankbook._core.devices import DevicePlan
-from rankbook._core.protocol import NO_DEBUGGER, check_directory
+from rankbook._core.protocol import NO_DEBUGGER, check_directory, working_directory
 from rankbook._core.records import CellError, CellResult
 from rankbook._core.refusals import hide_frames
 from rankbook._core.text import plural
-from rankbook._features.report import environment, files, markdown, selection
+from rankbook._features.report import environment, markdown, selection
+from rankbook._features.report.files import Files
 from rankbook._features.report.model import FOLDER, Report
 from rankbook._features.report.notebook import notebook
 from rankbook._features.report.script import patience, script
@@ -31,11 +32,13 @@ from rankbook._features.report.verify import on_loopback
 from rankbook._features.report.verify import verify as run_script
 from rankbook._plot.static import add_pictures
 from rankbook._scrub import variables
-from rankbook._scrub.scrubber import Scrubber
+from rankbook._scrub.scrubber import Scrubber, map_strings
 
 SUFFIXES = (".ipynb", ".py", ".md")
 # GitHub's limit on the text of an issue.
 MAX_ISSUE = 65_536
+# The files that a report's notebook looks for beside itself.
+MOST_BESIDE = 100
 _BREAKS = re.compile(r"\b(breakpoint|set_trace)\b")
 
 
@@ -85,13 +88,14 @@ def write_report(
     withheld: Iterable[str] = (),
     settings: Settings | None = None,
     switch: str = 'env=["{}"]',
+    include_switch: str = 'include=["{}"]',
     shown_as: Path | None = None,
 ) -> str:
     """Returns a summary for the user.
 
     `about` chooses the finding, `missing` and `withheld` add to what the report says that it lacks,
-    and `settings` replace the session's. `switch` is how the user would type `env`, and `shown_as`
-    is how they typed `path`.
+    and `settings` replace the session's. The switches are how the user would type `env` and
+    `include`, and `shown_as` is how they typed `path`.
     """
     history, plan = session.history, session.cluster.plan
     settings = settings or session.settings
@@ -108,21 +112,21 @@ def write_report(
     with _briefly():
         if not cells:
             raise RuntimeError("No cell with code has run on these ranks. Run the cell first.")
-        kept = history.modules.get(choice.entry, {})
-        began = max(entry.began for entry in [choice.entry, *([] if symptom else cells)])
-        modules, restored, lost = files.as_they_ran(files.included(include, search), kept, began)
-        _check_name(paths[1], history, modules)
+        chosen = _choose_files(history, choice, search, include)
+        _check_name(paths[1], history, [*chosen.modules.items()])
         paths[0].parent.mkdir(parents=True, exist_ok=True)
-    modules += _references(cells)
+    left = chosen.unincluded(history.reads, cells, history.scripts)
     named = [*missing, *((cell.name, cell.missing) for cell in cells if cell.missing)]
-    named += files.left_behind(cells, modules, search)
-    named += [
-        (
-            Path(name).stem,
-            f"`{name}` was edited after the cell began, and is included as it is now.",
-        )
-        for name in lost
+    lacking = [*chosen.notes(left)]
+    lacking += [
+        (name, f"`{name}` is a local module and is not included.")
+        for name in chosen.unimported(cells, history.reads)
     ]
+    named += lacking
+    edited = "was edited after the cell began, and is included as it is now"
+    named += [(Path(name).stem, f"`{name}` {edited}.") for name in chosen.lost]
+    inside = _runs_inside(chosen, history, cells)
+    modules = [*chosen.modules.items(), *_references(cells, "" if inside else f"{FOLDER}/")]
     notes += [sentence for _, sentence in named]
     carried = {
         name: value
@@ -133,7 +137,10 @@ def write_report(
     private |= {name: value for name, value in settings.env.items() if name not in carried}
     notes += [variables.lacking(private)] if private else []
     start = _start(settings, plan, carried)
-    texts = [*(cell.code for cell in cells), *(text for _, text in modules), *kept.values()]
+    texts = [
+        *(cell.code for cell in cells),
+        *(text for _, text in modules),
+    ]
     if any(map(_BREAKS.search, texts)):
         start["env"] = start["env"] | NO_DEBUGGER
         notes.append("Breakpoints are off in the report, which lacks what was typed at them.")
@@ -155,7 +162,12 @@ def write_report(
         missing=list(dict.fromkeys(filter(None, notes))),
         named=named,
         withheld=list(private),
+        data=[*chosen.data.items()],
+        inside=inside,
+        roots=[*chosen.roots],
+        beside=sorted({*filter(None, map(chosen.inside, left))})[:MOST_BESIDE] if inside else [],
     )
+    raw = _relocated(raw, chosen)
     scrub = _scrubber(raw, places, private, [carried[name] for name in asked])
     report = scrub(raw)
     # A name stays, even where it is another variable's value.
@@ -165,16 +177,75 @@ def write_report(
     lines = [f"Wrote {shown_as or paths[0]}, {paths[1].name} and {paths[2].name}."]
     lines += [*_subject(report, choice.reasons), *trial]
     warnings += [
-        f"`{name}` has been edited. It is included as it was at the failure." for name in restored
+        f"`{name}` has been edited. It is included as it was at the failure."
+        for name in chosen.restored
     ]
     warnings += [
         f"`{word}` is a name in the code, so it was not scrubbed." for word in scrub.spared
     ]
     if names := [name for name in private if name in settings.env]:
         warnings.append(f"To include a value that is not secret, pass {switch.format(names[0])}.")
+    if lacking:
+        warnings.append(f"To include one of these, pass {include_switch.format(lacking[0][0])}.")
+    warnings += [
+        f"`{name}` is not text, so it was not scrubbed."
+        for name, content in report.data
+        if isinstance(content, bytes)
+    ]
+    lines += _section("Included:", markdown.included(report))
     lines += _section("Scrubbed:", scrub.summary()) or ["Found nothing to scrub."]
     lines += _section("Warnings:", [*report.missing, *warnings])
     return "\n".join([*lines, "Read the files before you share them."])
+
+
+def _choose_files(
+    history: History, choice: selection.Selection, search: list[str], include: Iterable[Any]
+) -> Files:
+    """Each script's cell is named by its place."""
+    reads, cells = history.reads, choice.cells
+    reads.update()
+    base = Path(choice.entry.directory or working_directory()).resolve()
+    began = max(entry.began for entry in [choice.entry, *([] if choice.symptom else cells)])
+    chosen = Files(base, search, history.modules.get(choice.entry, {}), began)
+    chosen.add_asked(include)
+    chosen.add_imported(
+        reads.modules, [root for file, root in history.scripts.items() if file.parent == root]
+    )
+    chosen.add_opened(file for file in reads.files if file not in history.scripts)
+    for cell in cells:
+        if cell.script:
+            cell.name = chosen.place_script(cell, Path(cell.file))
+            if cell.script.module:
+                chosen.add_root(cell.script.root(cell.file))
+    return chosen
+
+
+def _runs_inside(chosen: Files, history: History, cells: list[Entry]) -> bool:
+    """Whether the program finds its files only from their own folder."""
+    as_module = any(cell.script and cell.script.module for cell in cells)
+    opened = chosen.origins.keys() & history.reads.files.keys() - history.reads.modules.keys()
+    # A module below the top is found through a relative entry of sys.path, or by its path.
+    nested = any(
+        place.count("/") > history.reads.modules[file].count(".") + place.endswith("__init__.py")
+        for file, place in chosen.origins.items()
+        if file in history.reads.modules
+        and not any(map(file.is_relative_to, history.scripts.values()))
+    )
+    return bool(chosen.data or chosen.roots or as_module or opened or nested)
+
+
+def _relocated(report: Report, chosen: Files) -> Report:
+    """The reporter's absolute paths lead nowhere on another machine."""
+    if not report.inside:
+        return report
+    paths = {str(chosen.base): "."} if len(chosen.base.parts) > 2 else {}
+    for file, place in chosen.origins.items():
+        if place in chosen.data and not chosen.inside(file):
+            paths |= dict.fromkeys([str(file), os.path.relpath(file, chosen.base)], f"./{place}")
+    names = "|".join(map(re.escape, sorted(paths, key=len, reverse=True))) or "(?!)"
+    pattern = re.compile(rf"(?<![\w./-])({names})(?![\w.-])")
+    moved: Report = map_strings(report, lambda text: pattern.sub(lambda m: paths[m[0]], text))
+    return moved
 
 
 def _scrubber(
@@ -206,12 +277,12 @@ def _drop_pictures(report: Report, scrub: Scrubber) -> list[str]:
     return ["Pictures that the code displayed are left out, since they could show a secret."]
 
 
-def _references(cells: list[Entry]) -> Iterator[tuple[str, str]]:
+def _references(cells: list[Entry], prefix: str) -> Iterator[tuple[str, str]]:
     """The audits' reference scripts. Their cells are pointed at the included copies."""
     for number, cell in enumerate(cells, 1):
         if (reference := cell.reference) and reference.script:
             name, call = f"reference_{number}.py", reference.script.call
-            line = f"{FOLDER}/{name}{call and ':'}{call} {shlex.join(reference.script.argv[1:])}"
+            line = f"{prefix}{name}{call and ':'}{call} {shlex.join(reference.script.argv[1:])}"
             cell.options = dataclasses.replace(cell.options, reference=line.strip())
             yield name, reference.code
 
@@ -263,7 +334,7 @@ def _start(settings: Settings, plan: DevicePlan, env: dict[str, str]) -> dict[st
 def _changed_by_scrubbing(raw: Report, report: Report) -> list[str]:
     def programs(each: Report) -> list[tuple[str, object]]:
         cells = [(f"cell {n}", (c.code, c.script)) for n, c in enumerate(each.cells, 1)]
-        return [("the start call", each.start), *each.modules, *cells]
+        return [("the start call", each.start), *each.modules, *each.data, *cells]
 
     pairs = zip(programs(raw), programs(report), strict=True)
     changed = [name for (_, before), (name, after) in pairs if before != after]

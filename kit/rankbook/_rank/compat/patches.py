@@ -1,7 +1,8 @@
 """Everything that rankbook replaces in a rank's process, and why.
 
-Two modules replace file functions, and list those themselves: `_confine/file_calls.py` for audits
-and confined runs, and `_features/recording/conceal.py` for `os` and `pathlib` in a recorded job.
+Two modules replace file functions, and list those themselves: `_confine/file_calls.py` for reports,
+audits and confined runs, and `_features/recording/conceal.py` for `os` and `pathlib` in a recorded
+job.
 """
 
 import pkgutil
@@ -76,7 +77,8 @@ PATCHES = {
     "importlib.machinery.SourceFileLoader": (
         "exec_module get_code",
         "During %pxrun: what a library sets up on import is told apart from the script's changes. "
-        "Always: the `except` clauses of the user's modules note what they catch.",
+        "Always: the `except` clauses of the user's modules note what they catch, and a bug "
+        "report includes the modules that were imported.",
     ),
     "sys": (
         "argv breakpointhook exit",
@@ -86,7 +88,8 @@ PATCHES = {
     "warnings": ("formatwarning", "A px cell is named as the notebook shows it."),
     "builtins": (
         "input __rankbook_caught__",
-        "A rank has no keyboard, and the user's `except` clauses note what they catch.",
+        "A rank has no keyboard, and the user's `except` clauses note what they catch, and a bug "
+        "report includes the modules that were imported.",
     ),
     "getpass": ("getpass", "A rank has no keyboard."),
     "os": ("_exit kill", "A rank that ends itself first writes down its stack."),

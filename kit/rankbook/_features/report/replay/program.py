@@ -1,6 +1,7 @@
 """Reads a report's notebook into steps. Nothing in it is executed or unpickled on the way."""
 
 import ast
+import base64
 import json
 import re
 import shlex
@@ -48,6 +49,8 @@ class ReplayStep:
     block: bool = True
     options: CellOptions = PLAIN
     timeout: float | None = None
+    # What a file holds, unless that is Python.
+    data: bytes | None = None
 
 
 @dataclass
@@ -60,6 +63,9 @@ class Program:
     modules: list[str] = field(default_factory=list)
     # The numbers of the code cells that are not part of the format.
     skipped: list[int] = field(default_factory=list)
+    # Whether it runs inside the folder of its files, and the folders there that it imports from.
+    inside: bool = False
+    roots: list[str] = field(default_factory=list)
 
 
 def read(path: Path) -> Program:
@@ -142,8 +148,17 @@ def _add(program: Program, text: str, number: int) -> None:
             return
         elif (run := _literal_call(text, "lab.run", "code")) is not None:
             step = _run(program, run)
+        elif written := _written(program, text):
+            step = written
         else:
-            if f"abspath({FOLDER!r})" not in text.replace('"', "'"):
+            plain = text.replace('"', "'")
+            if f"os.chdir({FOLDER!r})" in plain:
+                roots = re.search(r"map\(\s*os.path.abspath,\s*(\[.*?\]),?\s*\)", text, re.DOTALL)
+                program.inside = True
+                program.roots = [
+                    _place(program, root) for root in _literal(roots[1] if roots else "[]")
+                ]
+            elif f"abspath({FOLDER!r})" not in plain:
                 program.skipped.append(number)
             return
         source.parse_shallow(step.code)
@@ -184,11 +199,11 @@ def _magic(program: Program, magic: str, line: str, body: str) -> ReplayStep:
     if len(line) > MAX_MAGIC_LINE or "\0" in line:
         raise ValueError(f"the line of {magic} is too long, or is not text")
     if magic == "%%writefile":
-        file = PurePosixPath("".join(shlex.split(line)[-1:]))
-        if file.parts[:1] != (FOLDER,) or ".." in file.parts or len(file.parts) < 2:
-            raise ValueError(f"{file} is not a file in {FOLDER}/")
-        return ReplayStep(body, file=str(file.relative_to(FOLDER)))
-    flags, rest = parse(line)
+        file = _place(program, "".join(shlex.split(line)[-1:]))
+        if file.endswith(".py"):
+            return ReplayStep(body, file)
+        return ReplayStep("", file, data=(body.removesuffix("\n") + "\n").encode())
+    flags, rest = parse(line, script=magic == "%pxrun")
     return ReplayStep(
         {"%%px": body, "%px": rest}.get(magic, ""),
         script=rest if magic == "%pxrun" else "",
@@ -197,6 +212,43 @@ def _magic(program: Program, magic: str, line: str, body: str) -> ReplayStep:
         options=flags.options,
         timeout=flags.timeout,
     )
+
+
+def _place(program: Program, typed: str) -> str:
+    """A path within the folder of the report's files."""
+    file = PurePosixPath(FOLDER if program.inside else "", typed)
+    if file.parts[:1] != (FOLDER,) or ".." in file.parts or len(file.parts) < 2 or "\0" in typed:
+        raise ValueError(f"{file} is not a file in {FOLDER}/")
+    return str(file.relative_to(FOLDER))
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except SyntaxError:
+        raise ValueError("the folders to import from are no plain list") from None
+
+
+def _written(program: Program, code: str) -> ReplayStep | None:
+    """A cell that writes a file exactly, which %%writefile cannot."""
+    tree = source.parse_shallow(code)
+    match tree and tree.body:
+        case [
+            ast.Expr(
+                ast.Call(
+                    ast.Attribute(
+                        ast.Call(ast.Name("Path"), [ast.Constant(str(path))]), "write_bytes"
+                    ),
+                    [value],
+                )
+            )
+        ]:
+            match value:
+                case ast.Call(ast.Name("b64decode"), [ast.Constant(str(text))]):
+                    return ReplayStep("", _place(program, path), data=base64.b64decode(text))
+                case ast.Call(ast.Attribute(ast.Constant(str(text)), "encode")):
+                    return ReplayStep("", _place(program, path), data=text.encode())
+    return None
 
 
 def _ranks(program: Program, typed: Any) -> tuple[int, ...] | None:

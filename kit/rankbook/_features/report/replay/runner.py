@@ -41,7 +41,8 @@ class Runner:
         self.features = features
         self.program, self.beside, self.sandbox = program, beside, sandbox
         self.folder = sandbox.folder / "work"
-        self.folder.mkdir()
+        (self.folder / FOLDER).mkdir(parents=True)
+        self.directory = self.folder / FOLDER if program.inside else self.folder
         # Whether files beside the report are within reach.
         self.linking = True
         # The ranks of the last run, and the arguments that started them.
@@ -106,26 +107,41 @@ class Runner:
         yield from postponed
 
     def _prepare_folder(self, steps: Sequence[ReplayStep]) -> None:
-        for entry in self.folder.iterdir():
+        files = self.folder / FOLDER
+        # Either of the two folders may be the working directory.
+        for entry in {*self.folder.iterdir(), *files.glob("*")} - {files}:
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
             else:
                 entry.unlink()
         self.sandbox.reset()
-        (self.folder / FOLDER).mkdir()
-        text = repr(self.program.steps)
-        for entry in self.beside.iterdir() if self.linking else ():
-            if entry.name in text and entry.name != FOLDER:
-                (self.folder / entry.name).symlink_to(self.sandbox.view.copy_ahead(str(entry)))
-        # `preload` may name one.
+        files.mkdir(exist_ok=True)
         for step in steps:
+            # Made before any link, through which a file must never be written.
+            (files / step.file).parent.mkdir(parents=True, exist_ok=True)
+            # `preload` may name one.
             if step.file in self.program.modules:
                 self._write(step)
+        text = repr([self.program.steps, self.program.record.names])
+        for entry in self.beside.iterdir() if self.linking else ():
+            if entry.name in text and entry.name != FOLDER:
+                self._link(entry, self.directory / entry.name)
+
+    def _link(self, original: Path, place: Path) -> None:
+        if not place.exists():
+            place.symlink_to(self.sandbox.view.copy_ahead(str(original)))
+        elif place.is_dir() and original.is_dir():
+            for entry in original.iterdir():
+                self._link(entry, place / entry.name)
 
     def _write(self, step: ReplayStep) -> None:
         path = self.folder / FOLDER / step.file
+        # The report's code may have put a link in the way, and this process is not confined.
+        if not path.parent.resolve().is_relative_to(self.folder.resolve()):
+            raise CannotRunError(f"The report would write {step.file} outside its folder.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(step.code, encoding="utf-8")
+        path.unlink(missing_ok=True)
+        path.write_bytes(step.code.encode() if step.data is None else step.data)
 
     def _fresh_lab(self, start: dict[str, Any]) -> Session:
         if self.session and start == self._start:
@@ -160,9 +176,10 @@ def open_runner(program: Program, features: Sequence[Feature]) -> Iterator[Runne
     except NoConfinementError as error:
         raise CannotRunError(str(error)) from None
     runner = Runner(program, beside, sandbox, features)
-    sys.path[:] = [str(runner.folder / FOLDER), str(runner.folder), *path, str(beside)]
+    roots = [str(runner.folder / FOLDER / root) for root in (*program.roots, "")]
+    sys.path[:] = [*roots, str(runner.folder), *path, str(beside)]
     try:
-        with contextlib.chdir(runner.folder):
+        with contextlib.chdir(runner.directory):
             yield runner
     except ClusterError as error:
         raise CannotRunError(str(error)) from None
