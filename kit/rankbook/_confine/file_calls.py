@@ -272,7 +272,10 @@ class _Wrapping:
         def execute_and_wrap(module: ModuleType) -> None:
             del loader.exec_module
             execute(module)
-            self.wrapped += _wrap(self.modules[name])
+            # Only the first finder is asked, so it acts for all, the oldest first.
+            for finder in reversed(sys.meta_path):
+                if isinstance(finder, _Wrapping):
+                    finder.wrapped += _wrap(finder.modules.get(name, {}))
 
         loader.exec_module = execute_and_wrap
         return spec

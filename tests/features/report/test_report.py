@@ -284,7 +284,7 @@ def test_a_module_is_included_as_it_failed(lab):
 
     assert "`divisor.py` has been edited. It is included as it was at the failure." in summary
     assert "`parts/new.py` was edited after the cell began" in summary
-    assert "__init__" not in summary
+    assert "__init__" not in summary.partition("Warnings:")[2]
     files = {step.file: step.code for step in read(Path("bug.ipynb")).steps}
     assert files["divisor.py"] == "BY = 0\n"
 

@@ -23,6 +23,13 @@ class Symptom(NamedTuple):
     # A report stores neither the message's headline nor the first line of an exception's text.
     headline: str = ""
     reason: str = ""
+    # Nor, for a mismatch, the op and source of every call that has a part in it.
+    sides: tuple[tuple[str, str], ...] = ()
+
+    def is_like(self, reported: "Symptom") -> bool:
+        """Which of its calls a mismatch is named after can depend on the rank that came first."""
+        same_calls = self.kind == reported.kind and (reported.op, reported.source) in self.sides
+        return same_calls or self.key == reported.key
 
     @property
     def key(self) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from rankbook._cluster.history.modules import local_sources, module_texts
 from rankbook._cluster.history.reads import Reads
 from rankbook._cluster.scripts import script_cell
 from rankbook._core import source
-from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding
+from rankbook._core.findings import INTERRUPTED, TIMED_OUT, Finding, Kind
 from rankbook._core.protocol import Cell, working_directory
 from rankbook._core.records import CellResult
 from rankbook._core.text import file_label
@@ -151,18 +151,24 @@ def _digest(entry: Entry, result: CellResult, size: int) -> None:
         entry.fatal = not {*result._endings.values()} <= {"finished", "raised", "not sent"}
 
 
-def _symptom(finding: Finding, result: CellResult) -> Symptom:
-    if finding.file == result._file:
+def _source(file: str, line: int, result: CellResult) -> str:
+    if file == result._file:
         lines = result._code.split("\n")
     else:
-        linecache.checkcache(finding.file)
-        lines = linecache.getlines(finding.file)
-    source = lines[finding.line - 1].strip() if 0 < finding.line <= len(lines) else ""
+        linecache.checkcache(file)
+        lines = linecache.getlines(file)
+    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+
+def _symptom(finding: Finding, result: CellResult) -> Symptom:
+    source = _source(finding.file, finding.line, result)
+    calls = result._marked if finding.kind == Kind.MISMATCH else []
+    sides = tuple({(call.op, _source(call.file, call.line, result)): None for call in calls})
     error = STOPPED if finding._error in (INTERRUPTED, TIMED_OUT) else finding._error
     parts = replace(finding._parts, reportable=False)
     reason = finding._raised[0].splitlines()[0] if finding._raised else ""
     return Symptom(
-        str(finding.kind), finding._op, source, error, parts.render(), parts.headline, reason
+        str(finding.kind), finding._op, source, error, parts.render(), parts.headline, reason, sides
     )
 
 

@@ -31,10 +31,10 @@ class Record(NamedTuple):
     withheld: tuple[str, ...] = ()
 
     def is_finding(self, found: Symptom) -> bool:
-        return self.finding is not None and found.key == self.finding.key
+        return self.finding is not None and found.is_like(self.finding)
 
     def is_other(self, found: Symptom) -> bool:
-        return any(found.key == other.key for other in self.other_findings)
+        return any(map(found.is_like, self.other_findings))
 
 
 def format_of(report: Report) -> int:

@@ -47,7 +47,7 @@ def choose(
         subject, reasons = standing(entries)
         symptom = subject.symptoms[0] if subject else None
     elif isinstance(about, Symptom):
-        pairs = [(e, found) for e in entries for found in e.symptoms if found.key == about.key]
+        pairs = [(e, found) for e in entries for found in e.symptoms if found.is_like(about)]
         subject, symptom = pairs[-1] if pairs else (None, None)
     else:
         subject = history.known[about]
