@@ -121,6 +121,17 @@ def test_a_script_with_a_path_for_the_cpu_takes_it(labs, write, capsys):
     assert (result.stdout[0], capsys.readouterr().err) == ("cpu False\n", "")
 
 
+@pytest.mark.broad
+def test_torch_compile_still_works_beside_the_imitation(labs, write):
+    compiling = """
+        def step(x): return x.to("cpu") + torch.cuda.is_available()
+        torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1))
+        """
+    labs(2).run_script(write("        torch.cuda.set_device(local)" + compiling))
+    labs(2).run_script(write(compiling))
+    passes(labs(2), compiling)
+
+
 def test_what_has_no_form_for_the_cpu_is_an_error_with_its_line(labs, write):
     source = "torch.cuda.set_device(local)\ngraph = torch.cuda.CUDAGraph(); graph.capture_begin()"
     (finding,) = labs(2).run_script(write(source), check=False).findings

@@ -202,6 +202,7 @@ NEEDS = {
         f"""{_C}._dynamo.eval_frame.set_code_exec_strategy {_C}._dynamo.eval_frame._FrameAction
         {_C}._dynamo.eval_frame._FrameExecStrategy""",
     ),
+    "compile's tables": Need("", "_dynamo/trace_rules.py:clear_lru_cache"),
     "print options": Need("", "torch._tensor_str.PRINT_OPTS"),
     "imitation": Need(
         "Scripts for GPUs do not run on the CPU: this torch keeps its modes in another way.",

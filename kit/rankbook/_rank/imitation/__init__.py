@@ -23,8 +23,8 @@ from torch.overrides import TorchFunctionMode
 
 from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 from rankbook._rank import events, stacks
-from rankbook._rank.compat import tensors
-from rankbook._rank.compat.patches import LEGACY_TENSORS, patch, patched, resolve
+from rankbook._rank.compat import libraries, tensors
+from rankbook._rank.compat.patches import LEGACY_TENSORS, patched, resolve
 from rankbook._rank.imitation.answers import QUESTIONS, Readings, answers
 
 CPU = torch.device("cpu")
@@ -58,7 +58,6 @@ class Imitation:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         global _current  # noqa: PLW0603
-        _answer_for_devices(tuple(self.answers))
         _current = self
         try:
             with self.undo:
@@ -74,7 +73,7 @@ class Imitation:
         if not self.complete and threading.current_thread() is threading.main_thread():
             self._replace_the_rest()
         if not self.used:
-            self.used = self.expected = True
+            self.used = True
             self.on_use()
 
     def rewrite(self, owner: str, name: str, change: Change) -> None:
@@ -96,7 +95,14 @@ class Imitation:
     def replace(self, owner: str, name: str, value: Any) -> None:
         self.undo.enter_context(patched(owner, name, value))
 
+    def _answer(self, *, questions: bool) -> None:
+        for (owner, name), answer in self.answers.items():
+            plain = getattr(resolve(owner, name), name, None)
+            if plain and (name in QUESTIONS) == questions:
+                self.replace(owner, name, _answering(plain, answer))
+
     def _replace_entrances(self) -> None:
+        self._answer(questions=False)
         self.replace("torch.Tensor", "to", _moving(torch.Tensor.to))
         self.replace("torch.nn.Module", "to", _moving(torch.nn.Module.to))
         for name in ("cuda", "xpu", "pin_memory"):
@@ -114,6 +120,8 @@ class Imitation:
 
     def _replace_the_rest(self) -> None:
         self.complete = True
+        self.undo.enter_context(libraries.hidden_from_compile())
+        self._answer(questions=True)
         for module in ("fsdp", "pipelining"):
             importlib.import_module(f"torch.distributed.{module}")
         fsdp = "torch.distributed.fsdp.FullyShardedDataParallel"
@@ -239,29 +247,18 @@ def _generator(plain: type, device: Any = "cpu") -> Any:
     return plain(on_cpu(device))
 
 
-@functools.cache
-def _answer_for_devices(names: tuple[tuple[str, str], ...]) -> None:
-    """Never put back, since torch.compile knows these by their ids from its first use on."""
-    for owner, name in names:
-        if plain := getattr(resolve(owner, name), name, None):
-            patch(owner, name, _answering(plain, (owner, name)))
-
-
-def _answering(plain: Any, answer: Any) -> Any:
-    """`answer` is a class, or a key of the answers.
-
-    Only the user's code gets it: torch and other libraries must still find that there is no device.
-    """
+def _answering(plain: Any, answer: Callable[..., Any]) -> Any:
+    """Only the user's code gets the answer: libraries must still find that there is no device."""
 
     def choose() -> Any:
         if _current is None or torch.compiler.is_compiling():
             return plain
         file = sys._getframe(2 + isinstance(plain, type) * 2).f_code.co_filename
         own = stacks.owner(file) == "user" or (_current.package and _current.package in file)
-        if not own or (plain.__name__ in QUESTIONS and not _current.expected):
+        if not own:
             return plain
         _current.use()
-        return _current.answers.get(answer, answer)
+        return answer
 
     def answering(*args: Any, **kwargs: Any) -> Any:
         return choose()(*args, **kwargs)
