@@ -325,6 +325,14 @@ LOOPS = {
         """,
         never="differ in shape|Pad",
     ),
+    "parts of a tensor": Program(
+        r"three times, and rank 0 twice…len\(data.split\(2\)\) = 2",
+        """
+        data = torch.ones(4 + rank)
+        for batch in data.split(2):
+            dist.all_reduce(batch.sum())
+        """,
+    ),
     "generator": Program(
         r"Rank 1 ran the loop on line 3 four times, and rank 0 three times",
         """

@@ -13,6 +13,7 @@ from rankbook._core.records import BATCHED, Call, Channel, SequenceNumber, Via
 from rankbook._core.text import odd_ones
 from rankbook._diagnose.deadlock import blocked_in, questions
 from rankbook._diagnose.failures import diagnose, halted, stacks
+from rankbook._diagnose.paths import splits
 from rankbook._diagnose.scene import Scene
 from rankbook._diagnose.stalls import slow
 
@@ -562,3 +563,23 @@ WAITS = "rank 0 waits for rank 1 in all_reduce(float32[4]) line 10"
 def test_a_long_wait_says_where_the_late_ranks_are(peer, now, rows):
     lines = slow(scene(call(members=PAIR), peer), now, after=5)
     assert [" ".join(line.split()) for line in lines] == rows
+
+
+def test_dumps_of_specs_are_cut_to_a_line():
+    spec = (
+        "DTensorSpec(mesh=DeviceMesh('cpu', [0, 1], mesh_dim_names=('tp',)), "
+        "placements=(Shard(dim=1),), tensor_meta=TensorMeta(shape=torch.Size([6, 32]), "
+        "stride=(32, 1), dtype=torch.float32))"
+    )
+    text = f"RuntimeError: bad sizes\nfailed for aten.mm({spec}, {spec}, {spec})\n{spec}\n{spec}"
+    dump, place = only(scene(raised(text)), "error")._parts.rows
+    assert dump.startswith("failed for aten.mm(DTensorSpec(placements=(Shard(dim=1),)")
+    assert "[6, 32]" in dump
+    assert len(dump) < 210
+    assert place == "line 5"
+
+
+def test_a_fault_in_the_search_for_the_cause_still_gives_the_finding(monkeypatch):
+    monkeypatch.setattr(splits, "of_hang", lambda *_: [][0])
+    message = only(scene(call(), DONE, DONE), "hang").message
+    assert "could not compare the ranks' paths: IndexError" in message

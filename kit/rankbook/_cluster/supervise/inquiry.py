@@ -8,7 +8,7 @@ from rankbook._diagnose.hints import UNFINISHED
 from rankbook._diagnose.scene import Scene
 
 # Seconds for each of the two rounds. The finding does without a rank that takes longer.
-PATIENCE = 3.0
+PATIENCE = 5.0
 
 
 def add_paths(cluster: Cluster, scene: Scene) -> None:

@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 
 from rankbook._diagnose.paths import program
 from rankbook._diagnose.paths.forks import Course, Fork
@@ -38,30 +39,16 @@ class Changes:
             first = 0 if depth >= self.repeats else min([*lines, frame.line])
             if body:
                 own = [n for n in program.own_nodes(body) if getattr(n, "lineno", 0) >= first]
-                self._note(body, own)
+                self._shared |= _altered(own)
+                stores = (n for n in own if isinstance(n, ast.Name) and type(n.ctx) is not ast.Load)
+                self._local |= {(body, node.id) for node in stores}
                 nodes += [node for node in own if isinstance(node, ast.Call)]
         called = [body for _, body in program.reached(nodes, files)]
         if called_back:
             called += [f for file in files for f in program.read(file).functions]
         for body in called:
             if getattr(body, "name", "") != "__init__":
-                self._note(None, [*program.own_nodes(body)])
-
-    def _note(self, body: Body | None, nodes: list[ast.AST]) -> None:
-        for node in nodes:
-            match node:
-                case ast.Name(name, ast.Store() | ast.Del()) if body:
-                    self._local.add((body, name))
-                case ast.Global(names) | ast.Nonlocal(names):
-                    self._shared.update(names)
-                case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-                    self._shared.update(_holder(node))
-                case ast.Call(ast.Attribute(owner, method)) if (
-                    method in _MUTATORS or method.endswith("_")
-                ):
-                    self._shared.update(_holder(owner))
-                case ast.Call(args=[first, *_]) if _WRITERS.search(program.callee(node)):
-                    self._shared.update(_holder(first))
+                self._shared |= _altered_by(body)
 
     def rebinds(self, body: Body, name: str) -> bool:
         return (body, name) in self._local
@@ -69,6 +56,28 @@ class Changes:
     def alters(self, name: str) -> bool:
         """For an attribute or a global, or for what any variable of this name holds."""
         return name in self._shared
+
+
+@lru_cache(maxsize=1024)
+def _altered_by(function: Body) -> set[str]:
+    return _altered(program.own_nodes(function))
+
+
+def _altered(nodes: Iterable[ast.AST]) -> set[str]:
+    found: set[str] = set()
+    for node in nodes:
+        match node:
+            case ast.Global(names) | ast.Nonlocal(names):
+                found.update(names)
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+                found.update(_holder(node))
+            case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS or method.endswith(
+                "_"
+            ):
+                found.update(_holder(owner))
+            case ast.Call(args=[first, *_]) if _WRITERS.search(program.callee(node)):
+                found.update(_holder(first))
+    return found
 
 
 def _holder(node: ast.expr) -> Iterator[str]:

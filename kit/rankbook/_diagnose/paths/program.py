@@ -79,17 +79,22 @@ def spans(node: ast.AST, line: int) -> bool:
     return getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", 0) or 0)
 
 
+@lru_cache(maxsize=4096)
+def _callees(root: ast.AST) -> frozenset[str]:
+    return frozenset(callee(node) for node in ast.walk(root) if isinstance(node, ast.Call))
+
+
 def reached(nodes: Iterable[ast.AST], files: Iterable[str]) -> list[tuple[str, Body]]:
     """The functions of `files` that running `nodes` may call, each with its file."""
     waiting = [(file, function) for file in files for function in read(file).functions]
     found: list[tuple[str, Body]] = []
     fresh = [*nodes]
     while fresh:
-        names = {callee(n) for root in fresh for n in ast.walk(root) if isinstance(n, ast.Call)}
+        names = set[str]().union(*map(_callees, fresh))
         # A module is called under its variable's name.
         names |= {"forward", "__call__"} if names else set()
         now = [(file, function) for file, function in waiting if function.name in names]
-        waiting = [entry for entry in waiting if entry not in now]
+        waiting = [(file, function) for file, function in waiting if function.name not in names]
         found += now
         fresh = [function for _, function in now]
     return found

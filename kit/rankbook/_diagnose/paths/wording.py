@@ -206,7 +206,8 @@ def _lengths(scene: Scene, one: Comparison) -> dict[int, int]:
     begun = known.get(one.owner) if number is None else number + 1
     once |= plain and begun == made[one.owner]
     whole = all(leads.trail(scene, rank).whole for rank in ranks)
-    return made if once and whole and not fork.loops and len({*made.values()}) > 1 else {}
+    uneven = len({*made.values()}) > 1
+    return made | known if once and whole and uneven and not fork.loops else {}
 
 
 def _loop(scene: Scene, one: Comparison, sure: bool) -> list[str]:

@@ -100,6 +100,9 @@ class Limits:
     def __init__(self, seconds: float, reads_tensors: bool) -> None:
         self.deadline, self.reads_tensors = time.monotonic() + seconds, reads_tensors
 
+    def are_spent(self) -> bool:
+        return time.monotonic() > self.deadline
+
     def is_plain(self, value: Any, depth: int = 3) -> bool:
         """Whether operators on it run none of the program's code, and end soon."""
         kind = type(value)
@@ -131,7 +134,7 @@ class Evaluator:
         """May refuse an attribute that the expression itself names."""
 
     def value(self, node: ast.AST) -> Any:
-        if time.monotonic() > self.limits.deadline:
+        if self.limits.are_spent():
             raise UnknownError
         try:
             with tensors.unobserved():
@@ -289,7 +292,7 @@ class Evaluator:
         if kind is types.BuiltinMethodType:
             return self._method(function, args, kwargs)
         if kind is types.FunctionType and self.calls < _MOST_CALLS:
-            if function.__module__ == torch.Tensor.__module__ and function.__name__ in _READS:
+            if (name := function.__name__) in _READS and function is vars(torch.Tensor).get(name):
                 return self._apply(function, *args, **kwargs)
             return _Interpreter(self, function, args, kwargs).result()
         raise UnknownError

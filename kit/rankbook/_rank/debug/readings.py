@@ -46,7 +46,7 @@ from rankbook._rank.watch import modules
 from rankbook._rank.watch.watcher import Watcher
 
 # Seconds that the evaluations for one answer may take.
-_SECONDS = 1.0
+_SECONDS = 2.0
 _MOST_ITEMS, _MOST_ATTRIBUTES = 64, 8
 _STDLIB = sysconfig.get_path("stdlib")
 
@@ -159,7 +159,7 @@ def _iterations(
             variables = stack[loop.depth][1]
             scope = Scope(Question(around, course, loop.loops), loop.depth)
             number = loops.position(loop.target, loops.looped(scope, loop.test).items, variables)
-            values = _loop_variables(loop, variables, around.limits)
+            values = _loop_variables(loop, variables, around)
             found.append(Iteration(loop.file, loop.line, number, values))
     return tuple(found)
 
@@ -169,28 +169,19 @@ def _caught(around: Surroundings, catch: caught.Catch) -> Caught:
     return Caught(catch.text, catch.source, catch.stack[-1][0], iterations, catch.step, catch.times)
 
 
-def _item_label(value: Any, limits: Limits, expression: str = "") -> str:
+def _item_label(value: Any, around: Surroundings, expression: str = "") -> str:
     """A parameter or a module goes by its name, if a variable holds its model."""
-    if type(value) is torch.nn.Parameter or modules.nameable(value):
-        with stacks.main_thread() as main:
-            scopes = [s for f in stacks.user_frames(main) for s in (f.f_globals, f.f_locals)]
-        models = {each for scope in scopes for each in [*scope.values()] if modules.nameable(each)}
-        for model in sorted(models, key=lambda model: -len([*model.modules()])):
-            for name, part in itertools.chain(
-                modules.named(model), modules.named_parameters(model)
-            ):
-                if part is value and name:
-                    return f"<{'module' if modules.nameable(part) else 'parameter'} {name}>"
-    return label(value, limits, expression)
+    is_part = type(value) is torch.nn.Parameter or modules.nameable(value)
+    return (is_part and around.parts.get(id(value))) or label(value, around.limits, expression)
 
 
-def _loop_variables(loop: Fork, variables: Mapping[str, Any], limits: Limits) -> Values:
+def _loop_variables(loop: Fork, variables: Mapping[str, Any], around: Surroundings) -> Values:
     """Those that name the item, or else all."""
     names = [name for name in program.names_in(loop.target) if name != "_"] if loop.target else []
     known = {name: variables[name] for name in names if name in variables}
     naming = {name: value for name, value in known.items() if type(value) in (int, str)}
     return tuple(
-        (name, _item_label(value, limits, name))
+        (name, _item_label(value, around, name))
         for name, value in (naming or known).items()
         if type(value) is not caught.Address
     )
@@ -199,7 +190,7 @@ def _loop_variables(loop: Fork, variables: Mapping[str, Any], limits: Limits) ->
 def _reading(
     around: Surroundings, course: Course, fork: Fork, files: Collection[str]
 ) -> Reading | None:
-    if not fork.test:
+    if not fork.test or around.limits.are_spent():
         return None
     with contextlib.suppress(Exception):
         question = Question(around, course, fork.loops)
@@ -230,7 +221,7 @@ def _each_item(question: Question, fork: Fork) -> list[Decision]:
         decision = _decide(
             Scope(dataclasses.replace(question, bound={loop: bound}), fork.depth), fork
         )
-        named = _loop_variables(loop, bound, question.around.limits)
+        named = _loop_variables(loop, bound, question.around)
         found.append(decision._replace(values=(*named, *decision.values)))
     return found
 
@@ -332,4 +323,4 @@ def _order(scope: Scope, node: ast.expr) -> tuple[Any, ...]:
     if kind in (list, tuple) and not {*map(type, items)} <= {str, torch.nn.Parameter}:
         return ()
     container = "set" if kind in pure.SETS else "dict" if kind in pure.DICTS else "list"
-    return container, tuple(_item_label(item, scope.limits) for item in items)
+    return container, tuple(_item_label(item, scope.question.around) for item in items)

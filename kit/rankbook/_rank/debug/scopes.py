@@ -10,6 +10,7 @@ import sys
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from rankbook._diagnose.paths.forks import Course, Fork
 from rankbook._rank import stacks
 from rankbook._rank.debug import pure
 from rankbook._rank.debug.pure import ABSENT, Evaluator, Limits, UnknownError
+from rankbook._rank.watch import modules
 
 _MOST_STEPS = 8
 _DATA: tuple[type, ...] = (*pure.SCALARS, *pure.CONTAINERS, torch.Tensor)
@@ -65,9 +67,27 @@ class Surroundings:
 
     def globals_of(self, file: str) -> dict[str, Any]:
         frames = (each for each in (*self.stack, *self.returned) if each.frame.file == file)
-        modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-        loaded = (names for names in modules if names.get("__file__") == file)
-        return next((each.globals for each in frames), None) or next(loaded, self.namespace)
+        return next((each.globals for each in frames), None) or self._loaded.get(
+            file, self.namespace
+        )
+
+    @cached_property
+    def _loaded(self) -> dict[str, dict[str, Any]]:
+        """By file. Asked for an attribute in the usual way, a lazy module would load itself."""
+        loaded = (m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType))
+        scopes = (object.__getattribute__(module, "__dict__") for module in loaded)
+        return {file: names for names in scopes if type(file := names.get("__file__")) is str}
+
+    @cached_property
+    def parts(self) -> dict[int, str]:
+        """By id, the names of the modules and parameters in the models that variables hold."""
+        scopes = [self.namespace, *(s for each in self.stack for s in (each.globals, each.locals))]
+        models = {each for scope in scopes for each in [*scope.values()] if modules.nameable(each)}
+        found = {}
+        for model in sorted(models, key=lambda model: len([*model.modules()])):
+            found |= {id(part): f"<module {name}>" for name, part in modules.named(model) if name}
+            found |= {id(p): f"<parameter {name}>" for name, p in modules.named_parameters(model)}
+        return found
 
     def instance(self, kind: str) -> Any:
         """The one object of a class among the variables, and among what those hold."""
