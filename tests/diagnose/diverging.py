@@ -397,6 +397,17 @@ LOOPS = {
         """,
         never="shape|Pad",
     ),
+    "one line, different iterations of a while loop": Program(
+        r"come from different iterations…rank 0 in its 2nd iteration, with n = 1 rank 1 in its 1st",
+        """
+        n = 0
+        while n < 2:
+            for _ in (x for _ in range(1 + rank)):
+                dist.all_reduce(torch.ones(1 + n))
+            n += 1
+        """,
+        never="shape|Pad",
+    ),
     "sends against receives": Program(
         r"Rank 0 runs the loop on line 2 three times, and rank 1 the loop on line 5 twice",
         """
@@ -609,6 +620,16 @@ INNOCENT = {
                 if rank == 0:
                     dist.barrier()
         """,
+    ),
+    "a condition around both calls": Program(
+        r"took different paths at line 2: if rank == 0:",
+        """
+        if world_size > 1:
+            if rank == 0:
+                dist.all_reduce(x)
+            dist.all_reduce(torch.ones(2))
+        """,
+        never="meant to match",
     ),
     "other callers of the helper": Program(
         r"different paths at line 10: if draws.random",

@@ -580,6 +580,6 @@ def test_dumps_of_specs_are_cut_to_a_line():
 
 
 def test_a_fault_in_the_search_for_the_cause_still_gives_the_finding(monkeypatch):
-    monkeypatch.setattr(splits, "of_hang", lambda *_: [][0])
+    monkeypatch.setattr(splits, "of_hang", lambda *_: 1 / 0)
     message = only(scene(call(), DONE, DONE), "hang").message
-    assert "could not compare the ranks' paths: IndexError" in message
+    assert "could not compare the ranks' paths: ZeroDivisionError" in message

@@ -22,7 +22,7 @@ class CallSite(NamedTuple):
 
 
 class Iteration(NamedTuple):
-    """Where a rank is in a `for` loop."""
+    """Where a rank is in a loop."""
 
     file: str
     line: int

@@ -113,7 +113,8 @@ def are_alternatives(scene: Scene, calls: Collection[Call]) -> bool:
         return False
 
     def reaches(body: list[ast.stmt]) -> bool:
-        return any(program.spans(statement, line) for statement in body for _, line in places)
+        """Whether it has some of the calls, and not all."""
+        return len({any(program.spans(each, line) for each in body) for _, line in places}) > 1
 
     tests = [node for node in program.read(min(places)[0]).parents if isinstance(node, ast.If)]
     apart = [node for node in tests if reaches(node.body) and RANK.search(ast.unparse(node.test))]

@@ -199,12 +199,13 @@ def _order(scene: Scene, lead: Lead, ranks: Sequence[int]) -> Order | None:
 
 
 def _unplaced(scene: Scene, lead: Lead) -> Fork | None:
-    """Without the ranks' variables: an inner loop whose length may differ between them."""
+    """Without the ranks' variables: an inner loop or one over a dict, which may differ."""
     course = forks.course(lead.route)
-    for loop in reversed(() if scene.readings else course.loops[1:]):
+    for loop in reversed(() if scene.readings else course.loops):
         body, module = course.hops[loop.depth].body, program.read(loop.file).tree
         if loop.test and body and not is_uniform(loop.test, body, module):
-            return loop
+            keyed = ast.unparse(loop.test).endswith((".items()", ".values()", ".keys()"))
+            return loop if loop.loops or keyed else None
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a `for` loop runs over, and how far a rank has come in it, without advancing anything."""
+"""What a loop runs over, and how far a rank has come in it, without advancing anything."""
 
 import ast
 import contextlib
@@ -84,6 +84,24 @@ def position(target: ast.expr, items: list[Any], variables: Mapping[str, Any]) -
             fitting = [n for n, own in enumerate(bound) if name in own and _same(own[name], now)]
             if len(fitting) == 1:
                 return fitting[0]
+    return None
+
+
+def counted(
+    loop: ast.While, body: program.Body, line: int, variables: Mapping[str, Any]
+) -> tuple[str, int | None] | None:
+    """A `while` loop's counter, and the iteration that it shows for a rank that is at `line`."""
+    for step in loop.body:
+        match step:
+            case ast.AugAssign(ast.Name(name), ast.Add(), ast.Constant(1)):
+                if type(now := variables.get(name)) is not int:
+                    continue
+                nodes = program.own_nodes(loop)
+                skips = any(isinstance(n, ast.Continue) and n.lineno < step.lineno for n in nodes)
+                match program.assignments(body, name):
+                    case [ast.Assign(_, ast.Constant(int(first))), _] if not skips:
+                        return name, now - first - (step.lineno < line)
+                return name, None
     return None
 
 

@@ -292,7 +292,9 @@ class Evaluator:
         if kind is types.BuiltinMethodType:
             return self._method(function, args, kwargs)
         if kind is types.FunctionType and self.calls < _MOST_CALLS:
-            if (name := function.__name__) in _READS and function is vars(torch.Tensor).get(name):
+            if (name := function.__name__) in _READS and id(function) == id(
+                vars(torch.Tensor).get(name)
+            ):
                 return self._apply(function, *args, **kwargs)
             return _Interpreter(self, function, args, kwargs).result()
         raise UnknownError

@@ -155,8 +155,14 @@ def _iterations(
     course = forks.course(Route(tuple(frame for frame, _ in stack), ""))
     found = []
     for loop in course.loops:
-        if loop.target and loop.test:
-            variables = stack[loop.depth][1]
+        (frame, variables), body = stack[loop.depth], course.hops[loop.depth].body
+        if isinstance(loop.node, ast.While) and body:
+            if counter := loops.counted(loop.node, body, frame.line, variables):
+                name, number = counter
+                found.append(
+                    Iteration(loop.file, loop.line, number, ((name, str(variables[name])),))
+                )
+        elif loop.target and loop.test:
             scope = Scope(Question(around, course, loop.loops), loop.depth)
             number = loops.position(loop.target, loops.looped(scope, loop.test).items, variables)
             values = _loop_variables(loop, variables, around)

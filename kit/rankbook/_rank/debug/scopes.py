@@ -83,7 +83,7 @@ class Surroundings:
         """By id, the names of the modules and parameters in the models that variables hold."""
         scopes = [self.namespace, *(s for each in self.stack for s in (each.globals, each.locals))]
         models = {each for scope in scopes for each in [*scope.values()] if modules.nameable(each)}
-        found = {}
+        found: dict[int, str] = {}
         for model in sorted(models, key=lambda model: len([*model.modules()])):
             found |= {id(part): f"<module {name}>" for name, part in modules.named(model) if name}
             found |= {id(p): f"<parameter {name}>" for name, p in modules.named_parameters(model)}
