@@ -1,4 +1,4 @@
-"""Plans a script at 1,024 ranks. Prints the seconds, the MiB, and the bytes held between steps."""
+"""Plans a script at 1,024 ranks. Prints the seconds, the MiB, the bytes held, and the FLOPs."""
 
 import contextlib
 import json
@@ -28,4 +28,5 @@ with ThreadPoolExecutor() as pool:
         highest = max(highest, resident())
 seconds, moments = time.monotonic() - began, planning.result()._result._breakdowns[0].moments
 last = [moment for moment in moments if moment.phase == "optimizer"][-1]
-print(json.dumps([seconds, highest / 2**20, dict(zip(MEMORY_KINDS, last.sizes, strict=True))]))
+held = dict(zip(MEMORY_KINDS, last.sizes, strict=True))
+print(json.dumps([seconds, highest / 2**20, held, planning.result().flops[0]]))

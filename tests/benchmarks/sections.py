@@ -13,7 +13,7 @@ from pathlib import Path
 
 from contenders import Ipyparallel, JupyterDistributed, Plain, Rankbook, torchrun
 from readings import TURNS, Reading, in_turns
-from watching import calls, queue, record, steps
+from watching import calls, queue, record, steps, timeline
 
 LLAMA_PARAMETERS = {"8": 8_030_261_248, "70": 70_553_706_496}
 RANK_COUNTS = 2, 4, 8, 16, 32
@@ -259,10 +259,14 @@ def plan():
     here = Path(__file__).parent
     for size in ("8", "70"):
         command = [sys.executable, str(here / "planning.py"), f"{here / 'llama.py'} {size}"]
-        seconds, mib, held = json.loads(subprocess.check_output(command))
-        yield Reading(f"{size}B: memory of all processes", "MiB", {"rankbook": mib}, 2048)
+        seconds, mib, held, flops = json.loads(subprocess.check_output(command))
+        most = 1024 if size == "8" else 2048
+        yield Reading(f"{size}B: memory of all processes", "MiB", {"rankbook": mib}, most)
         if size == "8":
-            yield Reading("8B: time", "s", {"rankbook": seconds}, 60)
+            yield Reading("8B: time", "s", {"rankbook": seconds}, 30)
+        # The rule leaves out attention, and counts the embedding, which is only looked up.
+        values = {"plan": flops / 1e12, "6ND": 6 * LLAMA_PARAMETERS[size] * 4096 / 1e12}
+        yield Reading(f"{size}B: a rank's step", "TFLOP", values, 1.1, at_least=1)
         # Ψ parameters with Adam in float32 take 4Ψ/N, 4Ψ/N and 8Ψ/N bytes in ZeRO's third stage.
         # FSDP2 pads a tensor whose rows the ranks do not divide, as the vocabulary's.
         for kind, factor in (("parameters", 4), ("gradients", 4), ("optimizer", 8)):
@@ -314,7 +318,7 @@ ROUNDS = {"lab": 3, "seeds": 3}
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(four, eight, ddp, lab, calls, steps, queue, ranks, seeds),
+        *(four, eight, ddp, lab, calls, steps, timeline, queue, ranks, seeds),
         *(tenfold, sweep, record, explain, live, plan, audit),
     )
 }

@@ -263,6 +263,22 @@ def steps():
             yield Reading(f"{measure}, with the model's names", "µs", times, 1.02)
 
 
+def timeline():
+    """The same training steps, with --timeline and without."""
+    deep = "torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(64, 4, 256) for _ in range(4)))"
+    cases = STEPS | {"a DDP step of a small transformer": ("deep", 20)}
+    with rankbook.Lab(2, device="cpu", preload=["torch._dynamo"]) as lab:
+        lab.run(TIMED + STEPPER + SHARDED)
+        lab.run(f"deep = stepper(torch.nn.parallel.DistributedDataParallel({deep}), 64)")
+        for measure, (step, count) in cases.items():
+
+            def time(name, code=f"value = mean({step}, {count})"):
+                lab.run(code, timeline=name == "--timeline")
+                return max(lab["value"])
+
+            yield Reading(measure, "µs", in_turns(["--timeline", "plain"], time, 2 * TURNS), 1.1)
+
+
 def queue():
     """The host's time to queue a call on the stand-in for NCCL, which needs a C++ compiler."""
     sys.path.append(str(Path(__file__).parents[1]))

@@ -52,7 +52,7 @@ def test_a_ring_by_hand_costs_what_its_collective_does():
             dist.isend(x, rank + 1), dist.recv(y, world_size - 1)
         """
     whole = "dist.all_gather_into_tensor(torch.empty(8000), torch.empty(1000))"
-    both = sum(rankbook.plan(code, 8, link="5us, 1GB/s") for code in (ring, whole))
+    both = sum(rankbook.plan(code, 8, on=0, link="5us, 1GB/s") for code in (ring, whole))
     _, sent, time = (list(bar.x) for bar in both.figure().data[-3:])
     assert sent == pytest.approx([28_000 / 1024] * 2)
     assert time == pytest.approx([7 * (0.005 + 0.004)] * 2)
@@ -87,6 +87,12 @@ def test_links_as_people_write_them(typed):
         ("16,384", [16384]),
         ("[8, 64, 1,024]", [8, 64, 1024]),
         ("8,512", [8, 512]),
+        ("12,288", [12288]),
+        ("1,536, 24,576", [1536, 24576]),
+        ("8,64,12,288", [8, 64, 12288]),
+        ("32,256", [32, 256]),
+        ("96,192", [96, 192]),
+        ("8,24,384", [8, 24, 384]),
     ],
 )
 def test_counts_as_people_write_them(typed, counts):
@@ -102,6 +108,9 @@ def test_counts_as_people_write_them(typed, counts):
         ({"ranks": 1024, "on": "all"}, "runs up to 128"),
         ({"device_gib": -1}, "positive number"),
         *(({"link": link}, "not a link") for link in ("fast", (5, 50), (50e9, 5e-6), "5us", 3)),
+        *(({"speed": speed}, "speed must be") for speed in ("V100", "H100 PCIe", 0, -5, True)),
+        ({"speed": "H100", "efficiency": 40}, "share of the peak"),
+        ({"efficiency": 0.4}, "needs a speed"),
         ({"steps": 0}, "steps must be"),
         ({"code": " \n"}, "no code"),
         ({"code": "x = 1\nif x"}, "line 2: if x"),
@@ -120,7 +129,7 @@ def test_figures_say_that_they_are_plans(plans):
     assert "time" not in bare.traffic().to_json()
     for figure in (plans[0].memory(), plans[0].memory(by="module"), plans[0].traffic()):
         assert figure.layout.title.text.startswith("Plan of &lt;b&gt;&#36;x&#36; for 16 ranks: ")
-    with pytest.raises(ValueError, match="has rank 0, not 3"):
+    with pytest.raises(ValueError, match="has ranks 0, 7, not 3"):
         bare.memory(rank=3)
     together = sum([bare, plans])
     assert [plan.world_size for plan in together] == [8, 16, 1024]
@@ -155,7 +164,7 @@ def test_the_magic_needs_no_lab_and_no_torch(tmp_path):
         assert len(kernel.shown("application/vnd.plotly.v1+json")) == 2
         assert "<Figure: Plans>" in kernel.ok(f"%%plan [8, 64]{MESH}")
         assert "Plan for 16 ranks" in kernel.ok(f"%%plan -n 16{MESH}")
-        assert "line 2: if torch" in kernel.error("%%plan 8\nif torch.rand(1): pass")
+        assert "line 2: torch.load" in kernel.error("%%plan 8\ntorch.load('absent.pt')")
         kernel.ok("assert big.world_size == 1024 and 'torch' not in sys.modules")
     finally:
         kernel.close()

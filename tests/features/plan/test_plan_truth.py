@@ -16,6 +16,11 @@ LAYOUTS = {
     "FSDP2 with tensor parallelism": "fsdp_tp train",
     "pipeline": "pipeline",
 }
+# There, and so in a plan, optimizers use foreach by default.
+AS_ON_A_GPU = """
+import sys
+sys.modules["torch.optim.optimizer"]._get_foreach_kernels_supported_devices = lambda: ["cpu"]
+"""
 CLEAR = """
 model = optimizer = loss = part = block = stage = schedule = batch = mesh = None
 __import__("gc").collect()
@@ -35,16 +40,20 @@ def calls(result, rank):
 def lab(request):
     """Its own, since a rank's peak counts what earlier cells have left."""
     with rankbook.Lab(request.param, device="cpu", preload=["torch._dynamo"]) as lab:
+        passes(lab, AS_ON_A_GPU)
         yield lab
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_plan_agrees_with_the_real_cell(lab, layout):
     code, size = program(LAYOUTS[layout]), lab.world_size
-    plan = rankbook.plan(code, size, on=None if layout == "pipeline" else [0, size - 1])
+    plan = rankbook.plan(
+        code,
+        size,
+    )
     passes(lab, CLEAR)
     real = passes(lab, code, memory=True)
-    assert [*plan.peak] == ([*range(0, size, size // 4)] if layout == "pipeline" else [0, size - 1])
+    assert [*plan.peak] == ([*range(size)] if layout == "pipeline" else [0, size - 1])
     for rank, peak in plan.peak.items():
         assert calls(plan, rank) == calls(real, rank) != []
         assert sum(peak.values()) == pytest.approx(sum(real.peak[rank].values()), rel=0.1)

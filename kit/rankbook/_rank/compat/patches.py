@@ -129,6 +129,10 @@ IMITATION_PATCHES = {
     "torch.utils._device.DeviceContext": "__init__",
     "torch.utils.data.DataLoader": "__init__",
 }
+FOREACH = " ".join(
+    f"_foreach_{name}"
+    for name in ["add", "add_", "mul", "mul_", "div", "div_", "sqrt", "sqrt_", "lerp_", "addcmul_", "addcdiv_", "norm"]
+)
 # In a plan's processes alone, which hold no values and have no device.
 PLAN_PATCHES = {
     "torch.Tensor": "tolist numpy __repr__",
@@ -138,7 +142,7 @@ PLAN_PATCHES = {
     "torch.optim.Optimizer": "zero_grad",
     "torch.nn.Module": "zero_grad",
     "torch.UntypedStorage": "nbytes size",
-    "torch": "load save compile",
+    "torch": f"load save compile {FOREACH}",
     "torch.export": "export",
     _DIST: "get_backend",
     f"{_DIST}.checkpoint": "load save async_save",

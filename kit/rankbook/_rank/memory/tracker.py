@@ -82,7 +82,7 @@ class Tracker:
 
         def stepped(optimizer: Optimizer, *_: Any) -> None:
             self.ledger.stepped = True
-            with tensors.plain_functions():
+            with tensors.no_functions():
                 self._optimizer(optimizer)
 
         self.find_live()
@@ -110,8 +110,10 @@ class Tracker:
         # A fake tensor answers `.device` by an operator.
         if space == "prim":
             return
-        with tensors.plain_functions():
-            given, made = _tensors(args), _tensors(result)
+        with tensors.no_functions():
+            # The views from one operator share a storage, and FSDP makes one for each rank.
+            viewed = getattr(operator, "is_view", False) and isinstance(result, list | tuple)
+            given, made = _tensors(args), _tensors(result[:1] if viewed else result)
             for tensor in made:
                 for storage in self._storages(tensor):
                     self._count(storage, tensor, given)
@@ -156,7 +158,7 @@ class Tracker:
                 self._label(tensor, "gradients", leaf, only="activations")
 
     def _label_gradients(self) -> None:
-        with tensors.plain_functions():
+        with tensors.no_functions():
             # No operator is given FSDP's shards, and a function's model is gone by the end.
             for model in list(self.models):
                 self._model(model)
@@ -244,6 +246,9 @@ class Tracker:
         return [b for storage in self._storages(tensor) if (b := self.blocks.get(id(storage)))]
 
     def _storages(self, tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+        if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_nested:
+            usable = self.device == "cpu" and tensors.has_storage(tensor)
+            return [tensor.untyped_storage()] if usable else []
         # A lazy parameter, a nested tensor and the like refuse to tell their shape or storage.
         with contextlib.suppress(RuntimeError, ValueError, AttributeError):
             return [

@@ -153,7 +153,9 @@ def _run(
 
 def _import_for(code: str) -> None:
     """transformers takes longer to import than a model to plan. It reads its settings then."""
-    for node in ast.parse(code).body if "environ" not in code else ():
+    for node in ast.parse(code).body:
+        if "environ" in ast.unparse(node):
+            return
         match node:
             case ast.ImportFrom(str(module), names) if module.split(".")[0] == "transformers":
                 # The rank meets the same error, and reports it at its line.

@@ -2,18 +2,22 @@
 
 import importlib
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch.backends import cuda
 
-from rankbook._rank.compat.patches import patch
+from rankbook._rank.compat.patches import FOREACH, patch
 
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 # The widest head that flash attention takes.
 _FLASH_WIDTH = 256
+# The DTensors that one call of a foreach operator is given.
+_BATCH = 4
 
 
 def use_fake_backend() -> None:
@@ -37,10 +41,37 @@ def follow_gpus() -> torch.library.Library:
     patch("optimizers", "_get_foreach_kernels_supported_devices", lambda: ["cpu"], optimizers)
     for module in ("_collective_utils", "placement_types"):
         patch(f"torch.distributed.tensor.{module}", "shard_dim_alltoall", _all_to_all)
+    for name in FOREACH.split():
+        patch("torch", name, _in_batches(getattr(torch, name)))
     library = torch.library.Library("aten", "IMPL")
     for operator, kernel in COMPOSITES.items():
         library.impl(operator, kernel, "AutogradCPU")
     return library
+
+
+def _in_batches(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """DTensor's first call of an operator takes time with the square of the list's length.
+
+    Short lists of one shape are answered from its cache. All results are still alive together.
+    """
+
+    def batched(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args and isinstance(args[0], list | tuple) else ()
+        # A tensor among the arguments may hold a scalar for each.
+        scalars = any(torch.is_tensor(arg) and arg.dim() for arg in args)
+        if len(first) <= 8 * _BATCH or not hasattr(first[0], "placements") or scalars:
+            return operator(*args, **kwargs)
+        alike: dict[object, list[int]] = defaultdict(list)
+        for number, tensor in enumerate(first):
+            alike[tensor.shape, getattr(tensor, "placements", None)].append(number)
+        results: dict[int, Any] = {}
+        for numbers in alike.values():
+            for batch in (numbers[n : n + _BATCH] for n in range(0, len(numbers), _BATCH)):
+                given = ([a[n] for n in batch] if isinstance(a, list | tuple) else a for a in args)
+                results.update(zip(batch, operator(*given, **kwargs) or (), strict=False))
+        return tuple(results[number] for number in sorted(results)) or None
+
+    return batched
 
 
 def _all_to_all(tensor: torch.Tensor, gathered: int, sharded: int, mesh: Any, dim: int) -> Any:

@@ -190,7 +190,7 @@ class ShapeOnlyMode(TorchDispatchMode):
             for tensor in written if guessed else ():
                 guess(tensor)
             return _compute(func, args, kwargs, guessed and not traits.like)
-        return _made_up(func, args, kwargs, shapes, written)
+        return _made_up(func, args, kwargs, shapes, given, written)
 
     def _read(self, func: Any, args: Any, kwargs: Any, known: bool, guessed: bool) -> Any:
         result = func(*args, **kwargs) if known else placeholders.read(func, args, kwargs)
@@ -219,9 +219,15 @@ class ShapeOnlyMode(TorchDispatchMode):
         return self.shapes[key]
 
 
-def _made_up(func: Any, args: Any, kwargs: Any, shapes: Any, written: list[torch.Tensor]) -> Any:
+def _made_up(
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    shapes: Any,
+    given: list[torch.Tensor],
+    written: list[torch.Tensor],
+) -> Any:
     """The result of an operator that is not computed."""
-    given = _tensors((args, tuple(kwargs.values())))
     if func in _REDUCED_IN_PLACE and shapes.size == ():
         return allocate(shapes._replace(size=(args[0].numel(),), stride=(1,))).resize_(())
     result = mapped(lambda shape: _result(shape, given), shapes)

@@ -64,8 +64,9 @@ def of_result(
             return None
         return placeholder(value) if isinstance(value, torch.Tensor) else Placeholder(value)
     given = given[1:] if name == "copy_" else given
-    unknown = (tensor for tensor in given if not is_known(tensor))
-    if not given or (floats and not _all(map(explicit, unknown))):
+    held = (each for tensor in given for each in storages(tensor))
+    unknown = (each.shape_only for each in held if hasattr(each, "shape_only"))
+    if not given or (floats and not (next(unknown, None) and all(unknown))):
         return None
     if name in _COPIES or name == "copy_":
         return placeholder(given[0])
@@ -87,12 +88,6 @@ def of_result(
             if not isinstance(value, complex) and math.isfinite(value):
                 return Placeholder(value, any(placeholder(tensor).mixed for tensor in given))
     return None
-
-
-def _all(values: Any) -> bool:
-    """There are some, and all are true."""
-    found = list(values)
-    return bool(found) and all(found)
 
 
 def with_balanced_choices(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:

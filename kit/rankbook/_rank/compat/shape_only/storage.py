@@ -62,6 +62,8 @@ def guess(tensor: torch.Tensor) -> torch.Tensor:
 
 def storages(tensor: torch.Tensor) -> list[Any]:
     with torch._C.DisableTorchFunction():
+        if type(tensor) is torch.Tensor:
+            return [tensor.untyped_storage()] if tensors.has_storage(tensor) else []
         return [p.untyped_storage() for p in tensors.plain_parts(tensor) if tensors.has_storage(p)]
 
 
@@ -99,7 +101,10 @@ def allocate(shape: Shape) -> torch.Tensor:
 def leaves(tree: Any) -> Iterator[Any]:
     if type(tree) in (list, tuple):
         for item in tree:
-            yield from leaves(item)
+            if type(item) in (list, tuple):
+                yield from leaves(item)
+            else:
+                yield item
     else:
         yield tree
 
