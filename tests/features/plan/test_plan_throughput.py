@@ -11,7 +11,8 @@ PROGRAMS = Path(__file__).with_name("programs")
 LANGUAGE_MODEL = """
 from torch import nn
 layer = nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
-model = nn.Sequential(nn.Embedding(1000, 512), nn.TransformerEncoder(layer, 2), nn.Linear(512, 1000))
+layers = nn.TransformerEncoder(layer, 2)
+model = nn.Sequential(nn.Embedding(1000, 512), layers, nn.Linear(512, 1000))
 print(sum(p.numel() for p in model[1:].parameters()))
 model = nn.parallel.DistributedDataParallel(model.bfloat16())
 optimizer = torch.optim.AdamW(model.parameters())
@@ -23,7 +24,11 @@ for step in range(2):
 BY_HAND = """
 groups = dist.init_device_mesh("cuda", (world_size // 4, 4))
 class Summed(torch.autograd.Function):
-    forward = backward = staticmethod(lambda _, x: (dist.all_reduce(x, group=groups.get_group(1)), x)[1])
+    @staticmethod
+    def forward(_, x):
+        dist.all_reduce(x := x.clone(), group=groups.get_group(1))
+        return x
+    backward = forward
 class Split(torch.nn.Linear):
     def forward(self, x): return Summed.apply(super().forward(x))
 model = Split(64, 64)
@@ -82,7 +87,7 @@ def test_plans_are_ordered_by_throughput_among_those_that_fit():
         model(torch.randn({}, 1024)).sum().backward()
         """
     options = {"on": 0, "speed": "A100", "link": LINK, "device_gib": 0.15}
-    sizes = {"small": 1000, "large": 15_000, "huge": 100_000}
+    sizes = {"small": 1000, "large": 16_500, "huge": 100_000}
     plans = sum(rankbook.plan(code.format(n), 8, name=name, **options) for name, n in sizes.items())
     assert plans.best is plans[1]
     head, table, *_ = repr(plans).split("\n\n")

@@ -129,10 +129,8 @@ IMITATION_PATCHES = {
     "torch.utils._device.DeviceContext": "__init__",
     "torch.utils.data.DataLoader": "__init__",
 }
-FOREACH = " ".join(
-    f"_foreach_{name}"
-    for name in ["add", "add_", "mul", "mul_", "div", "div_", "sqrt", "sqrt_", "lerp_", "addcmul_", "addcdiv_", "norm"]
-)
+FOREACH = """_foreach_add _foreach_add_ _foreach_mul _foreach_mul_ _foreach_div _foreach_div_
+    _foreach_sqrt _foreach_sqrt_ _foreach_lerp_ _foreach_addcmul_ _foreach_addcdiv_ _foreach_norm"""
 # In a plan's processes alone, which hold no values and have no device.
 PLAN_PATCHES = {
     "torch.Tensor": "tolist numpy __repr__",

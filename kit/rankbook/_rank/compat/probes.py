@@ -223,6 +223,7 @@ NEEDS = {
         optim/optimizer.py:_get_foreach_kernels_supported_devices
         distributed/tensor/_collective_utils.py:shard_dim_alltoall
         torch.ops.aten._local_scalar_dense.default._op_dk torch.ops.aten._unsafe_view
+        torch.ops.aten._to_copy
         testing/_internal/distributed/fake_pg.py:""",
     ),
     "displays": Need(

@@ -108,14 +108,14 @@ class Branches:
     def _called(self, frame: FrameType, *_: object) -> "LineFollower | None":
         if not _is_traced(file := frame.f_code.co_filename, package(frame)):
             return None
-        caller = frame.f_back and frame.f_back.f_trace
+        outer, caller = _caller(frame)
         if isinstance(resumed := frame.f_trace, LineFollower):
             return resumed
-        if isinstance(caller, LineFollower) and caller.tainted:
+        if caller and caller.tainted:
             follower = LineFollower(self, None)
             for name, value in frame.f_locals.items():
                 if not isinstance(value, _INTEGERS):
-                    caller.mark(frame.f_back, value, arguments=True)
+                    caller.mark(outer, value, arguments=True)
                 elif any(type(value) is type(each) and value == each for each in caller.integers):
                     follower.locals[name] = value
             return follower
@@ -161,11 +161,11 @@ class LineFollower:
         elif event == "return":
             tainted = self.tainted
             self._end(frame, 0)
-            caller = frame.f_back and frame.f_back.f_trace
+            outer, caller = _caller(frame)
             if tainted and isinstance(value, (*_FLOATS, *_INTEGERS, *_SEQUENCES, dict)):
                 self.mark(frame, value, arguments=isinstance(value, tuple))
-                if isinstance(caller, LineFollower) and not isinstance(value, tuple | dict):
-                    caller.got(frame.f_back, value)
+                if caller and not isinstance(value, tuple | dict):
+                    caller.got(outer, value)
         return self
 
     def got(self, frame: Any, value: object) -> None:
@@ -276,6 +276,12 @@ class LineFollower:
             slots, key = self._slot(frame, node)
             return value, inherited or slots.get(key, _MISSING) is value
         return value, inherited or self.branches.is_marked(value)
+
+
+def _caller(frame: FrameType) -> tuple[FrameType, LineFollower | None]:
+    *_, outer = itertools.islice(stacks.walk(frame), 2)
+    follower = outer.f_trace if outer is not frame else None
+    return outer, follower if isinstance(follower, LineFollower) else None
 
 
 def _is_numeric(value: Any) -> bool:

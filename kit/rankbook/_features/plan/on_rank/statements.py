@@ -60,6 +60,7 @@ def _parts(node: ast.stmt) -> list[ast.expr]:
 def _add(statement: Statement, node: ast.stmt, last: int) -> None:
     inner = [each for part in _parts(node) for each in ast.walk(part)]
     statement.loads += [load for part in _parts(node) for load in _loads(part)]
+    statement.loads += [node.target] if isinstance(node, ast.AugAssign) else []
     if isinstance(node, ast.If | ast.While) and node.body[0].lineno > last:
         statement.body = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
     for each in (node, *inner):
@@ -108,6 +109,12 @@ def _name(call: ast.Call) -> str:
 
 def _loads(node: ast.AST) -> Iterator[ast.expr]:
     match node:
+        case (
+            ast.Name(ctx=ast.Store())
+            | ast.Attribute(ctx=ast.Store())
+            | ast.Subscript(ctx=ast.Store())
+        ):
+            pass
         case ast.Name() | ast.Attribute(ast.Name() | ast.Attribute() | ast.Subscript()):
             yield node
         case ast.Subscript(ast.Name() | ast.Attribute() | ast.Subscript(), index):
