@@ -7,6 +7,7 @@ Offsets are in pixels, so that a figure's height does not move them.
 import html
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ from rankbook._plot.theme import MUTED, Figure, figure, rank_colour
 LINE_HEIGHT = 15
 TEXT_COLUMNS = 115
 # What fits beside JupyterLab's file browser in a window of 800 pixels: of prose, and of a table.
-NARROW_TEXT, NARROW_TABLE = 60, 56
+NARROW_TEXT, NARROW_TABLE = 55, 52
 HEADLINE_HEIGHT = 16
+# Bold letters are this much wider.
+_BOLD = 1.2
 MONOSPACE = {"family": "ui-monospace, Menlo, Consolas, monospace", "size": 11}
 UNWATCHED = [
     "The watcher is off, so no calls were recorded.",
@@ -69,12 +72,16 @@ def plain(markup: str) -> str:
 
 def flow(markup: str, width: int = NARROW_TEXT) -> list[str]:
     """As lines that fit a narrow window, since plotly wraps nothing."""
-    lines: list[str] = []
+    lines, used, heavy = list[str](), 0.0, False
     for word in re.findall(r"(?:<[^>]*>|[^ <])+", markup):
-        if lines and len(plain(f"{lines[-1]} {word}")) <= width:
+        heavy = "<b>" in word or heavy
+        size = (1 + len(plain(word))) * (_BOLD if heavy else 1)
+        heavy &= "</b>" not in word
+        if lines and (used := used + size) <= width + 1:
             lines[-1] += f" {word}"
         else:
             lines.append(word)
+            used = size
     return lines
 
 
@@ -100,7 +107,7 @@ def title(text: str, left: int = 12) -> dict[str, Any]:
 def fit_title(drawn: Figure) -> Figure:
     """Shrink a long title to fit a narrow window."""
     length = len(plain(drawn.layout.title.text))
-    drawn.layout.title.font.size = max(min(15, 12 * NARROW_TEXT // max(length, 1)), 10)
+    drawn.layout.title.font.size = max(min(15, 11.5 * NARROW_TEXT / max(length, 1)), 9)
     return drawn
 
 
@@ -139,11 +146,12 @@ def narrow_table(
         if column is None or max(len(plain(line)) for line in lines) <= width:
             break
         moved.append(column)
-    found, before = lines[:1], ""
+    under: dict[str, list[str]] = defaultdict(list)
     for row, line in zip(rows[1:], lines[1:], strict=True):
-        heading = shorten(", ".join(filter(None, (row[n] for n in sorted(moved)))), width)
-        found += [muted(escape(heading))] * (heading not in (before, "")) + [line]
-        before = heading
+        under[", ".join(filter(None, (row[n] for n in sorted(moved))))].append(line)
+    found = lines[:1]
+    for heading, own in under.items():
+        found += [muted(escape(shorten(heading, width)))] * bool(heading) + own
     return found
 
 

@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 
 _MOST_BRANCHES = 12
 _MOST_COLUMNS, _MOST_LINES = 6, 20
-# Past this fraction of a device, what a plan cannot count may decide.
-_TIGHT = 0.85
+# Past this fraction of a device, what a plan cannot count may decide: published runs have
+# reserved up to a quarter more than their plans.
+_TIGHT = 0.8
 _REMEDIES = {
     "parameters": "Shard the model with FSDP2, layer by layer, or with tensor parallelism.",
     "gradients": "Shard the model with FSDP2, layer by layer.",

@@ -22,7 +22,7 @@ COLOURS = dict(
     )
 )
 MOST_STEPS, MOST_ROWS, MOST_COLUMNS = 3, 20, 4
-_LEFT, _TOP, _PLOT, _AXIS, _ROW = 56, 100, 230, 44, 20
+_LEFT, _TOP, _PLOT, _AXIS, _ROW = 56, 106, 230, 44, 20
 _NO_MODULE = "(no module)"
 
 
@@ -85,7 +85,7 @@ def peak_sentence(result: CellResult, top: Moment) -> str:
 
 
 def _subtitle(result: CellResult, top: Moment, left: int) -> dict[str, Any]:
-    lines = captions.flow(escape(shorten(peak_sentence(result, top), 104)))
+    lines = captions.flow(escape(shorten(peak_sentence(result, top), 92)))
     return captions.caption(muted(" <br>".join(lines)), y=1, dy=_TOP - 36, dx=12 - left)
 
 
@@ -146,10 +146,10 @@ def figure_by_module(result: CellResult, rank: int) -> Figure:
         for kind in kinds
     ]
     left = 24 + 7 * max(map(len, labels), default=0)
-    keys = [f"{captions.coloured('■', COLOURS[kind])} {kind}" for kind in kinds]
+    keys = captions.legend({kind: COLOURS[kind] for kind in kinds})
     notes = [
         _subtitle(result, breakdown.top, left),
-        captions.caption("  ".join(keys), y=1, dy=_TOP - 74, dx=12 - left, font={"size": 11}),
+        captions.caption("<br>".join(keys), y=1, dx=12 - left, yanchor="bottom", font={"size": 11}),
     ]
     for row, total in enumerate(totals):
         place = {"x": total / size, "y": row, "xanchor": "left", "showarrow": False}
@@ -166,7 +166,8 @@ def figure_by_module(result: CellResult, rank: int) -> Figure:
         yaxis={
             "type": "category",
             "range": [len(rows) - 0.5, -0.5],
-            "tickvals": list(range(len(rows))),
+            # A number would be taken for the name of a Sequential's layer.
+            "tickvals": list(map(escape, rows)),
             "ticktext": labels,
             "ticklabelstandoff": 4,
             "showgrid": False,

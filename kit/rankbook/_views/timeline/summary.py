@@ -229,11 +229,14 @@ class _Split:
             slow = {rank: time for rank, time in times[spot].items() if time >= 0.85 * longest}
             if longest >= _LISTED * self.seconds:
                 time, who = duration_label(fmean(slow.values())), shorten(ranks_label(slow), 16)
-                rows.append((time, who, self.place(spot, min(width, 64))))
+                rest = [times[spot].get(rank, 0) for rank in self.mean if rank not in slow]
+                others = duration_label(fmean(rest)) if rest else ""
+                rows.append((time, who, others, self.place(spot, min(width, 64))))
         if not rows:
             return []
         each = f"per {self.steps.unit}" if self.steps.unit else "time"
-        table = captions.narrow_table([(each, "on", "where"), *rows], [0], [2], width)
+        header = each, "on", "elsewhere" * any(row[2] for row in rows), "line"
+        table = captions.narrow_table([header, *rows], [0, 2], [3], width)
         return [bold("Slowest lines outside the model"), *table, " "]
 
     def notes(self) -> list[str]:

@@ -217,7 +217,7 @@ def _bars(
 
 def _noun(label: str) -> str:
     """A layer of a Sequential has only a number, which would pass for a rank."""
-    return "module " * label.isdigit()
+    return "module " * (label.isdigit() or label == "*")
 
 
 def _verdict(rows: list[TrafficRow], bars: _Bars) -> str:
@@ -229,11 +229,12 @@ def _verdict(rows: list[TrafficRow], bars: _Bars) -> str:
             loads.pop(OTHERS, None)
             ((label, size),) = loads.most_common(1)
             share = "over 99%" if 0.99 * whole < size < whole else f"{size / whole:.0%}"
-            ties = sum(other == size for other in loads.values()) - 1
-            equal = f", as {'does' if ties == 1 else 'do'} {plural(ties, 'other')}" * bool(ties)
-            most[label] = f"{_named(label)} has {share}{equal}"
+            tied = [other for other in loads if loads[other] == size and other != label]
+            rest = _named(tied[0]) if len(tied) == 1 else plural(len(tied), "other")
+            verb = f"and {rest} have {share} each" if tied else f"has {share}"
+            most[label] = f"{_named(label)} {verb}"
     if most:
-        joint = ", and " if any("," in part for part in most.values()) else " and "
+        joint = ", and " if any(part.endswith("each") for part in most.values()) else " and "
         text += f" Of that, {joint.join(most.values())}."
     for label, times in Counter(bars.outliers).most_common(1):
         text += f" Layer {bold(escape(shorten(label, 44)))} sends {times:.1f} times the usual."
@@ -249,7 +250,7 @@ def _about(exchange: matrix.Exchange, cell: str) -> tuple[str, str]:
     inside = f" in {shorten(_label(site, 'module', cell), 44)}" * (site.module is not None)
     during = f" during {site.phase}" * bool(site.phase)
     heading = escape(f"Rows of the busiest all_to_all{inside}{during}.")
-    place = escape(captions.place(site.file, site.line, cell, captions.NARROW_TEXT))
+    place = escape(captions.place(site.file, site.line, cell, captions.NARROW_TABLE))
     return f"{heading} {bold(exchange.verdict())}", muted(place)
 
 
@@ -258,7 +259,10 @@ def _table(
 ) -> list[str]:
     body = [
         (
-            *(shorten(_label(row.site, key, cell), 44) for key in keys),
+            *(
+                _noun(name) + shorten(name, 44)
+                for name in (_label(row.site, k, cell) for k in keys)
+            ),
             f"{row.calls:,}",
             bytes_label(row.wire_bytes),
             duration_label(row.seconds),
@@ -267,7 +271,7 @@ def _table(
     ]
     right = range(len(keys), len(keys) + 3)
     table = [row if timed else row[:-1] for row in [(*keys, "calls", "wire", "time"), *body]]
-    loose = [keys.index(key) for key in ("line", "module", "mesh_dim") if key in keys]
+    loose = [keys.index(key) for key in ("line", "module", "mesh_dim", "phase") if key in keys]
     return captions.narrow_table(table, right, loose, width)
 
 
