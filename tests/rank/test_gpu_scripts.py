@@ -99,6 +99,21 @@ def test_meshes_groups_generators_threads_and_checkpoints(labs, write):
     assert labs(2).run_script(write(source)).stdout[0] == "['cpu', 'cpu', 'cpu'] True\n"
 
 
+def test_attention_with_sharded_heads_sends_nothing(labs, write):
+    source = """
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        attention = torch.nn.functional.scaled_dot_product_attention
+        whole = torch.linspace(0, 1, 48).view(1, 2, 6, 4).requires_grad_()
+        mine = whole.detach().chunk(2, 1)[local].requires_grad_()
+        x = DTensor.from_local(mine, init_device_mesh("cuda", (2,)), [Shard(1)])
+        attention(x, x, x, is_causal=True).to_local().square().sum().backward()
+        attention(whole, whole, whole, is_causal=True).square().sum().backward()
+        torch.testing.assert_close(mine.grad, whole.grad.chunk(2, 1)[local])
+        """
+    result = labs(2).run_script(write(source))
+    assert [call.op for call in result.calls if call.nbytes] == []
+
+
 def test_a_device_that_comes_from_a_file_is_noticed_at_its_first_use(labs, write, capsys):
     source = """
         name = "cu" + "da"

@@ -311,9 +311,12 @@ def _is_cell(job: Job) -> bool:
 def _format_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, line: Any = None
 ) -> str:
+    if stacks.owner(filename) == "kit" and (place := stacks.place(sys._getframe()))[0]:
+        # torch's C++ code names the innermost frame, which may be a mode of rankbook's.
+        filename, lineno = place
     text = _python_format(message, category, filename, lineno, line)
-    place = f"{file_label(filename)}, line {screen_line(filename, lineno)}"
-    return text.replace(f"{filename}:{lineno}", place, 1) if filename in SCREENS else text
+    shown = f"{file_label(filename)}, line {screen_line(filename, lineno)}"
+    return text.replace(f"{filename}:{lineno}", shown, 1) if filename in SCREENS else text
 
 
 def _refuse_input(*_: Any, **__: Any) -> NoReturn:

@@ -158,6 +158,25 @@ def test_a_pid_that_is_no_job(capsys):
         rankbook.explain("logs")
 
 
+FORBIDDEN = """
+import ctypes, os, sys
+from rankbook._cli import explain, main
+from rankbook._features.recording.live import view
+ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE: only root may read it from now on.
+if not os.fork():
+    os.geteuid() or os.setuid(65534)
+    sys.exit(main(["explain", "--pid", str(os.getppid())]))
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@linux
+def test_a_process_that_may_not_be_read():
+    done = subprocess.run([sys.executable, "-c", FORBIDDEN], capture_output=True, check=False)
+    (line,) = done.stderr.decode().splitlines()
+    assert (done.returncode, "run `sudo " in line) == (2, True), line
+
+
 def waiting(rank, call="all_reduce", line=5, motion=Motion.ASLEEP, **rest):
     return SampledRank(rank, motion, [Frame("/far/train.py", line, "train", True)], call, **rest)
 

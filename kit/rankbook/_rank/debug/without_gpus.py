@@ -20,7 +20,8 @@ _NO_CPU_FORM = re.compile(
     r"|active driver|cannot be accessed from Triton|not compiled with CUDA|no NVIDIA driver"
     r"|No CUDA GPUs|dummy base class|not linked with support for cuda|libcuda|CUDA_HOME"
     r"|from the '(CPU|CUDA)' backend|ProcessGroupNCCL|attribute '_cuda|Cannot access accelerator"
-    r"|must be (a |on )?CUDA|not (supported|implemented) (for|on) CPU"
+    r"|must be (a |on )?CUDA|not (supported|implemented) (for|on) CPU|SyncBatchNorm.* GPU"
+    r"|No viable backend for scaled_dot_product"
 )
 
 

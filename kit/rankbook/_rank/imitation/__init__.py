@@ -26,6 +26,7 @@ from rankbook._rank import events, stacks
 from rankbook._rank.compat import libraries, tensors
 from rankbook._rank.compat.patches import LEGACY_TENSORS, patched, resolve
 from rankbook._rank.imitation.answers import QUESTIONS, Readings, answers
+from rankbook._rank.imitation.attention import ATTENTION, attend
 
 CPU = torch.device("cpu")
 _TYPES = {*DEVICE_TYPES, "mps"} - {"cpu"}
@@ -162,6 +163,8 @@ class _OnCpu(TorchFunctionMode):
         if func is torch.device:
             # A bare number means a device of the accelerator that torch was built for.
             return func(*["cuda"] * (bool(args) and type(args[0]) is int), *args, **kwargs or {})
+        if func is ATTENTION:
+            return attend(*args, **kwargs or {})
         if kwargs:
             if "device" in kwargs:
                 kwargs["device"] = on_cpu(kwargs["device"])
