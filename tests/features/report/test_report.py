@@ -235,7 +235,7 @@ def test_from_a_kernel_to_a_kernel(tmp_path, monkeypatch):
     assert "tensor([1., 1., 1., 1.])" in under_torchrun
     assert "Detected mismatch" in under_torchrun
     book = nbformat.read(there / "bug.ipynb", as_version=4)
-    assert book.metadata.rankbook == {"format": 1}
+    assert book.metadata.rankbook == {"format": 3}
     assert any(
         "image/png" in out.get("data", {}) for c in book.cells for out in c.get("outputs", [])
     )

@@ -102,7 +102,7 @@ class Files:
             if members[0].suffix == ".py" and str(found.parent) in self.path:
                 self.add_root(found.parent)
 
-    def add_imported(self, modules: dict[Path, str], scripts: Iterable[Path]) -> None:
+    def add_imported(self, modules: dict[Path, str]) -> None:
         """A package goes in whole or not at all, since a part of it would hide the rest."""
         packages: dict[str, dict[Path, str]] = defaultdict(dict)
         for file, name in sorted(modules.items(), key=lambda each: not self.inside(each[0])):
@@ -115,9 +115,8 @@ class Files:
             for file, place in places.items():
                 if not _PRIVATE.search(place):
                     self.add(file, place)
-                by_name = _by_name(file, modules[file])
-                if by_name and (root := file.parents[by_name.count("/")]) not in scripts:
-                    self.add_root(root)
+                if by_name := _by_name(file, modules[file]):
+                    self.add_root(file.parents[by_name.count("/")])
 
     def add_opened(self, files: Iterable[Path]) -> None:
         room = min(MAX_TEXTS, MAX_BYTES - self.size)

@@ -137,10 +137,7 @@ def write_report(
     private |= {name: value for name, value in settings.env.items() if name not in carried}
     notes += [variables.lacking(private)] if private else []
     start = _start(settings, plan, carried)
-    texts = [
-        *(cell.code for cell in cells),
-        *(text for _, text in modules),
-    ]
+    texts = [*(cell.code for cell in cells), *(text for _, text in modules)]
     if any(map(_BREAKS.search, texts)):
         start["env"] = start["env"] | NO_DEBUGGER
         notes.append("Breakpoints are off in the report, which lacks what was typed at them.")
@@ -208,9 +205,7 @@ def _choose_files(
     began = max(entry.began for entry in [choice.entry, *([] if choice.symptom else cells)])
     chosen = Files(base, search, history.modules.get(choice.entry, {}), began)
     chosen.add_asked(include)
-    chosen.add_imported(
-        reads.modules, [root for file, root in history.scripts.items() if file.parent == root]
-    )
+    chosen.add_imported(reads.modules)
     chosen.add_opened(file for file in reads.files if file not in history.scripts)
     for cell in cells:
         if cell.script:
@@ -229,7 +224,6 @@ def _runs_inside(chosen: Files, history: History, cells: list[Entry]) -> bool:
         place.count("/") > history.reads.modules[file].count(".") + place.endswith("__init__.py")
         for file, place in chosen.origins.items()
         if file in history.reads.modules
-        and not any(map(file.is_relative_to, history.scripts.values()))
     )
     return bool(chosen.data or chosen.roots or as_module or opened or nested)
 
