@@ -1,7 +1,7 @@
 """The timeline in words: where a step's time goes, and which rank holds the others up."""
 
 from collections import Counter, defaultdict
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import Any, NamedTuple
 
 from rankbook._core.devices import SHARED_NOTE
@@ -69,12 +69,12 @@ def summarize(result: CellResult, calls: list[Call], width: int) -> TimelineSumm
         return TimelineSummary(said, [], [_UNSAMPLED] * any(p.passes for p in profiles.values()))
     split = _Split(result, calls, steps, profiles)
     about_lead = _about_lead(lead, steps.unit, ended)
-    headlines = [split.headline(), *split.uneven(), about_lead]
+    apart = lead.ranks if lead and lead.holds_up else ()
+    headlines = [split.headline(apart), *split.uneven(), about_lead]
     if lead and lead.holds_up:
         headlines[-1] += split.cause(lead)
         if lead.seconds >= max(split.common_lines().values(), default=0):
             headlines.insert(0, headlines.pop())
-    apart = lead.ranks if lead and lead.holds_up else ()
     tables = [*split.parts_table(apart, width), *split.lines_table(width)]
     return TimelineSummary([*filter(None, headlines)], tables, split.notes())
 
@@ -140,17 +140,19 @@ class _Split:
     def common_lines(self) -> dict[Spot, float]:
         """Outside the model, in the median step of the median rank."""
         each = [_outside(use) for use in self.usual.values()]
-        return {spot: median(own.get(spot, 0) for own in each) for spot in set().union(*each)}
+        return {spot: median_low(own.get(spot, 0) for own in each) for spot in set().union(*each)}
 
-    def headline(self) -> str:
-        parts = step_time.average(list(self.usual.values())).parts
+    def headline(self, stragglers: tuple[int, ...]) -> str:
+        ranks = [rank for rank in self.usual if rank not in stragglers] or list(self.usual)
+        parts = step_time.average([self.usual[rank] for rank in ranks]).parts
         part, whole = max(PARTS, key=parts.__getitem__), sum(parts.values())
         subject = f"The median {self.steps.unit} takes" if self.steps.unit else "The code took"
         text = f"{subject} {duration_label(self.seconds)}"
         lines = self.common_lines()
         spot = max(lines, key=lines.__getitem__, default=None)
         named = bold(self.names.get(part, part))
-        text += f", and its largest part is {named}, with {parts[part] / whole:.0%}."
+        where = f" on {ranks_label(ranks)}" * bool(stragglers)
+        text += f", and{where} its largest part is {named}, with {parts[part] / whole:.0%}."
         if spot and lines[spot] >= 0.15 * whole:
             time = duration_label(lines[spot])
             text += f" Outside the model, {time} go to {bold(escape(self.place(spot)))}"
