@@ -280,10 +280,10 @@ GPT2 = """
 from torch.distributed.fsdp import fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel
 torch.manual_seed(0)
-rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], {rate})
 sizes = dict(vocab_size=2000, n_positions=128, n_embd=128, n_layer=4, n_head=4)
 model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates))
-{}
+{wrap}
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for tokens in torch.randint(2000, (5, 8, 128)).chunk(world_size, 1)[rank]:
     model(tokens, labels=tokens).loss.backward()
@@ -292,25 +292,40 @@ for tokens in torch.randint(2000, (5, 8, 128)).chunk(world_size, 1)[rank]:
 """
 
 
+SMALL_LOOP = """
+for batch in torch.randn(5, 16, 8):
+    model(batch.chunk(world_size)[rank]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
 def audit():
-    """An audit of 5 steps of GPT-2 with 1.1 million parameters, at 2 ranks."""
+    """An audit of 5 steps of GPT-2 with 1.1 million parameters at 2 ranks, and ten in one lab."""
     wraps = {
         "DDP": "model = torch.nn.parallel.DistributedDataParallel(model)",
         "FSDP2": "for part in [*model.transformer.h, model]: fully_shard(part)",
     }
-    # A script's imports are part of its run, unless the lab has preloaded them.
-    preloads = {"": [], ", imports preloaded": ["torch._dynamo", GPT2_MODULE]}
-    for (how, preload), (name, wrap) in itertools.product(preloads.items(), wraps.items()):
+    preload, audited = ["torch._dynamo", GPT2_MODULE], "lab.run(code, audit=True).audit_outcome"
+    for rate, (name, wrap) in itertools.product((0.0, 0.1), wraps.items()):
         with Rankbook(2, preload=preload) as kernel:
-            kernel.run(f"code = {GPT2.format(wrap)!r}")
-            imports = preload or ["torch._dynamo"]
-            start = kernel.run(f"reference = rankbook.Lab(1, device='cpu', preload={imports})")
+            kernel.run(f"code = {GPT2.format(wrap=wrap, rate=rate)!r}")
+            start = kernel.run(f"reference = rankbook.Lab(1, device='cpu', preload={preload})")
             kernel.run("reference.stop()")
             plain = kernel.run("lab.run(code)")
             kernel.run("lab.restart()")
-            audited = kernel.run("assert 'agree' in lab.run(code, audit=True).audit")
-        values = {"audit, less the reference run's start": audited - start, "plain": plain}
-        yield Reading(f"5 steps under {name}{how}", "s", values, 4)
+            seconds = kernel.run(f"assert {audited} == 'match'")
+        values = {"audit, less the reference run's start": seconds - start, "plain": plain}
+        how = ", with dropout" * bool(rate)
+        yield Reading(f"5 steps under {name}{how}", "s", values, 6 if rate else 4)
+    with Rankbook(2, preload=preload[:1]) as kernel:
+        make = "torch.manual_seed(0); model = torch.nn.Linear(8, 4); " + wraps["DDP"]
+        make += "; optimizer = torch.optim.Adam(model.parameters())"
+        kernel.run(f"code = {SMALL_LOOP!r}; lab.run({make!r})")
+        first, second, *_, tenth = (kernel.run(f"assert {audited} == 'match'") for _ in range(10))
+    yield Reading("The tenth audit of a small loop", "s", {"tenth": tenth, "first": first}, 2)
+    # The first also starts the reference run.
+    yield Reading("The same, beside the second", "s", {"tenth": tenth, "second": second}, 2)
 
 
 # These time one start against another, which no turns can steady.

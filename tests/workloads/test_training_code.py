@@ -80,12 +80,11 @@ def test_accelerate_forgets_the_last_run(pxrun, tmp_path):
 def test_an_audit_agrees_with_a_librarys_training(name, tmp_path):
     text = (TRAINING / f"{name}.py").read_text()
     text = re.sub(r" *assert .* == 2\n", "", text).replace("devices=2", "devices=world_size")
-    text = text.replace("**sizes", "**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0")
     (script := tmp_path / "train.py").write_text(
         f"import os\nworld_size = int(os.environ['WORLD_SIZE'])\n{text}"
     )
     with rankbook.Lab(2, device="cpu", preload=["torch._dynamo"], env=OFFLINE) as lab:
         result = lab.run_script(script, tmp_path / "out", audit=True)
     assert [finding.message for finding in result.findings] == []
-    assert "concatenated batches" in result.audit
+    assert "given the ranks' " in result.audit
     assert result.audit_outcome == "match", result.audit

@@ -135,6 +135,13 @@ class Cluster:
         self.connect([], 1)
         self._started = True
 
+    def resize(self, settings: Settings) -> None:
+        """End the ranks, and place the next ones by these settings. It is for one machine."""
+        self.kill(self.ranks)
+        self.settings, self.placement = settings, Placement(settings, self.machine)
+        self.plan = self.placement.plan
+        self.ranks = tuple(range(len(self.plan.devices)))
+
     def vacant(self) -> list[int]:
         """The ranks whose machine is not there."""
         numbers = self.join_server.vacant() if self.join_server else []

@@ -30,6 +30,8 @@ GENERATED = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
 # In the ranks' environment, this keeps a breakpoint from waiting for a keyboard.
 NO_DEBUGGER = {"PYTHONBREAKPOINT": "0"}
+# A variable for a run with fewer ranks than its lab. Its machine still has as many GPUs.
+IMITATED_GPUS = "RANKBOOK_IMITATED_GPUS"
 
 # The variables that every rank starts with.
 RANK_NAMES = frozenset({"torch", "dist", "rank", "world_size", "local_rank", "device"})

@@ -63,6 +63,12 @@ def uses(code: str, name: str) -> bool:
     return any(isinstance(node, ast.Name) and node.id == name for node in nodes(code))
 
 
+def assigned(code: str) -> set[str]:
+    """The names that it binds by assignment, in any scope."""
+    names = (node for node in nodes(code) if isinstance(node, ast.Name))
+    return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+
+
 def inside_strings(code: str) -> set[int]:
     """The numbers of the lines that continue a string."""
     return {

@@ -14,7 +14,7 @@ RUN = "Before you continue training, run this in a %%px cell:"
 
 
 @dataclass
-class Advice:
+class Realignment:
     sentences: list[str] = field(default_factory=list)
     code: list[str] = field(default_factory=list)
     # The optimizers whose steps the advice has dealt with, and those that cannot be fixed.
@@ -50,8 +50,8 @@ def resets(surveys: Surveys) -> dict[Key, int]:
     return found
 
 
-def advise(surveys: Surveys, reset: Collection[Key]) -> Advice:
-    advice, models = Advice(), _by_key(surveys)
+def advise(surveys: Surveys, reset: Collection[Key]) -> Realignment:
+    advice, models = Realignment(), _by_key(surveys)
     optimizers: dict[str, dict[int, OptimizerState]] = defaultdict(dict)
     for rank, survey in surveys.items():
         for name, state in survey.optimizers.items():
@@ -86,7 +86,7 @@ def _by_key(surveys: Surveys) -> dict[Key, dict[int, list[ModelState]]]:
 
 
 def _catch_up(
-    advice: Advice, name: str, everywhere: Mapping[int, OptimizerState], surveys: Surveys
+    advice: Realignment, name: str, everywhere: Mapping[int, OptimizerState], surveys: Surveys
 ) -> None:
     """Shards and stages cannot be copied from another rank, but a missing step can be taken."""
     states = {rank: state for rank, state in everywhere.items() if state.steps is not None}
@@ -133,7 +133,9 @@ def _catch_up(
             advice.settled.add(name)
 
 
-def _give_up(advice: Advice, name: str, states: Mapping[int, OptimizerState], text: str) -> None:
+def _give_up(
+    advice: Realignment, name: str, states: Mapping[int, OptimizerState], text: str
+) -> None:
     if any(state.distributed for state in states.values()):
         advice.invalidate(name, text)
     else:
@@ -143,7 +145,7 @@ def _give_up(advice: Advice, name: str, states: Mapping[int, OptimizerState], te
         )
 
 
-def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) -> None:
+def _copy(advice: Realignment, states: Mapping[int, ModelState], surveys: Surveys) -> None:
     """DDP's replicas are made equal by a copy from the rank that has taken the most steps."""
     first = next(iter(states.values()), None)
     if not first or {*states} != {*first.replicas} or not any(s.used for s in states.values()):
@@ -196,7 +198,7 @@ def _copy(advice: Advice, states: Mapping[int, ModelState], surveys: Surveys) ->
     advice.code += code if everyone else _only_on(states, code)
 
 
-def _unnamed(advice: Advice, by_rank: Mapping[int, list[ModelState]]) -> None:
+def _unnamed(advice: Realignment, by_rank: Mapping[int, list[ModelState]]) -> None:
     """An optimizer may be in a closure, or a local of a function that has returned on some rank."""
     states = [state for own in by_rank.values() for state in own]
     counts = {rank: {s.steps for s in own if s.steps is not None} for rank, own in by_rank.items()}
@@ -215,7 +217,7 @@ def _unnamed(advice: Advice, by_rank: Mapping[int, list[ModelState]]) -> None:
 
 
 def _clear(
-    advice: Advice,
+    advice: Realignment,
     optimizers: Mapping[str, Mapping[int, OptimizerState]],
     reset: list[dict[int, list[ModelState]]],
     surveys: Surveys,

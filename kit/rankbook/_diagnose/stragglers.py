@@ -31,7 +31,7 @@ class Span(NamedTuple):
     row: int
 
 
-class Lead(NamedTuple):
+class Straggling(NamedTuple):
     """How much longer the slowest ranks work, outside their calls, than any other rank does."""
 
     ranks: tuple[int, ...]
@@ -120,7 +120,7 @@ def busy_times(calls: Sequence[Call], passes: Mapping[int, Sequence[Pass]]) -> t
 
 def find_lead(
     calls: Sequence[Call], steps: Steps | None, profiles: Mapping[int, RankProfile]
-) -> Lead | None:
+) -> Straggling | None:
     """Work is compared, and not arrivals, so a rank that has itself been waiting is not blamed."""
     own = by_rank(calls)
     if len(own) < 2:
@@ -138,7 +138,7 @@ def find_lead(
     return lead._replace(holds_up=lead.holds_up and _late(calls, lead.ranks) > 0)
 
 
-def _lead(work: Mapping[int, list[float]], durations: list[float]) -> Lead:
+def _lead(work: Mapping[int, list[float]], durations: list[float]) -> Straggling:
     count, usual = len(durations), median(durations) or 1
     order = sorted(work, key=lambda rank: -median(work[rank]))
     turns = median(top[-1] - top[-2] for top in map(sorted, zip(*work.values(), strict=True)))
@@ -152,7 +152,9 @@ def _lead(work: Mapping[int, list[float]], durations: list[float]) -> Lead:
         if seconds := min(_steady_gap(ahead(slow, [rank])) for rank in rest):
             large = seconds >= max(_LEAST, _SHARE * usual)
             wins = sum(gap > 0 for gap in ahead(slow, rest))
-            lead = Lead(tuple(sorted(slow)), seconds, seconds / usual, wins, count, 0, True, large)
+            lead = Straggling(
+                tuple(sorted(slow)), seconds, seconds / usual, wins, count, 0, True, large
+            )
             if large:
                 return lead
             steady = lead if size == 1 else steady
@@ -165,7 +167,7 @@ def _lead(work: Mapping[int, list[float]], durations: list[float]) -> Lead:
     large = alone and seconds * count >= _NOTICEABLE and share >= _LARGE_SHARE
     if steady and not large:
         return steady
-    return Lead((rank,), seconds, share, wins, count, turns / usual, False, large)
+    return Straggling((rank,), seconds, share, wins, count, turns / usual, False, large)
 
 
 def _steady_gap(gaps: list[float]) -> float:

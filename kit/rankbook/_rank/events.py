@@ -131,6 +131,11 @@ ddp_init = CallEvent("torch.nn.parallel.DistributedDataParallel", "__init__")
 loader_iter = CallEvent("torch.utils.data.DataLoader", "__iter__")
 loader_len = CallEvent("torch.utils.data.DataLoader", "__len__")
 sampler_iter = CallEvent("torch.utils.data.DistributedSampler", "__iter__")
+scheduler_init = CallEvent("torch.optim.lr_scheduler.LRScheduler", "__init__")
+model_load = CallEvent("torch.nn.Module", "load_state_dict")
+optimizer_load = CallEvent("torch.optim.Optimizer", "load_state_dict")
+optimizer_save = CallEvent("torch.optim.Optimizer", "state_dict")
+random_load = CallEvent("torch", "set_rng_state")
 # A pipeline stage's passes, each with its phase. Subscribe only once `pipelines.imported()`.
 stage_passes = [
     (phase, CallEvent(pipelines.STAGE, method)) for method, phase in pipelines.PASSES.items()

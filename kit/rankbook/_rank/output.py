@@ -23,7 +23,7 @@ from jupyter_client.jsonutil import json_default
 
 from rankbook._core.protocol import MAX_CHARACTERS, Output, Transcript
 from rankbook._rank.compat import kernel as compat
-from rankbook._rank.launch.crash_log import Files
+from rankbook._rank.launch.crash_log import OutputFiles
 
 _libc = ctypes.CDLL(None)
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -60,7 +60,7 @@ class _File:
 
 
 class Capture:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: OutputFiles) -> None:
         self.files = {"stdout": _File(files.stdout, 1), "stderr": _File(files.stderr, 2)}
         self.mark = files.mark
         self.transcript = Transcript()

@@ -55,7 +55,7 @@ def test_flags_and_arguments_are_alike(typed, given):
         ({"audits": True}, "no option audits=.* audit, compare"),
         ({"fresh": True}, "lab.restart"),
         ({"steps": 1001}, "from 1 to 1,000"),
-        ({"against": 2}, "less than the lab's 2 ranks"),
+        ({"against": 65}, "at most 64"),
         ({"audit": True, "on": 0}, "all ranks"),
         ({"reference": "absent.py"}, "absent.py"),
     ],
@@ -90,12 +90,29 @@ def test_a_cell_with_nothing_to_compare_or_that_fails_needs_no_reference(labs, m
 
 
 @broad
-def test_the_ranks_end_with_the_numbers_of_a_plain_run(fresh):
+def test_the_ranks_compute_what_a_plain_run_does_bit_for_bit(fresh):
+    code = """
+import random
+torch.manual_seed(0)
+random.seed(rank)
+layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+net = nn.Sequential(nn.BatchNorm1d(3), nn.TransformerEncoder(layer, 1))
+model, data = DDP(net), torch.randn(16, 3, 8)
+optimizer = torch.optim.Adam(model.parameters())
+noisy = lambda rows: torch.stack(rows) * random.random() + torch.rand(())
+for x in DataLoader(data, 4, sampler=DistributedSampler(data), collate_fn=noisy):
+    model(x).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+with torch.no_grad():
+    found = [net.eval()(data), *net.state_dict().values(), torch.rand(1)]
+found = [each.tolist() for each in found], random.random()"""
     lab = fresh()
-    lab.run(AVERAGED)
-    plain = lab["model.weight.tolist(), torch.rand(1).item()"]
-    assert "agree" in lab.run(AVERAGED, audit=True).audit
-    assert lab["model.weight.tolist(), torch.rand(1).item()"] == plain
+    lab.run(code)
+    plain = lab["found"]
+    assert "Switched off on both sides: dropout" in fresh().run(code, audit=True).audit
+    assert lab["found"] == plain
 
 
 @broad
@@ -149,8 +166,9 @@ def test_a_reference_that_fails_is_explained_and_costs_nothing(fresh, alone, say
 @broad
 def test_an_interrupt_ends_the_reference_and_not_the_lab(fresh):
     lab, stop = fresh(), f"os.kill({os.getpid()}, {int(signal.SIGINT)})"
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as stopped:
         lab.run(f"import os, time\nx = 5\nif world_size == 1: {stop}; time.sleep(60)", audit="x")
+    assert len(stopped.value._render_traceback_()) == 1
     assert lab["x"] == [5, 5]
 
 

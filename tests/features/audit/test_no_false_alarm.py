@@ -151,40 +151,36 @@ for epoch in range(2):
     with torch.no_grad():
         total = sum(model(x).sum() for x in tests)
     dist.all_reduce(total)""",
+    "dropout": "train(DDP(nn.Sequential(make(), nn.Dropout())))",
+    "a batch made from the rank": LINEAR + "step(model(torch.full((2, 4), rank + 1.0)).mean())",
+    "labels drawn on each rank": LINEAR
+    + """
+x = mine(torch.randn(8, 4))
+torch.manual_seed(rank)
+step(F.cross_entropy(model(x), torch.randint(2, (len(x),))))""",
+    "shards in blocks": LINEAR
+    + "for x in DataLoader(mine(torch.randn(16, 4)), 4 // world_size): step(model(x).mean())",
+    "a loss that is a sum": LINEAR
+    + """
+data = torch.randn(16, 4)
+for x in DataLoader(data, 4, sampler=DistributedSampler(data)): step(model(x).square().sum())""",
 }
 ENDS = {
-    "dropout": (
-        r"\.1 \(Dropout\)",
-        "train(DDP(nn.Sequential(make(), nn.Dropout())))",
-    ),
-    "dropout with one seed": (
-        "Dropout",
-        "torch.manual_seed(0); train(DDP(nn.Sequential(make(), nn.Dropout())))",
-    ),
-    "batch norm": ("own batch", "train(DDP(nn.Sequential(make(), nn.BatchNorm1d(8))))"),
-    "a batch drawn on each rank": (
-        "global batches differ",
-        LINEAR + "\ntorch.manual_seed(rank)\nstep(model(torch.randn(8, 4)).square().mean())",
-    ),
-    "a batch made from the rank": (
-        "global batches differ",
-        LINEAR + "\nstep(model(torch.full((2, 4), rank + 1.0)).sum())",
-    ),
-    "labels drawn on each rank": (
-        "global batches differ",
-        LINEAR
-        + "\nx = mine(torch.randn(8, 4)); torch.manual_seed(rank)"
-        + "\ny = torch.randint(2, (len(x),)); step(F.cross_entropy(model(x), y))",
-    ),
     "samples mixed within each batch": (
-        "although the loaders",
+        "mixes the samples of its own batch",
         LINEAR
         + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4): step(model(x * x.flip(0)).mean())",
     ),
-    "shards in blocks": (
-        "global batches differ",
-        LINEAR
-        + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4 // world_size): step(model(x).mean())",
+    "a division by the number of ranks, written out": (
+        "the reference run divides by 2 too",
+        """
+torch.manual_seed(0)
+model = nn.Linear(4, 2)
+model(mine(torch.randn(8, 4))).square().mean().backward()
+for p in model.parameters():
+    dist.all_reduce(p.grad)
+    p.grad /= 2
+torch.optim.SGD(model.parameters(), lr=0.1).step()""",
     ),
     "noise in the gradients": (
         "randn_like",
@@ -208,7 +204,7 @@ model(torch.ones(2, 4)).square().sum().backward()""",
 def test_it_agrees(audit, name):
     result = audit(BLOCK + textwrap.dedent(AGREE[name]))
     assert not result.findings, result.said
-    assert re.fullmatch(r"Audit: The ranks agree with a single-process run.*\.", result.audit)
+    assert result.audit.startswith("Audit: The ranks agree with a single-process run."), result.said
     assert result.audit_outcome == "match"
 
 
@@ -258,7 +254,7 @@ share = lambda batch: batch.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()
 train(shard(model, mesh=mesh["dp"]), share=share)"""
     result = audit(BLOCK + "torch.manual_seed(0)" + code, 4, against=against)
     assert not result.findings, result.said
-    assert "25 gradients and 25 parameters" in result.audit
+    assert re.search("gradients +matches +25 tensors", result.audit), result.audit
     assert "to compare: model.2.k.bias, model.1.k.bias" in result.audit
     unseeded = audit(BLOCK + code, 4, against=against)
     assert "with one seed on every rank" in unseeded.said
@@ -286,12 +282,12 @@ schedule = Schedule1F1B(PipelineStage(model, rank, 2, device), 4, loss, scale_gr
     reference = f"{start}model = whole{loop.format('loss(model(x), y).backward()')}"
     result = audit(code, reference=reference)
     assert [str(found.kind) for found in result.findings] == ([] if scaled else ["parity"])
-    says = "agree with the reference.*: 25 gradients" if scaled else "exactly 4 times"
+    says = "gradients +matches +25 tensors" if scaled else "exactly 4 times"
     assert re.search(says, result.said)
 
 
-@pytest.mark.parametrize(("times", "outcome"), [("1", "match"), ("world_size", "incomplete")])
-def test_a_schedule_that_the_reference_was_given_is_no_match(audit, times, outcome):
+@pytest.mark.parametrize(("times", "outcome"), [("1", "match"), ("world_size", "differ")])
+def test_a_schedule_that_the_reference_was_given_is_still_checked(audit, times, outcome):
     code = f"""
 data = torch.randn(32, 4)
 loader = DataLoader(data, batch_size=4, sampler=DistributedSampler(data))
@@ -342,7 +338,7 @@ def test_named_values_agree(audit, name):
     seed = "" if "unseeded" in name else "torch.manual_seed(0)\n"
     result = audit(seed + VALUES[name], audit="result")
     assert not result.findings, result.said
-    assert re.search("agree with a single-process run.*: result", result.audit)
+    assert re.search("(?s)agree with a single-process run.*metrics +matches +result", result.audit)
 
 
 def test_a_value_that_is_drawn_on_each_rank_is_no_fault(audit):
@@ -356,7 +352,7 @@ def test_each_ranks_own_loss_is_no_fault_beside_training(audit):
         LINEAR + "step(loss := model(mine(torch.randn(8, 4))).square().mean())", audit="loss"
     )
     assert not result.findings
-    assert "their mean agrees" in result.audit
+    assert "their mean agrees" in " ".join(result.audit.split())
 
 
 def test_an_optimizer_that_was_made_before_sharding_is_named(audit):

@@ -26,7 +26,7 @@ METER = "class Meter: pass\nx = Meter()\nx.loss = "
         ("x = 'word ' * 300 + str(world_size)", "differ", "word 2' where the reference has"),
         ("x = torch.arange(10**4); x[7] += world_size", "differ", "in 1 of its 10,000"),
         (METER + "float(world_size)", "differ", "x['loss'] is 2 where"),
-        (METER + "{'a', 'b', 'c'}, 0.5", "match", "exactly"),
+        (METER + "{'a', 'b', 'c'}, 0.5", "match", "matches      x['loss']"),
         ("x = [1, object()]", "incomplete", "this object cannot be read"),
         ("x = []", "incomplete", "empty"),
         ("x = torch.arange(0)", "incomplete", "empty"),

@@ -22,7 +22,7 @@ _MUTATORS = {
 _WRITERS = re.compile(r"all_|reduce|broadcast|recv|gather|scatter|shuffle|heap")
 
 
-class Changes:
+class LaterWrites:
     """The code that counts runs after the fork, or in a loop around it, or is called from there."""
 
     def __init__(self, course: Course, fork: Fork, files: Collection[str]) -> None:

@@ -34,7 +34,7 @@ class Strength(IntEnum):
     PROVED = 5
 
 
-class Comparison:
+class ForkComparison:
     """One fork, between the first owner of its lead and one of the other ranks."""
 
     def __init__(self, scene: Scene, lead: Lead, course: Course, fork: Fork, other: int) -> None:
@@ -308,7 +308,7 @@ class Comparison:
         return Strength.OPEN if varies or mine.values != theirs.values else Strength.WEAK
 
 
-def compare(scene: Scene, lead: Lead, course: Course) -> list[Comparison]:
+def compare(scene: Scene, lead: Lead, course: Course) -> list[ForkComparison]:
     """For each fork, with the rank for which the evidence is strongest."""
     # Without readings, ranks that are in the same place are alike.
     places = {rank: rank in scene.readings and rank + 1 for rank in lead.others}
@@ -318,7 +318,7 @@ def compare(scene: Scene, lead: Lead, course: Course) -> list[Comparison]:
         return []
     return [
         max(
-            (Comparison(scene, lead, course, fork, other) for other in others),
+            (ForkComparison(scene, lead, course, fork, other) for other in others),
             key=lambda comparison: comparison.strength,
         )
         for fork in course.forks

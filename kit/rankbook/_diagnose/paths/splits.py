@@ -10,7 +10,7 @@ from rankbook._core.records import Call
 from rankbook._diagnose.paths import forks, judging, leads, program
 from rankbook._diagnose.paths.changes import RANK, is_set, is_uniform
 from rankbook._diagnose.paths.forks import Fork
-from rankbook._diagnose.paths.judging import Comparison, Strength
+from rankbook._diagnose.paths.judging import ForkComparison, Strength
 from rankbook._diagnose.paths.leads import Lead
 from rankbook._diagnose.scene import Scene
 from rankbook._diagnose.schedule import is_message
@@ -37,7 +37,7 @@ class Split:
     """Why the ranks disagree. It is false if nothing was found."""
 
     # The fork that did it, or else those that may have.
-    forks: list[Comparison] = field(default_factory=list)
+    forks: list[ForkComparison] = field(default_factory=list)
     sure: bool = False
     order: Order | None = None
     # Two loops, one that sends and one that receives, each with its length.
@@ -147,7 +147,7 @@ def _names_ranks(fork: Fork) -> bool:
     return bool(fork.test and RANK.search(ast.unparse(fork.test)))
 
 
-def _has_twin(scene: Scene, one: Comparison, found: Sequence[Lead]) -> bool:
+def _has_twin(scene: Scene, one: ForkComparison, found: Sequence[Lead]) -> bool:
     """Whether the other rank reaches the same line by a route of its own, which makes up for it."""
     for lead in found:
         if lead.site == one.lead.site and lead.route != one.lead.route and not lead.live:

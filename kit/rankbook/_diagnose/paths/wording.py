@@ -11,7 +11,7 @@ from rankbook._core.protocol import Frame
 from rankbook._core.text import alike, line_label, listed, plural, ranks_label
 from rankbook._diagnose.paths import leads, program
 from rankbook._diagnose.paths.forks import Fork
-from rankbook._diagnose.paths.judging import Comparison, Strength
+from rankbook._diagnose.paths.judging import ForkComparison, Strength
 from rankbook._diagnose.paths.splits import Order, Split
 from rankbook._diagnose.scene import Activity, Scene, table
 
@@ -94,11 +94,11 @@ def _turn(turn: Iteration) -> str:
     return ", with ".join(filter(None, [known, _assigned(turn.values)]))
 
 
-def _ranks(one: Comparison) -> list[int]:
+def _ranks(one: ForkComparison) -> list[int]:
     return [one.other] if one.lead.answers else sorted({*one.lead.owners, *one.lead.others})
 
 
-def _decisions(one: Comparison) -> dict[int, Decision]:
+def _decisions(one: ForkComparison) -> dict[int, Decision]:
     readings = {rank: one.reading(rank) for rank in _ranks(one)}
     if (item := one.item) is not None:
         return {rank: each.loose[item] for rank, each in readings.items() if item < len(each.loose)}
@@ -134,7 +134,7 @@ def _rows(
     return [line.removeprefix("  ") for line in _table(rows)]
 
 
-def _origin(scene: Scene, one: Comparison, names: Sequence[str]) -> list[str]:
+def _origin(scene: Scene, one: ForkComparison, names: Sequence[str]) -> list[str]:
     """Where a variable that differs was computed, if one line does that."""
     for name in (each.removeprefix("len(").removesuffix(")") for each in names):
         body = one.hop.body
@@ -144,7 +144,7 @@ def _origin(scene: Scene, one: Comparison, names: Sequence[str]) -> list[str]:
     return []
 
 
-def _condition(scene: Scene, one: Comparison, sure: bool) -> list[str]:
+def _condition(scene: Scene, one: ForkComparison, sure: bool) -> list[str]:
     fork, decisions = one.fork, _decisions(one)
     differing = _differing(decisions)
     telling = (n for n, test in fork.conditions if any(d in ast.unparse(test) for d in differing))
@@ -175,7 +175,7 @@ def _condition(scene: Scene, one: Comparison, sure: bool) -> list[str]:
     return lines + [_STALE] * bool(rows and one.key is None) + _origin(scene, one, differing)
 
 
-def _tally(scene: Scene, one: Comparison) -> list[str]:
+def _tally(scene: Scene, one: ForkComparison) -> list[str]:
     """How often each rank has made the call, if the records reach back to the first."""
     site, ranks = one.lead.site, _ranks(one)
     made = {rank: own[site] for rank, own in leads.counts(scene, one.lead.call, ranks).items()}
@@ -191,7 +191,7 @@ def _tally(scene: Scene, one: Comparison) -> list[str]:
     return [f"{who} came to the {site.op} on {place} {_times(most)}, and {others}."]
 
 
-def _lengths(scene: Scene, one: Comparison) -> dict[int, int]:
+def _lengths(scene: Scene, one: ForkComparison) -> dict[int, int]:
     """How often each rank runs a loop, from what it runs over or else from the calls in it."""
     fork, site, ranks = one.fork, one.lead.site, _ranks(one)
     known = {rank: d.outcome for rank, d in _decisions(one).items() if d.outcome is not None}
@@ -210,7 +210,7 @@ def _lengths(scene: Scene, one: Comparison) -> dict[int, int]:
     return made | known if once and whole and uneven and not fork.loops else {}
 
 
-def _loop(scene: Scene, one: Comparison, sure: bool) -> list[str]:
+def _loop(scene: Scene, one: ForkComparison, sure: bool) -> list[str]:
     fork, decisions = one.fork, _decisions(one)
     quoted, rows = _quote(scene, fork.file, fork.line), _rows(decisions, only_differing=True)
     groups = sorted(alike(_lengths(scene, one)).items(), reverse=True)
@@ -231,7 +231,7 @@ def _loop(scene: Scene, one: Comparison, sure: bool) -> list[str]:
     return lines + stale + _origin(scene, one, _differing(decisions))
 
 
-def _try(scene: Scene, one: Comparison, sure: bool) -> list[str]:
+def _try(scene: Scene, one: ForkComparison, sure: bool) -> list[str]:
     fork = one.fork
     caught = {rank: own[0] for rank in _ranks(one) if (own := one.caught(rank))}
     line = next((each.handler.line for each in caught.values()), fork.line)

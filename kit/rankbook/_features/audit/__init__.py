@@ -1,7 +1,7 @@
 """`--audit`: does the parallel program compute what one process would?
 
-The ranks keep a log of the cell (`on_rank`). A smaller lab runs it three times or more (`run`):
-to match the tensors, as the reference, and with noise to measure the program's own rounding error.
+The ranks keep a log of the cell (`on_rank`). The `checks` read only that. The `experiment` runs the
+cell again in a sandbox, to compare the two. The `verdict` puts both into a table and a finding.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Audit(Feature):
             return None
         from rankbook._features.audit.on_rank.recorder import AuditObserver
 
-        return AuditObserver(agent, cell.options)
+        return AuditObserver(agent, cell)
 
     def progress(self, result: CellResult, rank: int, value: Any) -> None:
         """Only a reference run reports any: the step that it has reached."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from rankbook._features.audit.patterns import amount
+from rankbook._features.audit.compare.patterns import amount
 from rankbook._features.audit.records import GRADIENT, VALUE, Deviation
 from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankbook._core import mismatch
 from rankbook._core.records import Call, Channel, SequenceNumber
+from rankbook._diagnose import mismatch
 from rankbook._features.recording.read.trace import Trace
 
 # How many calls with splits are compared in full on a channel, of those that fail a quick sum.

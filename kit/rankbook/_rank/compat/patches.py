@@ -51,7 +51,13 @@ PATCHES = {
         "A call in the backward of an autograd.Function names the module that applied it.",
     ),
     "torch.autograd": ("_engine_run_backward", "The timeline shows backward passes."),
-    "torch.nn.Module": ("__call__", "During --timeline and --audit: it shows forward passes."),
+    "torch.nn.Module": (
+        "__call__ load_state_dict",
+        "During --timeline and --audit: it shows forward passes. An audit also checks each load.",
+    ),
+    "torch.optim.Optimizer": ("state_dict load_state_dict", "During --audit: loads are checked."),
+    "torch": ("set_rng_state", "During --audit: loads are checked."),
+    "torch.optim.lr_scheduler.LRScheduler": ("__init__", "During --audit: its steps are counted."),
     f"{_DIST}.pipelining.stage._PipelineStageBase": (
         "forward_one_chunk backward_one_chunk backward_weight_one_chunk",
         "The timeline shows a pipeline's passes by microbatch.",

@@ -148,6 +148,14 @@ NEEDS = {
             _free_low_precision_sharded_param""",
         ),
     ),
+    "FSDP1 shards": Need(
+        "An audit cannot read an FSDP1 model: this torch keeps its shards in another way.",
+        _in_file(
+            "distributed/fsdp/*.py",
+            "_handle _params _param_infos _shapes _shard_param_infos _local_shard",
+        ),
+    ),
+    "function modes": Need("", "torch.overrides._get_current_function_mode"),
     "pipeline repair": Need(
         "",
         _in_file(

@@ -53,6 +53,11 @@ plain_functions: Callable[[], contextlib.AbstractContextManager[Any]] = getattr(
 )
 
 
+def is_innermost(mode: object) -> bool:
+    """Whether this `TorchFunctionMode` is the one that was entered last."""
+    return supports("function modes") and torch.overrides._get_current_function_mode() is mode
+
+
 def is_leaf(tensor: torch.Tensor) -> bool:
     """torch refuses to say for a view from `split` whose base has been written to since."""
     try:

@@ -27,7 +27,7 @@ from rankbook._core.paths import (
 from rankbook._core.protocol import Frame
 from rankbook._core.records import Channel
 from rankbook._diagnose.paths import forks, program
-from rankbook._diagnose.paths.changes import Changes
+from rankbook._diagnose.paths.changes import LaterWrites
 from rankbook._diagnose.paths.forks import Course, Fork
 from rankbook._rank import stacks
 from rankbook._rank.debug import caught, loops, pure
@@ -203,7 +203,7 @@ def _reading(
         scope = Scope(question, fork.depth)
         now, firm, loose = _decide(scope, fork), {}, []
         if course.hops[fork.depth].frame.user:
-            careful = dataclasses.replace(question, changes=Changes(course, fork, files))
+            careful = dataclasses.replace(question, changes=LaterWrites(course, fork, files))
             firm = dict(itertools.islice(_replay(careful, fork, ()), MOST_DECISIONS))
         if fork.kind == "if" and any(key and each.outcome is None for key, each in firm.items()):
             loose = _each_item(question, fork)

@@ -17,7 +17,7 @@ import torch
 
 from rankbook._core.protocol import Frame
 from rankbook._diagnose.paths import program
-from rankbook._diagnose.paths.changes import RANK, Changes
+from rankbook._diagnose.paths.changes import RANK, LaterWrites
 from rankbook._diagnose.paths.forks import Course, Fork
 from rankbook._rank import stacks
 from rankbook._rank.debug import pure
@@ -128,7 +128,7 @@ class Question:
     # The loops that the expression is in.
     loops: Sequence[Fork]
     # If given, only values that these cannot have changed are used.
-    changes: Changes | None = None
+    changes: LaterWrites | None = None
     # The variables of loops, in the iteration at issue.
     bound: Mapping[Fork, Mapping[str, Any]] = field(default_factory=dict)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from rankbook._core.protocol import Script
+from rankbook._core.protocol import IMITATED_GPUS, Script
 from rankbook._rank import errors
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat.probes import supports
@@ -47,7 +47,7 @@ def without_gpus(agent: Agent, file: str, script: Script) -> Iterator[Imitation 
     top = script.module.partition(".")[0]
     imitation = Imitation(
         agent.names["local_rank"],
-        int(os.environ.get("LOCAL_WORLD_SIZE", agent.names["world_size"])),
+        max(int(os.environ.get(name, "1")) for name in ("LOCAL_WORLD_SIZE", IMITATED_GPUS)),
         expected=script.needs_gpu,
         on_use=on_use,
         package=top and f"{script.root(file) / top}/",

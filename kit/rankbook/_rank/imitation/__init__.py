@@ -25,7 +25,7 @@ from rankbook._core.devices import BACKENDS, DEVICE_TYPES
 from rankbook._rank import events, stacks
 from rankbook._rank.compat import libraries, tensors
 from rankbook._rank.compat.patches import LEGACY_TENSORS, patched, resolve
-from rankbook._rank.imitation.answers import QUESTIONS, Readings, answers
+from rankbook._rank.imitation.answers import QUESTIONS, Gauges, answers
 from rankbook._rank.imitation.attention import ATTENTION, attend
 
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ class Imitation:
         count: int,
         *,
         expected: bool,
-        readings: Readings | None = None,
+        readings: Gauges | None = None,
         on_use: Callable[[], None] = lambda: None,
         package: str = "",
     ) -> None:
@@ -51,7 +51,7 @@ class Imitation:
 
         `package` is the folder of an installed package whose code counts as the user's.
         """
-        self.answers = answers(local_rank, count, readings or Readings())
+        self.answers = answers(local_rank, count, readings or Gauges())
         self.expected, self.on_use, self.package = expected, on_use, package
         self.used = self.complete = False
         self.undo = contextlib.ExitStack()

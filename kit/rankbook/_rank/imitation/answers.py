@@ -20,7 +20,7 @@ QUESTIONS = {
 _CAPABILITY = 9, 0
 
 
-class Readings:
+class Gauges:
     """What can be measured. The device has the machine's memory, of which no use is counted."""
 
     name = "CPU"
@@ -35,7 +35,7 @@ class Readings:
         return time.perf_counter()
 
 
-def answers(local_rank: int, count: int, readings: Readings) -> dict[Any, Callable[..., Any]]:
+def answers(local_rank: int, count: int, readings: Gauges) -> dict[Any, Callable[..., Any]]:
     """By the module and the name of the function that each replaces."""
 
     class Queue:

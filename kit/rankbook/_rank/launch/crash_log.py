@@ -22,14 +22,14 @@ def nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-class Files(NamedTuple):
+class OutputFiles(NamedTuple):
     stdout: int
     stderr: int
     # A bookmark for each stream, and then the stack that the rank dumps as it dies.
     notes: int
 
     @classmethod
-    def new(cls) -> "Files":
+    def new(cls) -> "OutputFiles":
         files = cls(nameless_file(), nameless_file(), nameless_file())
         os.write(files.notes, bytes(_NOTES_START))
         return files

@@ -28,7 +28,7 @@ from rankbook._rank.agent import Agent
 from rankbook._rank.compat.kernel import serve_control
 from rankbook._rank.compat.patches import patch
 from rankbook._rank.launch import startup
-from rankbook._rank.launch.crash_log import Files
+from rankbook._rank.launch.crash_log import OutputFiles
 from rankbook._rank.output import Capture
 
 
@@ -105,7 +105,7 @@ class _Engine(IPEngine):  # type: ignore[misc]
 
 
 def serve(spec: RankSpec) -> None:
-    files = Files(*spec["files"])
+    files = OutputFiles(*spec["files"])
     capture = Capture(files)
     _enable_crash_log(files.notes)
     if spec["own_threads"]:

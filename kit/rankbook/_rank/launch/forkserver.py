@@ -27,7 +27,7 @@ from rankbook._core.protocol import BOARD_BYTES, ServerSpec, working_directory
 from rankbook._core.remote import Remote, RemoteModule
 from rankbook._core.wire import JsonLines
 from rankbook._rank.launch import startup
-from rankbook._rank.launch.crash_log import Files, nameless_file
+from rankbook._rank.launch.crash_log import OutputFiles, nameless_file
 
 Command = dict[str, Any]
 _services = RemoteModule("rankbook._rank.launch.services")
@@ -56,7 +56,7 @@ class ForkServer:
         self.events = os.dup(1)
         os.dup2(2, 1)
         self.wake, self.waker = os.pipe()
-        self.files: dict[int, Files] = {}
+        self.files: dict[int, OutputFiles] = {}
         self.board = nameless_file() if board is None else board
         self.private = [self.events, self.wake, self.waker]
         if settings["hash_seeds"]:
@@ -137,7 +137,7 @@ class ForkServer:
             second = self.seconds.get(seed) or self.start_second(seed)
             _send(second.process, command | {"folder": self.settings["folder"]})
         else:
-            self.launch(command["name"], _engine.serve, command, Files.new())
+            self.launch(command["name"], _engine.serve, command, OutputFiles.new())
 
     def start_second(self, seed: int) -> Second:
         log = nameless_file()
@@ -177,7 +177,9 @@ class ForkServer:
             if folder.lstat().st_uid != os.getuid():  # Another user has taken the name.
                 self.settings["folder"] = tempfile.mkdtemp(prefix="rankbook-")
 
-    def launch(self, name: str, function: Remote, own: Command, files: Files | None = None) -> None:
+    def launch(
+        self, name: str, function: Remote, own: Command, files: OutputFiles | None = None
+    ) -> None:
         spec: Any = {**self.settings, **own, "function": [function.module, function.name]}
         spec |= {"files": files, "board": self.board}
         if not self.settings["fork"]:

@@ -34,7 +34,7 @@ class Models:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self.ddp: weakref.WeakKeyDictionary[Any, _Tracked] = weakref.WeakKeyDictionary()
-        self.steps = steps.Steps(watcher)
+        self.steps = steps.StepCounts(watcher)
         # The job of the last cell, and the marks of the DDP models and optimizers before it.
         self.job = 0
         self._marks: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()

@@ -37,7 +37,7 @@ def last_gradient(optimizer: Any) -> object:
     return None
 
 
-class Steps:
+class StepCounts:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self.tallies: weakref.WeakKeyDictionary[Any, Tally] = weakref.WeakKeyDictionary()

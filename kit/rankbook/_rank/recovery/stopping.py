@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from rankbook._rank.compat import loaders
-from rankbook._rank.recovery.steps import Steps
+from rankbook._rank.recovery.steps import StepCounts
 from rankbook._rank.watch.pending_call import Stopped
 from rankbook._rank.watch.streams import Streams
 from rankbook._rank.watch.watcher import Watcher
@@ -18,7 +18,7 @@ STEP_GRACE = 3.0
 
 
 class Stopper:
-    def __init__(self, watcher: Watcher, aborting: Streams | None, steps: Steps) -> None:
+    def __init__(self, watcher: Watcher, aborting: Streams | None, steps: StepCounts) -> None:
         """`aborting` are the device's streams, if a stop will abort the calls on them."""
         self.watcher, self.aborting, self.steps = watcher, aborting, steps
         self.armed = self._aborted = False

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankbook._core import mismatch
 from rankbook._core.records import Call, Channel, SequenceNumber
+from rankbook._diagnose import mismatch
 from rankbook._rank.watch.shared_table import SharedTable
 
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by

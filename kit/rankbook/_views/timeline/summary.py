@@ -21,7 +21,7 @@ from rankbook._diagnose.step_time import (
     Steps,
     TimeUse,
 )
-from rankbook._diagnose.stragglers import Lead, by_rank, find_lead, spans
+from rankbook._diagnose.stragglers import Straggling, by_rank, find_lead, spans
 from rankbook._plot import captions
 from rankbook._plot.captions import bold, escape, shorten
 
@@ -79,7 +79,7 @@ def summarize(result: CellResult, calls: list[Call], width: int) -> TimelineSumm
     return TimelineSummary([*filter(None, headlines)], tables, split.notes())
 
 
-def _about_lead(lead: Lead | None, unit: str, ended: str) -> str:
+def _about_lead(lead: Straggling | None, unit: str, ended: str) -> str:
     if lead is None:
         return ""
     who, time = ranks_label(lead.ranks), duration_label(lead.seconds)
@@ -171,7 +171,7 @@ class _Split:
             text += f" That is mostly {escape(self.place(spot))}" * (seconds > excess / 2)
         return [text]
 
-    def cause(self, lead: Lead) -> str:
+    def cause(self, lead: Straggling) -> str:
         """Where the slow ranks spend the time that the others do not."""
         uses = self.usual if lead.steady else self.mean
         slow = [use for rank, use in uses.items() if rank in lead.ranks]

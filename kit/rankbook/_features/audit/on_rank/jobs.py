@@ -1,6 +1,7 @@
 """The jobs of an audit."""
 
 import os
+import pickle
 import random
 import sys
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 
 from rankbook._core.protocol import Outcome
-from rankbook._features.audit.on_rank import files, reading, reference
-from rankbook._features.audit.records import RunConfig
+from rankbook._features.audit.config import RunConfig
+from rankbook._features.audit.on_rank import files, reading
+from rankbook._features.audit.on_rank.control import reference
 from rankbook._rank.agent import Agent
 
 MAX_MESSAGE = 1 << 26
@@ -41,6 +43,8 @@ def reset(agent: Agent, _: Outcome, home: str, journal: str, since: float) -> No
     agent.namespace.update(_first_names)
     os.chdir(home)
     sys.path[:] = [entry or home for entry in sys.path]
+    # Compiling takes long, and nothing inside a compiled graph can be controlled.
+    torch.compiler.set_stance("force_eager")
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
     seed = agent.groups.spec["seed"] + agent.names["rank"]
@@ -51,5 +55,10 @@ def reset(agent: Agent, _: Outcome, home: str, journal: str, since: float) -> No
 
 
 def instruct(agent: Agent, _: Outcome, everyones: list[RunConfig]) -> None:
-    reference.config = everyones[agent.names["rank"]]
-    torch.set_rng_state(torch.frombuffer(bytearray(reference.config.generator), dtype=torch.uint8))
+    config = reference.config = everyones[agent.names["rank"]]
+    agent.namespace.update(config.counters)
+    if config.generators:
+        of_torch, of_numpy, of_python = pickle.loads(config.generators)
+        torch.set_rng_state(torch.from_numpy(of_torch))
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)

@@ -1,39 +1,47 @@
-"""Follows DataLoaders and DistributedSamplers. The reference gets the ranks' batches, joined."""
+"""Follows DataLoaders and DistributedSamplers. The reference run gets the ranks' samples."""
 
 import contextlib
-import copy
 import functools
-import pickle
+import itertools
+import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from rankbook._core import wire
+from rankbook._features.audit.config import JoinedPass, RunConfig
 from rankbook._features.audit.on_rank import reading
-from rankbook._features.audit.records import Epoch, JoinedPass, LoaderPass, Log, RunConfig
+from rankbook._features.audit.on_rank.control import joining
+from rankbook._features.audit.on_rank.flow import DataFlow
+from rankbook._features.audit.on_rank.samples import Collate
+from rankbook._features.audit.records import JOINED, LOADER, Batch, Epoch, LoaderPass, Log
 from rankbook._rank import events, stacks
 from rankbook._rank.compat import tensors
 
-# Of one rank's batches, in bytes, and of the passes that are remembered.
-MAX_KEPT, MAX_PASSES = 1 << 28, 200
+MAX_PASSES = 400
+_RAN_OUT = "the ranks' batches could not be kept that far"
 
 
 class Loaders:
-    def __init__(self, log: Log, config: RunConfig | None, weights: Callable[[], int]) -> None:
-        self.log, self.config, self.weights = log, config, weights
-        self.recording, self.fetching = True, False
-        self.kept = self.updates = 0
-        # The rounds that gave a batch since the last backward pass.
-        self.fresh: list[LoaderPass] = []
+    def __init__(
+        self, log: Log, config: RunConfig | None, flow: DataFlow, weights: Callable[[], int]
+    ) -> None:
+        self.log, self.config, self.flow, self.weights = log, config, flow, weights
+        self.following, self.fetching = True, False
+        # The pass that gave the last batch, if no backward pass has come since.
+        self.fresh: LoaderPass | None = None
         self.lengths: dict[int, int] = {}
         self.own_length = DataLoader.__len__
+        self.folder = ""
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, parent: str) -> Iterator[None]:
+        # The user's run goes on without the samples if there is no room for them.
+        with contextlib.suppress(OSError):
+            self.folder = tempfile.mkdtemp(dir=parent)
         with (
             events.loader_iter.subscribe(self._iterating),
             events.loader_len.subscribe(lambda args, _: functools.partial(self._length, args[0])),
@@ -42,31 +50,42 @@ class Loaders:
             try:
                 yield
             finally:
-                self.recording = False
+                self.stop()
 
-    def _iterating(self, args: Any, _: Any) -> events.OnReturn:
-        before, self.fetching, loader = self.fetching, True, args[0]
+    def stop(self) -> None:
+        self.following = False
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _iterating(self, args: Any, _: Any) -> events.OnReturn | None:
+        loader, full = args[0], len(self.log.rounds) == MAX_PASSES
+        if self.fetching or full or not self.following or torch.utils.data.get_worker_info():
+            return None
+        function, self.fetching = loader.collate_fn, True
+        collate = Collate(function, self.folder)
+        if loader.batch_sampler is not None and self.folder:
+            loader.collate_fn = collate
 
         def follow(inner: Any) -> Any:
-            self.fetching = before
-            full = len(self.log.rounds) == MAX_PASSES
-            if inner is events.RAISED or full or torch.utils.data.get_worker_info():
+            self.fetching, loader.collate_fn = False, function
+            if inner is events.RAISED:
                 return None
             size = None
             with contextlib.suppress(TypeError):
                 size = self.own_length(loader)
-            self.log.rounds.append(LoaderPass(stacks.place(sys._getframe()), size))
-            return _Batches(self, loader, inner, len(self.log.rounds) - 1)
+            place, repeats = stacks.place(sys._getframe()), _may_repeat(loader)
+            rows = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+            self.log.rounds.append(LoaderPass(place, size, rows, loader.num_workers, repeats))
+            return _Batches(self, loader, inner, collate)
 
         return follow
 
     def _length(self, loader: Any, own: Any) -> int | None:
         # A schedule is made from this length before the first batch is joined.
-        early = self.config.lengths if self.config and not self.updates else {}
+        early = self.config.lengths if self.config and not self.log.updates else {}
         return self.lengths.get(id(loader)) or early.get(own)
 
     @contextlib.contextmanager
-    def _fetching(self) -> Iterator[None]:
+    def unobserved(self) -> Iterator[None]:
         before, self.fetching = self.fetching, True
         try:
             yield
@@ -75,8 +94,10 @@ class Loaders:
 
     def _epoch(self, sampler: Any, indices: Iterator[int]) -> Iterator[int]:
         order = (id(sampler.dataset), sampler.seed, sampler.epoch) if sampler.shuffle else None
-        place, samples = stacks.place(sys._getframe()), len(sampler.dataset)
-        epoch = Epoch(place, order, sampler.epoch, samples, sampler.total_size, self.updates)
+        sizes = len(sampler.dataset), sampler.total_size, len(self.log.updates)
+        shard = sampler.rank, sampler.num_replicas
+        place = stacks.place(sys._getframe())
+        epoch = Epoch(place, order, sampler.epoch, *sizes, sampler.seed, shard)
         if len(self.log.epochs) < MAX_PASSES:
             self.log.epochs.append(epoch)
         yield from indices
@@ -88,118 +109,81 @@ class Loaders:
             epoch.use, epoch.order = use, epoch.order and (*epoch.order, self.weights())
 
     def trained(self) -> None:
-        for each in self.fresh[-1:]:
-            each.trained = True
-        self.fresh.clear()
-
-    def keep(self, fetched: LoaderPass, batch: Any) -> None:
-        self.fresh = [fetched]
-        self.log.steps[-1].fetched += 1
-        if self.config is None and self.kept < MAX_KEPT:
-            # A batch may hold anything, such as an open file.
-            with contextlib.suppress(Exception), tensors.plain_functions():
-                data = pickle.dumps(wire.dumps(batch), 5)
-                self.kept += len(data)
-                fetched.batches.append(reading.keep(data))
+        """A batch may reach the model in a way that cannot be followed, as through a tokenizer."""
+        if self.fresh and not self.fresh.evaluated:
+            self.fresh.trained = True
+        self.fresh = None
 
 
 class _Batches:
     """Stands in for a DataLoader's iterator."""
 
-    def __init__(self, loaders: Loaders, loader: Any, inner: Any, number: int) -> None:
-        self._loaders, self._loader, self._inner = loaders, loader, inner
-        self._round, self._count = loaders.log.rounds[number], 0
-        self._joint: JoinedPass | None = (
-            loaders.config.joints.get(number) if loaders.config else None
-        )
-        self._joining = False
+    def __init__(self, loaders: Loaders, loader: Any, inner: Any, collate: Collate) -> None:
+        self._loaders, self._loader, self._inner, self._collate = loaders, loader, inner, collate
+        self._pass, config = loaders.log.rounds[-1], loaders.config
+        self._joint = config.joints.get(len(loaders.log.rounds) - 1) if config else None
+        if self._joint and self._joint.length:
+            loaders.lengths[id(loader)] = self._joint.length
 
     def __iter__(self) -> "_Batches":
         return self
 
     def __len__(self) -> int:
-        return len(self._inner)
+        return self._joint.length if self._joint and self._joint.length else len(self._inner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_inner"), name)
 
     def __next__(self) -> Any:
         loaders = self._loaders
-        try:
-            with loaders._fetching():
-                batch = self._next()
-        except StopIteration:
-            self._round.ended = loaders.recording
-            raise
-        self._count += 1
-        if loaders.recording:
-            with loaders._fetching():
-                loaders.keep(self._round, batch)
+        if not loaders.following:
+            return next(self._inner)
+        with loaders.unobserved():
+            try:
+                batch = self._joined(self._joint) if self._joint else next(self._inner)
+            except StopIteration:
+                self._pass.ended = True
+                raise
+            self._note(batch)
         return batch
 
-    def _next(self) -> Any:
-        joint, loaders = self._joint, self._loaders
-        if not joint or (self._count and not self._joining):
+    def _note(self, batch: Any) -> None:
+        loaders, own = self._loaders, self._pass
+        loaders.fresh = own
+        loaders.log.steps[-1].fetched += 1
+        kept = None if self._joint else self._collate.take(batch, own.workers > 0)
+        wanted = kept and (own.trained or not own.evaluated)
+        digest = loaders.flow.keeper.data(kept.data) if kept and wanted else ""
+        own.batches.append(Batch(digest, kept.checksums if kept else ()))
+        for tensor in reading.tensors_in(batch, 4):
+            loaders.flow.appear(tensor, LOADER, JOINED if self._joint else LOADER, own)
+
+    def _joined(self, joint: JoinedPass) -> Any:
+        log, config, count = self._loaders.log, self._loaders.config, len(self._pass.batches)
+        assert config
+        if count < len(joint.batches):
+            return joining.collate(self._collate.function, joint.batches[count], config.folder, log)
+        if not joint.ended:
+            # A trainer may fetch one batch ahead, which it does not use in this step.
+            log.uncontrolled.setdefault(len(log.steps), _RAN_OUT)
             return next(self._inner)
-        if self._count >= len(joint.batches):
-            if joint.ended:
-                raise StopIteration
-            if loaders.recording:
-                loaders.log.starved = loaders.log.starved or len(loaders.log.steps)
-            return next(self._inner)
-        assert loaders.config
-        files = [Path(loaders.config.folder, digest) for digest in joint.batches[self._count]]
-        parts = [wire.loads(pickle.loads(file.read_bytes())) for file in files]
-        if self._joining:
-            # It goes on in step, for what comes after the recorded batches.
-            for _ in parts:
-                next(self._inner, None)
-            try:
-                return _join(parts, self._loader.batch_size)
-            except ValueError:
-                loaders.log.starved = loaders.log.starved or len(loaders.log.steps)
-                return parts[0]
-        own = next(self._inner)
-        with contextlib.suppress(ValueError):
-            if _size(joined := _join(parts, self._loader.batch_size)) > _size(own):
-                self._joining = loaders.log.joined = True
-                loaders.lengths[id(self._loader)] = joint.length or 0
-                return joined
-        return own
+        own = self._pass
+        if own.length is None and own.batch_size and not config.noise and not _counted(log):
+            # Only a count shows how many samples an iterable dataset has for one process.
+            limit = 4 * sum(map(len, joint.batches))
+            own.own_samples = own.batch_size * sum(1 for _ in itertools.islice(self._inner, limit))
+        raise StopIteration
 
 
 tensors.hide_from_dynamo(_Batches.__next__)
 
 
-def _join(parts: list[Any], batch_size: int | None) -> Any:
-    """Raises ValueError for batches that do not fit together, as when padded to other lengths."""
-    first = parts[0]
-    if isinstance(first, torch.Tensor):
-        # A collate function may put time first.
-        dims = [dim for dim, size in enumerate(first.shape) if size == batch_size]
-        dims = dims or [0] * (first.dim() > 0 and len(first) <= (batch_size or len(first)))
-        if (
-            not dims
-            or len({(p.dim(), p.shape[: dims[0]], p.shape[dims[0] + 1 :]) for p in parts}) > 1
-        ):
-            raise ValueError
-        return torch.cat(parts, 0 if len(first) < (batch_size or 0) else dims[0])
-    if isinstance(first, Mapping) and all(part.keys() == first.keys() for part in parts):
-        joined: Any = copy.copy(first)
-        joined.update({key: _join([part[key] for part in parts], batch_size) for key in first})
-        return joined
-    if not isinstance(first, list | tuple):
-        if first is None:
-            return None
-        raise ValueError
-    if all(isinstance(item, str | int | float) for item in first):
-        return type(first)(item for part in parts for item in part)
-    items = [_join(list(column), batch_size) for column in zip(*parts, strict=True)]
-    return getattr(first, "_make", type(first))(items)
+def _counted(log: Log) -> bool:
+    return any(each.own_samples is not None for each in log.rounds)
 
 
-def _size(batch: Any) -> int:
-    if isinstance(batch, torch.Tensor):
-        return batch.numel()
-    items = batch.values() if isinstance(batch, Mapping) else batch
-    return sum(map(_size, items)) if isinstance(batch, Mapping | list | tuple) else 1
+def _may_repeat(loader: Any) -> bool:
+    """Libraries wrap samplers in one another."""
+    inner = (getattr(loader, name, None) for name in ("batch_sampler", "sampler"))
+    wrapped = (each for each in inner if each is not None and each is not loader)
+    return getattr(loader, "replacement", False) is True or any(map(_may_repeat, wrapped))

@@ -3,20 +3,27 @@
 import hashlib
 import io
 import math
+import pickle
 import sys
+import zlib
+from collections.abc import Mapping
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rankbook._features.audit.records import Axes, Sketch
+from rankbook._core import wire
+from rankbook._features.audit.records import Axes, Sketch, TensorSummary
 from rankbook._rank.compat import tensors
 
 # A prime, so that no usual width of a layer is a multiple of it.
 WIDTH = 251
-MAX_ROWS = 256
+MAX_ROWS = 2048
+# The bytes of data that one rank keeps for training steps, and for a program that trains nothing.
+MAX_KEPT = {True: 1 << 28, False: 1 << 25}
 
 # By digest, until the notebook has fetched them.
 stash: dict[str, bytes] = {}
@@ -32,6 +39,87 @@ def keep_values(tensor: torch.Tensor) -> str:
     wide = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
     np.save(file := io.BytesIO(), wide.contiguous().numpy(force=True))
     return keep(file.getvalue())
+
+
+class Keeper:
+    """Keeps data for the reference run. It returns a digest, or "" once there is no more room."""
+
+    def __init__(self, wanted: bool) -> None:
+        self.room = dict(MAX_KEPT) if wanted else dict.fromkeys(MAX_KEPT, 0)
+        self.wanted = wanted
+
+    def data(self, data: bytes, training: bool = True) -> str:
+        if len(data) > self.room[training]:
+            return ""
+        before = len(stash)
+        digest = keep(data)
+        self.room[training] -= len(data) * (len(stash) - before)
+        return digest
+
+    def tensor(self, values: torch.Tensor, training: bool) -> str:
+        """The reference run keeps nothing, but must tell which of its processes share a batch."""
+        with tensors.unobserved():
+            if not self.wanted:
+                return str(checksum(values))
+            fits = values.nbytes <= self.room[training]
+            return self.data(pickled(values.detach()), training) if fits else ""
+
+
+class Pickled:
+    """A value that was pickled earlier, inside one that is pickled now."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.data,)
+
+
+def pickled(value: Any) -> bytes:
+    return pickle.dumps(wire.dumps(value), 5)
+
+
+def _unpickled(data: bytes) -> Any:
+    return wire.loads(pickle.loads(data))
+
+
+def load(folder: str, digest: str) -> Any:
+    return _unpickled(Path(folder, digest).read_bytes())
+
+
+def checksum(value: Any) -> int:
+    """Equal in every process for equal samples or batches. Pinning memory does not change it."""
+    if isinstance(value, torch.Tensor):
+        flat = _flat(value.detach().to_dense()).cpu()
+        return _hashed(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+    if isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        plain = all(type(item) in (int, float, str) for item in items)
+        return _hashed(repr(list(items if plain else map(checksum, items))).encode())
+    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "tobytes"):
+        return _hashed(value.tobytes())
+    return checksum(vars(value)) if hasattr(value, "__dict__") else _hashed(repr(value).encode())
+
+
+def _hashed(data: Any) -> int:
+    return zlib.crc32(data) << 32 | zlib.adler32(data)
+
+
+def generators(device: torch.device) -> int:
+    """A checksum of the state of torch's generators."""
+    state = zlib.crc32(torch.get_rng_state().numpy().data)
+    if device.type == "cpu":
+        return state
+    return zlib.crc32(torch.get_device_module(device).get_rng_state(device).numpy().data, state)
+
+
+def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if not depth or not isinstance(value, tuple | list | Mapping):
+        return []
+    items = value.values() if isinstance(value, Mapping) else value
+    return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
 
 
 def is_dtensor(value: object) -> bool:
@@ -52,6 +140,8 @@ def readable(tensor: Any, whole: bool = False) -> torch.Tensor | None:
     if hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()
     with tensors.unobserved():
+        if tensor.is_nested:
+            return None
         if tensor.layout is not torch.strided:
             tensor = tensor.detach().to_dense()
         if not tensors.has_storage(tensor) or tensor.is_quantized:
@@ -66,6 +156,8 @@ def spacing(tensor: torch.Tensor) -> float:
 
 
 def part(tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
+    if 0 < len(axes) < tensor.dim():
+        tensor = tensor.reshape(-1)
     for dim, axis in enumerate(axes):
         if axis is not None:
             tensor = tensor.index_select(dim, torch.from_numpy(axis.copy()).to(tensor.device))
@@ -89,23 +181,28 @@ def sketch(tensor: torch.Tensor, axes: Axes = ()) -> Sketch:
         return found
 
 
-def moments(tensor: torch.Tensor) -> NDArray[np.float64]:
+def read(tensor: torch.Tensor) -> TensorSummary:
+    return TensorSummary(sketch(tensor), _moments(tensor), tensor.numel())
+
+
+def _moments(tensor: torch.Tensor) -> NDArray[np.float64]:
     with tensors.unobserved():
         flat = _flat(tensor)
         flat = flat if flat.dtype == torch.float64 else flat.float()
         sizes = flat.abs()
         found = _numbers(torch.stack([flat.sum(), sizes.sum(), sizes.square_().sum()]))
         if not np.isfinite(found).all() and not flat.isfinite().all():
-            return moments(flat.nan_to_num(0, 0, 0))
+            return _moments(flat.nan_to_num(0, 0, 0))
         return found
 
 
 def rows(tensor: torch.Tensor) -> list[float]:
-    """A number for each of the first rows, equal for equal rows."""
+    """A number for each of the first rows, equal for equal rows however many zeros pad them."""
     with tensors.unobserved():
         table = _flat(tensor[:MAX_ROWS]).view(min(len(tensor), MAX_ROWS), -1)
         table = table[:, :: max(1, table.shape[1] // 1024)].cpu().double()
-        return (table * _weights(table.shape[1], table.dtype, table.device)).sum(1).tolist()
+        sums = (table * _weights(2048, table.dtype, table.device)[: table.shape[1]]).sum(1)
+        return [float(f"{each:.11g}") for each in sums.tolist()]
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

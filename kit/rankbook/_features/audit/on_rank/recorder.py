@@ -1,77 +1,100 @@
-"""Divides an audited cell into steps, and keeps its log. A rank and the reference both run this."""
+"""Divides an audited cell into steps, and keeps its log. A rank and the reference both run this.
+
+The first steps are *recorded* in full. Some more are *followed*: their data is kept, so that the
+reference run can get as far as an evaluation. `course.py` notes a little of every step.
+"""
 
 import contextlib
-import enum
+import pickle
+import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from rankbook._core.options import CellOptions
-from rankbook._core.protocol import Raised
-from rankbook._features.audit.on_rank import files, reading, reference
+from rankbook._core import source
+from rankbook._core.options import MAX_STEPS
+from rankbook._core.protocol import Cell, Raised
+from rankbook._features.audit.on_rank import files, reading, variables
+from rankbook._features.audit.on_rank.control import reference
+from rankbook._features.audit.on_rank.control.controls import RunControls
+from rankbook._features.audit.on_rank.course import RunCourse
+from rankbook._features.audit.on_rank.flow import DataFlow
 from rankbook._features.audit.on_rank.forward import Forward
 from rankbook._features.audit.on_rank.gathers import Gathers
+from rankbook._features.audit.on_rank.gradients import Gradients
 from rankbook._features.audit.on_rank.loaders import Loaders
 from rankbook._features.audit.on_rank.observing import Observing
 from rankbook._features.audit.on_rank.weights import Weights
-from rankbook._features.audit.records import VALUE, LocalTensor, Log, StepLog, Value
+from rankbook._features.audit.records import EVALUATION, FINAL, REDUCE, Log, StepLog
 from rankbook._rank import events, stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall
 
-MAX_VALUES = 20_000
+# The steps that are followed, unless the user has named a value or asked for more.
+FOLLOWED = 200
 
 
 class AuditComplete(BaseException):
-    """The reference has done the steps that are compared."""
+    """The run has done the steps that are compared."""
 
 
 class AuditObserver(Observer):
-    def __init__(self, agent: Agent, options: CellOptions) -> None:
+    def __init__(self, agent: Agent, cell: Cell) -> None:
         reading.stash.clear()
-        self.watcher, self.names = agent.watcher, options.compare
+        self.agent, self.device, self.cell = agent, agent.device, cell
         self.config, reference.config = reference.config, None
-        config, log = self.config, Log(steps=[StepLog()])
+        config, log, options = self.config, Log(steps=[StepLog()]), cell.options
+        is_reference = bool(config and not config.as_rank)
         self.log, self.limit = log, config.steps if config else options.steps
-        self.weights = reference.ReferenceWeights(log, config) if config else Weights(log)
+        self.reach = MAX_STEPS if options.compare else max(FOLLOWED, self.limit)
+        self.weights = (
+            reference.ReferenceWeights(log, config) if config and is_reference else Weights(log)
+        )
         self.noise = (
             reference.Noise(config.noise, config.seed) if config and config.in_sums else None
         )
-        self.observing = Observing(log, agent.device, self.weights.whole)
-        self.loaders = Loaders(log, config, lambda: len(self.weights.tracked))
-        self.gathers = Gathers(log)
-        self.recording, self.busy = True, False
+        self.controls = RunControls(log, config) if config else None
+        self.observing = Observing(log, self.weights.whole)
+        self.flow = DataFlow(log, config, reading.Keeper(not is_reference))
+        self.loaders = Loaders(log, config, self.flow, lambda: len(self.weights.tracked))
+        self.gradients, self.gathers = Gradients(log, self.weights), Gathers(log)
+        self.course = RunCourse(
+            log, self.weights, agent.namespace, self.aside, probes=not is_reference
+        )
+        # The optimizer steps that are still to be taken before anything is recorded.
+        self.skipping = config.skip if config else 0
+        self.recording = self.following = not self.skipping
+        # The reference run is given data where it first appears, or where it enters the model.
+        self.replaces = bool(config and config.sources)
+        self.overrides = bool(config and config.arguments)
+        # The audit is at work itself, or an optimizer is.
+        self.busy = self.updating = False
         # In this step there has been a backward pass, and an optimizer's step.
         self.went_back = self.updated = False
+        self.evaluating = False
         # The optimizers that are stepping: one may call another.
         self.stepping: list[tuple[contextlib.ExitStack, int]] = []
+        self.other_generators = b""
 
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
-        self.log.generator = torch.get_rng_state().numpy().tobytes()
+        states = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
+        self.log.generators = pickle.dumps(states)
+        self.log.counters = variables.counters(self.agent.namespace)
         with (
             events.before_step.subscribe(self._before_update),
             events.after_step.subscribe(self._after_update),
             files.keeping(),
-            self.loaders.watching(),
+            self.course.watching(),
+            self.loaders.watching(self.agent.groups.spec["folder"]),
             Forward(self).watching(),
         ):
             yield
-
-    def _stop(self, reason: str) -> None:
-        """Keep the steps that are complete."""
-        if self.recording and self.updated:
-            self._end_step()
-        elif self.recording and len(self.log.steps) > 1:
-            self.log.steps.pop()
-        elif self.recording:
-            return
-        self.log.stopped, self.log.missing = reason, dict.fromkeys(self.names, reason)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -91,42 +114,98 @@ class AuditObserver(Observer):
 
     def forward(self) -> bool:
         """The weights are about to be used, which ends a step that has changed them."""
-        self.observing.begun = True
+        if not self.observing.begun:
+            self.observing.begun, self.other_generators = True, _other_generators()
         by_hand = self.went_back and not self.weights.has_optimizer
-        if self.recording and (self.updated or (by_hand and self.weights.have_moved())):
+        if self.following and (self.updated or (by_hand and self.weights.have_moved())):
             self._end_step()
-            if len(self.log.steps) < self.limit:
+            count = len(self.log.steps)
+            self.recording &= count < self.limit
+            self.log.went_on = not self.recording
+            if self.config and self.config.last is not None and count >= self.config.last:
+                self.recording, self.log.outran = False, True
+                raise AuditComplete
+            if count < self.reach:
                 self.log.steps.append(StepLog())
             else:
-                self.recording = self.loaders.recording = False
-                self.log.went_on = True
-                if self.config and not self.config.finish:
-                    raise AuditComplete
+                self.following, self.log.outran = False, True
+                self.loaders.stop()
         return self.recording
 
     def _end_step(self) -> None:
-        self.weights.read_changes(self.log.steps[-1])
-        self.went_back = self.updated = False
-        self.observing.entered = False
+        step = self.log.steps[-1]
+        if self.recording:
+            self.weights.read_changes(step)
+            self.log.recorded = len(self.log.steps)
+            self.log.other_draws |= self.other_generators != _other_generators()
+        self.went_back = self.updated = self.observing.entered = False
+        self.gradients.storages = {}
 
-    def backward(self, losses: list[torch.Tensor]) -> None:
+    def used_for(self, use: str) -> None:
+        self.loaders.used_for(use)
+        evaluates = use == EVALUATION and not torch.is_grad_enabled()
+        if evaluates and not self.evaluating and self.following:
+            self.log.evaluations.append(0)
+        self.evaluating = evaluates
+
+    def evaluated(self, outputs: list[torch.Tensor]) -> None:
+        """A model has returned these without gradients."""
+        counts = self.log.evaluations
+        counts[-1:] = [count + 1 for count in counts[-1:]]
+        limits = self.config.scrambled[len(counts) - 1 :] if self.config and counts else []
+        for output in outputs if limits and counts[-1] <= limits[0] else ():
+            if (values := reading.readable(output)) is not None:
+                reference.scramble(values)
+
+    def batch(self, data: torch.Tensor) -> None:
+        """A model is about to be trained on these rows."""
+        if (values := reading.readable(data)) is not None and values.numel():
+            rows = reading.rows(values)
+            if self.controls:
+                self.controls.enter(rows)
+            self.log.steps[-1].rows += rows
+
+    def count_targets(self, loss: torch.Tensor, target: Any, options: dict[str, Any]) -> None:
+        with self.aside():
+            values = reading.readable(target) if loss.requires_grad else None
+            if values is not None and not values.is_floating_point():
+                count = (values != options.get("ignore_index", -100)).sum()
+                self.log.steps[-1].targets += int(count)
+
+    def backward(self, args: list[Any], accumulates: bool) -> None:
+        """With the arguments of autograd's engine: the losses, and their gradients."""
+        losses = reading.tensors_in(args[0])
         self.gathers.backward(losses)
-        if not self.recording:
+        if not self.following:
             return
         with self.aside():
-            self.weights.take_first_values()
+            step = self.log.steps[-1]
+            if self.config and self.config.loss_scale != 1 and accumulates:
+                args[1] = tuple(each * self.config.loss_scale for each in args[1])
+            self.loaders.trained()
             if not (self.went_back or self.weights.has_optimizer):
                 self.weights.have_moved()
-            self.went_back, step = True, self.log.steps[-1]
+            self.went_back, step.backwards = True, step.backwards + 1
+            if not self.recording:
+                return
+            self.weights.take_first_values()
             self.mark("backward")
-            self.loaders.trained()
+            caller = stacks.enclosing(sys._getframe(), ("training_step",))
+            self.log.in_trainer |= bool(caller and "/transformers/" in caller.f_code.co_filename)
             for loss in losses:
                 if loss.numel() == 1 and (value := reading.readable(loss)) is not None:
                     step.loss = (step.loss or 0) + float(reading.sketch(value)[0])
 
+    def went_through_backward(self) -> None:
+        if self.recording:
+            with self.aside():
+                self.gradients.computed()
+
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if _is_made_up():
+            return None
         stack = contextlib.ExitStack()
-        self.stepping.append((stack, self.watcher.seq))
+        self.stepping.append((stack, self.agent.watcher.seq))
         if len(self.stepping) > 1:
             return None
         closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
@@ -134,9 +213,10 @@ class AuditObserver(Observer):
         def read() -> None:
             with self.aside():
                 self._read(optimizer, stack)
-            self.stepping[0] = stack, self.watcher.seq
+            self.stepping[0], self.updating = (stack, self.agent.watcher.seq), True
 
         def reading_after() -> Any:
+            self.updating = False
             loss = closure()  # type: ignore[misc]
             read()
             return loss
@@ -147,82 +227,97 @@ class AuditObserver(Observer):
         return None
 
     def _read(self, optimizer: Any, stack: contextlib.ExitStack) -> None:
-        weights = self.weights
-        self.loaders.updates += 1
+        weights, step = self.weights, self.log.steps[-1]
+        if self.skipping:
+            return
+        self.course.before_update(optimizer, len(self.log.steps) - 1)
+        if not self.following:
+            return
+        self.updated = weights.has_optimizer = True
+        self.gradients.storages = {}
+        if isinstance(weights, reference.ReferenceWeights):
+            stack.enter_context(weights.settled(optimizer))
+            for _, each in () if self.recording else weights.held_by(optimizer):
+                weights.perturb_gradient(each)
         if self.recording:
             self.mark("update")
             weights.take_first_values()
-            if isinstance(weights, reference.ReferenceWeights):
-                stack.enter_context(weights.settled(optimizer))
-            weights.read_optimizer(optimizer, self.log.steps[-1])
-            self.updated = True
-        elif isinstance(weights, reference.ReferenceWeights):
-            for group in optimizer.param_groups:
-                for tensor in group["params"]:
-                    weights.perturb_gradient(tensor)
+            weights.read_optimizer(optimizer, step)
+        step.settings |= {each.local_tensor.number: own for own, each in weights.held_by(optimizer)}
 
-    def _after_update(self, *_: Any) -> None:
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        if not self.stepping:
+            return
+        (stack, before), watcher = self.stepping.pop(), self.agent.watcher
+        stack.close()
+        if self.recording and before < watcher.seq:
+            late = list(watcher.calls)[before - watcher.seq :]
+            self.log.steps[-1].reduces_late |= any(call.reduce_op for call in late)
         if self.stepping:
-            stack, before = self.stepping.pop()
-            stack.close()
-            late = list(self.watcher.calls)[before - self.watcher.seq :]
-            if self.recording and before < self.watcher.seq:
-                self.log.steps[-1].reduces_late |= any(call.reduce_op for call in late)
+            return
+        self.updating = False
+        if self.skipping:
+            self.skipping -= 1
+            self.recording = self.following = not self.skipping
+        else:
+            with self.aside():
+                self.course.after_update(optimizer)
 
     def starting(self, pending: PendingCall) -> None:
         call = pending.call
         if self.busy:
             return
-        if call.op in ("recv", "all_to_all"):
-            self.observing.receive(pending.outputs)
+        self.weights.origins.written(pending.outputs)
+        if (
+            self.following
+            and call.op not in ("broadcast", "scatter", "send")
+            and not call._via.library
+        ):
+            with self.aside():
+                self.flow.receive(pending.inputs, pending.outputs)
         if call.reduce_op and pending.inputs and self.recording:
             self.log.eps = max(self.log.eps, reading.spacing(pending.inputs[0]))
+            if self.gradients.storages and not self.updating:
+                self.gradients.edit(REDUCE, self.gradients.numbers(pending.inputs))
+        if not self.gradients.numbers(pending.inputs):
+            self.course.reducing(pending)
         self.gathers.starting(pending)
 
     def ended(self, pending: PendingCall) -> None:
-        if self.log.epochs and pending.call.reduce_op and not pending.call._via:
-            totals = self.log.epochs[-1].totals
-            for tensor in pending.outputs if len(totals) < 1000 else ():
-                if tensor.numel() <= 64 and (values := reading.readable(tensor)) is not None:
-                    totals += reading.sketch(values).tolist()
+        self.course.reduced(pending)
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
+        log, named = self.log, self.cell.options.compare
         with self.aside():
             if raised and self.config and not raised.kind.endswith(AuditComplete.__name__):
                 self._stop(raised.text.partition("\n")[0])
             if self.recording and not raised:
                 self.weights.take_first_values()
                 if self.went_back and not self.weights.has_optimizer:
-                    self.weights.read_gradients(self.log.steps[-1])
+                    self.weights.read_gradients(log.steps[-1], FINAL)
                 self._end_step()
-            self.recording = False
+            self.recording = self.following = False
             self.weights.finish()
-            for name in () if raised else self.names:
+            self.course.finish()
+            if raised:
+                return
+            log.numbers = variables.numbers(names, source.assigned(self.cell.code))
+            for name in named:
                 try:
-                    self._read_value(name, eval(name, names))
+                    variables.read_named(log, self.weights, name, eval(name, names))
                 except Exception as error:
-                    self.log.missing[name] = f"{type(error).__name__}: {error}"
+                    log.missing[name] = f"{type(error).__name__}: {error}"
 
-    def _read_value(self, name: str, value: Any) -> None:
-        if len(self.log.values) == MAX_VALUES:
-            raise ValueError(f"it has more than {MAX_VALUES:,} items")
-        value, local_tensor = _contents(value), LocalTensor(0, VALUE, name, name)
-        numbers = isinstance(value, list | tuple) and all(type(v) in (int, float) for v in value)
-        plain = numbers or isinstance(value, int | float | complex)
-        if plain or isinstance(value, np.number | np.bool_ | np.ndarray):
-            value = torch.from_numpy(np.array(value))
-        if isinstance(value, Mapping | list | tuple):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                self._read_value(f"{name}[{key!r}]", item)
-        elif self.weights.describe(local_tensor, value) is not None:
-            # A Python float has usually come from a float32 tensor.
-            if plain and local_tensor.eps:
-                local_tensor.eps = torch.finfo(torch.float32).eps
-            self.log.values[name] = Value(local_tensor)
-        elif isinstance(value, torch.Tensor) or repr(value) == object.__repr__(value):
-            raise TypeError(f"the values of this {type(value).__name__} cannot be read")
-        elif value is not None:
-            self.log.values[name] = Value(local_tensor, repr(value))
+    def _stop(self, reason: str) -> None:
+        """Keep the steps that are complete."""
+        if self.following and self.updated:
+            self._end_step()
+        elif self.following and len(self.log.steps) > 1:
+            self.log.steps.pop()
+        elif self.following or self.skipping:
+            return
+        self.log.stopped = reason
+        self.log.missing = dict.fromkeys(self.cell.options.compare, reason)
 
     def record(self, raised: Raised | None, readable: bool) -> Log:
         if raised and not self.config:
@@ -230,14 +325,10 @@ class AuditObserver(Observer):
         return self.log
 
 
-def _contents(value: Any) -> Any:
-    """What stands for an object in a comparison."""
-    if isinstance(value, torch.nn.Module):
-        return {key.removeprefix("module."): each for key, each in value.state_dict().items()}
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
-    if callable(value) or isinstance(value, torch.Tensor | Mapping | list | tuple | enum.Enum):
-        return value
-    if hasattr(value, "state_dict"):
-        return value.state_dict()
-    return getattr(value, "__dict__", None) or value
+def _is_made_up() -> bool:
+    """torch.distributed.checkpoint takes a step with zero gradients, to give an optimizer state."""
+    return stacks.origin(sys._getframe()).via.library == "checkpoint"
+
+
+def _other_generators() -> bytes:
+    return pickle.dumps((np.random.get_state(), random.getstate()))

@@ -5,15 +5,19 @@ value is taken at the backward pass that follows, so after any loading or broadc
 """
 
 import sys
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from rankbook._features.audit.on_rank import reading
+from rankbook._features.audit.on_rank.origins import WeightOrigins
+from rankbook._features.audit.on_rank.tracked import Tracked
 from rankbook._features.audit.records import (
     BUFFER,
+    FINAL,
     PARAMETER,
     Axes,
     LocalTensor,
@@ -24,37 +28,22 @@ from rankbook._features.audit.records import (
 from rankbook._features.audit.records import length as length_of
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
-from rankbook._rank.compat.models import fsdp2
+from rankbook._rank.compat.models import fsdp1, fsdp2
+from rankbook._rank.compat.probes import supports
 from rankbook._rank.watch import modules
-
-
-@dataclass(eq=False)
-class Tracked:
-    local_tensor: LocalTensor
-    holder: Any
-    # For a buffer, which its module may replace: the module holds it under this name.
-    attribute: str = ""
-    # An operator of the user's met it outside any module, so it may be no weight at all.
-    loose: bool = False
-    had_gradient: bool = False
-    # By view, as it stood after the last step.
-    last: dict[int, Sketch] = field(default_factory=dict)
-    mark: bytes = b""
-
-    @property
-    def tensor(self) -> Any:
-        return getattr(self.holder, self.attribute, None) if self.attribute else self.holder
 
 
 class Weights:
     """As a rank follows them. The reference's subclass also gives them values."""
 
-    # Whether DTensors are gathered.
+    # Whether shards are gathered.
     whole = False
 
     def __init__(self, log: Log) -> None:
-        self.log = log
+        self.log, self.origins = log, WeightOrigins()
         self.tracked: dict[object, Tracked] = {}
+        # By the id of the tensor that an optimizer would hold.
+        self.by_held: dict[int, list[Tracked]] = defaultdict(list)
         self.waiting: list[Tracked] = []
         self.has_optimizer = False
 
@@ -68,37 +57,64 @@ class Weights:
     def before_update(self, optimizer: Any, each: Tracked, first: bool) -> None:
         """Its gradient is about to be read."""
 
-    def meet_model(self, root: torch.nn.Module) -> dict[torch.nn.Module, tuple[int, ...]]:
-        """Returns the numbers of the parameters in each of its modules."""
+    def meet_model(
+        self, root: torch.nn.Module
+    ) -> dict[torch.nn.Module, tuple[tuple[int, ...], str]]:
+        """Returns what identifies each module: its parameters, and its class unless it has some."""
+        flattened: dict[torch.nn.Module, list[fsdp1.Original]] = defaultdict(list)
         for module in root.modules():
             # After a forward pass alone, FSDP2 leaves copies in the place of its parameters.
             if fsdp2.is_sharded(module):
                 module.reshard()  # type: ignore[operator]
+            if fsdp1.is_sharded(module) and supports("FSDP1 shards"):
+                for original in fsdp1.originals(module):
+                    flattened[original.module].append(original)
+        flat = {id(each.held) for found in flattened.values() for each in found}
         start = modules.name_of(root) or modules.Name("", type(root).__name__)
+        own: dict[torch.nn.Module, list[int]] = {}
         for prefix, module in modules.named(root, start.module):
-            for name, tensor in module.named_parameters(prefix, recurse=False):
-                each = self._track(id(tensor), tensor, PARAMETER, name, f"{start.model}.{name}")
-                each.loose, each.local_tensor.used = False, True
-                if not each.local_tensor.digest:
-                    each.local_tensor.name, each.local_tensor.label = name, f"{start.model}.{name}"
-                    self.prepare(each)
-            for name, _ in module.named_buffers(prefix, recurse=False):
-                attribute = name.rpartition(".")[2]
-                key = id(module), attribute
-                each = self._track(key, module, BUFFER, name, f"{start.model}.{name}")
-                if not each.local_tensor.used:
-                    each.attribute, each.local_tensor.used = attribute, True
-                    self.prepare(each)
-                    self._take(each)
+            found: list[tuple[str, Any]] = [(each.name, each) for each in flattened[module]]
+            found += [
+                pair for pair in module.named_parameters(recurse=False) if id(pair[1]) not in flat
+            ]
+            own[module] = [
+                self._meet(holder, f"{prefix}.{name}".lstrip("."), start.model)
+                for name, holder in found
+            ]
+            self._meet_buffers(module, prefix, start.model)
         return {
-            module: tuple(self.tracked[id(p)].local_tensor.number for p in module.parameters())
-            for module in root.modules()
+            module: (
+                tuple(dict.fromkeys(n for part in module.modules() for n in own.get(part, ()))),
+                "" if numbers else type(module).__name__.removeprefix("FSDP"),
+            )
+            for module, numbers in own.items()
         }
+
+    def _meet(self, holder: Any, name: str, model: str) -> int:
+        flat = isinstance(holder, fsdp1.Original)
+        key = (id(holder.handle), holder.position) if flat else id(holder)
+        each = self._track(key, holder, PARAMETER, name, f"{model}.{name}")
+        each.loose, each.local_tensor.used = False, True
+        if not each.local_tensor.digest:
+            each.local_tensor.name, each.local_tensor.label = name, f"{model}.{name}"
+            self.prepare(each)
+        return each.local_tensor.number
+
+    def _meet_buffers(self, module: torch.nn.Module, prefix: str, model: str) -> None:
+        for name, _ in module.named_buffers(prefix, recurse=False):
+            attribute = name.rpartition(".")[2]
+            each = self._track((id(module), attribute), module, BUFFER, name, f"{model}.{name}")
+            if not each.local_tensor.used:
+                each.attribute, each.local_tensor.used = attribute, True
+                each.local_tensor.statistic = hasattr(module, "track_running_stats")
+                self.prepare(each)
+                self._take(each)
 
     def meet_leaf(self, tensor: torch.Tensor) -> bool:
         """An operator has used it. Returns whether that is to be done again, with new values."""
         if (each := self.tracked.get(id(tensor))) is None:
-            if len(self.log.steps) > 1 and not isinstance(tensor, torch.nn.Parameter):
+            late = len(self.log.steps) > 1 and not isinstance(tensor, torch.nn.Parameter)
+            if late or id(tensor) in self.by_held:
                 return False
             each = self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
             each.loose = each.local_tensor.used = True
@@ -106,8 +122,11 @@ class Weights:
 
     def _track(self, key: object, holder: Any, kind: str, name: str, label: str) -> Tracked:
         if key not in self.tracked:
-            self.tracked[key] = Tracked(LocalTensor(len(self.tracked), kind, name, label), holder)
-            self.waiting.append(self.tracked[key])
+            each = Tracked(LocalTensor(len(self.tracked), kind, name, label), holder)
+            self.tracked[key] = each
+            self.waiting.append(each)
+            if kind == PARAMETER:
+                self.by_held[id(each.held)].append(each)
         return self.tracked[key]
 
     def take_first_values(self) -> None:
@@ -117,21 +136,29 @@ class Weights:
                 self._take(each)
 
     def _take(self, each: Tracked) -> None:
-        if (values := self.describe(each.local_tensor, each.tensor)) is not None:
+        if (values := self.describe(each)) is not None:
             each.local_tensor.step = len(self.log.steps) - 1
+            each.local_tensor.origin = self.origins.of(
+                each.original.values() if each.original else each.held
+            )
             each.last = self._sketches(each, values)
+            self.log.starts |= each.last
 
-    def describe(self, local_tensor: LocalTensor, tensor: Any) -> torch.Tensor | None:
-        if (values := reading.readable(tensor, self.whole)) is None:
+    def describe(self, each: Tracked) -> torch.Tensor | None:
+        if (values := each.values(self.whole)) is None:
             return None
-        if reading.is_dtensor(tensor) and not self.whole:
-            local_tensor.whole, local_tensor.axes = tuple(tensor.shape), reading.shard_axes(tensor)
+        local_tensor = each.local_tensor
+        if not self.whole and (placement := each.placement()):
+            local_tensor.whole, local_tensor.axes = placement
         with tensors.unobserved():
             local_tensor.shape, local_tensor.eps = tuple(values.shape), reading.spacing(values)
-            local_tensor.digest = reading.keep_values(values)
+            local_tensor.digest = self.keep(each, values)
             flat = values.reshape(-1)
             local_tensor.constant = len(flat) != 1 and bool((flat == flat[:1]).all())
         return values
+
+    def keep(self, each: Tracked, values: torch.Tensor) -> str:
+        return reading.keep_values(values)
 
     def _sketches(self, each: Tracked, values: torch.Tensor | None) -> dict[int, Sketch]:
         if values is None or values.shape != each.local_tensor.shape:
@@ -139,39 +166,51 @@ class Weights:
         views = self.views(each.local_tensor.number)
         return {view: reading.sketch(values, axes) for view, axes in views.items()}
 
-    def read_optimizer(self, optimizer: Any, step: StepLog) -> None:
-        self.has_optimizer = True
+    def held_by(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Tracked]]:
+        """Each tensor that it holds, with its group's settings."""
         for group in optimizer.param_groups:
             settings = {key: _plain(value) for key, value in group.items() if key != "params"}
             settings = {key: value for key, value in settings.items() if value is not None}
             for tensor in group["params"]:
-                known = self.tracked.get(id(tensor))
-                if known is None and tensor.grad is None:
-                    continue
-                each = known or self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
-                first, each.local_tensor.optimized = not each.local_tensor.optimized, True
-                if not each.local_tensor.digest:
-                    self.prepare(each)
-                    self._take(each)
-                self.before_update(optimizer, each, first)
-                if first:
-                    each.local_tensor.state = _state(
-                        optimizer.state.get(tensor, {}), tensor, self.whole
-                    )
-                step.settings[each.local_tensor.number] = settings
-                self._read_gradient(each, step)
+                yield from ((settings, each) for each in self.by_held.get(id(tensor), ()))
 
-    def read_gradients(self, step: StepLog) -> None:
-        """Where no optimizer says when they are complete."""
-        for each in self._parameters():
-            self._read_gradient(each, step)
+    def read_optimizer(self, optimizer: Any, step: StepLog) -> None:
+        self.has_optimizer = True
+        for tensor in (tensor for group in optimizer.param_groups for tensor in group["params"]):
+            if id(tensor) not in self.by_held and tensor.grad is not None:
+                self._track(id(tensor), tensor, PARAMETER, *_names(tensor))
+        for _, each in self.held_by(optimizer):
+            first, each.local_tensor.optimized = not each.local_tensor.optimized, True
+            if not each.local_tensor.digest:
+                self.prepare(each)
+                self._take(each)
+            self.before_update(optimizer, each, first)
+            if first:
+                each.local_tensor.state = self._state(each, optimizer.state.get(each.held, {}))
+            self._read_gradient(each, step, FINAL)
 
-    def _read_gradient(self, each: Tracked, step: StepLog) -> None:
-        tensor, gradient = each.tensor, each.tensor.grad
-        if gradient is None:
-            step.gradients |= {view: np.zeros_like(last) for view, last in each.last.items()}
+    def _state(self, each: Tracked, state: dict[str, Any]) -> dict[str, str | float]:
+        found: dict[str, str | float] = {}
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.shape == each.held.shape and key != "step":
+                if (values := each.part_of(value, self.whole)) is not None:
+                    with tensors.unobserved():
+                        found[key] = reading.keep_values(values)
+            elif isinstance(number := _plain(value), int | float):
+                found[key] = number
+        return found
+
+    def read_gradients(self, step: StepLog, stage: str) -> None:
+        for each in self.parameters():
+            self._read_gradient(each, step, stage)
+
+    def _read_gradient(self, each: Tracked, step: StepLog, stage: str) -> None:
+        tensor, found = each.held, step.stages.setdefault(stage, {})
+        gradient = tensor.grad
+        each.had_gradient |= gradient is not None
+        if gradient is None and not each.original:
+            found |= {view: np.zeros_like(last) for view, last in each.last.items()}
             return
-        each.had_gradient = True
         if reading.is_dtensor(gradient) and not self.whole:
             pending = [placement.is_partial() for placement in gradient.placements]
             pairs = zip(gradient.placements, tensor.placements, strict=True)
@@ -180,23 +219,18 @@ class Weights:
             if any(pending):
                 ranks = reading.peers(gradient, pending)
                 averaged = any(p.is_partial("avg") for p in gradient.placements)
-                step.partial[each.local_tensor.number] = ranks, 1 / len(ranks) if averaged else 1
-        step.gradients |= self._sketches(each, reading.readable(gradient, self.whole))
+                weight = 1 / len(ranks) if averaged else 1
+                step.partial[stage, each.local_tensor.number] = ranks, weight
+        found |= self._sketches(each, each.part_of(gradient, self.whole))
 
-    def _parameters(self) -> list[Tracked]:
+    def parameters(self) -> list[Tracked]:
         return [each for each in self.tracked.values() if each.local_tensor.kind == PARAMETER]
-
-    def note_gradients(self) -> None:
-        """After a backward pass, since a program that updates by hand may soon clear them."""
-        with tensors.no_functions():
-            for each in self._parameters():
-                each.had_gradient |= each.tensor.grad is not None
 
     def have_moved(self) -> bool:
         """Whether the program has updated them by hand since this was last asked."""
         moved = False
-        for each in self._parameters():
-            if (values := reading.readable(each.tensor)) is not None:
+        for each in self.parameters():
+            if (values := each.values()) is not None:
                 before, each.mark = each.mark, reading.sketch(values).tobytes()
                 moved |= bool(before) and before != each.mark
         return moved
@@ -204,7 +238,7 @@ class Weights:
     def read_changes(self, step: StepLog) -> None:
         for each in self.tracked.values():
             if each.local_tensor.digest:
-                now = self._sketches(each, reading.readable(each.tensor, self.whole))
+                now = self._sketches(each, each.values(self.whole))
                 for view, sketch in now.items():
                     step.changes[view] = sketch - each.last[view]
                     step.lengths[view] = length_of(sketch)
@@ -213,19 +247,19 @@ class Weights:
     def finish(self) -> None:
         """Leave in the log only what is a weight."""
         self.take_first_values()
-        self.note_gradients()
-        found = self._parameters()
         declared = self.has_optimizer or any(
-            isinstance(each.tensor, torch.nn.Parameter) and each.had_gradient for each in found
+            isinstance(each.held, torch.nn.Parameter) and each.had_gradient
+            for each in self.parameters()
         )
         for each in self.tracked.values():
-            is_parameter = isinstance(each.tensor, torch.nn.Parameter)
+            is_parameter = isinstance(each.held, torch.nn.Parameter)
             trained = each.local_tensor.optimized or (
                 each.had_gradient and (is_parameter or not declared)
             )
             if each.local_tensor.digest and (trained or not each.loose):
                 self.log.local_tensors[each.local_tensor.number] = each.local_tensor
         self.tracked.clear()
+        self.by_held.clear()
 
 
 def _plain(value: Any) -> Any:
@@ -233,19 +267,7 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.item()
-    return value if type(value) in (int, float) else None
-
-
-def _state(state: dict[str, Any], like: torch.Tensor, whole: bool) -> dict[str, str | float]:
-    found: dict[str, str | float] = {}
-    for key, value in state.items():
-        values = reading.readable(value, whole)
-        if values is not None and value.shape == like.shape and key != "step":
-            with tensors.unobserved():
-                found[key] = reading.keep_values(values)
-        elif isinstance(number := _plain(value), int | float):
-            found[key] = number
-    return found
+    return value if isinstance(value, float) or type(value) is int else None
 
 
 def _names(tensor: torch.Tensor) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from rankbook._rank.imitation import Imitation
-from rankbook._rank.imitation.answers import Readings
+from rankbook._rank.imitation.answers import Gauges
 
 # A batch is made in the plan's own process, where it takes no memory.
 _NO_WORKERS = {
@@ -15,7 +15,7 @@ _NO_WORKERS = {
 }
 
 
-class _Planned(Readings):
+class _Planned(Gauges):
     name = "planned device"
 
     def __init__(self, capacity: int | None) -> None:

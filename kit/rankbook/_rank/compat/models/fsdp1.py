@@ -1,7 +1,7 @@
 """The state of a `FullyShardedDataParallel` model between and within iterations."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,53 @@ def shards(root: Any) -> list[torch.Tensor]:
     """What an optimizer may hold."""
     flat = [handle.flat_param for handle in root._all_handles]
     return [*flat, *(original for each in flat for original in each._params or ())]
+
+
+class Original(NamedTuple):
+    """One of the model's own parameters, of which a flat parameter's shard may hold a stretch."""
+
+    handle: Any
+    position: int
+    module: torch.nn.Module
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def span(self) -> range:
+        """The elements of the flattened parameter that this rank has."""
+        info = self.handle.flat_param._shard_param_infos[self.position]
+        return range(start := info.intra_param_start_idx or 0, start + (info.numel_in_shard or 0))
+
+    @property
+    def held(self) -> Any:
+        """What an optimizer holds for it."""
+        flat = self.handle.flat_param
+        return flat._params[self.position] if flat._params else flat
+
+    @property
+    def group(self) -> Any:
+        """The group that it is sharded over, if any."""
+        return self.handle.process_group if self.handle.uses_sharded_strategy else None
+
+    def values(self) -> torch.Tensor:
+        flat = self.handle.flat_param
+        return self._stretch(getattr(flat, "_local_shard", flat))
+
+    def within(self, like_held: torch.Tensor) -> torch.Tensor:
+        """Its part of a gradient or an optimizer's state, which has the shape of `held`."""
+        return like_held.reshape(-1) if self.handle.flat_param._params else self._stretch(like_held)
+
+    def _stretch(self, shard: torch.Tensor) -> torch.Tensor:
+        start = self.handle.flat_param._shard_param_infos[self.position].offset_in_shard or 0
+        return shard.detach()[start : start + len(self.span)]
+
+
+def originals(module: Any) -> list[Original]:
+    """Those that this wrapper has flattened."""
+    if not (handle := module._handle):
+        return []
+    pairs = enumerate(zip(handle.flat_param._param_infos, handle.flat_param._shapes, strict=True))
+    return [Original(handle, n, at.module, at.param_name, (*shape,)) for n, (at, shape) in pairs]
 
 
 def members(module: Any) -> set[int]:

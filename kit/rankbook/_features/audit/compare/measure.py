@@ -8,8 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankbook._features.audit.matching import Load, Matching
-from rankbook._features.audit.records import GRADIENT, LocalTensor, Log, Sketch, StepLog, length
+from rankbook._features.audit.compare.matching import Load, Matching
+from rankbook._features.audit.records import (
+    FINAL,
+    GRADIENT,
+    UNCLIPPED,
+    LocalTensor,
+    Log,
+    Sketch,
+    StepLog,
+    length,
+)
 
 # The tolerance is this many times what the noise did.
 MARGIN = 4
@@ -34,10 +43,19 @@ class Comparison:
     noise: float
     # The reference's runs with noise.
     perturbed: list[list[Log]] = field(default_factory=list)
+    # How many times larger than its own the batches were that the reference was given.
+    growth: float = 1.0
+    # It was given tensors that were concatenated, and the values of the model's very arguments.
+    concatenated: bool = False
+    overridden: bool = False
+    # Some of the ranks' data could not be given to it.
+    withheld: bool = False
+    # The model makes calls of its own during forward, beyond those of DDP and FSDP.
+    communicates: bool = False
 
     @property
     def steps(self) -> int:
-        return min(len(log.steps) for log in [*self.logs, *self.references])
+        return min(log.recorded for log in [*self.logs, *self.references])
 
 
 class Part(NamedTuple):
@@ -62,6 +80,8 @@ class TensorError:
     size: int
     # The reference's process and tensor.
     key: tuple[int, int] = (0, 0)
+    # For a gradient, when it was read.
+    stage: str = FINAL
     tolerance: float = 0.0
     # How far rounding may move the factor, which is less far.
     scale_tolerance: float = math.inf
@@ -121,47 +141,52 @@ def training_rows(comparison: Comparison) -> list[TensorError]:
     rows: list[TensorError] = []
     worst: dict[object, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
     for step in range(comparison.steps):
-        gradients = _rows(comparison, step, "gradients")[::-1]
-        changes = _rows(comparison, step, "changes")
-        for group in (gradients, changes):
+        unclipped, gradients = (
+            rows_at(comparison, step, each)[::-1] for each in (UNCLIPPED, FINAL)
+        )
+        changes = rows_at(comparison, step, "")
+        for group in (unclipped, gradients, changes):
             _set_tolerances([row for row in group if row.length], comparison.noise, worst)
         # Adam makes a full step of a gradient that is only rounding, as a key's bias has.
         blind = {row.key for row in gradients if row.length and row.tolerance > BLIND}
-        rows += [row for row in gradients if row.length]
+        rows += [row for row in (*unclipped, *gradients) if row.length]
         rows += [row for row in changes if row.length and row.key not in blind]
     return rows
 
 
-def _rows(comparison: Comparison, number: int, table: str) -> list[TensorError]:
+def rows_at(comparison: Comparison, number: int, stage: str) -> list[TensorError]:
+    """The gradients at a stage, or with no stage the changes."""
+
+    def table(step: StepLog) -> dict[int, Sketch]:
+        return step.stages.get(stage, {}) if stage else step.changes
+
     parts: dict[tuple[int, int], list[Part]] = defaultdict(list)
     steps = [log.steps[number] for log in comparison.logs]
-    for (rank, local_tensor), (process, tensor, view) in comparison.matching.spots.items():
+    for (rank, own_number), (process, tensor, view) in comparison.matching.spots.items():
         ours = (
-            _gradient(steps, rank, local_tensor)
-            if table == "gradients"
-            else steps[rank].changes.get(local_tensor)
+            _reduced(steps, rank, own_number, stage)
+            if stage
+            else steps[rank].changes.get(own_number)
         )
-        theirs = getattr(comparison.references[process].steps[number], table).get(view)
+        theirs = table(comparison.references[process].steps[number]).get(view)
         if ours is not None and theirs is not None and ours.size:
-            parts[process, tensor].append(Part(rank, local_tensor, view, ours, theirs))
+            parts[process, tensor].append(Part(rank, own_number, view, ours, theirs))
     rows = []
     for (process, tensor), own in sorted(parts.items()):
-        whole: LocalTensor | None = comparison.references[process].local_tensors.get(tensor)
-        if whole is None:
+        whole = comparison.references[process].local_tensors.get(tensor)
+        if whole is None or whole.statistic:
             continue
         perturbed = []
         for run in comparison.perturbed:
-            found = [getattr(step, table) for step in run[process].steps[number : number + 1]]
+            found = [table(step) for step in run[process].steps[number : number + 1]]
             if found and all(part.view in found[0] for part in own):
                 perturbed.append(np.concatenate([found[0][part.view] for part in own]))
-        label = _label(
-            whole, [comparison.logs[part.rank].local_tensors[part.number] for part in own]
-        )
-        kind = GRADIENT if table == "gradients" else whole.kind
+        label = _label(whole, [comparison.logs[p.rank].local_tensors[p.number] for p in own])
+        kind, size = GRADIENT if stage else whole.kind, math.prod(whole.shape)
         row = TensorError(
-            number, kind, label, own, perturbed, math.prod(whole.shape), (process, tensor)
+            number, kind, label, own, perturbed, size, (process, tensor), stage or FINAL
         )
-        if table == "changes":
+        if not stage:
             # The change is a difference of two rounded values.
             lengths = comparison.references[process].steps[number].lengths
             row.floor = 2 * whole.eps * math.hypot(*(lengths[part.view] for part in own))
@@ -177,15 +202,9 @@ def _label(whole: LocalTensor, local_tensors: list[LocalTensor]) -> str:
     return whole.label if same_code else local_tensors[0].label
 
 
-def _gradient(steps: list[StepLog], rank: int, local_tensor: int) -> Sketch | None:
-    if local_tensor not in steps[rank].partial:
-        return steps[rank].gradients.get(local_tensor)
-    ranks, weight = steps[rank].partial[local_tensor]
-    found = [
-        steps[peer].gradients[local_tensor]
-        for peer in ranks
-        if local_tensor in steps[peer].gradients
-    ]
+def _reduced(steps: list[StepLog], rank: int, number: int, stage: str) -> Sketch | None:
+    ranks, weight = steps[rank].partial.get((stage, number), ((rank,), 1))
+    found = [own[number] for peer in ranks if number in (own := steps[peer].stages.get(stage, {}))]
     whole = len(found) == len(ranks) and len({each.shape for each in found}) == 1
     return weight * np.sum(found, axis=0) if whole else None
 
@@ -200,9 +219,9 @@ def _set_tolerances(
     element = statistics.median(row.length / math.sqrt(row.size) for row in rows)
     for row in rows:
         moved = [abs(_projection(s, row.theirs) - 1) for s in row.perturbed if row.theirs.any()]
-        past, past_scale = worst[row.kind, row.key]
+        past, past_scale = worst[row.kind, row.stage, row.key]
         now = max(past, row.noise), max([past_scale, *moved])
-        worst[row.kind, row.key] = now
+        worst[row.kind, row.stage, row.key] = now
         typical = element * math.sqrt(row.size)
         tiny = row.size < FEW or row.length < MARGIN * noise * typical
         others = usual * (max(1, typical / row.length) if tiny else 1)

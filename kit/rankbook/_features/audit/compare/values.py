@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankbook._features.audit.matching import Array
-from rankbook._features.audit.measure import (
+from rankbook._features.audit.compare.matching import Array
+from rankbook._features.audit.compare.measure import (
     MARGIN,
     Comparison,
     Part,
@@ -33,7 +33,7 @@ def value_rows(comparison: Comparison, entitled: set[int]) -> list[TensorError]:
         readings = []
         for parts in _readings(comparison, held, whole, entitled):
             row = TensorError(
-                comparison.steps - 1,
+                max(0, comparison.steps - 1),
                 VALUE,
                 name,
                 [Part(rank, 0, 0, _flat(array), _flat(whole)) for rank, array in parts.items()],

@@ -33,7 +33,7 @@ class FilesBefore:
         return found.stat().st_ctime if str(found) == path else found.stat().st_mtime
 
 
-class Reads:
+class FileReads:
     """Follows one reference run, to find a file that it read in another state than the ranks."""
 
     def __init__(self, before: FilesBefore, journal: Path) -> None:

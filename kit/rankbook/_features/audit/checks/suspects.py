@@ -1,11 +1,11 @@
 """What is legal and rarely meant. These rules need only the ranks' own logs."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from rankbook._core.records import CellResult
 from rankbook._core.text import plural, ranks_label
-from rankbook._features.audit.observations import pools
+from rankbook._features.audit.checks.fault import RunFault
+from rankbook._features.audit.compare.observations import pools
 from rankbook._features.audit.records import (
     DRAW,
     EVALUATION,
@@ -17,27 +17,20 @@ from rankbook._features.audit.records import (
     Log,
     Place,
 )
+from rankbook._features.audit.table import DATA, GRADIENTS, METRICS
 
 
-class Suspect(NamedTuple):
-    ranks: tuple[int, ...]
-    place: Place
-    headline: str
-    why: str
-    fix: str
-    # It accounts for a difference from the reference in an "input" or a "value".
-    explains: str = ""
-
-
-def suspects(logs: list[Log], result: CellResult, values_agree: bool | None) -> list[Suspect]:
-    """`values_agree` is None if no named value was compared."""
-    found = []
+def suspects(logs: list[Log], result: CellResult, values_agree: bool | None) -> list[RunFault]:
+    """`values_agree` is None if no metric was compared."""
+    found: list[RunFault] = []
     groups = _data_parallel(logs, result)
-    for rule in (_same_batch, _same_noise):
-        found += [*filter(None, (rule(logs, group) for group in groups))][:1]
+    for rule in (_same_batch, _same_first_batch, _same_noise):
+        found += [] if found else [*filter(None, (rule(logs, group) for group in groups))][:1]
     found += [*_repeated_epochs(logs)][:1]
     found += [] if values_agree else [*_padding(logs, values_agree is False)][:1]
-    return [*found, *_gathers(logs)]
+    return [
+        fault._replace(suspect=True) for fault in (*found, *_no_gradient(logs), *_gathers(logs))
+    ]
 
 
 def _data_parallel(logs: list[Log], result: CellResult) -> list[tuple[int, ...]]:
@@ -59,11 +52,11 @@ def _data_parallel(logs: list[Log], result: CellResult) -> list[tuple[int, ...]]
 
 
 def _trained(logs: list[Log]) -> list[int]:
-    steps = range(min(len(log.steps) for log in logs))
+    steps = range(min(log.recorded for log in logs))
     return [step for step in steps if all("backward" in log.steps[step].places for log in logs)]
 
 
-def _same_batch(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
+def _same_batch(logs: list[Log], group: tuple[int, ...]) -> RunFault | None:
     place = None
     for step in _trained(logs):
         own = [
@@ -73,8 +66,11 @@ def _same_batch(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
         inputs, outputs = ([pool for pool in found if pool.first.training] for found in own)
         losses = {logs[rank].steps[step].loss for rank in group}
         draws = any(pool.first.begun for pool in pools(logs, step, DRAW).values())
+        draws |= bool(logs[group[0]].steps[step].masks)
         # A model or a loss may take its rank's part of a common batch itself.
         alike = [*inputs, *(outputs[:1] if draws else outputs)]
+        # Each rank's own dropout may come before the first output that is read.
+        alike = inputs if draws and step else alike
         if not inputs or not all(pool.are_copies(group) for pool in alike):
             return None
         if len(losses) > 1 and not draws:
@@ -83,17 +79,59 @@ def _same_batch(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
     if place is None:
         return None
     rounds = [each for each in logs[group[0]].rounds if each.trained]
-    return Suspect(
+    return RunFault(
+        DATA,
+        0,
         group,
         rounds[0].place if rounds else place,
         f"The data-parallel {ranks_label(group)} all get the same batch.",
         "They average equal gradients, so the global batch is no larger than one rank's.",
         "Give each rank its own shard, with a DistributedSampler or as in data[rank::world_size].",
-        INPUT,
     )
 
 
-def _same_noise(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
+def _same_first_batch(logs: list[Log], group: tuple[int, ...]) -> RunFault | None:
+    """With one seed, the draws may still drift apart, as when one rank also evaluates."""
+    inputs = [p for p in pools(logs, 0, INPUT).values() if p.first.first and group[0] in p.by_rank]
+    size = inputs[0].first.shape[0] if inputs else 0
+    firsts = {tuple(logs[rank].steps[0].rows[:size]) for rank in group}
+    if size < 2 or len(firsts) > 1 or len({*firsts.pop()}) < size or any(logs[0].rounds):
+        return None
+    later = {pool.first.place for pool in pools(logs, 1, DRAW).values()}
+    for pool in pools(logs, 0, DRAW).values():
+        seen = pool.first
+        if seen.place in later and seen.shape[:1] == (size,) and pool.are_copies(group):
+            return RunFault(
+                DATA,
+                0,
+                group,
+                seen.place,
+                f"The data-parallel {ranks_label(group)} draw the same first batch, with "
+                f"{seen.label}.",
+                "They have one seed, so they train on the same samples wherever their "
+                "draws stay in step.",
+                "Once the model is made, give each rank its own seed: "
+                "torch.manual_seed(seed + rank).",
+            )
+    return None
+
+
+def _no_gradient(logs: list[Log]) -> Iterator[RunFault]:
+    steps = [step for log in logs for step in log.steps if step.settings and step.gradients]
+    if steps and not any(sketch.any() for step in steps for sketch in step.gradients.values()):
+        yield RunFault(
+            GRADIENTS,
+            0,
+            tuple(range(len(logs))),
+            steps[0].places.get("loss") or steps[0].places["update"],
+            "Every gradient is zero at the optimizer's step, so nothing is learned.",
+            "Either the loss does not depend on the model, as a cross entropy over one class, or "
+            "the gradients are cleared too early.",
+            "Check the loss, and call zero_grad after the step.",
+        )
+
+
+def _same_noise(logs: list[Log], group: tuple[int, ...]) -> RunFault | None:
     steps, found = _trained(logs), dict[Place, list[str]]()
     for step in steps:
         inputs = [p for p in pools(logs, step, INPUT).values() if group[0] in p.by_rank]
@@ -101,13 +139,15 @@ def _same_noise(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
         for pool in pools(logs, step, DRAW).values():
             seen = pool.by_rank.get(group[0])
             # A draw for the global batch has more rows, or is sliced. A shuffle may be shared.
-            if seen and seen.source == "noise" and seen.label != "randperm" and not seen.sliced:
-                for_samples = seen.shape and seen.shape[0] in sizes and seen.count > 1
+            if seen and seen.label != "randperm" and not seen.sliced:
+                for_samples = seen.shape and seen.shape[0] in sizes and seen.total.size > 1
                 in_training = seen.begun or seen.label.endswith("_like")
                 if for_samples and in_training and pool.are_copies(group):
                     found.setdefault(seen.place, []).append(seen.label)
     for place, labels in found.items():
-        return Suspect(
+        return RunFault(
+            DATA,
+            0,
             group,
             place,
             f"The data-parallel {ranks_label(group)} draw the same random numbers, with "
@@ -118,7 +158,7 @@ def _same_noise(logs: list[Log], group: tuple[int, ...]) -> Suspect | None:
     return None
 
 
-def _repeated_epochs(logs: list[Log]) -> Iterator[Suspect]:
+def _repeated_epochs(logs: list[Log]) -> Iterator[RunFault]:
     def repeat(log: Log) -> Epoch | None:
         seen: dict[object, Epoch] = {}
         idle = not any(epoch.use for epoch in log.epochs)
@@ -131,7 +171,9 @@ def _repeated_epochs(logs: list[Log]) -> Iterator[Suspect]:
 
     repeats = {rank: epoch for rank, log in enumerate(logs) if (epoch := repeat(log))}
     for epoch in repeats.values():
-        yield Suspect(
+        yield RunFault(
+            DATA,
+            epoch.updates,
             tuple(repeats),
             epoch.place,
             f"A shuffling DistributedSampler is iterated twice in epoch {epoch.number}.",
@@ -140,18 +182,21 @@ def _repeated_epochs(logs: list[Log]) -> Iterator[Suspect]:
         )
 
 
-def _padding(logs: list[Log], values_differ: bool) -> Iterator[Suspect]:
+def _padding(logs: list[Log], values_differ: bool) -> Iterator[RunFault]:
     for index, epoch in enumerate(logs[0].epochs):
         everyones = [log.epochs[index] for log in logs if index < len(log.epochs)]
         trains = any(each.use == TRAINING for each in logs[0].epochs)
         evaluates = epoch.use == EVALUATION or not (epoch.use or trains)
         if not (epoch.padded > epoch.samples and epoch.ended and evaluates):
             continue
-        masked = epoch.samples in epoch.totals or any(each.masks for each in everyones)
-        counted = epoch.padded in epoch.totals and epoch.samples not in epoch.totals
-        if values_differ or counted or (epoch.totals and not masked):
+        totals = {n for each in logs[0].reductions if each.epochs == index + 1 for n in each.result}
+        masked = epoch.samples in totals or any(each.masks for each in everyones)
+        counted = epoch.padded in totals and epoch.samples not in totals
+        if values_differ or counted or (totals and not masked):
             repeats = plural(epoch.padded - epoch.samples, "repeated sample")
-            yield Suspect(
+            yield RunFault(
+                METRICS,
+                epoch.updates,
                 tuple(range(len(logs))),
                 epoch.place,
                 f"A DistributedSampler pads {epoch.samples:,} samples to {epoch.padded:,}, and an "
@@ -159,13 +204,14 @@ def _padding(logs: list[Log], values_differ: bool) -> Iterator[Suspect]:
                 "The metric then depends on the number of ranks.",
                 "Evaluate on range(rank, len(data), world_size), and reduce sums and counts. Or "
                 "gather the results and keep the first len(data).",
-                "value",
             )
 
 
-def _gathers(logs: list[Log]) -> Iterator[Suspect]:
+def _gathers(logs: list[Log]) -> Iterator[RunFault]:
     for place, op in dict.fromkeys(cut for log in logs for cut in log.cuts):
-        yield Suspect(
+        yield RunFault(
+            GRADIENTS,
+            0,
             tuple(rank for rank, log in enumerate(logs) if (place, op) in log.cuts),
             place,
             f"A tensor with a graph goes through a plain {op}, whose result reaches the loss.",
@@ -175,7 +221,9 @@ def _gathers(logs: list[Log]) -> Iterator[Suspect]:
         )
     for place, op in dict.fromkeys(tail for log in logs for tail in log.tails):
         ranks = tuple(rank for rank, log in enumerate(logs) if (place, op) in log.tails)
-        yield Suspect(
+        yield RunFault(
+            METRICS,
+            0,
             ranks,
             place,
             f"The tensor that {ranks_label(ranks)} gave to {op} ends in NaN.",

@@ -1,5 +1,6 @@
-"""Finds each rank's parameters and buffers among the reference's: by value, else by name."""
+"""Finds each rank's parameters and buffers among the reference's, by name and by value."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankbook._features.audit.records import PARAMETER, Axes, LocalTensor, Log, StartValues, indexer
+from rankbook._features.audit.records import PARAMETER, Axes, LocalTensor, Log, indexer
 
 Array = NDArray[Any]
 Load = Callable[[str], Array]
@@ -17,7 +18,7 @@ Load = Callable[[str], Array]
 Key = tuple[int, int]
 
 
-class Spot(NamedTuple):
+class ShardSpot(NamedTuple):
     """Where a local tensor lies in one of the reference's tensors."""
 
     number: int
@@ -26,12 +27,19 @@ class Spot(NamedTuple):
     by_value: bool = False
 
 
+class Holder(NamedTuple):
+    rank: int
+    local_tensor: LocalTensor
+    spot: ShardSpot
+
+
 @dataclass
 class Matching:
     # For each local tensor: the reference's process, the tensor there, and the view of it.
     spots: dict[Key, tuple[int, int, int]] = field(default_factory=dict)
     views: list[dict[int, dict[int, Axes]]] = field(default_factory=list)
-    given: list[dict[int, StartValues]] = field(default_factory=list)
+    # For each process and tensor of the reference's: the ranks' parts of it.
+    holders: dict[tuple[int, int], list[Holder]] = field(default_factory=dict)
     # What only the ranks have, what only the reference has, and what the ranks have in part.
     strays: list[tuple[int, LocalTensor]] = field(default_factory=list)
     extras: list[LocalTensor] = field(default_factory=list)
@@ -46,6 +54,7 @@ def match_tensors(logs: list[Log], references: list[Log], load: Load) -> Matchin
     matching, views = Matching(), dict[tuple[int, int, bytes], int]()
     for process, reference in enumerate(references):
         block = [r for r in range(len(logs)) if r * len(references) // len(logs) == process]
+        block = block or [process * len(logs) // len(references)]
         search = _Search(logs, reference.local_tensors, block, load)
         own: dict[int, dict[int, Axes]] = defaultdict(dict)
         for key, spot in search.spots.items():
@@ -54,7 +63,7 @@ def match_tensors(logs: list[Log], references: list[Log], load: Load) -> Matchin
             own[spot.number][view] = spot.axes
             matching.spots.setdefault(key, (process, spot.number, view))
         matching.views.append(dict(own))
-        matching.given.append(search.given())
+        matching.holders |= {(process, n): found for n, found in search.holders().items()}
         matching.extras += [
             local_tensor
             for number, local_tensor in reference.local_tensors.items()
@@ -81,11 +90,22 @@ class _Search:
             (r, n): p for r, log in enumerate(logs) for n, p in log.local_tensors.items()
         }
         self.ranks = [list(log.local_tensors.values()) for log in logs]
-        self.spots: dict[Key, Spot] = {}
+        self.spots: dict[Key, ShardSpot] = {}
+        # Experts that start equal are told apart by their gradients, which copies share.
+        self.marks = {
+            (rank, number): (
+                each.digest,
+                log.steps[each.step].gradients.get(number, np.empty(0)).tobytes(),
+            )
+            for rank, log in enumerate(logs)
+            for number, each in log.local_tensors.items()
+        }
         self.located: dict[tuple[str, int], Axes | None] = {}
         # The sizes of the shards whose order was guessed.
         self.guesses: set[int] = set()
         self._whole_models()
+        # By name first, where values cannot tell which of several tensors or parts is meant.
+        self._by_family(_masked_label, constants=False, only=self._is_ambiguous)
         self._by_values()
         telling = [
             key for key, p in self.local_tensors.items() if p.kind == PARAMETER and not p.constant
@@ -115,9 +135,25 @@ class _Search:
             if outline(local_tensors) == outline(theirs):
                 for local_tensor, other in zip(local_tensors, theirs, strict=True):
                     same = self._locate(local_tensor, other) is not None
-                    self.spots[rank, local_tensor.number] = Spot(
+                    self.spots[rank, local_tensor.number] = ShardSpot(
                         other.number, local_tensor.axes, same
                     )
+
+    def _is_ambiguous(self, local_tensor: LocalTensor, other: LocalTensor) -> bool:
+        if local_tensor.shape == other.shape:
+            same = [each for each in self.reference.values() if each.digest == local_tensor.digest]
+            return len(same) > 1
+        alike = {
+            each.digest
+            for local_tensors in self.ranks
+            for each in local_tensors
+            if each.label == local_tensor.label
+        }
+        return (
+            len(alike) == 1
+            and not local_tensor.whole
+            and self._locate(local_tensor, other) is not None
+        )
 
     def _by_values(self) -> None:
         for (rank, number), local_tensor in self.local_tensors.items():
@@ -141,7 +177,7 @@ class _Search:
                     other.kind == local_tensor.kind
                     and (axes := self._locate(local_tensor, other)) is not None
                 ):
-                    self.spots[rank, number] = Spot(other.number, axes, True)
+                    self.spots[rank, number] = ShardSpot(other.number, axes, True)
                     break
 
     def _locate(self, local_tensor: LocalTensor, other: LocalTensor) -> Axes | None:
@@ -161,7 +197,12 @@ class _Search:
             self.located[key] = locate(self.load(local_tensor.digest), self.load(other.digest))
         return self.located[key]
 
-    def _by_family(self, family: Callable[[LocalTensor], object], constants: bool) -> None:
+    def _by_family(
+        self,
+        family: Callable[[LocalTensor], object],
+        constants: bool,
+        only: Callable[[LocalTensor, LocalTensor], bool] = lambda *_: True,
+    ) -> None:
         """A family is the same parameter of every layer or expert, which ranks may divide up."""
         targets: dict[Key, LocalTensor] = {}
         for name in dict.fromkeys(map(family, self.reference.values())):
@@ -198,11 +239,9 @@ class _Search:
                     (p, other) for p, other in zip(local_tensors, found, strict=False) if other
                 ]
                 for local_tensor, other in pairs if all(_fits(*pair) for pair in pairs) else ():
-                    if (
-                        rank,
-                        local_tensor.number,
-                    ) not in self.spots and constants >= local_tensor.constant:
-                        targets[rank, local_tensor.number] = other
+                    key, wanted = (rank, local_tensor.number), constants >= local_tensor.constant
+                    if key not in self.spots and wanted and only(local_tensor, other):
+                        targets[key] = other
         self._place(targets)
 
     def _starts(
@@ -217,10 +256,14 @@ class _Search:
                 else sum(local_tensor.shape[dim] for local_tensor in local_tensors)
             )
 
-        for distinct in (True, False):
+        def identity(rank: int, level: int) -> object:
+            marks = [self.marks[rank, local_tensor.number] for local_tensor in own[rank]]
+            return [tuple(digest for digest, _ in marks), tuple(marks), rank][level]
+
+        for level in range(3):
             starts, seen, end = {}, dict[object, int](), 0
             for rank in self.block:
-                key = tuple(local_tensor.digest for local_tensor in own[rank]) if distinct else rank
+                key = identity(rank, level)
                 if key not in seen:
                     seen[key], end = end, end + size(own[rank])
                 starts[rank] = seen[key]
@@ -244,7 +287,7 @@ class _Search:
                         break
         self._place(targets)
 
-    def _neighbours(self, rank: int, index: int) -> list[tuple[int, Spot]]:
+    def _neighbours(self, rank: int, index: int) -> list[tuple[int, ShardSpot]]:
         local_tensors = self.ranks[rank]
         path = local_tensors[index].label.split(".")
 
@@ -264,7 +307,7 @@ class _Search:
             local_tensor = self.local_tensors[rank, number]
             if local_tensor.whole or local_tensor.shape == other.shape:
                 same = self._locate(local_tensor, other) is not None
-                self.spots[rank, number] = Spot(other.number, local_tensor.axes, same)
+                self.spots[rank, number] = ShardSpot(other.number, local_tensor.axes, same)
                 continue
             dim, *more = [d for d, size in enumerate(other.shape) if size != local_tensor.shape[d]]
             axis = self._borrowed(rank, local_tensor, other, dim) if local_tensor.constant else None
@@ -277,7 +320,7 @@ class _Search:
                     self.guesses |= set() if local_tensor.constant else {local_tensor.shape[dim]}
             if axis is not None and not more and rank in self.block:
                 axes = tuple(axis if d == dim else None for d in range(len(other.shape)))
-                self.spots[rank, number] = Spot(other.number, axes)
+                self.spots[rank, number] = ShardSpot(other.number, axes)
 
     def _borrowed(
         self, rank: int, local_tensor: LocalTensor, other: LocalTensor, dim: int
@@ -292,48 +335,27 @@ class _Search:
                     return axis
         return None
 
-    def _holders(self) -> dict[int, list[tuple[LocalTensor, Spot]]]:
+    def holders(self) -> dict[int, list[Holder]]:
         holders = defaultdict(list)
         for key, spot in sorted(self.spots.items()):
-            holders[spot.number].append((self.local_tensors[key], spot))
+            holders[spot.number].append(Holder(key[0], self.local_tensors[key], spot))
         return holders
 
     def holed(self) -> list[LocalTensor]:
-        def covered(number: int, parts: list[tuple[LocalTensor, Spot]]) -> bool:
-            cuts = [spot.axes for _, spot in parts]
+        def covered(shape: tuple[int, ...], cuts: list[Axes]) -> bool:
+            # FSDP1's shards are of the flattened tensor.
+            sizes = shape if len(cuts[0]) == len(shape) else (math.prod(shape),)
             return not all(cuts) or all(
                 any(axes[dim] is None for axes in cuts)
                 or len(np.unique(np.concatenate([axes[dim] for axes in cuts]))) == size
-                for dim, size in enumerate(self.reference[number].shape)
+                for dim, size in enumerate(sizes)
             )
 
-        return [self.reference[n] for n, parts in self._holders().items() if not covered(n, parts)]
-
-    def given(self) -> dict[int, StartValues]:
-        """Where copies differ, the lowest rank's is written last."""
-        found = {}
-        for number, holders in self._holders().items():
-            parts: dict[tuple[str, str], tuple[Axes, str]] = {}
-            state: dict[str, Any] = {}
-            for local_tensor, spot in reversed(holders):
-                where = repr([None if a is None else a.tobytes() for a in spot.axes])
-                parts["", where] = spot.axes, local_tensor.digest
-                for key, value in local_tensor.state.items():
-                    if isinstance(value, str):
-                        parts[key, where] = spot.axes, value
-                    else:
-                        state[key] = value
-            for (key, _), part in parts.items():
-                state.setdefault(key, []).append(part)
-            values = state.pop("")
-            # A buffer may rightly hold something of its rank's, such as an offset.
-            own = (
-                self.reference[number].kind != PARAMETER and len({p.digest for p, _ in holders}) > 1
-            )
-            needed = not own and not all(spot.by_value for _, spot in holders)
-            if needed or state:
-                found[number] = StartValues(values if needed else [], state)
-        return found
+        return [
+            self.reference[number]
+            for number, found in self.holders().items()
+            if not covered(self.reference[number].shape, [each.spot.axes for each in found])
+        ]
 
 
 def locate(part: Array, whole: Array) -> Axes | None:
@@ -362,10 +384,10 @@ def locate(part: Array, whole: Array) -> Axes | None:
 
 
 def _fits(local_tensor: LocalTensor, other: LocalTensor) -> bool:
+    if local_tensor.whole:
+        return (local_tensor.kind, local_tensor.whole) == (other.kind, other.shape)
     if local_tensor.kind != other.kind or len(local_tensor.shape) != len(other.shape):
         return False
-    if local_tensor.whole:
-        return local_tensor.whole == other.shape
     return all(a <= b for a, b in zip(local_tensor.shape, other.shape, strict=True))
 
 

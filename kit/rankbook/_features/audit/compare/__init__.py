@@ -1,0 +1,1 @@
+"""Compares the ranks' logs with those of the reference run, and names the cause."""

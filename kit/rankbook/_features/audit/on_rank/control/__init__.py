@@ -1,0 +1,1 @@
+"""What only the audit's own runs do: they take the ranks' values, and switch noise off."""
