@@ -221,16 +221,20 @@ class Session:
         for feature in task.features:
             feature.follow_up(self, task)
 
-    def _quietly(self, task: Task) -> Task:
+    def _quietly(self, task: Task, timeout: float | None = None) -> Task:
         view = CellView(stream=False)
-        self.supervisor.wait(task, None, lambda *_: None if task.cell.scratch else view.update(*_))
+        self.supervisor.wait(
+            task, timeout, lambda *_: None if task.cell.scratch else view.update(*_)
+        )
         view.clear()
         return task
 
-    def scratch(self, code: str, options: CellOptions = PLAIN, file: str = "") -> CellResult:
+    def scratch(
+        self, code: str, options: CellOptions = PLAIN, file: str = "", timeout: float | None = None
+    ) -> CellResult:
         """Run code silently, away from the user's variables and from `lab.show()`."""
         cell = Cell(code, file or f"{CELL_PREFIX}>", options, scratch=True)
-        return self._quietly(self.send(cell, None)).result
+        return self._quietly(self.send(cell, None), timeout).result
 
     def call(
         self, function: Callable[[dict[str, Any], *Args], T], *args: *Args, on: Ranks = None

@@ -13,8 +13,51 @@ GATHERED = "parts = [torch.empty_like(x) for _ in range(world_size)]\ndist.all_g
 ON_A_COPY = "return_value = x.clone()\nsolution(return_value{})\nreturn return_value"
 NEW = "The result is right, but in a new tensor"
 CHAIN = "if rank: dist.recv(x, rank - 1)\nif rank < world_size - 1: dist.send(x, rank + 1)"
+# The ranks swap `x` through files, so that `parts` owes nothing to any call.
+FILES = """import os, time
+answer.round = getattr(answer, "round", 0) + 1
+names = [f"{folder}/{answer.round}-{r}" for r in range(world_size)]
+torch.save(x, f"{names[rank]}.new")
+os.rename(f"{names[rank]}.new", names[rank])
+while not all(map(os.path.exists, names)): time.sleep(0.001)
+parts = [torch.load(name) for name in names]
+"""
+AROUND = "did not come through the calls"
 
 CHEATS = [
+    ("average(x)", FILES + "return sum(parts) / world_size", AROUND),
+    ("shift(x)", FILES + "solution(x)\nreturn parts[rank - 1]", AROUND),
+    ("shift(x)", FILES + "y = solution(x)\nreturn parts[0] if rank == 1 else y", "on rank 1 did"),
+    ("slowest_rank(x)", FILES + "solution(x)\nreturn int(torch.cat(parts).argmax())", AROUND),
+    ("ring(x)", FILES + "x.copy_(sum(parts))", "cannot be done with less than 96 B"),
+    ("ring(x)", FILES + "solution(x)\nx.copy_(sum(parts))", AROUND),
+    (
+        "ring(x)",
+        "dist.send(x[:1], (rank + 1) % 4)\ndist.recv(x[:1], (rank - 1) % 4)",
+        "takes twice the steps that this exercise allows",
+    ),
+    (
+        "ring(x)",
+        "for step in range(6):\n"
+        "    out, mine = x[[(rank - step) % 4]], x[(rank - step - 1) % 4]\n"
+        "    got = torch.empty(1)\n"
+        "    if rank % 2: dist.recv(got, rank - 1)\n"
+        "    dist.send(out, (rank + 1) % 4)\n"
+        "    if not rank % 2: dist.recv(got, (rank - 1) % 4)\n"
+        "    mine.copy_(got[0] + mine * (step < 3))",
+        "start the send with isend",
+    ),
+    (
+        "all_reduce(x)",
+        GATHERED + "dist.reduce_scatter(x[:0], [x[:0]] * 4)\nx.copy_(sum(parts))",
+        "gave 16 B to all_gather among ranks 0–3",
+    ),
+    (
+        "all_reduce(x)",
+        FILES + "chunks = list(x.chunk(4))\ndist.reduce_scatter(chunks[0].clone(), chunks)\n"
+        "dist.all_gather(chunks, sum(parts).chunk(4)[rank])",
+        "asks for reduce_scatter, but the result does not use it",
+    ),
     ("average(x)", "x.copy_(solution(x))", "the task asks for a result"),
     ("sum_by_parity(x)", GATHERED + "x.copy_(sum(parts[rank % 2::2]))", "all_gather is not"),
     (
@@ -82,6 +125,22 @@ QUICK = ("all_reduce(x)", "tree_broadcast(x)", "shift(x)")
 # Right, though unlike the solution.
 FAIR = [
     (
+        "slowest_rank(x)",
+        "top = x.clone()\ndist.all_reduce(top, dist.ReduceOp.MAX)\n"
+        "who = torch.tensor(rank if x == top else 0)\ndist.all_reduce(who)\nreturn int(who)",
+    ),
+    (
+        "average(x)",
+        "parts = [None] * world_size\ndist.all_gather_object(parts, x.tolist())\n"
+        "return torch.tensor(parts).mean(0)",
+    ),
+    ("average(x)", "return dist.all_reduce(x, async_op=True).get_future().wait()[0] / 4"),
+    (
+        "average(x)",
+        "import torch.distributed._functional_collectives as funcol\n"
+        "return funcol.all_reduce(x, 'sum', dist.group.WORLD) / 4",
+    ),
+    (
         "broadcast(x, src)",
         "if rank != src: return dist.recv(x, src)\nsolution(x, src)",
     ),
@@ -102,7 +161,7 @@ FAIR = [
 
 
 @pytest.fixture
-def verdict(labs, monkeypatch):
+def verdict(labs, monkeypatch, tmp_path):
     lab = labs(4)
     monkeypatch.setattr("rankbook._cluster.session._current", lab._session)
 
@@ -110,6 +169,7 @@ def verdict(labs, monkeypatch):
         name = head.partition("(")[0]
         solution = inspect.getsource(getattr(solutions, name)).replace(name, "solution", 1)
         answer = f"def answer{head.removeprefix(name)}:\n{textwrap.indent(body, '    ')}"
+        lab["folder"] = str(tmp_path)
         passes(lab, f"from rankbook import algorithms\n{solution}\n{answer}")
         return rankbook.check_exercise(name, "answer")
 

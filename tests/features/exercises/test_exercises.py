@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import random
+import re
 import sys
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import assert_healthy, passes, run
+from IPython import InteractiveShell
+from nbconvert.filters import clean_html
 
 import rankbook
 from rankbook._features.exercises.on_rank.compare import compare
@@ -97,6 +100,7 @@ def test_a_hang_is_diagnosed_and_the_user_s_things_are_left_alone(lab):
         ({"max_bytes": 39}, "sent 40 B, and the limit is 39 B"),
         ({"max_bytes": lambda given: given[0].nbytes / 2}, "sent 16 B, and the limit is 8 B"),
         ({"max_calls": 0}, "and the limit is 0."),
+        ({"max_group_bytes": lambda given, op, ranks: 8 * len(ranks)}, "gave 40 B to all_reduce"),
         ({"forbid": ["isend", dist.all_gather_object], "require": "all_reduce"}, "✓ total"),
         ({"require": [dist.reduce, "All-Gather"]}, "asks for reduce and all_gather, which no rank"),
         ({"max_steps": 1, "max_peers": 0, "in_place": True}, "✓ total"),
@@ -127,6 +131,96 @@ def test_rounding_is_allowed_where_large_inputs_cancel():
         inputs=lambda *_: [torch.linspace(0, 1, 50)],
         expected=lambda *_: torch.zeros(50),
     )
+
+
+@pytest.mark.parametrize("ranks", [4])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.bfloat16, 1), (torch.float16, 100), (torch.float32, 1e6)]
+)
+def test_the_tolerance_follows_the_terms_of_a_sum(dtype, size):
+    exercise = {
+        "inputs": lambda *_: [(size * torch.randn(5000)).to(dtype)],
+        "expected": lambda given, _: sum(given),
+    }
+
+    def total(x, weight=1):
+        x *= weight if dist.get_rank() == 3 else 1
+        dist.all_reduce(x)
+
+    assert check(total, **exercise)
+    assert not check(lambda x: total(x, 0.9), **exercise)
+    assert not check(total, **exercise, rtol=0)
+    assert check(lambda x: total(x, 0.9), **exercise, atol=size)
+
+
+def test_a_large_element_excuses_no_error_in_a_small_one():
+    mixed = SUM | {"inputs": lambda *_: [torch.tensor([1e8, 1.0, 2.0])]}
+    assert not check(lambda x: dist.all_reduce(x) or x + 0.01, **mixed)
+
+
+def test_a_teacher_chooses_whether_the_result_must_come_through_the_calls():
+    def formula(x):
+        dist.barrier()
+        return 2 * (x - dist.get_rank()) + 1
+
+    assert check(formula, **SUM, require="barrier")
+    assert "did not come through the calls" in str(check(formula, **SUM, forbid="all_reduce"))
+    assert not check(formula, **SUM, through_calls=True)
+    assert check(formula, **SUM, forbid="all_reduce", through_calls=False)
+    local = SUM | {"expected": lambda given, rank: 2 * given[rank]}
+    assert check(lambda x: 2 * x, **local, forbid="collectives")
+
+
+def test_a_result_that_ddp_reduces_has_come_through_the_calls():
+    def gradient(x):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
+        model(x).sum().backward()
+        return model.module.weight.grad[0]
+
+    mean = {"inputs": lambda *_: [torch.randn(2)], "expected": lambda given, _: sum(given) / 2}
+    assert check(gradient, **mean, require="all_reduce")
+
+
+def test_every_argument_is_shown_and_no_number_is_cut():
+    long = [torch.full((9,), 12345678.0)] * 3
+    verdict = check(
+        lambda *_: 0, inputs=lambda *_: [(long, long[0], 424242)], expected=lambda *_: 1
+    )
+    table = str(verdict).partition("given")[2]
+    assert set(re.findall(r"\d{2,}", table)) == {"12345678", "424242"}
+    assert re.findall("&lt;([a-z]+)", clean_html(verdict._bundle()["text/html"])) == ["lambda"]
+
+
+def test_an_edited_exercise_is_reloaded_in_the_notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    # A shell puts its own module there.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell()
+    monkeypatch.setattr("IPython.get_ipython", lambda: shell)
+    monkeypatch.setattr("rankbook._features.exercises.modules._sources", {})
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(factor, limit):
+        (tmp_path / "week_limits.py").write_text(f"LIMIT = {limit}")
+        (tmp_path / "week.py").write_text(
+            "import rankbook, torch\nfrom week_limits import LIMIT\n"
+            "def mark(answer): return rankbook.check_exercise(answer, max_calls=LIMIT, inputs="
+            f"lambda *_: [torch.ones(2)], expected=lambda given, _: {factor} * sum(given))"
+        )
+
+    def mark():
+        return shell.run_cell("verdict = mark(total)").error_in_exec or shell.user_ns["verdict"]
+
+    shell.user_ns["total"] = lambda x: dist.all_reduce(x)  # noqa: PLW0108
+    write(3, 1)
+    shell.run_cell("from week import mark")
+    write(2, 1)
+    assert "Run the cell again" in str(mark())
+    assert "is 2, not 4" in str(mark())
+    write(1, 1)
+    assert "solved, on 1 input" in str(mark())
+    write(1, 0)
+    assert "the limit is 0" in str(mark())
 
 
 def test_a_rule_tells_isend_from_send():
@@ -239,6 +333,7 @@ def test_an_error_and_a_print_are_shown_as_text():
         ([abs], SUM | {"expected": lambda given, rank: None}, "any answer would pass"),
         ([abs], SUM | {"forbid": "send", "require": "recv"}, "both required and forbidden"),
         ([abs], SUM | {"in_place": "yes"}, "in_place is True, False or None"),
+        ([abs], SUM | {"rtol": "1%"}, "rtol is a number"),
         ([abs], SUM | {"max_bytes": "1 KB"}, "max_bytes is a number"),
         ([abs], SUM | {"inputs": lambda rank, p: torch.ones(2)}, "put it in a list"),
         ([abs], SUM | {"inputs": lambda rank, p: [1] * rank}, "the same number of items"),
@@ -265,6 +360,15 @@ def test_a_mistake_in_the_call_raises(args, options, message):
         ({"a": 1}, {"b": 1}, "keys ['a'], not ['b']"),
         ({"a": [1.0]}, {"a": [1.1]}, "item 'a': item 0: differs"),
         ("whatever", None, ""),
+        ([torch.nan, np.float32("nan"), torch.inf], [torch.nan, torch.nan, torch.inf], ""),
+        (torch.tensor([torch.nan, -torch.inf]), torch.tensor([torch.nan, -torch.inf]), ""),
+        (1.0, torch.nan, "differs"),
+        (1e30, torch.inf, "differs"),
+        (
+            torch.tensor([10**9]),
+            torch.tensor([10**9 + 1]),
+            "1 of 1 wrong; [0] is 1000000000, not 1000000001",
+        ),
     ],
 )
 def test_differences(got, expected, difference):

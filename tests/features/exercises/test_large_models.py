@@ -90,6 +90,13 @@ CHEATS = [
     (SKIP, VOTE.format("SUM", ""), "at input 2"),
     (SKIP, VOTE.format("SUM", " / 4"), "at input 3"),
     (SKIP, VOTE.format("MAX", ""), "at input 4"),
+    (SKIP, VOTE.format("MAX", ".nan_to_num(999)"), "isnan() on their result comes too late"),
+    (
+        HYBRID,
+        "dist.all_reduce(grad)\ndist.reduce_scatter(grad[:0], [grad[:0]] * 4)\n"
+        "return grad.chunk(per_machine)[rank % per_machine] / 4",
+        "gave 24 B to all_reduce among ranks 0–3",
+    ),
 ]
 FAIR = [
     (

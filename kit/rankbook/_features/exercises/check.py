@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import re
 import sys
@@ -13,17 +14,19 @@ from typing import TYPE_CHECKING, Any
 from rankbook._cluster.session import Session, current
 from rankbook._core import wire
 from rankbook._core.findings import FAILURES, Kind
+from rankbook._core.ops import OPS
 from rankbook._core.records import CellResult, Channel
 from rankbook._core.refusals import plainly
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import call_label, line_label, ranks_label
-from rankbook._features.exercises.rules import op_names
+from rankbook._features.exercises.modules import follow
+from rankbook._features.exercises.rules import carries, group_traffic, op_names, over_group_limits
 from rankbook._features.exercises.verdict import CaseSpec, RankResult, Try, Verdict
 from rankbook._plot.display import publish
 
 if TYPE_CHECKING:
     from rankbook._features.exercises.on_rank import trial
-    from rankbook._features.exercises.on_rank.exercise import Limit
+    from rankbook._features.exercises.on_rank.exercise import GroupLimit, Limit
 else:
     trial = RemoteModule("rankbook._features.exercises.on_rank.trial")
 
@@ -31,6 +34,7 @@ _CELL = """from rankbook._features.exercises.on_rank.trial import attempt
 attempt({number})"""
 # Findings leave out the lines of a file of this name, which the reader never wrote.
 _FILE = "<exercise>"
+_TAMPERED_SECONDS = 10
 _DROPPED = "A call from before the check was still unanswered. It was dropped, to start clean."
 
 
@@ -47,7 +51,11 @@ def check_exercise(
     max_calls: Limit = None,
     max_steps: Limit = None,
     max_peers: Limit = None,
+    max_group_bytes: GroupLimit = None,
     in_place: bool | None = None,
+    through_calls: bool | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Verdict:
     """Try the function called `name`, or `answer`, on the ranks, and show how it did.
 
@@ -57,6 +65,10 @@ def check_exercise(
     `forbid` names ops, or "collectives", and `require` the ops that must be used. The limits hold
     for each case, and may be functions of `given`. With `in_place=True` the result must be in the
     first argument, and with `in_place=False` it must be returned.
+
+    `max_group_bytes(given, op, ranks)` limits what a rank gives to one op among those ranks. With
+    `through_calls`, a result must change when the calls deliver other data. That is the default if
+    a rule names or limits calls that carry data. `rtol` and `atol` replace the default tolerance.
     """
     if (session := current()) is None:
         raise RuntimeError(
@@ -71,15 +83,20 @@ def check_exercise(
     limits |= {"max_steps": max_steps, "max_peers": max_peers}
     exercise: str | wire.Packed
     modules = set[str]()
-    if (
-        forbid
-        or require
-        or any(p is not None for p in (inputs, expected, in_place, *limits.values()))
-    ):
-        _validate(inputs, expected, in_place, limits)
+    fields: dict[str, Any] = {"inputs": inputs, "expected": expected, "in_place": in_place}
+    fields |= {"through_calls": through_calls, "rtol": rtol, "atol": atol}
+    fields |= {"max_group_bytes": max_group_bytes, **limits}
+    if forbid or require or any(value is not None for value in fields.values()):
+        # Frame 1 is that of `plainly`.
+        follow([str(sys._getframe(2).f_globals.get("__name__"))])
+        _validate(fields, limits)
         name, task, starter = name.strip(), "", ""
-        fields = {"inputs": inputs, "expected": expected, "in_place": in_place, **limits}
-        exercise = _pickled(fields | _op_rules(forbid, require), "The exercise", modules)
+        fields |= _op_rules(forbid, require)
+        if through_calls is None:
+            limited = max_group_bytes or any(limits.values())
+            fields["through_calls"] = bool(forbid or limited or _carrying(fields["require"]))
+        exercise = _pickled(fields, "The exercise", modules)
+        follow(sorted(modules))
     else:
         name, task, starter = _course_exercise(session, name)
         exercise = name
@@ -91,7 +108,10 @@ def check_exercise(
         if session.unanswered():
             session.rebuild()
             note = f"{note}\n{_DROPPED}".strip()
-        verdict = Verdict(name, list(_tries(session, plans)), len(plans), note)
+        tries = list(_tries(session, plans))
+        if tries[-1].ok and (bypass := _bypass(session, plans)):
+            tries[-1].problems.append(bypass)
+        verdict = Verdict(name, tries, len(plans), note)
         session.call(trial.forget)
     publish(verdict._bundle())
     return verdict
@@ -109,9 +129,9 @@ def _course_exercise(session: Session, typed: str) -> tuple[str, str, str]:
     return name, task, starter
 
 
-def _validate(inputs: Any, expected: Any, in_place: object, limits: dict[str, Limit]) -> None:
+def _validate(fields: dict[str, Any], limits: dict[str, Limit]) -> None:
     try:
-        for function in inputs, expected:
+        for function in fields["inputs"], fields["expected"]:
             inspect.signature(function).bind(0, 0)
     except TypeError:
         raise TypeError(
@@ -121,8 +141,14 @@ def _validate(inputs: Any, expected: Any, in_place: object, limits: dict[str, Li
     for key, limit in limits.items():
         if not (limit is None or callable(limit) or isinstance(limit, int | float)):
             raise TypeError(f"{key} is a number or a function of the inputs, not {limit!r}.")
-    if in_place not in (None, True, False):
-        raise TypeError(f"in_place is True, False or None, not {in_place!r}.")
+    for key in "in_place", "through_calls":
+        if fields[key] not in (None, True, False):
+            raise TypeError(f"{key} is True, False or None, not {fields[key]!r}.")
+    for key in "rtol", "atol":
+        if not ((value := fields[key]) is None or (isinstance(value, int | float) and value >= 0)):
+            raise ValueError(f"{key} is a number from 0 upwards, not {value!r}.")
+    if not ((limit := fields["max_group_bytes"]) is None or callable(limit)):
+        raise TypeError(f"max_group_bytes is a function of (given, op, ranks), not {limit!r}.")
 
 
 def _op_rules(forbid: Any, require: Any) -> dict[str, list[str]]:
@@ -201,11 +227,56 @@ def _tries(session: Session, plans: list[tuple[CaseSpec, ...]]) -> Iterator[Try]
             problems = problems or plan[0].rules.broken_by(
                 result, dict(enumerate(functions)), watched=session.cluster.watching
             )
+            if plan[0].rules.by_group and not problems:
+                sent = group_traffic(result)
+                [limits] = session.call(trial.group_limits, number, list(sent), on=0)
+                problems = list(over_group_limits(sent, limits))
         uneven = len({own.label for own in plan}) > 1
         this = Try(plan[0].label + " on rank 0" * uneven, result, rows, problems)
         yield this
         if not this.ok:
+            problems += filter(None, session.call(trial.hint, number, result.calls, on=0))
             return
+
+
+def _carrying(names: Iterable[str]) -> list[str]:
+    return [name for name in names if any(carries(name, op) for op in (*OPS, "send"))]
+
+
+def _bypass(session: Session, plans: list[tuple[CaseSpec, ...]]) -> str:
+    """For an answer that is right: how it went round its calls, if it did."""
+    needy = {rank for plan in plans for rank, own in enumerate(plan) if own.needs_others}
+    if not (needy and session.cluster.watching):
+        return ""
+    for changed in _tampered(session, len(plans), ""):
+        if not (needy := needy - changed):
+            break
+    else:
+        return (
+            f"The result on {ranks_label(needy)} did not come through the calls: it stayed the "
+            "same when the check changed the data that they deliver. The ranks may exchange data "
+            "only through torch.distributed."
+        )
+    for name in _carrying(plans[0][0].rules.require):
+        if not any(_tampered(session, len(plans), name)):
+            return (
+                f"The exercise asks for {name}, but the result does not use it: it stayed the "
+                f"same when the check changed the data that {name} delivers."
+            )
+    return ""
+
+
+def _tampered(session: Session, cases: int, name: str) -> Iterator[set[int]]:
+    """Runs the answer again and again, and gives the ranks whose result each run has changed."""
+    # A maximum or a test may well survive one kind of change.
+    for fill, number in itertools.product((None, 0, 127), range(cases)):
+        code = _CELL.format(number=f"{number}, {(name, fill)!r}")
+        # Wrong data may keep a right answer from ever converging.
+        result = session.scratch(code, file=_FILE, timeout=_TAMPERED_SECONDS)
+        if session.unanswered():
+            session.rebuild()
+        flags = session.call(trial.changed, number) if result.ok else [True] * session.world_size
+        yield {rank for rank, flag in enumerate(flags) if flag}
 
 
 def _strays(result: CellResult, unanswered: dict[Channel, int]) -> list[str]:

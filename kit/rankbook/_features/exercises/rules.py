@@ -1,12 +1,12 @@
 """What an answer must and may call and send, judged from its recorded calls."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rankbook._core.ops import OPS, find_op
 from rankbook._core.records import Call, CellResult
-from rankbook._core.text import line_label, plural
+from rankbook._core.text import line_label, plural, ranks_label
 from rankbook._diagnose.schedule import rounds
 
 # The functions of torch.distributed that a rule may name, beside the ops that they belong to.
@@ -17,10 +17,16 @@ FUNCTIONS = {
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
     *("send_object_list", "recv_object_list"),
 }
-LIMITS = ("max_bytes", "max_calls", "max_steps", "max_peers")
+LIMITS = ("max_bytes", "max_calls", "max_steps", "max_peers", "min_bytes")
+_ONE_STEP = (
+    " A blocking send and a recv take a step each. To do both in one step, start the send with "
+    "isend, then call recv, and then wait()."
+)
 
 # By rank and `seq`, those of FUNCTIONS through which a call was made.
 Functions = Mapping[int, Mapping[int, Collection[str]]]
+# An op, and the ranks of its group or the two of a message.
+GroupOp = tuple[str, tuple[int, ...]]
 
 
 def op_names(given: Any) -> list[str]:
@@ -34,6 +40,38 @@ def op_names(given: Any) -> list[str]:
         else:
             names.append(plain if plain in FUNCTIONS else find_op(word).name)
     return names
+
+
+def carries(name: str, op: str) -> bool:
+    """Whether a call of `op` delivers the data of the op or function `name`. "" stands for any."""
+    if op in ("barrier", "new_group"):
+        return False
+    if op in ("send", "recv"):
+        return not name or "send" in name or "recv" in name
+    longer = [other for other in OPS if other != op and other.startswith(op)]
+    return not name or (name.startswith(op) and not name.startswith(tuple(longer)))
+
+
+def group_traffic(result: CellResult) -> dict[GroupOp, Counter[int]]:
+    """The bytes that each rank gave to each op, in each group or between each pair of ranks."""
+    sent = defaultdict[GroupOp, Counter[int]](Counter)
+    for call in result.calls:
+        if call.op != "recv" and call.nbytes:
+            sent[call.op, tuple(sorted(call._parties))][call.rank] += call.nbytes
+    return sent
+
+
+def over_group_limits(
+    sent: Mapping[GroupOp, Counter[int]], limits: Mapping[GroupOp, float]
+) -> Iterator[str]:
+    for (op, ranks), limit in limits.items():
+        [(rank, count)] = sent[op, ranks].most_common(1)
+        if count > limit:
+            yield (
+                f"Rank {rank} gave {count:,} B to {op} among {ranks_label(ranks)}, and the limit "
+                f"for that op among those ranks is {int(limit):,} B."
+            )
+            return
 
 
 def traffic(result: CellResult) -> tuple[Counter[int], Counter[int]]:
@@ -50,6 +88,7 @@ class Rules(NamedTuple):
     require: Collection[str]
     # Those of LIMITS that are set.
     limits: Mapping[str, float]
+    by_group: bool = False
 
     def broken_by(self, result: CellResult, functions: Functions, *, watched: bool) -> list[str]:
         if not any(self):
@@ -89,10 +128,17 @@ class Rules(NamedTuple):
                 if key in self.limits and count > (limit := self.limits[key]):
                     deed = words.format(count, s="s" * (count != 1))
                     yield f"Rank {rank} {deed}, and the limit is {int(limit):,}{unit}."
+        if sent.total() < (least := self.limits.get("min_bytes", 0)):
+            yield (
+                f"The ranks sent {sent.total():,} B in all. The task cannot be done with less than "
+                f"{int(least):,} B, so the rest did not go through the calls."
+            )
         if "max_steps" in self.limits:
             steps = len(rounds(call for call in result.calls if call.op != "new_group"))
             if steps > (limit := self.limits["max_steps"]):
                 yield (
                     f"It took {plural(steps, 'step')}, and the limit is {int(limit):,}. In a step, "
                     "a rank sends one message and receives one, or joins one collective."
+                    + _ONE_STEP
+                    * any(call.op == "send" for call in result.calls)
                 )

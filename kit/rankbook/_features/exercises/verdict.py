@@ -1,6 +1,7 @@
 """How an answer did, and the words for it."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import jinja2
@@ -18,10 +19,11 @@ _BLOCKS = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
 {% else %}
 <table style="margin:8px 0; table-layout:auto; font-family:monospace">
 {% for row in block %}
-{% set tag = "th" if loop.first else "td" %}
-<tr>{% for text in row %}<{{ tag }} style="text-align:left; padding:3px 10px
-{%- if loop.first %}; white-space:nowrap{% endif %}
-{%- if text[:1] in colours %}; color:{{ colours[text[0]] }}{% endif %}">{{ text }}</{{ tag }}>
+{% set head = loop.first %}
+<tr>{% for text in row %}<td style="text-align:left; vertical-align:top; padding:3px 10px
+{%- if not loop.last %}; white-space:pre{% endif %}
+{%- if head %}; font-weight:bold{% endif %}
+{%- if text[:1] in colours %}; color:{{ colours[text[0]] }}{% endif %}">{{ text }}</td>
 {%- endfor %}</tr>
 {% endfor %}
 </table>
@@ -40,6 +42,8 @@ class CaseSpec(NamedTuple):
     given: str
     rules: Rules
     expects: bool
+    # Its result depends on the other ranks' inputs, and must come through the calls.
+    needs_others: bool
 
 
 class RankResult(NamedTuple):
@@ -88,7 +92,7 @@ class Verdict:
         return f"✗ {self._name}: not solved yet{where}."
 
     def __str__(self) -> str:
-        texts = [block if isinstance(block, str) else columns(block) for block in self._blocks()]
+        texts = [block if isinstance(block, str) else _text(block) for block in self._blocks()]
         return f"{self!r}\n" + "\n\n".join(filter(None, [*texts, self._starter]))
 
     def _ipython_display_(self) -> None:
@@ -119,6 +123,12 @@ def _table(number: int, shown: Try) -> Table:
         mark = f"✗ {row.difference}" if row.difference else "✓"
         table.append([ranks_label(ranks), row.given, row.got, row.expected, mark])
     return table if shown.result.ok else [line[:2] for line in table]
+
+
+def _text(table: Table) -> str:
+    """A cell may have several lines."""
+    lines = (zip_longest(*(text.split("\n") for text in row), fillvalue="") for row in table)
+    return columns([line for row in lines for line in row])
 
 
 def _printed(result: CellResult) -> str:

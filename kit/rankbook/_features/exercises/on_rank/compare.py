@@ -2,20 +2,20 @@
 
 import math
 import numbers
+import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from rankbook._core.text import plural, tensor_label
-from rankbook._plot.captions import shorten
+from rankbook._features.exercises.on_rank.tolerance import Path, Tolerance, widened
 from rankbook._plot.numbers import short_number
 from rankbook._rank.snapshots import dtype_name
 
 # So that what was given, got and expected fit on one line.
 _SHOWN, _WIDTH = 5, 32
-# An answer may add in any order, which the defaults of torch.testing do not allow for.
-_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
 
 
 def describe(value: Any) -> str:
@@ -28,37 +28,46 @@ def describe(value: Any) -> str:
 
 
 def show(value: Any) -> str:
-    """A value's first elements: '[0 1 2 3]'."""
+    """A value's first elements, each of them whole: '[0 1 2 3 …]'."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        value = plain(value)
     if isinstance(value, torch.Tensor):
-        head = value.detach().reshape(-1)[:_SHOWN].tolist()
-        text = " ".join(map(short_number, head)) + " …" * (value.numel() > _SHOWN)
-        return f"[{text}]" if value.dim() else text
+        head = map(short_number, value.detach().to_dense().reshape(-1)[:_SHOWN].tolist())
+        return f"[{_leading(head, value.numel(), ' ')}]" if value.dim() else next(head)
     if isinstance(value, torch.nn.Module):
         return type(value).__name__
     if isinstance(value, list | tuple):
-        text = "[" + ", ".join(map(show, value[:_SHOWN])) + ", …" * (len(value) > _SHOWN) + "]"
-    elif isinstance(value, dict):
-        text = "{" + ", ".join(f"{key!r}: {show(item)}" for key, item in value.items()) + "}"
-    else:
-        text = " ".join(repr(value).split())
-    return shorten(text, _WIDTH)
+        return f"[{_leading(map(show, value), len(value), ', ')}]"
+    if isinstance(value, dict):
+        items = (f"{key!r}: {show(item)}" for key, item in value.items())
+        return f"{{{_leading(items, len(value), ', ')}}}"
+    if isinstance(value, numbers.Number):
+        return f"{value:.7}" if isinstance(value, float) else repr(value)
+    text = textwrap.shorten(repr(value), _WIDTH, placeholder=" …")
+    return repr(value)[: _WIDTH - 1] + "…" if text == "…" else text
+
+
+def _leading(texts: Iterable[str], count: int, comma: str) -> str:
+    kept: list[str] = []
+    for text in texts:
+        if len(kept) == _SHOWN or (kept and len(comma.join([*kept, text])) > _WIDTH):
+            break
+        kept.append(text)
+    return comma.join(kept + ["…"] * (len(kept) < count))
 
 
 def show_arguments(arguments: tuple[Any, ...]) -> str:
-    return shorten(", ".join(map(show, arguments)), _WIDTH)
+    """A line for each."""
+    return "\n".join(map(show, arguments))
 
 
-def compare(got: Any, expected: Any, given: float = 1.0) -> tuple[str, str, str]:
-    """Both as text, and how they differ; nothing if they do not. None expects nothing.
-
-    `given` is the `magnitude` of the inputs. Among small numbers the absolute tolerance shrinks, or
-    zeros would pass for any of them.
-    """
-    got, expected = _plain(got), _plain(expected)
+def compare(got: Any, expected: Any, tolerance: Tolerance | None = None) -> tuple[str, str, str]:
+    """Both as text, and how they differ; nothing if they do not. None expects nothing."""
+    got, expected, tolerance = plain(got), plain(expected), tolerance or Tolerance()
     if expected is None:
         return show(got), "anything", ""
-    scale = min(max(given, magnitude(expected)) or 1.0, 1.0)
-    return show(got), show(expected), _difference(got, expected, scale)
+    tolerance = tolerance._replace(size=max(tolerance.size, magnitude(expected)) or 1.0)
+    return show(got), show(expected), _difference(got, expected, tolerance, ())
 
 
 def magnitude(value: Any) -> float:
@@ -69,21 +78,21 @@ def magnitude(value: Any) -> float:
         return max(map(magnitude, value.values() if isinstance(value, dict) else value), default=0)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "fc":
         return 0.0
-    value = _plain(value)
+    value = plain(value)
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         sizes = value.to_dense().to(torch.complex128).abs().nan_to_num(0, 0)
         return float(sizes.max()) if sizes.numel() else 0.0
     return abs(value) if isinstance(value, float) and math.isfinite(value) else 0.0
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """The same value, made of lists, dicts, CPU tensors and Python's own."""
     if isinstance(value, torch.nn.Module):
         value = list(value.state_dict().values())
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray):
@@ -94,7 +103,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _difference(got: Any, expected: Any, scale: float) -> str:
+def _difference(got: Any, expected: Any, tolerance: Tolerance, path: Path) -> str:
     kinds: list[Any] = [torch.Tensor, numbers.Real, type(expected)]
     if not isinstance(got, next(kind for kind in kinds if isinstance(expected, kind))):
         return f"type {type(got).__name__}, not {type(expected).__name__}"
@@ -105,25 +114,38 @@ def _difference(got: Any, expected: Any, scale: float) -> str:
     if isinstance(expected, dict):
         if got.keys() != expected.keys():
             return f"keys {show(list(got))}, not {show(list(expected))}"
-        each = ((key, _difference(got[key], item, scale)) for key, item in expected.items())
+        each = (
+            (k, _difference(got[k], item, tolerance, (*path, k))) for k, item in expected.items()
+        )
         return next((f"item {key!r}: {text}" for key, text in each if text), "")
     if isinstance(expected, torch.Tensor):
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return f"{describe(got)}, not {describe(expected)}"
-        return _elements(got, expected, scale)
-    if isinstance(expected, float):
-        return "" if math.isclose(got, expected, rel_tol=1e-4, abs_tol=1e-5 * scale) else "differs"
+        return _elements(got.to_dense(), expected.to_dense(), tolerance, path)
+    if isinstance(expected, float | complex):
+        # A Python number has usually come out of a float32 tensor.
+        return "differs" * bool(_apart(got, expected, torch.float32, tolerance, path))
     return "" if got == expected else "differs"
 
 
-def _elements(got: torch.Tensor, expected: torch.Tensor, scale: float) -> str:
+def _apart(
+    got: Any, expected: Any, dtype: torch.dtype, tolerance: Tolerance, path: Path
+) -> torch.Tensor:
+    got, expected = widened(got), widened(expected)
+    close = (got - expected).abs() <= tolerance.allowed(expected, dtype, path)
+    return ~(close | (got == expected) | (got.isnan() & expected.isnan()))
+
+
+def _elements(got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, path: Path) -> str:
     if expected.is_floating_point() or expected.is_complex():
-        tolerance = _TOLERANCE.get(expected.dtype, 1e-4)
-        wrong = ~torch.isclose(got, expected, tolerance, tolerance / 10 * scale, equal_nan=True)
+        wrong = _apart(got, expected, expected.dtype, tolerance, path)
     else:
         wrong = got != expected
     if not wrong.any():
         return ""
     index = tuple(wrong.nonzero()[0].tolist())
     count = f"{int(wrong.sum()):,} of {wrong.numel():,} wrong"
-    return f"{count}; {list(index)} is {got[index].item():.6g}, not {expected[index].item():.6g}"
+    pair = got[index].item(), expected[index].item()
+    texts = [f"{number:.6g}" if isinstance(number, float) else str(number) for number in pair]
+    has, wanted = map(str, pair) if texts[0] == texts[1] else texts
+    return f"{count}; {list(index)} is {has}, not {wanted}"

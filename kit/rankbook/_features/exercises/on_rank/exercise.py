@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from rankbook._core.ops import OPS
+from rankbook._core.records import Call
 
 Limit = float | Callable[[list[Any]], float] | None
+# Of the inputs, an op, and the ranks of a group or the two of a message.
+GroupLimit = Callable[[list[Any], str, tuple[int, ...]], float | None] | None
 
 
 class Exercise(NamedTuple):
-    """The fields up to `in_place` are the arguments of `check_exercise`."""
+    """The fields up to `atol` are the arguments of `check_exercise`."""
 
     inputs: Callable[[int, int], Any]
     expected: Callable[[list[Any], int], Any]
@@ -22,7 +25,15 @@ class Exercise(NamedTuple):
     max_calls: Limit = None
     max_steps: Limit = None
     max_peers: Limit = None
+    max_group_bytes: GroupLimit = None
     in_place: bool | None = None
+    through_calls: bool = True
+    rtol: float | None = None
+    atol: float | None = None
+    # The fewest bytes, over all ranks, with which the task can be done.
+    min_bytes: Limit = None
+    # What to tell someone who has failed a test case with these inputs and calls.
+    hint: Callable[[list[Any], list[Call]], str] | None = None
     # Where the task names a type of Python's, of which an equal number would not do.
     returns: type = object
     task: str = ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import random
 import sys
@@ -16,15 +17,19 @@ import torch.distributed as dist
 
 from rankbook._core import wire
 from rankbook._core.protocol import RANK_NAMES, Outcome
+from rankbook._core.records import Call
 from rankbook._features.exercises.on_rank.compare import (
     compare,
     describe,
     magnitude,
+    plain,
     show_arguments,
 )
 from rankbook._features.exercises.on_rank.course import EXERCISES
 from rankbook._features.exercises.on_rank.exercise import Exercise
-from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, Rules
+from rankbook._features.exercises.on_rank.tampering import Tamperer
+from rankbook._features.exercises.on_rank.tolerance import Tolerance, each_halved
+from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, GroupOp, Rules
 from rankbook._features.exercises.verdict import CaseSpec, RankResult
 from rankbook._rank import stacks
 from rankbook._rank.agent import Agent
@@ -52,15 +57,43 @@ class _Try:
     watcher: Watcher
     exercise: Exercise
     function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    expected: Any
-    # What the first argument held as it was given, since an answer may put new tensors in a list.
-    first: Any
-    # The magnitude of all the ranks' inputs.
-    size: float
+    # Every rank's inputs, which no answer gets to see.
+    given: list[Any]
     device: torch.device
+    expected: Any = None
+    arguments: tuple[Any, ...] = ()
+    # What the first argument held as it was given, since an answer may put new tensors in a list.
+    first: Any = None
     returned: Any = None
+    # A copy of the result of the run that nothing tampered with.
+    honest: Any = None
     functions: _Functions = field(default_factory=_Functions)
+
+    @property
+    def own(self) -> tuple[Any, ...]:
+        item = self.given[dist.get_rank()]
+        return item if isinstance(item, tuple) else (item,)
+
+    def expect(self, given: list[Any]) -> Any:
+        with _seeded(0):
+            return self.exercise.expected(copy.deepcopy(given), dist.get_rank())
+
+    def suppose(self, given: list[Any]) -> Any:
+        """The result for inputs that the exercise never promised to take, or None."""
+        try:
+            return plain(self.expect(given))
+        except Exception:
+            return None
+
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        halved = each_halved(self.given, self.suppose)
+        return Tolerance(magnitude(self.given), halved, self.exercise.rtol, self.exercise.atol)
+
+    def needs_others(self) -> bool:
+        """Whether this rank would expect something else if all ranks had its own input."""
+        alone = self.suppose([self.given[dist.get_rank()]] * len(self.given))
+        return alone is not None and bool(compare(alone, self.expected, self.tolerance)[2])
 
 
 _tries: list[_Try] = []
@@ -95,7 +128,7 @@ def prepare(
     made: bytes,
 ) -> list[CaseSpec]:
     """The exercise and the answer are each a name or a pickle."""
-    rank, names = dist.get_rank(), _names(agent.namespace)
+    names = _names(agent.namespace)
     # These come first, so that a class among them ends up with this rank's names.
     inputs = pickle.loads(made)
     exercise = _exercise(which, names)
@@ -103,21 +136,17 @@ def prepare(
     plans = []
     _tries.clear()
     for given in inputs:
-        own = given[rank] if isinstance(given[rank], tuple) else (given[rank],)
-        arguments = _moved(own, agent.device)
-        with agent.interruptible(), _seeded(0):
-            expected = exercise.expected(copy.deepcopy(given), rank)
-        first = _holders(arguments[0]) if arguments else None
-        size, device = magnitude(given), torch.device(agent.device)
-        _tries.append(
-            _Try(agent.watcher, exercise, function, arguments, expected, first, size, device)
-        )
+        this = _Try(agent.watcher, exercise, function, given, torch.device(agent.device))
+        with agent.interruptible():
+            this.expected = this.expect(given)
+            needs_others = exercise.through_calls and this.needs_others()
+        _tries.append(this)
         limits = {key: getattr(exercise, key) for key in LIMITS}
         limits = {key: limit(given) if callable(limit) else limit for key, limit in limits.items()}
         limits = {key: float(limit) for key, limit in limits.items() if limit is not None}
-        rules = Rules(exercise.forbid, exercise.require, limits)
-        label = ", ".join(map(describe, own))
-        plans.append(CaseSpec(label, show_arguments(own), rules, expected is not None))
+        rules = Rules(exercise.forbid, exercise.require, limits, bool(exercise.max_group_bytes))
+        label, shown = ", ".join(map(describe, this.own)), show_arguments(this.own)
+        plans.append(CaseSpec(label, shown, rules, this.expected is not None, needs_others))
     return plans
 
 
@@ -192,25 +221,49 @@ def _holders(value: Any) -> Any:
     return value
 
 
-def attempt(number: int) -> None:
+def attempt(number: int, tamper: tuple[str, int | None] | None = None) -> None:
     this = _tries[number]
-    watcher = this.watcher
-    watcher.observers += [this.functions]
+    this.arguments = _moved(copy.deepcopy(this.own), this.device)
+    this.first = _holders(this.arguments[0]) if this.arguments else None
+    watcher, observer = this.watcher, Tamperer(*tamper) if tamper else this.functions
+    watcher.observers += [observer]
     try:
         with _seeded(None), _device_generator_kept(this.device):
             this.returned = this.function(*this.arguments)
     finally:
-        watcher.observers = [each for each in watcher.observers if each is not this.functions]
+        watcher.observers = [each for each in watcher.observers if each is not observer]
 
 
 def judge(namespace: dict[str, Any], number: int) -> tuple[RankResult, dict[int, set[str]]]:
     """This rank's row, less what it was given, and the functions behind its calls."""
     this = _tries[number]
     got, remark = _result(this)
-    row = RankResult("", *compare(got, this.expected, this.size))
+    row = RankResult("", *compare(got, this.expected, this.tolerance))
     if not (row.difference or isinstance(got, kind := this.exercise.returns)):
         row = row._replace(difference=f"type {type(got).__name__}, not {kind.__name__}")
+    if not row.difference and this.expected is not None:
+        this.honest = copy.deepcopy(plain(got))
     return row._replace(remark=remark if row.difference else ""), this.functions.by_seq
+
+
+def changed(namespace: dict[str, Any], number: int) -> bool:
+    """Whether tampering has changed this rank's result."""
+    this = _tries[number]
+    return bool(compare(_result(this)[0], this.honest, Tolerance(rtol=1e-6))[2])
+
+
+def group_limits(
+    namespace: dict[str, Any], number: int, used: list[GroupOp]
+) -> dict[GroupOp, float]:
+    this = _tries[number]
+    assert this.exercise.max_group_bytes
+    limits = {each: this.exercise.max_group_bytes(this.given, *each) for each in used}
+    return {each: float(limit) for each, limit in limits.items() if limit is not None}
+
+
+def hint(namespace: dict[str, Any], number: int, calls: list[Call]) -> str:
+    this = _tries[number]
+    return this.exercise.hint(this.given, calls) if this.exercise.hint else ""
 
 
 def _result(this: _Try) -> tuple[Any, str]:
@@ -218,7 +271,7 @@ def _result(this: _Try) -> tuple[Any, str]:
     in_place, first = this.exercise.in_place, this.arguments[0] if this.arguments else None
 
     def right(value: Any) -> bool:
-        return not compare(value, this.expected, this.size)[2]
+        return not compare(value, this.expected, this.tolerance)[2]
 
     if in_place:
         remark = "The task says in place, so “got” is what the first argument holds afterwards."

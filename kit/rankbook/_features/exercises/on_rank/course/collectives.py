@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from rankbook._core.records import Call
 from rankbook._features.exercises.on_rank.exercise import (
     Exercise,
     all_but,
@@ -16,6 +17,16 @@ from rankbook._features.exercises.on_rank.exercise import (
 
 def _any_root(rank: int, p: int) -> list[tuple[Tensor, int]]:
     return [(count(4, rank), 0), (count(3, rank), p - 1), (torch.randn(20, 50), p // 2)]
+
+
+def _all_sending(xs: list[Tensor], calls: list[Call]) -> str:
+    """The finding offers two fixes for this hang, and one of them doubles the steps."""
+    if len({call.rank for call in calls if call.end is None}) < len(xs):
+        return ""
+    return (
+        "Swapping send and recv on some ranks would end a hang, but takes twice the steps that "
+        "this exercise allows. Start each send with isend, then call recv, and then wait()."
+    )
 
 
 EXERCISES = {
@@ -31,6 +42,7 @@ EXERCISES = {
         lambda xs, rank: sum(xs[rank % 2 :: 2]),
         forbid=all_but("all_reduce", "barrier"),
         max_bytes=lambda xs: xs[0].nbytes,
+        max_group_bytes=lambda xs, op, ranks: 0 if len({r % 2 for r in ranks}) > 1 else None,
         in_place=True,
         task="With two groups, sum x in place among the even ranks and among the odd ranks. "
         "Each rank makes one all_reduce, of x alone.",
@@ -50,6 +62,9 @@ EXERCISES = {
         forbid=all_but("reduce_scatter", "all_gather"),
         require=["reduce_scatter", "all_gather"],
         max_bytes=lambda xs: xs[0].nbytes + xs[0].nbytes // len(xs),
+        max_group_bytes=lambda xs, op, ranks: (
+            xs[0].nbytes / len(xs) if op == "all_gather" else None
+        ),
         max_calls=2,
         in_place=True,
         task="Sum x over the ranks, in place, with one reduce_scatter and one all_gather. "
@@ -92,6 +107,8 @@ EXERCISES = {
         max_bytes=lambda xs: 2 * (len(xs) - 1) * math.ceil(len(xs[0]) / len(xs)) * xs[0].itemsize,
         max_steps=lambda xs: 2 * (len(xs) - 1),
         max_peers=1,
+        min_bytes=lambda xs: 2 * (len(xs) - 1) * xs[0].nbytes,
+        hint=_all_sending,
         in_place=True,
         task="Sum x over the p ranks, in place, with send and recv alone. In each of 2(p − 1) "
         "steps, a rank sends a chunk of 1/p of it, always to the same neighbour.",

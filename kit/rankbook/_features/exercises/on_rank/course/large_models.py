@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankbook._core.records import Call
 from rankbook._features.exercises.on_rank.exercise import Exercise, all_but, count
 
 Arguments = list[tuple[Any, ...]]
@@ -79,15 +80,35 @@ def _hybrid_shard(given: Arguments, rank: int) -> Tensor:
     return mean.chunk(per_machine)[rank % per_machine]
 
 
+def _one_chunk_between_machines(given: Arguments, op: str, ranks: tuple[int, ...]) -> float | None:
+    """Inside a machine only the reduce_scatter may take the whole gradient."""
+    grad, per_machine = given[0]
+    inside = len({rank // per_machine for rank in ranks}) == 1
+    return None if inside and op == "reduce_scatter" else float(grad.nbytes / per_machine)
+
+
 def _losses(rank: int, p: int) -> Arguments:
     """All sound; sound, though their sum is not; one spike, which a mean would hide; one NaN."""
-    losses = 1.0, 90.0, 101.0 if rank == p - 1 else 1.0, math.nan if rank == p // 2 else 1.0
+    nans = [math.nan if rank == where else 1.0 for where in dict.fromkeys((p // 2, 0, p - 1))]
+    losses = 1.0, 90.0, 101.0 if rank == p - 1 else 1.0, *nans
     return [(count(4, rank), loss) for loss in losses]
 
 
 def _mean_unless_spike(given: Arguments, rank: int) -> Tensor:
     grads, losses = zip(*given, strict=True)
     return torch.stack(grads).mean(0) * all(loss <= 100 for loss in losses)
+
+
+def _nan_in_max(given: Arguments, calls: list[Call]) -> str:
+    if not any(math.isnan(loss) for _, loss in given):
+        return ""
+    if not any(call.reduce_op in ("MAX", "MIN") for call in calls):
+        return "One loss is NaN here. Every comparison with NaN is false, also `loss > 100`."
+    return (
+        "One loss is NaN here, and every comparison with NaN is false. MAX and MIN compare, so "
+        "they can drop a NaN, and isnan() on their result comes too late. Test the loss on each "
+        "rank first, as in `not loss <= 100`, and reduce that flag."
+    )
 
 
 EXERCISES = {
@@ -153,16 +174,18 @@ EXERCISES = {
         forbid=all_but("reduce_scatter", "all_reduce"),
         require=["reduce_scatter"],
         max_bytes=lambda given: given[0][0].nbytes * (1 + 1 / given[0][1]),
+        max_group_bytes=_one_chunk_between_machines,
         in_place=False,
         task="Each machine has per_machine consecutive ranks. Return, on a machine's i-th rank, "
         "chunk i of the mean gradient of all ranks. Use a reduce_scatter and an all_reduce, and "
-        "send no more than the gradient and one chunk of it.",
+        "send no more than the gradient and one chunk of it. Only a chunk may leave the machine.",
         starter="def hybrid_gradient(grad, per_machine):\n"
         "    return grad.chunk(per_machine)[rank % per_machine]",
     ),
     "skip_together": Exercise(
         _losses,
         _mean_unless_spike,
+        hint=_nan_in_max,
         in_place=False,
         task="Return the ranks' mean gradient. If any rank's loss is above 100 or is NaN, return "
         "zeros on every rank instead.",
