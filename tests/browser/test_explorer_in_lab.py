@@ -1,8 +1,13 @@
+import copy
+import re
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
+
+from rankbook._plot.theme import PLOTLY_MIME
 
 pytestmark = pytest.mark.broad
 
@@ -50,6 +55,25 @@ def test_changing_op_and_shape_redraws_the_numbers(open_notebook):
 
     set_shape("[2]")
     expect(drawn).to_have_text(["0", "1", "2", "2", "3", "4"])
+
+    # While the kernel is busy, the menu of algorithms still has those of the op before.
+    explorer.get_by_label("op", exact=True).select_option("all_reduce")
+    expect(explorer.locator(".gtitle").first).to_contain_text("all_reduce")
+    gate = notebook.path.with_suffix(".open")
+    busy = f"import os, time\nwhile not os.path.exists({gate.name!r}): time.sleep(0.05)"
+    kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+    notebook.page.evaluate(f"code => {{ {kernel}.requestExecute({{code}}) }}", busy)
+    explorer.get_by_label("op", exact=True).select_option("all_gather")
+    explorer.get_by_label("algorithm").select_option("tree")
+    gate.touch()
+    expect(explorer.locator(".gtitle").first).to_contain_text("all_gather")
+    notebook.wait_idle()
+    expect(explorer.get_by_label("algorithm")).to_have_value("built-in")
+
+    # The style outlasts the output of the start, which the next run does not make.
+    notebook.run_all()
+    expect(explorer).not_to_contain_text("ranks ready")
+    expect(explorer.locator(".jp-RenderedPlotly").first).to_have_css("min-width", "840px")
 
 
 @pytest.mark.slow
@@ -148,6 +172,12 @@ def test_an_export_that_no_front_end_saw_draws_its_figures(browser, tmp_path):
     code = "import rankbook\nrankbook.explore(ranks=2, device='cpu', shape=2)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
     NotebookClient(notebook).execute(cwd=tmp_path)
+    # JupyterLab's own export sanitizes, and prints as text the tags that it does not allow.
+    texts = copy.deepcopy(notebook)
+    texts.cells[0].outputs = [o for o in texts.cells[0].outputs if PLOTLY_MIME not in o.data]
+    sanitized = HTMLExporter(sanitize_html=True).from_notebook_node(texts)[0]
+    assert "2 ranks ready" in sanitized
+    assert not re.search(r"&lt;/?(style|br|p|th)\b|\.rankbook-explorer", sanitized)
     file = tmp_path / "export.html"
     file.write_text(HTMLExporter().from_notebook_node(notebook)[0], encoding="utf-8")
     with browser.new_context() as context:

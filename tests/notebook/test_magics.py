@@ -32,6 +32,30 @@ def test_line_and_cell_magics(kernel):
     assert "has ranks 0–2" in kernel.error("%%px -t 3\n1")
 
 
+def test_a_cell_may_be_pasted_with_its_own_first_line(kernel):
+    pasted = "%%px -t 1\n\n%%px -o pasted\nprint(rank)"
+    assert kernel.ok(pasted) == "[rank 1] 1\n"
+    assert kernel.ok("pasted.ok") == "True\n"
+
+
+def test_stop_during_a_start_shows_no_traceback_and_keeps_the_lab(kernel, folder):
+    (folder / "endless.py").write_text("import time; time.sleep(600)")
+    # The kernel interrupts itself, as the stop button does, once the start has begun.
+    kernel.ok(
+        """
+        import os, signal
+        from unittest import mock
+        def stop(self, stage): os.kill(os.getpid(), signal.SIGINT)
+        pressed = mock.patch("rankbook._plot.display.Progress.__call__", stop)
+        """
+    )
+    kernel.error("with pressed: rankbook.start(2, device='cpu', preload=['endless'])")
+    assert [each["traceback"] for each in kernel.seen if "traceback" in each] == [
+        ["KeyboardInterrupt"]
+    ]
+    assert kernel.ok("%px print(world_size)") == "[ranks 0–2] 3\n"
+
+
 def test_autopx(kernel):
     kernel.ok("%autopx")
     assert kernel.ok("print(world_size)") == "[ranks 0–2] 3\n"

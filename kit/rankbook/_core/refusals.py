@@ -1,4 +1,4 @@
-"""Has IPython show the errors that rankbook raises on purpose without a traceback."""
+"""Has IPython show interrupts, and errors that rankbook raises on purpose, with no traceback."""
 
 import dis
 import functools
@@ -25,12 +25,16 @@ def plainly(function: Callable[P, T]) -> Callable[P, T]:
             if not hasattr(error, "_render_traceback_") and _is_refusal(error):
                 hide_frames(error)
             raise
+        except KeyboardInterrupt as error:
+            if not hasattr(error, "_render_traceback_"):
+                hide_frames(error)
+            raise
 
     return call
 
 
-def hide_frames(error: Exception) -> None:
-    lines = wrapped(f"{type(error).__name__}: {error}").splitlines()
+def hide_frames(error: BaseException) -> None:
+    lines = wrapped(f"{type(error).__name__}: {error}".removesuffix(": ")).splitlines()
     # Unlike a lambda, this leaves the exception picklable.
     vars(error)["_render_traceback_"] = functools.partial(list, lines)
 

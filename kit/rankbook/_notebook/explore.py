@@ -1,7 +1,9 @@
 """Turns the arguments of `explore`, as people type them, into the values of its controls."""
 
+import operator
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rankbook._cluster.session import Session, current
 from rankbook._core.devices import Option
@@ -48,12 +50,15 @@ def explore(
         "shape": shape if isinstance(shape, str) else _shape_text(shape),
         "dtype": _pick("dtype", dtype, DTYPES),
         "reduce_op": _pick("reduce op", reduce_op, REDUCTIONS),
-        "root": root,
-        "dim": dim,
+        "root": _whole("root", root),
+        "dim": _whole("dim", dim),
         "fill": _pick("fill", fill, FILLS),
-        "async_op": async_op,
-        "iterations": iterations,
+        "async_op": _switch("async_op", async_op),
+        "iterations": _whole("iterations", iterations),
     }
+    controls = _switch("controls", controls)
+    if ranks is not None and (ranks := _whole("ranks", ranks)) < 1:
+        raise ValueError(f"ranks must be at least 1, not {ranks}.")
     session = current() or start(ranks, backend=backend, device=device)._session
     option = _pick_backend(session, backend, device)
     values |= {"backend": option, "ranks": session.world_size if ranks is None else ranks}
@@ -64,6 +69,20 @@ def explore(
         return run(sessions.get(choice.ranks, option, FEATURES), choice).figure
     finally:
         sessions.release()
+
+
+def _whole(what: str, value: Any) -> int:
+    try:
+        return int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{what} must be a whole number, not {value!r}.") from None
+
+
+def _switch(what: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "false", "0", "none"):
+        raise ValueError(f"{what} must be True or False, not {value!r}.")
+    return word in ("true", "1")
 
 
 def _shape_text(shape: object) -> str:

@@ -43,6 +43,10 @@ class PxMagics(Magics):
         --no-stream  show output only when the cell has ended
         --local      also run it in the notebook itself
         """
+        # Code that was pasted with its own first line, as the explorer's is.
+        if cell is not None and (pasted := re.match(r"\s*%%px\b(.*)", cell)):
+            line = f"{line.partition('#')[0]} {pasted[1]}"
+            cell = "\n" * pasted[0].count("\n") + cell[pasted.end() :]
         flags, rest = parse(line)
         if flags.fresh:
             raise UsageError("Only %pxrun has --fresh. For a cell, call lab.restart() first.")

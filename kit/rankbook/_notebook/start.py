@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rankbook._cluster.session import make_current
+from rankbook._core.refusals import plainly
 from rankbook._lab import Lab
 
 
+@plainly
 def start(
     ranks: int | None = None,
     *,

@@ -23,8 +23,8 @@ _HTML = jinja2.Environment(autoescape=True).from_string(
     """<table style="border-collapse:separate;border-spacing:3px;table-layout:auto;
 font:12px monospace;margin:4px 0">
 {%- for label, colour, boxes, ending in rows %}<tr style="background:none">
-<th style="text-align:left;padding:3px 8px;white-space:nowrap;border-left:4px solid {{ colour }}">
-{{- label }}</th>
+<td style="text-align:left;padding:3px 8px;white-space:nowrap;border-left:4px solid {{ colour }}">
+<b>{{ label }}</b></td>
 {%- if earlier %}<td style="opacity:.6">…</td>{% endif %}
 {%- for box in boxes %}<td title="{{ box.hover }}" style="text-align:center;padding:3px 8px;
 border-radius:3px;{{ styles[box.mark] if box.text }}">{{ box.text }}</td>{% endfor -%}

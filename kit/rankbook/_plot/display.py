@@ -1,6 +1,6 @@
 """Puts things below a cell, or on the terminal where there is no notebook."""
 
-import html
+import json
 import sys
 from typing import Any, Self
 
@@ -14,12 +14,23 @@ _PAGE_STYLE = (
     f".jp-RenderedPlotly{_HAS_SHEET} {{min-width: {SHEET_WIDTH}px; max-width: {SHEET_WIDTH}px}}"
     f".jp-OutputArea-child{_HAS_SHEET} {{display: flex; overflow-x: auto}}"
 )
+_ADD_STYLE = """for (const [name, textContent] of Object.entries(%s)) {
+  const id = `rankbook-${name}-style`;
+  document.getElementById(id)?.remove();
+  document.head.append(Object.assign(document.createElement("style"), {id, textContent}));
+}
+const line = Object.assign(document.createElement("pre"), {textContent: %s});
+line.style.cssText = "margin:0; white-space:pre-wrap; font-size:13px";
+element.append(line);"""
 
 
-def with_page_style(text: str) -> Bundle:
-    """A line of output that also carries what the figures need of JupyterLab's page."""
-    line = f"<pre style='margin:0; white-space:pre-wrap; font-size:13px'>{html.escape(text)}</pre>"
-    return {"text/plain": text, "text/html": f"<style>{_PAGE_STYLE}</style>{line}"}
+def with_page_style(text: str, **sheets: str) -> Bundle:
+    """A line of output that also gives JupyterLab's page the figures' style sheet, and `sheets`.
+
+    In the page's head they outlast this output. Exports ignore this type and take the plain text.
+    """
+    script = _ADD_STYLE % (json.dumps({"figures": _PAGE_STYLE, **sheets}), json.dumps(text))
+    return {"text/plain": text, "text/javascript": script}
 
 
 def notebook() -> Any:

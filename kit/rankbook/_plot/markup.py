@@ -1,4 +1,7 @@
-"""The HTML that the explorer and the exercises share."""
+"""The HTML that the explorer and the exercises share.
+
+JupyterLab's HTML export prints most tags as text. It keeps b, i, div, span, pre, table, tr and td.
+"""
 
 import html
 

@@ -1,7 +1,7 @@
 """Draws a table of tensors, with a row for each rank, on a sheet."""
 
 import cmath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -25,7 +25,7 @@ from rankbook._plot.layout import (
     fit,
     length,
 )
-from rankbook._plot.numbers import short_number
+from rankbook._plot.numbers import ROUNDED, is_rounded, short_number
 from rankbook._plot.sheet import COMBINED, NONFINITE, UNKNOWN, Sheet, Tile
 from rankbook._plot.theme import tint
 
@@ -78,8 +78,18 @@ def add_panel(
     if scale:
         low, high = map(short_number, scale)
         sheet.write(f"Too many numbers to print. Shades run from {low} to {high}; hover to read.")
+    elif any(map(is_rounded, _drawn(columns, boxes))):
+        sheet.write(ROUNDED)
     for note in (_cuts(columns, style), *panel.notes):
         sheet.write(note)
+
+
+def _drawn(columns: Sequence[Column], boxes: Sequence[Mapping[int, Box]]) -> Iterator[complex]:
+    for column, by_rank in zip(columns, boxes, strict=True):
+        for rank, box in () if column.undefined else by_rank.items():
+            for block in box.blocks:
+                values = column.entries[rank].tensors[block.k].values
+                yield from (values.item(index) for index, _, _ in block.cells())
 
 
 def _add_headers(

@@ -11,7 +11,7 @@ from rankbook._plot.theme import rank_colour
 _HEADER = ["rank", "machine", "device", "pid", "state", "memory", "groups"]
 _HTML = jinja2.Environment(autoescape=True).from_string(
     """<div>{{ title }}</div><table style="margin:4px 0"><tr>
-{%- for name in header %}<th style="text-align:left">{{ name }}</th>{% endfor %}</tr>
+{%- for name in header %}<td style="text-align:left"><b>{{ name }}</b></td>{% endfor %}</tr>
 {%- for colour, row in rows %}<tr>{% for value in row %}<td style="text-align:left
 {%- if loop.first %};border-left:4px solid {{ colour }}{% endif %}">{{ value }}</td>
 {%- endfor %}</tr>{% endfor %}</table>"""

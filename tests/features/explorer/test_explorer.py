@@ -119,6 +119,25 @@ def test_arguments_as_people_type_them(explore):
         explore(dtype="float31")
 
 
+def test_numbers_and_switches_may_be_text(explore):
+    explorer = explore(
+        op="gather", ranks="2", root=" 1", dim="-1", iterations="2", async_op="False"
+    )
+    assert pasted(explorer) == pasted(explore(op="gather", root=1, dim=-1, iterations=2))
+    for name, value in ("ranks", "two"), ("ranks", 0), ("root", 1.5), ("async_op", "maybe"):
+        with pytest.raises(ValueError, match=f"{name} must be"):
+            explore(**{name: value})
+
+
+def test_a_figure_says_when_it_rounds(explore):
+    def texts(**values):
+        return str(explore(**values)._outcome.figure.data)
+
+    assert "rounded" in texts(fill="random")
+    assert "rounded" in texts(fill="random", algorithm="ring")
+    assert "rounded" not in texts(reduce_op="avg", shape=3)
+
+
 def test_only_the_controls_that_apply_are_shown(explore):
     explorer = explore(op="barrier")
     always = visible(explorer)
@@ -282,10 +301,13 @@ def test_the_memory_curve_holds_the_code_shown_and_not_the_check(explore):
     assert 1 <= max(peak.y) < 3
 
 
-def test_the_memory_curve_reaches_the_end_of_the_code(explore):
+def test_the_memory_curve_holds_the_code_s_own_tensors_call_by_call(explore, own_lab):
+    own_lab.run("ballast = torch.ones(2**20)")
     curves = explore(op="all_gather")._outcome.memory.data
+    own_lab.run("del ballast")
     x, parts, y = 32, 64, 64
-    assert [c.y[-1] - c.y[0] for c in curves if c.name == "rank 1 allocated"] == [x + parts + y]
+    [curve] = [c for c in curves if c.name == "rank 1 allocated"]
+    assert (list(curve.x), list(curve.y)) == ([0, 1, 2], [0, x + parts, x + parts + y])
 
 
 def test_a_lab_that_was_stopped_for_idling_is_passed_over(own_lab, monkeypatch):

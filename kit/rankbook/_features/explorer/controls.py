@@ -16,6 +16,18 @@ _ROWS = (
 )
 
 
+class _Menu(widgets.Dropdown):  # type: ignore[misc]
+    """While the kernel is busy, the page may send a position among options that are gone."""
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        if sync_data.get("index", 0) in range(len(self.options)):
+            super().set_state(sync_data)
+            return
+        # The page ignores the kernel's value until its own message has been echoed.
+        super().set_state(sync_data | {"index": self.index})
+        self.send_state("index")
+
+
 class Controls(dict[str, Any]):
     """A widget for each argument of `explore`. Those that do not apply to the op are hidden."""
 
@@ -36,7 +48,7 @@ class Controls(dict[str, Any]):
             (f"{o.backend} on {o.device}" + (f" (unavailable: {o.reason})" if o.reason else ""), o)
             for o in options
         ]
-        menu, number = widgets.Dropdown, widgets.IntText
+        menu, number = _Menu, widgets.IntText
         add(menu, "op", 155, options=list(OPS))
         add(menu, "algorithm", 225, options=algorithms(values["op"]))
         add(menu, "backend", 190, options=backends)

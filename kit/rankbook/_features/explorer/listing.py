@@ -38,5 +38,5 @@ def cells(choice: Choice, option: Option) -> list[str]:
 
 def bundle(cells: list[str]) -> dict[str, str]:
     note = "To run the code below, start a lab like this one first. It replaces your own."
-    page = f"<p>{html.escape(note)}</p>" * (len(cells) > 1) + "".join(map(code_block, cells))
+    page = f"<div>{html.escape(note)}</div>" * (len(cells) > 1) + "".join(map(code_block, cells))
     return {"text/plain": "\n\n".join(cells), "text/html": page} if cells else {}

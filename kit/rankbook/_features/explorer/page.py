@@ -36,4 +36,4 @@ def style(outputs: int) -> str:
         f"{_STALE}::before": 'content: "From an earlier run: "',
         ", ".join(replaced): "display: none !important",
     }
-    return f"<style>{' '.join(f'{where} {{{what}}}' for where, what in rules.items())}</style>"
+    return " ".join(f"{where} {{{what}}}" for where, what in rules.items())

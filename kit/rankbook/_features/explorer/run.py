@@ -30,13 +30,13 @@ class Drawing(NamedTuple):
     @property
     def memory(self) -> Figure:
         """Drawn on demand, so that the main figure need not wait for it."""
-        return memory_figure(self.result)
+        return memory_figure(self.result, own=True)
 
 
 def run(session: Session, choice: Choice) -> Drawing:
     result = _run(session, choice, f"{choice.code()}\n{check_code(choice)}", memory=True)
     checks = {rank: read_check(text) for rank, text in result.stdout.items()}
-    memory = {rank: _until(checks[rank], samples) for rank, samples in result.memory.items()}
+    memory = {rank: _held(checks[rank], samples) for rank, samples in result.memory.items()}
     ok, verdict = _verdict(choice, result, checks)
     figure = _figure(session, choice, result)
     return Drawing(
@@ -47,12 +47,26 @@ def run(session: Session, choice: Choice) -> Drawing:
     )
 
 
-def _until(check: Check, samples: list[MemorySample]) -> list[MemorySample]:
-    """What the check allocates is not the op's doing, so the curve ends where the check begins."""
+def _held(check: Check, samples: list[MemorySample]) -> list[MemorySample]:
+    """What the code shown holds: neither the lab's other tensors, nor what the check allocates."""
     kept = [sample for sample in samples if sample.time <= check.time]
     if check.sample:
         kept.append(replace(MemorySample(**check.sample), _seq=samples[-1]._seq))
-    return kept
+    if not kept:
+        return []
+    others = kept[0].allocated
+    return [
+        replace(
+            sample,
+            allocated=max(sample.allocated - others, 0),
+            max_allocated=max(sample.max_allocated - others, 0),
+            # The end is drawn one place after the last call.
+            _seq=sample._seq + (sample is kept[-1]),
+        )
+        for sample in kept
+        # Samples that the clock took have no place on an axis of calls.
+        if sample._op or sample is kept[0] or sample is kept[-1]
+    ]
 
 
 def _figure(session: Session, choice: Choice, result: CellResult) -> Figure:

@@ -14,7 +14,7 @@ from rankbook._features.explorer import listing, page, sessions
 from rankbook._features.explorer.choice import ChoiceError, choose
 from rankbook._features.explorer.controls import Controls
 from rankbook._features.explorer.run import Drawing, run
-from rankbook._plot.display import Bundle, notebook, publish
+from rankbook._plot.display import Bundle, notebook, publish, with_page_style
 from rankbook._plot.layout import WIDTH
 from rankbook._plot.markup import BAD, GOOD, headline
 from rankbook._plot.theme import Figure
@@ -76,6 +76,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self.children = self._rows
         self.remove_class(page.REDRAWN)
         view = self._repr_mimebundle_()[_WIDGET_MIME]
+        publish(with_page_style("", explorer=page.style(len(_PARTS))))
         publish({"text/plain": page.NO_CONTROLS, _WIDGET_MIME: view})
         for part in _PARTS:
             result = self._results[part]
@@ -139,7 +140,6 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
 
     def _say(self, message: str, colour: str = "inherit") -> None:
         self._message, summary = message, OPS[self._controls["op"].value].summary
-        lines = f"{html.escape(summary)}<br>{headline(message, colour)}"
+        lines = f"<div>{html.escape(summary)}</div>{headline(message, colour)}"
         status = f"<div class='{page.STATUS}' style='line-height:1.7'>{lines}</div>"
-        styled = page.style(len(_PARTS)) + status
-        self._show("status", {"text/plain": f"{summary}\n{message}", "text/html": styled})
+        self._show("status", {"text/plain": f"{summary}\n{message}", "text/html": status})

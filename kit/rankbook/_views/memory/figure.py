@@ -31,12 +31,17 @@ class _Panel(NamedTuple):
     meaning: str
 
 
-def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
-    """With `by_iteration` the samples are a log's, and their `_seq` is the iteration."""
+def memory_figure(result: CellResult, *, by_iteration: bool = False, own: bool = False) -> Figure:
+    """With `by_iteration` the samples are a log's, and their `_seq` is the iteration.
+
+    With `own` they count only the code's own tensors, and run from before its calls to after them.
+    """
     memory = {rank: samples for rank, samples in sorted(result.memory.items()) if samples}
     if not memory:
         return captions.notice("Memory", ["No samples. Run the cell with %%px --memory."])
     panels = _panels(memory, result._device)
+    if own and result._device != "heap":
+        panels = [panels[0]._replace(meaning="bytes in the tensors of this code")]
     origin = min(samples[0].time for samples in memory.values())
     budget = min(max(POINTS // len(memory), FEWEST_POINTS), MOST_POINTS)
     height = max(len(panels) * (_PANEL + _GAP) - _GAP, _LEGEND_ROW * min(len(memory) + 1, 17), 170)
@@ -81,9 +86,9 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
 
     by_call = [[sample._seq for sample in kept] for kept in points]
     by_time = [[float(f"{sample.time - origin:.4g}") for sample in kept] for kept in points]
-    for curve, x in zip(curves, by_call if by_iteration else by_time, strict=True):
+    for curve, x in zip(curves, by_call if by_iteration or own else by_time, strict=True):
         curve["x"] = x
-    if calls:
+    if calls and not own:
         layout["updatemenus"] = [_axis_switch(by_time, by_call, height)]
 
     below = _largest_table(result)
@@ -105,6 +110,7 @@ def memory_figure(result: CellResult, *, by_iteration: bool = False) -> Figure:
             "anchor": f"y{axis}",
             "title": {"text": "iteration" if by_iteration else "time (s)", "standoff": 6},
             "zeroline": False,
+            **(_call_axis(calls) if own else {}),
         },
         annotations=notes,
         legend={"x": 1.01, "y": 1, "yanchor": "top", "tracegroupgap": 0},
@@ -230,6 +236,16 @@ def _legend(memory: dict[int, list[MemorySample]], *, marked: bool) -> list[dict
         dot = {"mode": "markers", "name": "collective", "marker": {"color": MUTED, "size": 7}}
         entries.insert(0, empty | dot)
     return entries
+
+
+def _call_axis(end: int) -> dict[str, Any]:
+    step = max(end // 8, 1)
+    between = list(range(step, end - step + 1, step))
+    return {
+        "title": {"text": "call number", "standoff": 6},
+        "tickvals": [0, *between, end],
+        "ticktext": ["before", *map(str, between), "after"],
+    }
 
 
 def _axis_switch(

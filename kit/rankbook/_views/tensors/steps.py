@@ -10,7 +10,7 @@ from rankbook._core.text import bytes_label, plural
 from rankbook._diagnose.schedule import Message, is_message, schedule
 from rankbook._plot.captions import UNWATCHED, bold, escape, muted, notice, rank_key, shorten, wrap
 from rankbook._plot.layout import CHARACTER, LINE, MARGIN, ROW_GAP, WIDTH
-from rankbook._plot.numbers import short_number
+from rankbook._plot.numbers import ROUNDED, is_rounded, short_number
 from rankbook._plot.sheet import UNKNOWN, Sheet, Tile, Trace, restyles, sheet_figure, transposed
 from rankbook._plot.theme import GRID, INK, MUTED, Figure, rank_colour, tint
 from rankbook._views.tensors.steps_buffers import MESSAGE, BufferRow, Names, likeliest, pages, sizes
@@ -73,6 +73,8 @@ def steps_figure(result: CellResult, name: str | None = None) -> Figure:
     footer.height = grid.top(ranks[-1]) + grid.row + 12
     for note in _notes(result, names, largest, len(sheets), len(steps)):
         footer.write(note)
+    if any(is_rounded(value) for buffer in buffers for value in buffer.values):
+        footer.write(ROUNDED)
     made = [arrived for step in steps if (arrived := [m for m in step if m.arrived])]
     in_place = names.before == names.after != MESSAGE
     add_costs(footer, made, len(ranks), largest if in_place and result.ok else None)
@@ -167,8 +169,8 @@ def _draw(
         y = grid.top(rank) + n // grid.across * LINE
         colour = tint(rank_colour(marks[position]), 0.5) if position in marks else UNKNOWN
         # A hover that is the same in every step is saved once.
-        text, exact = short_number(value), f"{value:.7g}"
-        cell = Tile(colour, text, f"element {position}" + f": {exact}" * (exact != text))
+        text, exact = short_number(value), f"{value:.9g}"
+        cell = Tile(colour, text, f"element {position}" + f": {exact}" * is_rounded(value))
         sheet.cell(x, y, grid.cell, LINE, cell)
 
 

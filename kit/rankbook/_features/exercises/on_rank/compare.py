@@ -15,7 +15,7 @@ from rankbook._plot.numbers import short_number
 from rankbook._rank.snapshots import dtype_name
 
 # So that what was given, got and expected fit on one line.
-_SHOWN, _WIDTH = 5, 32
+_SHOWN, _WIDTH = 5, 20
 
 
 def describe(value: Any) -> str:
@@ -133,7 +133,7 @@ def _apart(
 ) -> torch.Tensor:
     got, expected = widened(got), widened(expected)
     close = (got - expected).abs() <= tolerance.allowed(expected, dtype, path)
-    return ~(close | (got == expected) | (got.isnan() & expected.isnan()))
+    return torch.logical_not(close | (got == expected) | (got.isnan() & expected.isnan()))
 
 
 def _elements(got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, path: Path) -> str:

@@ -63,7 +63,7 @@ def halve(value: Any) -> Any:
         return {key: halve(item) for key, item in value.items()}
     if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
         return (value.detach() / 2).requires_grad_(value.requires_grad)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.inexact):
         return value / 2 if value.dtype.kind in "fc" else value
     return value / 2 if isinstance(value, float | complex) else value
 
