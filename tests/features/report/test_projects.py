@@ -223,9 +223,9 @@ FAULTS = [
     ("crash", "import ctypes\ntrain(after=lambda _: rank and ctypes.string_at(0))", "Segmentation"),
     ("nonfinite", "train(x=torch.ones(2, 4) / rank)", "AssertionError: non-finite values"),
     ("divergence", DRIFT, "AssertionError: the replicas differ"),
-    ("hazard", HAZARD, r"rank 1: column = tensor\(\[1., 0., 0.\]\)"),
-    ("leak", LEAK, r"memory grew by \d\d\d\.\d MiB"),
-    ("parity", PARITY, "the squares of the weights sum to"),
+    ("hazard", HAZARD, "AssertionError: hazard: gloo ignores strides"),
+    ("leak", LEAK, r"AssertionError: leak: memory grew by \d+\.\d MiB"),
+    ("parity", PARITY, "AssertionError: parity: at step 1 .* the update .* 2 times its size"),
 ]
 
 
@@ -249,5 +249,5 @@ def test_the_plain_script_shows_the_reported_fault(lab, wrap, kind, fault, shown
     assert f"It is about the {kind}" in lab.report()
     printed, code = plain()
     assert re.search(shown, printed), printed
-    assert code == (kind not in ("hazard", "leak", "parity")), printed
+    assert code == 1, printed
     assert kind == "crash" or "Segmentation" not in printed

@@ -26,10 +26,10 @@ FAULTS = [
     ("mismatch", "dtype_broadcast_float_into_int", "Detected mismatch"),
     ("error", ERROR, "ZeroDivisionError"),
     ("crash", CRASH, "SIGABRT"),
-    ("hazard", "noncontig_broadcast_column", r"rank 1: column = tensor\(\[1., 0., 0.\]\)"),
+    ("hazard", "noncontig_broadcast_column", "AssertionError: hazard: gloo ignores strides"),
     ("nonfinite", NONFINITE, "AssertionError: non-finite values"),
     ("divergence", "drift_forward_through_module", "AssertionError: the replicas differ"),
-    ("leak", "leak_work_handles_kept", r"rank 0: memory grew by \d\d+\.\d MiB"),
+    ("leak", "leak_work_handles_kept", "AssertionError: leak: memory grew"),
 ]
 
 

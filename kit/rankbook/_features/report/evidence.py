@@ -4,8 +4,10 @@ import keyword
 import re
 from collections.abc import Mapping
 
-from rankbook._cluster.history.entry import Symptom
+from rankbook._cluster.history.entry import Entry, Symptom
+from rankbook._core import source
 from rankbook._core.findings import Kind
+from rankbook._features.report import checks
 from rankbook._features.report.model import Report
 
 _SHOW = """\
@@ -114,11 +116,6 @@ _KEEP_OPTIMIZERS = """\
 from torch.optim.optimizer import register_optimizer_step_post_hook as _after_step
 _stepped = {}
 _after_step(lambda optimizer, *_: _stepped.setdefault(optimizer))"""
-_BEFORE = "_memory = lambda: {}\n_before = _memory()"
-_GROWTH = 'print(f"rank {RANK}: memory grew by {(_memory() - _before) / 2**20:.1f} MiB\\n", end="")'
-_PEAK = (
-    "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)"
-)
 
 
 def variables(symptom: Symptom | None, env: Mapping[str, str]) -> dict[str, str]:
@@ -134,6 +131,8 @@ def prepare(report: Report) -> str:
     if report.symptom and report.symptom.kind == Kind.MISMATCH:
         codes = [*(cell.code for cell in report.cells), *(text for _, text in report.modules)]
         parts += [_AGREE, *[_AGREE_ON_LAYERS] * any("fully_shard" in code for code in codes)]
+    if report.symptom and report.symptom.kind == Kind.PARITY:
+        parts.append(checks.REFERENCE)
     return "\n".join(parts)
 
 
@@ -143,22 +142,43 @@ def around(symptom: Symptom, report: Report) -> tuple[str, str]:
     names = [w for w in dict.fromkeys(words) if w not in ("dist", "torch", *keyword.kwlist)]
     show = _SHOW.format(names=names) if names else ""
     match symptom.kind:
-        case Kind.HAZARD | Kind.MISMATCH:
+        case Kind.MISMATCH:
             return "", show
+        case Kind.HAZARD:
+            return f"{checks.HAZARD}\n_finish = _check_buffers({symptom.op!r})", "_finish()"
         case Kind.NONFINITE:
             before = f"{_CHECK_CALLS.format(op=symptom.op)}\n{_KEEP_MODELS}"
             return before, f"{show}\n{_CHECK_VARIABLES}".strip()
         case Kind.DIVERGENCE:
             # A model in a function's locals would be gone by the end of the cell.
             return _KEEP_MODELS, _COMPARE
-        case Kind.PARITY | Kind.SUSPECT:
+        case Kind.PARITY:
+            options = (cell := report.cells[report.subject]).options
+            call = f"_finish = _check_parity({options.against}, {options.steps}, {options.compare})"
+            return f"{checks.PARITY}\n{call}\n{_reference(cell)}", "_finish()"
+        case Kind.SUSPECT:
             values = report.cells[report.subject].options.compare
             shown = [f"print('rank', RANK, {f'{name} ='!r}, {name})" for name in values]
             return _KEEP_OPTIMIZERS, "\n".join([_WEIGHTS, *shown])
         case Kind.CRASH:
             return "import faulthandler\nfaulthandler.enable()", ""
         case Kind.LEAK:
-            if report.start["device"] == "cpu":
-                return f"import resource\n{_BEFORE.format(_PEAK)}", _GROWTH
-            return _BEFORE.format("torch.accelerator.memory_allocated()"), _GROWTH
+            on_cpu = report.start["device"] == "cpu"
+            return f"{checks.LEAK}\n_finish = _check_growth({symptom.op!r}, {on_cpu})", "_finish()"
     return "", ""
+
+
+def _reference(cell: Entry) -> str:
+    """What the reference run executes in place of the cell, if the audit was given that."""
+    if not cell.options.reference:
+        return ""
+    code, lines = cell.options.reference, ["if _results:"]
+    if cell.reference and (script := cell.reference.script):
+        code = cell.reference.code
+        lines += [
+            f"    sys.argv = {['reference.py', *script.argv[1:]]}",
+            "    dist.init_process_group = dist.destroy_process_group = lambda *args, **_: None",
+        ]
+        if script.call:
+            code = f"__name__ = '__mp_main__'\n{code}\n{script.call}"
+    return "\n".join([*lines, f"    exec({source.literal(code)})", "    _finish()"])

@@ -82,6 +82,11 @@ _WATCHDOG = """
 # Whatever is still stuck by then prints its stack and exits.
 import faulthandler
 faulthandler.dump_traceback_later({:g}, exit=True)"""
+_EXITS = re.compile(r"\b(exit\(|SystemExit\b)")
+_ON_EXIT = """\
+except SystemExit as _ended:  # The checks below must run too.
+    if _ended.code:
+        raise"""
 _FUTURE = re.compile(r"^from __future__ import .*", re.MULTILINE)
 
 
@@ -124,6 +129,8 @@ def _cell(report: Report, index: int, notes: list[str]) -> str:
         if symptom.kind in (Kind.HANG, Kind.MISMATCH) or symptom.error == STOPPED:
             limit = cell.timeout or 2 * patience(report) + math.ceil(3 * cell.seconds)
             before += _WATCHDOG.format(limit)
+        if after and _EXITS.search(code):
+            code = f"try:\n{_body(code)}\n{_ON_EXIT}"
     elif cell.failure:
         code = _survive(cell, code, number, notes)
     if code.strip() and (ranks := cell.some_of(report.start["ranks"])):
