@@ -174,7 +174,8 @@ def _cell(code: Any) -> Cell:
 
 def _whole(what: str, given: Any, most: int) -> int:
     with contextlib.suppress(TypeError, ValueError):
-        number = int(given) if isinstance(given, str) else operator.index(given)
+        text = isinstance(given, str)
+        number = int(re.sub(r",(?=\d{3}\b)", "", given)) if text else operator.index(given)
         if 1 <= number <= most and not isinstance(given, bool):
             return number
     raise ValueError(f"{what} must be a whole number from 1 to {most:,}, not {given!r}.")

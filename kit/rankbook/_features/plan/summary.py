@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
@@ -116,6 +117,8 @@ def branch_lines(branches: Sequence[Branch], cell: str) -> list[str]:
     lines = []
     for file, line, outcome in branches[:_MOST_BRANCHES]:
         place = re.sub(r"^.*?/(site|dist)-packages/", "", line_label(file, line, cell))
+        if place.endswith("("):  # A formatter has put the condition on the lines below.
+            place += f"{linecache.getline(file, line + 1).strip()[:60]} …"
         lines.append(place + f"  ({'a size' if outcome == SIZE else outcome})" * bool(outcome))
     if rest := branches[_MOST_BRANCHES:]:
         lines.append(f"and {len(rest):,} more, which .branches has")
@@ -155,7 +158,8 @@ def _work(plan: Plan) -> str:
         own = _between([bound / plan.world_size for bound in plan.throughput], count_label)
         rate = f" That is {_between(plan.throughput, count_label)} {batch.unit}/s, or {own} a rank."
     time = _between([estimate.least, estimate.most], duration_label)
-    lines.append(f"Estimate: {subject.lower()} takes {time}, from full overlap to none.{rate}")
+    overlap = ", from full overlap to none" * (estimate.least < estimate.most)
+    lines.append(f"Estimate: {subject.lower()} takes {time}{overlap}.{rate}")
     lines.append(f"  computing  {duration_label(estimate.compute)}, {_assumed([plan])}")
     lines += [f"  traffic    {duration_label(estimate.traffic)}"] * bool(plan._network)
     if pipeline := steps.pipeline(plan):

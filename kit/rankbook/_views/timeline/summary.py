@@ -31,6 +31,7 @@ _ALIKE, _LISTED = 0.08, 0.02
 # A mean step of this many times the median is remarked on.
 _UNEVEN = 1.25
 _UNSAMPLED = "To see data, forward passes and lines too, run the cell with --timeline."
+_TRACKED = "--memory slows every operator. For true times, run it again without that flag."
 _ON_DEVICE = (
     "Passes and lines are timed on the host, so a line that waits for the device, such as item(), "
     "gets the time of the work before it. Calls on a stream count in full, also where they overlap."
@@ -256,7 +257,7 @@ class _Split:
             notes.append("A recording has no passes and no lines, only calls.")
         elif not self.sampled:
             notes.append(_UNSAMPLED)
-        return notes + [_ON_DEVICE] * self.queued
+        return notes + [_ON_DEVICE] * self.queued + [_TRACKED] * bool(self.result._breakdowns)
 
 
 def _outside(use: TimeUse) -> dict[Spot, float]:
