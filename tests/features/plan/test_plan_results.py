@@ -1,5 +1,6 @@
 """A plan's arguments, estimates, words and figures, and the ways to ask for one."""
 
+import re
 import shlex
 
 import pytest
@@ -10,7 +11,7 @@ from rankbook._cli import main
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.scripts import script_cell
 from rankbook._core.curves import Curve, Row
-from rankbook._features.plan import links, run
+from rankbook._features.plan import links, run, summary
 
 MESH = """
 from torch.distributed.device_mesh import init_device_mesh
@@ -138,6 +139,14 @@ def test_figures_say_that_they_are_plans(plans):
     assert bars["x", "communication"] == [1, 1, 1]
     assert bars["x2", "dp"] == [0, 1 / 2, 127 / 128]
     assert bars["x3", "tp"][0] == 0 < bars["x3", "tp"][1]
+
+
+def test_a_notebook_gets_tables_whose_cells_can_wrap(plans):
+    page = summary.as_html(summary.of_several(plans), "<i>  a  b")
+    head, *rows = (re.findall(r">([^<]*)</t[dh]>", row) for row in page.split("<tr>")[1:])
+    assert head[:4] == ["Plan", "peak", "fits", "on the wire"]
+    assert [row[0] for row in rows] == [f"&lt;b&gt;$x$, {n} ranks" for n in ("16", "1,024")]
+    assert "&lt;i&gt;  a  b" in page
 
 
 @pytest.mark.broad

@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from rankbook._plot.theme import Figure
 
 
+def _show(text: str, page: str) -> None:
+    from IPython.display import display
+
+    if notebook():
+        display({"text/plain": text, "text/html": page}, raw=True)
+    else:
+        print(text)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """What code would send and hold on `world_size` ranks. Add plans to have them side by side."""
@@ -155,12 +164,12 @@ class Plan:
         return Plans([self]).__radd__(other)
 
     def __repr__(self) -> str:
-        return summary.of_one(self)
+        return summary.as_text(summary.of_one(self))
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        print(self._report())
+        _show(self._report(), summary.as_html(summary.of_one(self), summary.printed(self)))
         if notebook():
             display(self.memory())
             if calls := steps.step_calls(self, rank := self._fullest):
@@ -204,11 +213,11 @@ class Plans(tuple[Plan, ...]):
         return self if other == 0 else NotImplemented
 
     def __repr__(self) -> str:
-        return summary.of_several(self)
+        return summary.as_text(summary.of_several(self))
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        print(self)
+        _show(repr(self), summary.as_html(summary.of_several(self)))
         if notebook():
             display(self.figure())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import html
+import itertools
 import linecache
 import re
 from collections import Counter
@@ -46,6 +48,11 @@ _ESTIMATE = "These times are estimates for the traffic alone, with no computing 
 _NO_SPEED = 'For the time of a step and the throughput, give a speed, such as "H100".'
 _NO_LINK = "No link was given, so the estimate leaves the traffic out, and cannot compare layouts."
 _TIGHTLY = "a plan counts no fragmentation and no workspaces"
+# A browser drops a line break at either end of the block.
+_PROSE = (
+    '<pre style="margin:0; white-space:pre-wrap; word-break:normal; overflow-wrap:anywhere">'
+    "\n{}\n</pre>"
+)
 _BOTH_WAYS = "A link carries both ways at once, so the longer of send and recv counts."
 
 
@@ -60,10 +67,50 @@ def printed(plan: Plan) -> str:
     return "\n".join(parts)
 
 
+def _is_row(line: str) -> bool:
+    return len(re.findall(r"\S {2,}(?=\S)", line)) > 1
+
+
+def as_text(summary: str) -> str:
+    return "\n".join(line if _is_row(line) else wrapped(line) for line in summary.splitlines())
+
+
+def as_html(summary: str, printed: str = "") -> str:
+    """In a narrow window, sentences and the cells of tables break between words."""
+    blocks = [_PROSE.format(html.escape(printed + "\n"))] * bool(printed)
+    for is_table, lines in itertools.groupby(summary.splitlines(), _is_row):
+        if is_table:
+            blocks.append(_html_table(list(lines)))
+        else:
+            blocks.append(_PROSE.format(html.escape("\n".join(lines))))
+    return "".join(blocks)
+
+
+def _html_table(lines: list[str]) -> str:
+    """Columns end where all lines have two spaces."""
+    width = max(map(len, lines))
+    padded = [line.ljust(width) for line in lines]
+    used = "".join("x" if "".join(each).strip() else " " for each in zip(*padded, strict=True))
+    spans = [slice(*found.span()) for found in re.finditer(r"x+( x+)*", used)]
+    sides = ["right" if any(line[at][0] == " " for line in padded) else "left" for at in spans]
+    rows = []
+    for number, line in enumerate(padded):
+        tag = "td" if number else "th"
+        cells = (
+            f'<{tag} style="padding:2px 4px; text-align:{side}">'
+            f"{html.escape(line[at].strip())}</{tag}>"
+            for at, side in zip(spans, sides, strict=True)
+        )
+        rows.append(f"<tr>{''.join(cells)}</tr>")
+    # MathJax would take a name between two dollar signs for a formula.
+    table = '<table class="mathjax_ignore" style="margin:0; table-layout:auto">'
+    return f"{table}{''.join(rows)}</table>"
+
+
 def of_one(plan: Plan) -> str:
     head = f"{plan._title}, from {ranks_label(plan.peak)}. Nothing was computed or sent."
-    parts = [wrapped("\n".join([head, *plan.notes])), _peaks(plan), wrapped(_verdict(plan))]
-    return "\n\n".join(filter(None, [*parts, wrapped(_work(plan)), _traffic(plan, plan._fullest)]))
+    parts = ["\n".join([head, *plan.notes]), _peaks(plan), _verdict(plan)]
+    return "\n\n".join(filter(None, [*parts, _work(plan), _traffic(plan, plan._fullest)]))
 
 
 def _indented(table: str) -> str:
@@ -151,6 +198,10 @@ def _work(plan: Plan) -> str:
         lines[0] += f" It handles {batch.size:,} {batch.unit}"
         split = f": {batch.rows:,} for each of {batch.copies:,} data-parallel copies of the model"
         lines[0] += split * (batch.copies > 1) + "."
+        sizes = {each.work.rows for each in plan._outcomes.values()} - {0, batch.rows}
+        if sizes and batch.copies == plan.world_size:
+            others = " and ".join(f"{size:,}" for size in sorted(sizes))
+            lines[0] += f" That takes all batches to be alike, but other ranks have {others}."
     if not (estimate := steps.estimate(plan)):
         return "\n".join([*lines, _NO_SPEED])
     rate = ""
@@ -205,7 +256,7 @@ def _traffic(plan: Plan, rank: int) -> str:
         times = by_dimension(plan, rank, "seconds").most_common()
         each = ", ".join(f"{name} {duration_label(seconds)}" for name, seconds in times)
         used = {(network.spans(call), network.link(call)) for call in step_calls(plan, rank)}
-        lines += [wrapped(f"Time by mesh dimension: {each}."), _ESTIMATE]
+        lines += [f"Time by mesh dimension: {each}.", _ESTIMATE]
         lines += [_BOTH_WAYS] * ({"send", "recv"} <= {row["op"] for row in rows})
         lines += [
             f"{'Between machines' if spans else 'Inside a machine'}: {link}."
@@ -272,7 +323,7 @@ def _choice(pairs: list[tuple[Plan, str]]) -> list[str]:
             head += f" Its range overlaps that of {rest[0][1]}, so measure both."
     note = f"Each range runs from full overlap of traffic and computing to none, {_assumed(plans)}."
     note += f" {_NO_LINK}" * any(plan.calls and not plan._network for plan in plans)
-    return [wrapped(head), _table(table, ("Estimate", "fits")), wrapped(note)]
+    return [head, _table(table, ("Estimate", "fits")), note]
 
 
 def of_several(plans: Sequence[Plan]) -> str:
@@ -300,5 +351,5 @@ def of_several(plans: Sequence[Plan]) -> str:
             notes.append("The plans are not ordered, since not all count tokens, or all samples.")
     notes += dict.fromkeys(note for plan in plans for note in plan.notes)
     parts = _choice(pairs) if comparable(plans) else []
-    parts += [_table(table, ("Plan", "fits", "most of the peak")), wrapped("\n".join(notes))]
+    parts += [_table(table, ("Plan", "fits", "most of the peak")), "\n".join(notes)]
     return "\n\n".join(parts)

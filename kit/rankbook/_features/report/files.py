@@ -18,6 +18,7 @@ from rankbook._cluster.history.entry import Entry
 from rankbook._cluster.history.modules import find_local, locate, read_source
 from rankbook._cluster.history.reads import MAX_TEXT, MAX_TEXTS, Reads, as_text
 from rankbook._core import source
+from rankbook._core.protocol import is_users
 from rankbook._core.text import bytes_label, plural
 from rankbook._features.report.model import FOLDER
 from rankbook._scrub import credentials
@@ -186,7 +187,9 @@ class Files:
         names -= {name.partition(".")[0] for name in reads.modules.values()} | {"torch", "rankbook"}
         places = [*self.modules, *(cell.name for cell in cells if cell.script)]
         names -= {part.removesuffix(".py") for place in places for part in place.split("/")}
-        return [name for name in sorted(names) if find_local(name, self.path)]
+        found = {name: find_local(name, self.path) for name in sorted(names)}
+        # An environment may take packages from another one's site-packages.
+        return [name for name, file in found.items() if file and is_users(str(file))]
 
 
 def _by_name(file: Path, module: str) -> str:
