@@ -160,17 +160,14 @@ torch.manual_seed(rank)
 step(F.cross_entropy(model(x), torch.randint(2, (len(x),))))""",
     "shards in blocks": LINEAR
     + "for x in DataLoader(mine(torch.randn(16, 4)), 4 // world_size): step(model(x).mean())",
+    "samples mixed within each batch": LINEAR
+    + "for x in DataLoader(mine(torch.randn(16, 4)), 4): step(model(x * x.flip(0)).mean())",
     "a loss that is a sum": LINEAR
     + """
 data = torch.randn(16, 4)
 for x in DataLoader(data, 4, sampler=DistributedSampler(data)): step(model(x).square().sum())""",
 }
 ENDS = {
-    "samples mixed within each batch": (
-        "mixes the samples of its own batch",
-        LINEAR
-        + "\nfor x in DataLoader(mine(torch.randn(16, 4)), 4): step(model(x * x.flip(0)).mean())",
-    ),
     "a division by the number of ranks, written out": (
         "the reference run divides by 2 too",
         """

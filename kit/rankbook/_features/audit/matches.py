@@ -60,6 +60,9 @@ class Matches:
             )
         if rows.status(table.UPDATES) == MATCHES and not any(log.updates for log in self.logs):
             matched(table.GRADIENTS, "through the updates, which the program makes by hand")
+        elif rows.status(table.UPDATES) == MATCHES and table.GRADIENTS not in rows.rows:
+            made_up = "through the updates, where the optimizer reduces or scales them"
+            matched(table.GRADIENTS, made_up * (not difference))
         if rows.status(table.GRADIENTS) == MATCHES:
             matched(table.FORWARD, rows.rows.get(table.FORWARD, ("", "through the gradients"))[1])
             clips = any("clip" in step.places for log in self.logs for step in log.steps)

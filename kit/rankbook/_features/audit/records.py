@@ -60,6 +60,8 @@ class LocalTensor:
     # A forward pass used it, and an optimizer holds it.
     used: bool = False
     optimized: bool = False
+    # That forward pass was DDP's.
+    in_ddp: bool = False
     # It is one of a BatchNorm's buffers, which follow each rank's own batches.
     statistic: bool = False
     # What the optimizer had for it before its first step: digests of tensors, or plain numbers.
@@ -188,6 +190,21 @@ class StepLog:
     @property
     def gradients(self) -> dict[int, Sketch]:
         return self.stages.get(FINAL, {})
+
+
+@dataclass(eq=False)
+class Aggregate:
+    """A mean, a norm, a softmax or the like, before the first backward pass."""
+
+    place: Place
+    name: str
+    # How many elements go into each of its results.
+    over: int
+    # How many inputs and outputs had been observed before it.
+    order: int
+    # Its result went on into the model or the loss, and it went to other ranks.
+    used: bool = False
+    sent: bool = False
 
 
 class Batch(NamedTuple):
@@ -319,6 +336,7 @@ class Log:
     # The cell went on past those, and past the last of `steps`.
     went_on: bool = False
     outran: bool = False
+    aggregates: list[Aggregate] = field(default_factory=list)
     rounds: list[LoaderPass] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)

@@ -72,6 +72,15 @@ def too_long(logs: list[Log], alone: Log, growth: float) -> Iterator[RunFault]:
         each_step = schedule.last >= max(4, len(updates) - 1) and updates[-1] is logs[0].updates[-1]
         off = abs(schedule.last * growth - length)
         if each_step and length in lengths and off <= min(growth * len(passes), length // 8):
+            fix = (
+                "Compute the length from the batches of one rank, as in epochs * len(loader) with "
+                "the sharded loader."
+            )
+            if (count := logs[0].steps[0].backwards) == alone.steps[0].backwards > 1:
+                fix += (
+                    f" Or divide the {count} accumulation steps by the number of ranks: the global "
+                    f"batch is now {growth:.3g} times that of one process."
+                )
             yield RunFault(
                 SCHEDULE,
                 updates[-1].step,
@@ -80,7 +89,6 @@ def too_long(logs: list[Log], alone: Log, growth: float) -> Iterator[RunFault]:
                 "rate schedule.",
                 "That length counts the batches of all ranks, but the ranks take their batches "
                 "side by side, so the rate never finishes its decay.",
-                "Compute the length from the batches of one rank, as in epochs * len(loader) with "
-                "the sharded loader.",
+                fix,
             )
             return

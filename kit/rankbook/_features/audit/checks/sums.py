@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise
 
 from rankbook._features.audit.checks.fault import RunFault
 from rankbook._features.audit.records import Log, Place, Reduction
@@ -18,7 +18,7 @@ def faults(logs: list[Log]) -> Iterator[RunFault]:
         if each.op == "SUM" and len(each.members) > 1 and len(each.given) == len(each.result):
             lines[each.place].append(each)
     for place, calls in lines.items():
-        for totals in islice((found for own in _series(calls) if (found := _running(own))), 1):
+        for totals in islice(filter(None, map(_running_totals, _series(calls))), 1):
             yield RunFault(
                 METRICS,
                 len(logs[0].steps),
@@ -33,21 +33,28 @@ def faults(logs: list[Log]) -> Iterator[RunFault]:
             return
 
 
-def _series(calls: list[Reduction]) -> Iterator[list[tuple[float, float]]]:
-    """What one number was before and after each call, for every way of telling them apart."""
+def _series(calls: list[Reduction]) -> Iterator[list[Reduction]]:
+    """The calls on one total, for every way of telling the totals apart."""
     for period in range(1, MAX_PERIOD + 1):
-        for own in (calls[start::period] for start in range(period)):
-            for element in range(min((len(each.given) for each in own), default=0)):
-                yield [(each.given[element], each.result[element]) for each in own]
+        yield from (own for start in range(period) if len(own := calls[start::period]) > 2)
 
 
-def _running(series: list[tuple[float, float]]) -> list[float]:
-    """The first totals, if each is the last sum plus about what the rank began with."""
-    for start, (first, _) in enumerate(series):
-        added = [now[0] - last[1] for last, now in pairwise(series[start : start + 4])]
-        # A count gives itself away sooner, since it grows by exactly the same.
-        counts = first > 0 and first.is_integer() and added[:2] == [first, first]
-        alike = first and len(added) == 3 and all(0.2 < each / first < 5 for each in added)
-        if counts or (alike and series[start][1] / first > 1.3):
-            return [total for _, total in series[start : start + 3]]
-    return []
+def _running_totals(calls: list[Reduction]) -> list[float]:
+    """Among many numbers, one may grow like a total by chance."""
+    elements = range(min(len(each.given) for each in calls))
+    numbers = ([(each.given[at], each.result[at]) for each in calls] for at in elements)
+    found = [totals for own in numbers if (totals := _running(own, len(calls[0].members)))]
+    return found[0] if found and 4 * len(found) >= len(elements) else []
+
+
+def _running(series: list[tuple[float, float]], ranks: int) -> list[float]:
+    """Its first values, if from the start each call adds about the same to the last sum."""
+    series = list(islice(dropwhile(lambda pair: not all(pair), series), 4))
+    if len(series) < 3:
+        return []
+    own = [(now[0] - last[1]) / series[0][0] for last, now in pairwise(series)]
+    everyones = [(now[1] - ranks * last[1]) / series[0][1] for last, now in pairwise(series)]
+    # A count gives itself away sooner, since it grows by exactly the same.
+    counts = own[:2] == everyones[:2] == [1, 1]
+    alike = len(series) == 4 and all(0.2 < each < 5 for each in own + everyones)
+    return [total for _, total in series[:3]] if counts or alike else []

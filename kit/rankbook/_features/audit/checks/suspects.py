@@ -97,6 +97,10 @@ def _same_first_batch(logs: list[Log], group: tuple[int, ...]) -> RunFault | Non
     firsts = {tuple(logs[rank].steps[0].rows[:size]) for rank in group}
     if size < 2 or len(firsts) > 1 or len({*firsts.pop()}) < size or any(logs[0].rounds):
         return None
+    fed = (p for step in _trained(logs) for p in pools(logs, step, INPUT).values() if p.first.first)
+    if all(pool.are_copies(group) for pool in fed):
+        # `_same_batch` has found that each rank takes its own part of them.
+        return None
     later = {pool.first.place for pool in pools(logs, 1, DRAW).values()}
     for pool in pools(logs, 0, DRAW).values():
         seen = pool.first

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankbook._core.text import alike, listed, ranks_label
-from rankbook._features.audit.compare import patterns
+from rankbook._features.audit.compare import patterns, shards
 from rankbook._features.audit.compare.measure import Comparison, TensorError, factor, rows_at
 from rankbook._features.audit.records import (
     CLIP,
@@ -117,7 +117,31 @@ def _unreduced(evidence: Evidence) -> Cause | None:
             f"Each of {ranks} holds only a partial result, and their {total} equals the "
             "reference's. A reduction over those ranks is missing."
         )
+    if evidence.row.kind == GRADIENT and not evidence.last_edit(REDUCE):
+        text += _why_ddp_left_it(evidence)
     return Cause(text, evidence.last_edit(REDUCE) or evidence.place("update"))
+
+
+def _why_ddp_left_it(evidence: Evidence) -> str:
+    logs = evidence.comparison.logs
+    ddp = (call for call in evidence.comparison.calls if call._via.library == "DDP")
+    if not any(len(call.members) == len(logs) for call in ddp):
+        return ""
+
+    def in_ddp(row: TensorError) -> bool:
+        return logs[row.parts[0].rank].local_tensors[row.parts[0].number].in_ddp
+
+    if not in_ddp(evidence.row):
+        return (
+            " It is used outside DDP, which reduces only for the module that it wraps, and only if "
+            "the wrapper is called. Wrap its module too, and do not call `.module` to train."
+        )
+    if any(in_ddp(row) and not patterns.unequal_copies(row) for row in evidence.peers):
+        return (
+            " DDP reduces the other gradients, so this parameter was frozen or absent when DDP was "
+            "made. Wrap the model again after you set requires_grad or add a parameter."
+        )
+    return " Do the last forward and backward pass before a step outside no_sync()."
 
 
 def _zero(evidence: Evidence) -> Cause | None:
@@ -195,6 +219,9 @@ def _loss(evidence: Evidence) -> Cause | None:
     ours = [loss for log in evidence.comparison.logs if (loss := log.steps[step].loss) is not None]
     if theirs is None or not ours:
         return None
+    local = None if step else shards.local_aggregate(evidence.comparison)
+    if local and not _unequal_counts(evidence):
+        return Cause(*local)
     if _loss_agrees(evidence):
         text = (
             "The loss agrees, so look at the backward pass: at a collective whose gradient is not "
@@ -208,14 +235,9 @@ def _loss(evidence: Evidence) -> Cause | None:
     return Cause(text, evidence.place("loss"))
 
 
-def _why_the_loss_differs(evidence: Evidence) -> str:
+def _unequal_counts(evidence: Evidence) -> str:
     logs = evidence.comparison.logs
     steps = [log.steps[evidence.row.step] for log in logs]
-    if len({tuple(each.rows) for each in steps}) == 1 and evidence.comparison.growth == 1:
-        return (
-            "The ranks share one batch, so look at how the loss combines their shards: a maximum, "
-            "a sum or a softmax over a sharded dimension must go over all of it."
-        )
     fix = "Sum the losses, and divide by the count over all ranks and microbatches."
     if logs[0].in_trainer:
         fix = (
@@ -232,11 +254,29 @@ def _why_the_loss_differs(evidence: Evidence) -> str:
                 f"The ranks have different numbers of {what} ({each}), and a mean of their own "
                 f"means gives more weight to those of a rank that has few. {fix}"
             )
+    return ""
+
+
+def _why_the_loss_differs(evidence: Evidence) -> str:
+    comparison = evidence.comparison
+    steps = [log.steps[evidence.row.step] for log in comparison.logs]
+    if len({tuple(each.rows) for each in steps}) == 1 and comparison.growth == 1:
+        return (
+            "The ranks share one batch, so look at how the loss combines their shards: a maximum, "
+            "a sum or a softmax over a sharded dimension must go over all of it."
+        )
+    if counts := _unequal_counts(evidence):
+        return counts
+    gathers = (call for call in comparison.own_calls("all_gather") if len(call.shape) > 1)
+    if call := next(gathers, None):
+        return (
+            f"The program gathers on line {call.line}, which puts the rows rank after rank. Check "
+            "that the labels and masks follow that order, with each rank's offset."
+        )
     return (
         "Either it is a mean over a mask or weights that differ between the ranks, which must be "
         "summed over all of them. Or it has a term that depends on the whole batch, such as a "
-        "contrastive or load-balancing loss, and each rank computes that from its own "
-        "samples alone."
+        "contrastive or load-balancing loss, and each rank computes that from its own samples."
     )
 
 
@@ -263,6 +303,12 @@ def _other_settings(evidence: Evidence) -> Cause | None:
 def _not_updated(evidence: Evidence) -> Cause | None:
     still = [part.rank for part in evidence.row.parts if not part.ours.any() and part.theirs.any()]
     text = f"It did not change on {ranks_label(still)}: look for a missing step or broadcast."
+    logs = evidence.comparison.logs
+    if not any(logs[p.rank].local_tensors[p.number].optimized for p in evidence.row.parts):
+        text = (
+            "It did not change, because no optimizer on the ranks holds it. Make the optimizer "
+            "after the model is sharded, or its parameters are otherwise replaced."
+        )
     return Cause(text, evidence.place("update")) if still else None
 
 

@@ -3,11 +3,13 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from rankbook._core.records import Call
 from rankbook._features.audit.compare.matching import Load, Matching
 from rankbook._features.audit.records import (
     FINAL,
@@ -50,8 +52,13 @@ class Comparison:
     overridden: bool = False
     # Some of the ranks' data could not be given to it.
     withheld: bool = False
-    # The model makes calls of its own during forward, beyond those of DDP and FSDP.
-    communicates: bool = False
+    # Those of the real run.
+    calls: Sequence[Call] = ()
+
+    def own_calls(self, *ops: str) -> list[Call]:
+        """Beyond those of DDP and FSDP."""
+        own = (call for call in self.calls if call._via.library not in ("DDP", "FSDP"))
+        return [call for call in own if call.op in ops or not ops]
 
     @property
     def steps(self) -> int:

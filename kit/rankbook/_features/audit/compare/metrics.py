@@ -18,7 +18,7 @@ from rankbook._features.audit.compare import observations
 from rankbook._features.audit.compare.measure import MARGIN, Comparison, TensorError
 from rankbook._features.audit.compare.parity import Difference
 from rankbook._features.audit.compare.patterns import is_whole, multiple
-from rankbook._features.audit.records import NOWHERE, VALUE, Log
+from rankbook._features.audit.records import NOWHERE, PARAMETER, Log
 from rankbook._features.audit.table import METRICS
 
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.(\d+))?(?:e([-+]?\d+))?", re.IGNORECASE)
@@ -62,7 +62,7 @@ def compare(
 ) -> Metrics:
     logs, reference = comparison.logs, comparison.references[0]
     found = dict(_pairs(comparison))
-    if any(row.off for row in rows if row.kind != VALUE and row.error > 0.05):
+    if any(row.off for row in rows if row.kind == PARAMETER and row.error > 0.05):
         return Metrics(reason="training differs before them")
     if summed := next((each for each in found.values() if _is_summed(each, logs)), None):
         return Metrics(differing=summed)
@@ -128,12 +128,21 @@ def difference(comparison: Comparison, metric: Metric) -> Difference:
         sides = ([float(f"{v:.4g}") for v in side.values] for side in (metric.ours, metric.theirs))
         how = "has {} where the reference has {}".format(*sides)
     reductions = comparison.logs[0].reductions
+    place = reductions[-1].place if reductions else NOWHERE
+    last = comparison.own_calls("all_gather", "gather", "all_reduce", "reduce")[-1:]
     slack = max(1e-4, 2 * metric.ours.digit / abs(theirs)) if theirs else 0
     if theirs and is_whole(ours / theirs, slack):
         how += f", which is {multiple(ours / theirs, slack)}"
         cause = (
             "It is summed over the ranks where it should be averaged, or divided by the "
             "wrong count."
+        )
+    elif last and "gather" in last[0].op and comparison.logs[0].epochs:
+        place = last[0].file, last[0].line
+        cause = (
+            "The results are gathered rank after rank, but a DistributedSampler deals the samples "
+            "out in turn, so they are not in the dataset's order. Gather the labels or the indices "
+            "with them, and compute the metric from all samples."
         )
     elif len(metric.ranks) == 1 and not reductions:
         cause = (
@@ -151,7 +160,6 @@ def difference(comparison: Comparison, metric: Metric) -> Difference:
         if printed
         else f"the value {metric.ours.label}"
     )
-    place = reductions[-1].place if reductions else NOWHERE
     name = "" if printed else metric.ours.label
     return Difference(
         comparison.steps,

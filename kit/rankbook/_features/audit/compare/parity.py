@@ -8,7 +8,7 @@ import numpy as np
 
 from rankbook._core.text import ranks_label
 from rankbook._features.audit.checks import checkpoints, replicas
-from rankbook._features.audit.compare import causes, observations, patterns
+from rankbook._features.audit.compare import causes, observations, patterns, shards
 from rankbook._features.audit.compare.measure import (
     BLIND,
     MARGIN,
@@ -407,7 +407,8 @@ def of_input(entry: TracedTensor) -> Difference:
     else:
         how = "differs from the reference's"
         cause = "The batches agree, so look at what each rank computes from its local data alone."
-    what = f"the input of shape {list(seen.shape)} to {seen.label}"
+        cause += " Labels must be shifted before a sequence is split, for example." * seen.target
+    what = f"the {'target' if seen.target else 'input'} of shape {list(seen.shape)} to {seen.label}"
     return Difference(entry.step, DATA, what, how, tuple(pool.by_rank), seen.place, cause)
 
 
@@ -424,14 +425,19 @@ def in_forward(comparison: Comparison, entry: TracedTensor) -> Difference | NotC
     guessed = comparison.references[0].ragged or (
         comparison.concatenated and comparison.growth != 1
     )
-    if guessed and not (split or comparison.communicates):
+    communicates = any(call.phase == "forward" for call in comparison.own_calls())
+    if guessed and not (split or communicates):
         reason = (
             f"the output of {entry.pool.first.label} for a sample depends on the rest of "
             "its batch, "
             "or on how far that is padded"
         )
         return NotChecked(entry.step, reason, place, "To check it, mask the padding in the model.")
-    return _output(entry)
+    found = _output(entry)
+    reason = shards.unshared_input(comparison, entry.step) if split else None
+    if not (reason or entry.pattern or entry.step):
+        reason = shards.local_aggregate(comparison, entry.pool.by_rank.get(0))
+    return found._replace(cause=reason[0], place=reason[1]) if reason else found
 
 
 def _output(entry: TracedTensor) -> Difference:

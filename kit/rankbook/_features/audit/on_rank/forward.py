@@ -159,9 +159,10 @@ class Forward(TorchFunctionMode):
                 and found
                 and (key := self.keys.get(module, ((), "")))[0]
             ):
-                # A loss that the model returns beside its logits is averaged, and not sharded.
+                # A loss that a module returns is averaged, and not sharded.
                 largest = max(found, key=torch.Tensor.numel)
-                self.observing.note(OUTPUT, key, _label(module), largest, module=key)
+                if largest.dim() or not self.training:
+                    self.observing.note(OUTPUT, key, _label(module), largest, module=key)
             if not (self.running or self.training):
                 recorder.evaluated(found)
 
@@ -216,6 +217,9 @@ class Forward(TorchFunctionMode):
                 self.weights.origins.written(tensors_in((args[:1], kwargs.get("out"))))
         if self.recorder.gathers.detached:
             self.recorder.gathers.passed(name, tensors_in((args, kwargs)), result)
+        if self.recorder.recording and len(self.log.steps) == 1:
+            with self.recorder.aside():
+                self.recorder.aggregates.passed(name, args, kwargs, result, bool(self.running))
         if name in _SLICES and args and isinstance(args[0], torch.Tensor):
             self.observing.sliced(args[0])
         elif name in _SAME_VALUES and args and isinstance(result, torch.Tensor):

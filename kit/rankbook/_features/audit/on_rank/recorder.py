@@ -18,6 +18,7 @@ from rankbook._core import source
 from rankbook._core.options import MAX_STEPS
 from rankbook._core.protocol import Cell, Raised
 from rankbook._features.audit.on_rank import files, reading, variables
+from rankbook._features.audit.on_rank.aggregates import Aggregates
 from rankbook._features.audit.on_rank.control import reference
 from rankbook._features.audit.on_rank.control.controls import RunControls
 from rankbook._features.audit.on_rank.course import RunCourse
@@ -63,6 +64,7 @@ class AuditObserver(Observer):
         self.flow = DataFlow(log, config, reading.Keeper(not is_reference))
         self.loaders = Loaders(log, config, self.flow, lambda: len(self.weights.tracked))
         self.gradients, self.gathers = Gradients(log, self.weights), Gathers(log)
+        self.aggregates = Aggregates(log)
         self.course = RunCourse(
             log, self.weights, agent.namespace, self.aside, probes=not is_reference
         )
@@ -282,6 +284,7 @@ class AuditObserver(Observer):
         if not self.gradients.numbers(pending.inputs):
             self.course.reducing(pending)
         self.gathers.starting(pending)
+        self.aggregates.sent(pending.inputs)
 
     def ended(self, pending: PendingCall) -> None:
         self.course.reduced(pending)

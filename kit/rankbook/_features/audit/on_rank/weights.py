@@ -82,6 +82,10 @@ class Weights:
                 for name, holder in found
             ]
             self._meet_buffers(module, prefix, start.model)
+        wrappers = (m for m in own if isinstance(m, torch.nn.parallel.DistributedDataParallel))
+        wrapped = {n for m in wrappers for part in m.modules() for n in own.get(part, ())}
+        for each in self.tracked.values() if wrapped else ():
+            each.local_tensor.in_ddp |= each.local_tensor.number in wrapped
         return {
             module: (
                 tuple(dict.fromkeys(n for part in module.modules() for n in own.get(part, ()))),

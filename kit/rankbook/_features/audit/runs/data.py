@@ -33,6 +33,8 @@ class Supply:
     growth: float = 1.0
     # Some of the ranks' data has no place in the reference run.
     withheld: bool = False
+    # The model's inputs agree already, so only what differs between the ranks can be missing.
+    has_inputs: bool = False
 
 
 def _in_turn(streams: Sequence[Sequence[T]]) -> list[T]:
@@ -156,7 +158,7 @@ def _add_stream(
     grows = has_rows and whole and (varies or recurs or len(held) == 1)
     share = Fraction(len(data), count * len(own))
     groups = _deal([datum.digest for datum in data], share)
-    if not (varies or grows or data[0].kind == DRAW):
+    if not (varies or (grows and not supply.has_inputs) or data[0].kind == DRAW):
         return
     if len(groups) < count * len(own) or 1 not in (share.numerator, share.denominator):
         supply.withheld = True

@@ -239,10 +239,7 @@ class Experiment:
         return Comparison(
             *(self.logs, references, self.matching, self.load, self._noise(references), []),
             *(supply.growth, bool(supply.sources), bool(supply.arguments), supply.withheld),
-            any(
-                call.phase == "forward" and call._via.library not in ("DDP", "FSDP")
-                for call in self.runs.task.result.calls
-            ),
+            self.runs.task.result.calls,
         )
 
     def _give_data(self) -> None:
@@ -261,6 +258,7 @@ class Experiment:
                 return
             before, references = self.supply, self.comparison.references
             self.supply = data.copied(before)
+            self.supply.has_inputs = self.first_other is None
             data.add_tensors(self.supply, self.logs, references, self.same_code, arguments)
             if (self.supply.sources, self.supply.arguments) == (before.sources, before.arguments):
                 self.comparison.withheld = self.supply.withheld
