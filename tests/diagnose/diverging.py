@@ -41,6 +41,29 @@ CONDITIONS = {
         """,
         never="differ in shape|Pad",
     ),
+    "rank 0 goes first, and returns before its barrier": Program(
+        r"different paths at line 4: if cached: …`return`",
+        """
+        def load(cached):
+            if rank != 0:
+                dist.barrier()
+            if cached:
+                return
+            if rank == 0:
+                dist.barrier()
+        load(cached=True)
+        """,
+        never="paths at line 2",
+    ),
+    "two barriers, neither of which is for the other rank": Program(
+        r"different paths at line [13]: if rank == [02]:",
+        """
+        if rank == 0:
+            dist.barrier()
+        if rank == 2:
+            dist.barrier()
+        """,
+    ),
     "method that has returned": Program(
         r"took different paths at line 7: if not self.is_main: …rank 1 …self.is_main = False, "
         r"which leads to `return`",

@@ -370,6 +370,14 @@ _PROGRAMS = {
         assert torch.allclose(torch.ones(2) @ model.b.weight, wanted)
         «¦model.reshard()»
         """,
+    Advice.SHARD_ALIKE: """
+        wanted = 2 * (model := nn.Linear(2, 2)).weight.detach()
+        «¦fully_shard(model)»
+        average = {"weight": model.weight.detach().clone()}
+        «fully_shard(model)¦»
+        with torch.no_grad(): average["weight"].add_(model.weight)
+        assert average["weight"].full_tensor().equal(wanted)
+        """,
     Advice.LOCAL_SIZE: """
         def forward(self, t):
             return self.b(self.a(t).view(3, self.heads, 2).softmax(-1).flatten(1))

@@ -30,6 +30,11 @@ _CLUES: dict[str, tuple[str, str]] = {
         "not gathered, and are sharded DTensors.",
         Advice.INSIDE_FORWARD,
     ),
+    "copy": (
+        "FSDP2 has made the parameters of `{part}` sharded DTensors, but `{name}` is a plain "
+        "tensor of the full shape.",
+        Advice.SHARD_ALIKE,
+    ),
     "columns": (_COLUMNS, ""),
     "reshaped": (_COLUMNS, Advice.LOCAL_SIZE),
     "heads": (f"{_COLUMNS} But `{{name}}` is still {{heads}}, for all ranks.", Advice.LOCAL_SIZE),

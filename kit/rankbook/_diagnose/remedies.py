@@ -133,6 +133,10 @@ class Advice(StrEnum):
     # From a model's state
     REGISTER_METHOD = 'After fully_shard, call `register_fsdp_forward_method({model}, "{method}")`.'
     CALL_MODULE = "Call `{model}(...)` in place of `{model}.forward(...)`."
+    SHARD_ALIKE = (
+        "Make `{name}` from the parameter after fully_shard, or shard it alike with "
+        "distribute_tensor(tensor, parameter.device_mesh, parameter.placements)."
+    )
     INSIDE_FORWARD = (
         "Use it only inside the forward of `{model}`, or call `{model}.unshard()` before and "
         "`{model}.reshard()` after."

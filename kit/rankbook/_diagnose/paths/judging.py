@@ -62,7 +62,7 @@ class ForkComparison:
 
     def _strength(self) -> Strength:
         fork = self.fork
-        if self._is_ahead_of(self.other) or (not self.lead.live and self._is_ahead_of(self.owner)):
+        if self._is_ahead_of(self.other) or (self.lead.guessed and self._is_ahead_of(self.owner)):
             return Strength.NONE
         if fork.kind == "try":
             found = self._of_try()
@@ -172,6 +172,8 @@ class ForkComparison:
             return Strength.NONE
         if self.lead.answers:
             return self._of_answer()
+        if self.lead.counterpart and self._is_role():
+            return Strength.NONE
         if self._differs_firmly():
             return Strength.PROVED
         line = self._line(self.other, fork.depth) or 0
@@ -198,10 +200,18 @@ class ForkComparison:
             return Strength.OPEN if after else Strength.LIKELY
         return self._doubt()
 
+    def _is_role(self) -> bool:
+        """Whether the fork only chooses on which of two lines a rank makes the call."""
+        named = self.fork.test and RANK.search(ast.unparse(self.fork.test))
+        around = self.fork.file == self.lead.site.file and not self.fork.leaves
+        return bool(named) and around and program.spans(self.fork.node, self.lead.site.line)
+
     def _of_answer(self) -> Strength:
-        """Only the other rank runs this condition, before its side of a message."""
+        """Only the other rank runs this condition, before its side of the call."""
         firm = self.reading(self.other).firm
-        if self._is_uniform() or (firm and all(each.outcome for each in firm.values())):
+        # A condition that is the same on all ranks may still come between their two lines.
+        uniform = self._is_uniform() and not self.lead.counterpart
+        if uniform or (firm and all(each.outcome for each in firm.values())):
             return Strength.NONE
         self.key = next((key for key, each in firm.items() if each.outcome is False), None)
         return Strength.OPEN if self.key is None else Strength.LIKELY
@@ -314,7 +324,7 @@ def compare(scene: Scene, lead: Lead, course: Course) -> list[ForkComparison]:
     places = {rank: rank in scene.readings and rank + 1 for rank in lead.others}
     groups = alike({r: (own, *leads.trail(scene, r).stack) for r, own in places.items()})
     others = [ranks[0] for ranks in groups.values()][:_MOST_OTHERS]
-    if not lead.live and _is_unused(scene, lead, others[0] if lead.answers else lead.owners[0]):
+    if lead.guessed and _is_unused(scene, lead, others[0] if lead.answers else lead.owners[0]):
         return []
     return [
         max(

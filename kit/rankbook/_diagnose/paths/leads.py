@@ -1,5 +1,6 @@
 """The routes worth examining: those of the calls that some ranks made and others did not."""
 
+import ast
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from rankbook._core.records import Call
 from rankbook._core.text import alike
 from rankbook._diagnose import deadlock
 from rankbook._diagnose.paths import forks, program
+from rankbook._diagnose.paths.changes import RANK
 from rankbook._diagnose.scene import Scene, has_gone_on, innermost
 from rankbook._diagnose.schedule import is_message
 
@@ -27,11 +29,19 @@ class Lead(NamedTuple):
     others: tuple[int, ...]
     # The owners are on this route now. Otherwise it was worked out from the source.
     live: bool
+    # The line at which the other ranks make the call at issue, if that is another one.
+    counterpart: CallSite | None = None
+
+    @property
+    def guessed(self) -> bool:
+        """Whether only the source suggests that the owners have come this way."""
+        return not self.live and self.site != self.counterpart
 
     @property
     def answers(self) -> bool:
-        """Whether this is the other rank's route, to the other side of a message."""
-        return is_message(self.call) and self.site.op != self.call.op
+        """Whether this is the other rank's route, to its own side of the call."""
+        replies = is_message(self.call) and self.site.op != self.call.op
+        return replies or self.site == self.counterpart
 
 
 def trail(scene: Scene, rank: int) -> Trail:
@@ -99,8 +109,9 @@ def _leads(
     scene: Scene, call: Call, owners: tuple[int, ...], others: tuple[int, ...]
 ) -> Iterator[Lead]:
     here = CallSite(call.file, call.line, call.op)
+    there = None if is_message(call) else _counterpart(here)
     if live := route_to(scene, call):
-        yield Lead(Route(live, call.op), here, call, owners, others, True)
+        yield Lead(Route(live, call.op), here, call, owners, others, True, there)
     made = counts(scene, call, [owners[0], others[0]])
     mine, theirs = made[owners[0]], made[others[0]]
     if is_message(call):
@@ -113,13 +124,30 @@ def _leads(
             if mine[site] != theirs[site] and site not in paired
         }
         surplus |= {} if live else {here: True}
+        surplus |= {there: True} if there and mine[here] > theirs[there] else {}
     files = [*user_files(scene, [*owners[:1], *others[:1]]), *(site.file for site in surplus)]
     for site in [*surplus][-_MOST_SITES:]:
         sides = (owners, others) if surplus[site] else (others, owners)
         frame = program.read(site.file).frame_at(site.line)
         for chain in itertools.islice(program.chains(frame, dict.fromkeys(files)), _MOST_CHAINS):
             if site.line and chain != tuple(each for each in live if each.user):
-                yield Lead(Route(chain, site.op), site, call, *sides, False)
+                yield Lead(Route(chain, site.op), site, call, *sides, False, there)
+
+
+def _counterpart(site: CallSite) -> CallSite | None:
+    """As when rank 0 goes first: the others wait in one barrier, and it comes to a later one."""
+    code = program.read(site.file)
+    calls = [
+        (node, guard)
+        for node in program.own_nodes(code.body_at(site.line))
+        if isinstance(node, ast.Call) and program.callee(node) == site.op
+        if isinstance(guard := code.parents[code.parents[node]], ast.If)
+        if RANK.search(ast.unparse(guard.test))
+    ]
+    lines = {program.line_of(node) for node, _ in calls}
+    if len(calls) == len({ast.unparse(guard.test) for _, guard in calls}) == 2:
+        return site._replace(line=min(lines - {site.line})) if lines > {site.line} else None
+    return None
 
 
 def _paired(scene: Scene, call: Call, one: int, other: int) -> set[CallSite]:

@@ -25,6 +25,7 @@ from rankbook._rank.debug import pure
 from rankbook._rank.watch import modules
 
 _NOT_GATHERED = r"mixed torch.Tensor and DTensor|not allocated yet|storage of size 0"
+_REFERENCES = ast.Name, ast.Attribute, ast.Subscript
 _SHAPES = (
     r"shape|size of tensor|[Ss]izes? (of|must|mismatch)|reduction dim|split_with_sizes|"
     r"Expected size|unflatten|[Ss]harding propagation|broadcast|to have \d+ channels"
@@ -56,7 +57,7 @@ class _Failure:
             value: name
             for frame, _ in reversed(self.entries)
             if stacks.owner(frame.f_code.co_filename) == "user"
-            for name, value in [*frame.f_globals.items(), *frame.f_locals.items()]
+            for name, value in [*frame.f_globals.items(), *frame.f_locals.items()][::-1]
             if modules.nameable(value) and name != "self"
         }
         roots = {own: type(own).__name__ for _, own in self.running} | variables
@@ -85,7 +86,7 @@ class _Failure:
         statements = [n for n in nodes if isinstance(n, ast.stmt) and program.spans(n, line)]
         names = _Names(frame)
         for node in ast.walk(statements[-1]) if statements else ():
-            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            if isinstance(node, _REFERENCES) and isinstance(node.ctx, ast.Load):
                 with contextlib.suppress(pure.UnknownError):
                     yield ast.unparse(node), names.value(node)
 
@@ -113,12 +114,22 @@ def _not_gathered(failure: _Failure) -> Clue | None:
             continue
         entered = [frame.f_code.co_name for frame, own in failure.running if own is owner]
         facts = {"model": failure.names[owner], "part": failure.names[part]}
+        if not failure.running and (name := _plain_copy(failure, part)):
+            return Clue("copy", facts | {"name": name})
         if not entered or functions.MODULE_CALL in entered:
             return Clue("outside", facts)
         public = [name for name in entered if hasattr(type(owner), name)]
         method = (public or entered)[0]
         return Clue("forward" if method == "forward" else "method", facts | {"method": method})
     return None
+
+
+def _plain_copy(failure: _Failure, part: Module) -> str:
+    """A tensor of a parameter's full shape that meets it element by element, as an average does."""
+    shapes = {each.shape for each in part.parameters(recurse=False)}
+    plain = (torch.Tensor, torch.nn.Parameter)
+    found = (name for name, v in failure.mentioned() if type(v) in plain and v.shape in shapes)
+    return next(found, "") if re.search(r"aten\.(add|sub|lerp|copy)_?\.", failure.text) else ""
 
 
 class _Sharding(NamedTuple):

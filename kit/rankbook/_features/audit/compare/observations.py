@@ -58,6 +58,7 @@ class Pool:
             seen
             and found[0]
             and np.array_equal(seen.total.sketch, found[0].total.sketch, equal_nan=True)
+            and np.array_equal(seen.total.moments, found[0].total.moments, equal_nan=True)
             for seen in found
         )
 
