@@ -434,10 +434,10 @@ def in_forward(comparison: Comparison, entry: TracedTensor) -> Difference | NotC
         )
         return NotChecked(entry.step, reason, place, "To check it, mask the padding in the model.")
     found = _output(entry)
-    reason = shards.unshared_input(comparison, entry.step) if split else None
-    if not (reason or entry.pattern or entry.step):
-        reason = shards.local_aggregate(comparison, entry.pool.by_rank.get(0))
-    return found._replace(cause=reason[0], place=reason[1]) if reason else found
+    cause = shards.unshared_input(comparison, entry.step) if split else None
+    if not (cause or entry.pattern or entry.step):
+        cause = shards.local_aggregate(comparison, entry.pool.by_rank.get(0))
+    return found._replace(cause=cause[0], place=cause[1]) if cause else found
 
 
 def _output(entry: TracedTensor) -> Difference:
