@@ -6,6 +6,7 @@
 # make test-oldest  the manual's first cell and some lessons, on Colab's versions (needs micromamba)
 # make test-newest  the cases and the first lessons, on the newest torch (NEWEST_ENV=folder keeps it)
 # make lint         ruff, mypy and the import rules
+# make docs         the manual as a site, in build/site
 # make bench        speed beside the peers, as ratios   (ARGS="calls --repeat 5")
 # make check-wheel  the built wheel, in a new environment
 # make notebooks    rerun the lessons and save outputs  (ARGS="01 04")
@@ -21,7 +22,7 @@ BIN := .venv/bin
 # Some containers set this, and each of the tests' many processes would then compile rankbook anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-broad test-all test-cases test-oldest test-newest lint bench notebooks check-wheel stand-in
+.PHONY: lab test test-broad test-all test-cases test-oldest test-newest lint docs bench notebooks check-wheel stand-in
 
 lab: .venv/has-kit
 	$(BIN)/rankbook lab $(ARGS)
@@ -71,6 +72,12 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The whole checkout is the source, so that the links between pages and lessons also work there.
+docs: .venv/has-tools
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir tools/site . build/site
+	@echo "Open build/site/index.html"
 
 # The tests would compile it on first use, and wait for that.
 stand-in: .venv/has-tools

@@ -14,6 +14,7 @@ from rankbook._core.records import Call, CellError, CellResult, MemorySample, Sn
 from rankbook._lab import Lab
 from rankbook._notebook.plan_magic import register as _register
 from rankbook._notebook.start import start
+from rankbook._version import __version__
 
 if TYPE_CHECKING:
     from rankbook._features.exercises.check import check_exercise
@@ -37,6 +38,7 @@ __all__ = [
     "Plans",
     "Snapshot",
     "Sweep",
+    "__version__",
     "check_exercise",
     "explain",
     "explore",

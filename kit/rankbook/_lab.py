@@ -62,7 +62,11 @@ def _with_options(method: Method) -> Method:
 
 @plain_methods
 class Lab:
-    """Ranks of its own, which replace no others. See `rankbook.start` for the arguments."""
+    """Ranks with a process group. `rankbook.start` returns one, and has the same arguments.
+
+    Call `Lab` itself for a second lab beside the first. Display a lab to list its ranks. It ends
+    with `stop()`, at the end of a `with` block, or when the kernel dies.
+    """
 
     def __init__(
         self,
@@ -84,10 +88,12 @@ class Lab:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self._session.world_size
 
     @property
     def backend(self) -> str:
+        """The backend's name, such as 'gloo'."""
         return self._session.backend
 
     @property
@@ -115,7 +121,17 @@ class Lab:
         timeout: float | None = None,
         **options: Any,
     ) -> CellResult:
-        """Run `code` on the ranks `on`, or on all. Raises `CellError` if it fails, with `check`."""
+        """Run a string of code on the ranks, as `%%px` runs a cell.
+
+        The other keywords do what the flags of `%%px` with those names do. Cells that several
+        threads send to the same ranks take turns.
+
+        Args:
+            code: The cell's text.
+            on: The ranks to run on, as for `-t`. The default is all.
+            check: With False, a failure is returned in the result, and raises no `CellError`.
+            timeout: The seconds after which the cell is stopped.
+        """
         return self._run(new_cell(code, CellOptions.of(**options)), on, check, timeout)
 
     @_with_options
@@ -128,7 +144,7 @@ class Lab:
         timeout: float | None = None,
         **options: Any,
     ) -> CellResult:
-        """Run a script with `args` as `%pxrun` does. "train.py:worker" calls its worker."""
+        """Run a script with `args` as `%pxrun` does. It takes the keywords of `run`."""
         cell = script_cell(script_line(path, args), CellOptions.of(**options))
         return self._run(cell, on, check, timeout)
 
@@ -139,14 +155,21 @@ class Lab:
         return self._session.collect(task, CellView(), check=check, timeout=timeout)
 
     def __getitem__(self, name: str) -> list[Any]:
-        """A variable, or any expression, from every rank. Tensors arrive on the CPU."""
+        """`lab["x"]` lists a variable, or any expression, from every rank.
+
+        Tensors arrive on the CPU, and a DTensor arrives as its local shard.
+        """
         pulled = self._session.call(values.pull, _expression(name))
         if missing := [rank for rank, value in enumerate(pulled) if value is None]:
             raise KeyError(_Text(f"`{name}` is not defined on {ranks_label(missing)}."))
         return [wire.loads(value) for value in pulled if value]
 
     def pull(self, name: str, rank: int = 0, *, full: bool = False) -> Any:
-        """A variable, or any expression, from one rank. `full` gathers its DTensors."""
+        """A variable, or any expression, from one rank.
+
+        With `full`, its DTensors are gathered first, so the other ranks of their meshes must have
+        it too. A model then arrives as a plain module on the CPU, with its gradients.
+        """
         name, (rank, *others) = _expression(name), arguments.targets(rank, self.world_size)
         if others:
             raise ValueError(f"lab.pull takes one rank. lab[{name!r}] has an item for each.")
@@ -161,7 +184,11 @@ class Lab:
         return wire.loads(pulled)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        """Send a value to every rank. Tensors land on the rank's device."""
+        """`lab["x"] = value` pushes a value to every rank. Tensors land on the rank's device.
+
+        A function or class takes along the names that it uses, but sees the rank's own `rank`,
+        `dist`, `device` and so on.
+        """
         name = _expression(name)
         if not name.isidentifier() or keyword.iskeyword(name):
             raise ValueError(f"{name!r} cannot be the name of a variable.")
@@ -238,7 +265,10 @@ class Lab:
         return timeline_figure(result)
 
     def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:
-        """One rank's calls, bytes and time in the last cell. The figure's `rows` has the numbers.
+        """One rank's calls, bytes and time in the last cell.
+
+        The figure's `rows` is a list of dicts, the largest first, with the keys of `by` and
+        `calls`, `wire_bytes`, `nbytes` and `seconds`.
 
         Args:
             by: Any of "mesh_dim", "module", "phase", "op" and "line". The first four by default.
@@ -263,9 +293,11 @@ class Lab:
         """Measure latency and bandwidth by size: a curve for each op, dtype and function.
 
         Args:
-            op: A collective, such as "all_reduce".
+            op: An op such as "all_reduce", or a list of them.
             sizes: In bytes: 4096, "1K", ["1K", "64MiB"], or a range in steps of 4, "1K..64M".
-            dtype: Such as "float16" or `torch.bfloat16`.
+                K, KB and KiB all mean 1024. The default is "256..16M", or "256..256M" on an
+                accelerator.
+            dtype: Such as "float16" or `torch.bfloat16`, or a list of them.
             using: The name of a function on the ranks to time in place of torch's `op`. It takes a
                 flat tensor, and returns the result or leaves it in that tensor.
             warmup: Calls made at each size before the timing starts.
@@ -315,13 +347,18 @@ class Lab:
         overwrite: bool = False,
         about: CellResult | None = None,
     ) -> str:
-        """Write a bug report: a notebook that replays, a plain script, and text for an issue.
+        """Write a bug report, and return a summary of what was included, scrubbed and left out.
 
-        It includes the local modules that the ranks imported and the small text files that they
-        read. `include` names more files or modules. `verify` runs the script under torchrun.
-        `env` names variables of `start(env=...)` whose values are no secret, and are to be carried.
-        `about` is the result of the cell to report, in place of the failure that still stands.
-        Returns a summary of what was written, scrubbed and left out.
+        Args:
+            path: The notebook's name, or a folder. A plain script and text for an issue go beside
+                it.
+            title: The default is the finding's first line.
+            expected: What should have happened, in your words.
+            include: More files, folders or local modules to include.
+            env: The variables of `start(env=...)` whose values are no secret, and may be included.
+            verify: Also run the script under torchrun, in the sandbox, and report its outcome.
+            overwrite: Replace the three files. A script or module of your code is never replaced.
+            about: The result of the cell to report, in place of the failure that still stands.
         """
         from rankbook._features.report.write import write_report
 

@@ -8,9 +8,9 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
 from rankbook._core.terminal import CannotRunError, say
+from rankbook._version import __version__
 
 COMMANDS = {
     "lab": "Copy the lessons to a folder and open the first one in JupyterLab.",
@@ -54,7 +54,7 @@ def _choose_command(argv: Sequence[str] | None) -> tuple[str, list[str]]:
         epilog="rankbook COMMAND --help lists a command's options.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"rankbook {version('rankbook')}")
+    parser.add_argument("--version", action="version", version=f"rankbook {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary.replace("%", "%%"), add_help=False)

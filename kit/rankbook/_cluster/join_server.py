@@ -23,6 +23,7 @@ from rankbook._cluster.forkserver import hash_seeds
 from rankbook._cluster.settings import Settings
 from rankbook._core.devices import Machine
 from rankbook._core.text import plural
+from rankbook._version import __version__
 
 KEY_VARIABLE = "RANKBOOK_KEY"
 # Seconds of silence after which the notebook gives up on a machine, and a machine on the notebook.
@@ -33,7 +34,7 @@ LAUNCH_TIMEOUT, QUEUE_TIMEOUT = 120.0, 3600.0
 
 def about(interface: str) -> dict[str, Any]:
     """What a machine says of itself."""
-    versions = {name: importlib.metadata.version(name) for name in ("rankbook", "torch")}
+    versions = {"rankbook": __version__, "torch": importlib.metadata.version("torch")}
     versions["Python"] = ".".join(platform.python_version_tuple()[:2])
     name = socket.gethostname()
     return {"name": name, "cores": limits.cores(), "interface": interface, "versions": versions}

@@ -68,7 +68,14 @@ class Parts:
 
 @dataclass
 class Finding:
-    """A failure or a warning. `ranks` are those that differ from the majority, or all involved."""
+    """A failure or a warning.
+
+    Attributes:
+        kind: Such as "hang", "mismatch" or "leak".
+        ranks: The ranks that differ from the majority or, without one, all that are involved.
+        file, line: Where it showed.
+        message: The text for people, whose wording may change.
+    """
 
     kind: str
     ranks: tuple[int, ...]

@@ -72,7 +72,13 @@ class Unit(NamedTuple):
 
 @dataclass(eq=False)
 class Snapshot:
-    """A tensor's values. When `truncated`, they are its leading corner: `tensor[:a, :b, ...]`."""
+    """A tensor as `--show` copied it.
+
+    Attributes:
+        values: A NumPy array.
+        shape, dtype: Those of the whole tensor.
+        truncated: Whether `values` is only the leading corner, `tensor[:a, :b, ...]`.
+    """
 
     values: NDArray[Any]
     shape: tuple[int, ...]
@@ -107,7 +113,29 @@ class Shown(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One collective or point-to-point call on one rank. Ranks are global; times are Unix times."""
+    """One rank's part in a collective or a message.
+
+    Attributes:
+        rank, seq: The rank, and the call's number among that rank's calls in the cell, from 1.
+        op: "broadcast", "reduce", "all_reduce", "gather", "all_gather", "scatter",
+            "reduce_scatter", "all_to_all", "send", "recv", "barrier", "new_group" or
+            "init_process_group".
+        group: "default", or torch's name for the group.
+        members, root, peer: The ranks that take part, as global ranks.
+        shape, dtype, nbytes: The rank's input or, for scatter and recv, what it receives.
+        reduce_op, device, stream, thread: How and where the call ran.
+        file, line: Where the call was made. A cell's lines count from the one below `%%px`.
+        start, end: Unix times. `end` is None if the call did not finish.
+        before, after: With `--show`, the tensors as `Snapshot` records.
+        module: The module that made the call, such as "layers.1.attn.wo", without the prefixes of
+            wrappers. It is "" for the model itself, and None outside one. A backward call belongs
+            to the module whose gradient it carries or, under `torch.compile`, to the whole compiled
+            module. A call in a future's callback may have no module or phase.
+        phase: "forward", "backward", "optimizer" or None. Clipping counts as "optimizer".
+        mesh_dim: The name of the group's mesh dimension, such as "tp", or None.
+        splits: For all_to_all, the rows sent to each member, and those expected from each.
+        parameters: For a DDP bucket, the names of its parameters. `module` then holds them all.
+    """
 
     rank: int
     seq: int
@@ -187,7 +215,13 @@ class Pass(NamedTuple):
 
 @dataclass(slots=True)
 class MemorySample:
-    """One rank's memory at one moment, in bytes. `free` is the device's, where it is reported."""
+    """One rank's memory at one moment.
+
+    Attributes:
+        time: A Unix time or, in a log, the iteration.
+        allocated, max_allocated, reserved, max_reserved: Bytes, as in the memory curves.
+        free: The bytes that the device has left, if it reports them.
+    """
 
     time: float
     allocated: int
@@ -263,7 +297,18 @@ class Usage(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class CellResult:
-    """The outcome of one cell. `calls` is ordered by rank, then by `seq`."""
+    """The outcome of one cell.
+
+    Attributes:
+        ok: Whether the cell succeeded.
+        findings: The failures and warnings, each a `Finding`, with the cause first.
+        calls: Every recorded `Call`, ordered by rank and then by `seq`.
+        dropped: The number of older calls that were left out.
+        stdout, memory: The printed text and the `MemorySample` records, by rank.
+        peak: With `--memory`, each rank's bytes by kind at its peak.
+        audit: With `--audit`, the table of what was checked, as text.
+        audit_outcome: With `--audit`, "match", "differ" or "incomplete", and otherwise None.
+    """
 
     ok: bool = False
     findings: list[Finding] = field(default_factory=list)
@@ -273,7 +318,6 @@ class CellResult:
     dropped: int = 0
     peak: dict[int, dict[str, int]] = field(default_factory=dict)
     audit: str = ""
-    # "match", "differ" or "incomplete", for a cell that was audited.
     audit_outcome: str | None = None
     _code: str = ""
     _seconds: float = 0.0
@@ -308,7 +352,7 @@ class CellResult:
 
 
 class CellError(RuntimeError):
-    """A cell did not run to its end on every rank it was sent to."""
+    """A cell did not run to its end on every rank. `result` is its `CellResult`."""
 
     def __init__(self, result: CellResult) -> None:
         super().__init__(result)

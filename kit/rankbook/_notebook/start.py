@@ -26,6 +26,8 @@ def start(
 ) -> Lab:
     """Start ranks with a process group, in place of the last lab, and point `%%px` at them.
 
+    It also works in pytest, and in a script, which needs no `__main__` guard.
+
     Args:
         ranks: How many. The default is one per accelerator, or 4 CPU ranks with fewer than two.
         backend: Such as "gloo" or "nccl". The default is the device's own.
@@ -33,9 +35,11 @@ def start(
         seed: Rank r is seeded with `seed + r`. Without one, it is drawn and kept as `lab.seed`.
         env: Environment variables for the ranks, on top of `os.environ`. With
             {"PYTHONHASHSEED": "random"} each rank has its own hash seed, and not one of two.
-        watch: False leaves torch untouched: no calls are recorded and no hang is diagnosed.
-        ignore: Warnings to turn off: "hazard", "nonfinite", "divergence" or "leak".
-        preload: Modules to import once for all ranks, such as "torch._dynamo".
+        watch: With False, no calls are recorded, and a hang lasts until you interrupt it.
+        ignore: Warnings to turn off: "hazard", "nonfinite", "divergence", "leak", "parity" or
+            "suspect".
+        preload: Modules to import once for all ranks, which must not touch a device.
+            "torch._dynamo" saves seconds at the first optimizer or DDP model.
         machines: With more than one, listen beyond loopback and wait for `rankbook join`.
         address: This machine's address or interface on the network that the machines share.
         launcher: An ipyparallel engine launcher (SSH, Slurm) that runs `rankbook join` for you.

@@ -13,7 +13,6 @@ import platform
 import socket
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from rankbook._features.healthcheck.coordinator import START_SECONDS, Coordinato
 from rankbook._features.healthcheck.rendezvous import STAGE, MachineInfo
 from rankbook._features.healthcheck.spec import Attempt, CheckError, Spec
 from rankbook._rank.launch import services
+from rankbook._version import __version__
 
 
 class MachineCheck:
@@ -191,5 +191,5 @@ def _fail(tell: Callable[..., None], stage: str, text: str, ranks: Any = ()) -> 
 
 def _probe(pipe: Any) -> None:
     machine = services.look_at_machine()
-    own = {"rankbook": version("rankbook"), "Python": platform.python_version()}
+    own = {"rankbook": __version__, "Python": platform.python_version()}
     pipe.send((own | devices.versions(torch), machine))

@@ -89,6 +89,7 @@ class MemoryLog:
     @property
     def figure(self) -> "Figure":
         # Ranks import this module for `log_memory`, and need no plotly.
+        """The curves by iteration."""
         from rankbook._views.memory.figure import memory_figure
 
         return memory_figure(CellResult(memory=self.memory, _device="log"), by_iteration=True)

@@ -30,7 +30,14 @@ def _show(text: str, page: str) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """What code would send and hold on `world_size` ranks. Add plans to have them side by side."""
+    """What code would send and hold on `world_size` ranks. Add plans to have them side by side.
+
+    Attributes:
+        name: What it is called beside other plans.
+        notes: Where the code was stopped, and what was left out.
+        branches: The `file`, `line` and `outcome` of each condition or size that a placeholder
+            decided.
+    """
 
     name: str
     world_size: int
@@ -87,6 +94,7 @@ class Plan:
 
     @property
     def stdout(self) -> dict[int, str]:
+        """What each planned rank printed."""
         return self._result.stdout
 
     @property
@@ -98,7 +106,11 @@ class Plan:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """One step's traffic: a dict for each planned rank, mesh dimension and op."""
+        """The last step's traffic, as a dict for each planned rank, mesh dimension and op.
+
+        The keys are `rank`, `mesh_dim`, `op`, `group_size`, `calls`, `nbytes`, `wire_bytes`,
+        `seconds`, `formula` and `link`.
+        """
         return [row for rank in self.peak for row in steps.traffic_rows(self, rank)]
 
     def traffic(self, by: str | Iterable[str] | None = None, *, rank: int | None = None) -> Figure:

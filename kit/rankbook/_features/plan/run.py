@@ -65,9 +65,10 @@ def plan(  # type: ignore[misc]
 
     Args:
         code: A cell's text, or a script as for `%pxrun`, such as "train.py --lr 0.1".
-        ranks: How many. A list, such as [8, 64, 1024], gives a plan for each.
-        on: The ranks to plan. The default is the first, the last, and each stage of a pipeline.
-        device_gib: A device's memory, to learn whether the peak fits.
+        ranks: How many, up to 131,072. A list of up to 32 gives a plan for each.
+        on: The ranks to plan, up to 128. The default is the first, the last, and each stage of a
+            pipeline.
+        device_gib: A device's memory, to learn whether the peak fits. Over 80% is called tight.
         link: For the traffic's time: a `Sweep`, a latency and a bandwidth such as "5us, 50GB/s",
             or `{"inside": ..., "between": ...}` for the links inside and between machines.
         per_machine: The ranks of one machine.

@@ -58,10 +58,14 @@ def _listed(runs: list[RecordedRun]) -> list[str]:
 
 @plain_methods
 class Recording:
-    """One run of a job.
+    """One run of a job. Display it to see the findings and the grid of calls.
 
-    `outcome` is "failed" if one of its `findings` is a failure, "incomplete" if the records cannot
-    tell, and otherwise "ok". Only then is `ok` true.
+    Attributes:
+        outcome: "failed" if a finding is a failure, "incomplete" if the records cannot tell, and
+            otherwise "ok".
+        ok: Whether the outcome is "ok".
+        findings: The failures and warnings, each a `Finding`.
+        world_size: The number of ranks.
     """
 
     def __init__(self, runs: list[RecordedRun], number: int) -> None:

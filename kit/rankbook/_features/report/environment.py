@@ -17,6 +17,7 @@ from rankbook._core.devices import DEVICE_TYPES, DevicePlan, versions
 from rankbook._core.remote import RemoteModule
 from rankbook._core.text import alike, ranks_label
 from rankbook._scrub import variables
+from rankbook._version import __version__
 
 if TYPE_CHECKING:
     from rankbook._cluster.session import Session
@@ -45,7 +46,7 @@ def look(device: str, thorough: bool) -> Place:
     import torch
 
     facts = {
-        "rankbook": version("rankbook"),
+        "rankbook": __version__,
         "torch": str(torch.__version__),
         "numpy": version("numpy"),
         "Python": platform.python_version(),

@@ -7,12 +7,13 @@ import torch
 
 from rankbook._core.devices import DevicePlan, versions
 from rankbook._rank.launch.services import look_at_machine
+from rankbook._version import __version__
 
 __all__ = ["device_names", "look_at_machine", "software"]
 
 
 def software() -> dict[str, str]:
-    found = {"rankbook": version("rankbook"), "Python": platform.python_version()}
+    found = {"rankbook": __version__, "Python": platform.python_version()}
     found |= versions(torch)
     return found | {name: version(name) for name in ("ipyparallel", "ipykernel")}
 

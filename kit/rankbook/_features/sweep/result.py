@@ -17,10 +17,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Measured):
-    """What `lab.sweep` measured. Add sweeps to have them in one table and one figure."""
+    """What `lab.sweep` measured. Add sweeps to have them in one table and one figure.
+
+    Attributes:
+        curves: A record for each op, dtype and function, with `op`, `using`, `dtype`, `ranks`,
+            `backend`, `device`, `label`, `rows` and `fit`. `fit` has `latency` and `bandwidth`, or
+            is None.
+    """
 
     @property
     def rows(self) -> list[Row]:
+        """A record for each size, in bytes and seconds.
+
+        Each has `size`, `count`, `time`, `p10`, `p90`, `algbw`, `busbw` and `wrong`.
+        """
         return [row for curve in self.curves for row in curve.rows]
 
     @property
@@ -42,7 +52,7 @@ class Sweep(Measured):
         return sweep_figure(self.curves, self.notes)
 
     def to_csv(self, path: str | Path | None = None) -> str | None:
-        """Write a row per size to `path`, or return the text if there is none."""
+        """Write a row for each size to `path`, in µs and GB/s, or else return the text."""
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(
