@@ -76,7 +76,7 @@ lint: .venv/has-tools
 # The whole checkout is the source, so that the links between pages and lessons also work there.
 docs: .venv/has-tools
 	rm -rf build/site
-	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir tools/site . build/site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir tools/site . build/site
 	@echo "Open build/site/index.html"
 
 # The tests would compile it on first use, and wait for that.

@@ -1,4 +1,4 @@
-"""How fast a device multiplies matrices. docs/plan.md gives the sources of the table."""
+"""How fast a device multiplies matrices. docs/rules.md gives the sources of the table."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""Lays a report out as a notebook, in the format that docs/reports.md specifies."""
+"""Lays a report out as a notebook, in the format that docs/report-format.md specifies."""
 
 import base64
 import shlex

@@ -1,4 +1,4 @@
-"""The record of a report: what a replay needs beside the program, as docs/reports.md specifies.
+"""The record of a report: what a replay needs beside the program (docs/report-format.md).
 
 It is kept in a Markdown cell's text, because editors drop outputs and metadata but keep that.
 """
