@@ -8,9 +8,10 @@ import shlex
 import sys
 from pathlib import Path
 
-# Only `rankbook lab` needs JupyterLab, and a hosted notebook has a server of its own. Without the
-# other two, a hang in which a thread waits for a bare lock is not proved.
-_OPTIONAL = {"jupyterlab", "executing", "pure-eval", "pure_eval"}
+# Only `rankbook lab` needs JupyterLab, and a hosted notebook has a server of its own. Only
+# `explain --pid` needs py-spy. Without the other two, a hang in which a thread waits for a bare
+# lock is not proved.
+_OPTIONAL = {"jupyterlab", "py-spy", "executing", "pure-eval", "pure_eval"}
 
 
 def pip() -> str:
