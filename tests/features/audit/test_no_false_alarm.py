@@ -296,6 +296,20 @@ for x in loader:
     assert result.audit_outcome == outcome, result.said
 
 
+def test_the_rates_are_those_of_the_optimizers_in_a_container(audit):
+    code = """
+class Container(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.optimizers = [inner]
+    def step(self): self.optimizers[0].step()
+schedule, opt = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5), Container(opt)
+for _ in range(3):
+    step(model(mine(torch.randn(8, 4))).square().mean())
+    schedule.step()"""
+    assert "the learning rate has the same course" in audit(LINEAR + code).audit
+
+
 def test_training_goes_on_from_an_earlier_cell(fresh):
     lab = fresh()
     lab.run("""

@@ -204,7 +204,7 @@ class AuditObserver(Observer):
                 self.gradients.computed()
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if _is_made_up():
+        if _is_made_up() or _is_container(optimizer):
             return None
         stack = contextlib.ExitStack()
         self.stepping.append((stack, self.agent.watcher.seq))
@@ -248,7 +248,7 @@ class AuditObserver(Observer):
         step.settings |= {each.local_tensor.number: own for own, each in weights.held_by(optimizer)}
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
-        if not self.stepping:
+        if not self.stepping or _is_container(optimizer):
             return
         (stack, before), watcher = self.stepping.pop(), self.agent.watcher
         stack.close()
@@ -331,6 +331,12 @@ class AuditObserver(Observer):
 def _is_made_up() -> bool:
     """torch.distributed.checkpoint takes a step with zero gradients, to give an optimizer state."""
     return stacks.origin(sys._getframe()).via.library == "checkpoint"
+
+
+def _is_container(optimizer: Any) -> bool:
+    """It steps a list of others, and those have the learning rates and the state."""
+    lists = (each for each in vars(optimizer).values() if type(each) in (list, tuple) and each)
+    return any(isinstance(each[0], torch.optim.Optimizer) for each in lists)
 
 
 def _other_generators() -> bytes:
