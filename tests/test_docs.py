@@ -68,7 +68,7 @@ def test_the_quoted_errors_are_in_torch():
 
 def test_the_reference_has_every_public_name_and_command():
     api, commands = ((ROOT / "docs" / name).read_text() for name in ("api.md", "commands.md"))
-    assert set(re.findall(r":: rankbook\.(\w+)$", api, re.MULTILINE)) == {
+    assert set(re.findall(r":: rankbook\.(\w+)(?:\(\))?$", api, re.MULTILINE)) == {
         "algorithms",
         *(name for name in rankbook.__all__ if not name.startswith("_")),
     }

@@ -76,6 +76,7 @@ def test_a_checkout_that_is_not_installed_is_checked_too(site, monkeypatch):
 
 def test_what_is_not_demanded(site):
     declared = "jupyterlab>=999", "absent; extra == 'dev'", "nightly>=2.10", "odd>=1", "unlisted"
+    declared += ("py-spy>=999",)
     pretend(site, "rankbook", "0.1.0", *declared)
     pretend(site, "nightly", "2.10.0a0+git1234")
     pretend(site, "odd", "unknown")

@@ -37,7 +37,8 @@ default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_default_options = {"members": True}
-napoleon_use_ivar = True
+# As with arguments, one entry may then describe several fields.
+napoleon_custom_sections = [("Attributes", "params_style")]
 
 html_theme = "furo"
 html_title = f"rankbook {release}"
