@@ -54,6 +54,21 @@ for epoch in range(2):
             dist.all_reduce(parameter.grad, SPOT)
         optimizer.step(), optimizer.zero_grad()
 """
+SCHEDULE = LOADER.replace("SPOT", "dist.ReduceOp.AVG").replace(
+    "for epoch",
+    "total = 2 * len(DataLoader(data, 4, sampler=DistributedSampler(data)))\n"
+    "schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: max(1 - n / total, 0))\n"
+    "for epoch",
+)
+SCHEDULE += "        [schedule.step() for _ in range(SPOT)]\n"
+SHARDS = """
+torch.manual_seed(0)
+weight = torch.nn.Parameter(torch.randn(12, 8).chunk(world_size)[rank].clone())
+optimizer = torch.optim.SGD([weight], 0.1)
+for x in torch.randn(2, 16, 8):
+    ((x @ weight.T).square().sum() / (16 * SPOT)).backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
 VALUE = "total = torch.arange(8.0).chunk(world_size)[rank].sum()\nSPOT"
 PERMUTED = "dist.all_reduce(torch.ones(3, 3).t() if SPOT else torch.ones(3, 3))"
 GATHER = "dist.all_gather(SPOT, torch.ones(2))"
@@ -70,6 +85,8 @@ PROGRAMS = [
     ("parity", {}, LOADER, "dist.ReduceOp.SUM", "dist.ReduceOp.AVG", "gradient .* 2 times"),
     ("parity", {"compare": "total"}, VALUE, "", "dist.all_reduce(total)", "rank 0, total"),
     ("parity", OWN, VALUE, "", "dist.all_reduce(total)", "rank 0, total"),
+    ("parity", {}, SCHEDULE, "world_size", "1", "schedule"),
+    ("parity", {}, SHARDS, "len(weight)", "12", "gradient .* 2 times"),
 ]
 
 

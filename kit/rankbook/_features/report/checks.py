@@ -208,17 +208,20 @@ def _check_parity(against, limit, expressions):
             own["tolerance"] = 0.1
 
     def stepping(optimizer, *_):
-        if fed and len(own["rates"]) < len(logs[0]["rates"]):
-            for group, rate in zip(optimizer.param_groups, logs[0]["rates"][len(own["rates"])]):
+        number = len(own["rates"])
+        own["rates"].append([float(group["lr"]) for group in optimizer.param_groups])
+        if fed and number < len(logs[0]["rates"]):
+            for group, rate in zip(optimizer.param_groups, logs[0]["rates"][number]):
                 group["lr"] = rate
-        own["rates"].append([group["lr"] for group in optimizer.param_groups])
         for group in optimizer.param_groups if len(own["steps"]) < limit else []:
             for p in group["params"]:
                 name = names.setdefault(p, f"parameter {len(names)} of shape {list(p.shape)}")
                 before[p] = some(p), None if p.grad is None else some(p.grad)
                 own["start"].setdefault(name, before[p][0])
 
-    def stepped(*_):
+    def stepped(optimizer, *_):
+        for group, rate in zip(optimizer.param_groups, own["rates"][-1]) if fed else []:
+            group["lr"] = rate
         if before:
             own["steps"].append({names[p]: (g, some(p) - old) for p, (old, g) in before.items()})
             before.clear()
@@ -248,12 +251,32 @@ def _check_parity(against, limit, expressions):
                 kept.append(batch)
             yield batch
 
+    def length(loader, count=DataLoader.__len__):
+        """A schedule may be made from it, so the reference takes the ranks' where it is fed."""
+        number, key = count(loader), (len(loader.dataset), loader.batch_size)
+        own.setdefault("lengths", {})[key] = number
+        return logs[0].get("lengths", {}).get(key, number) if logs else number
+
     def compare(what, mine, theirs, tolerance, floor=0.0):
         error = (mine - theirs).norm() / max(theirs.norm(), floor, 1e-30)
         assert not error > tolerance and mine.isnan().equal(theirs.isnan()), (
             f"parity: {what} is {error:.1%} off the reference run on {against} rank(s), and "
             f"{mine.norm() / theirs.norm():.4g} times its size. The tolerance is {tolerance:.1%}."
         )
+
+    def find_shard(log, name, reference):
+        """Add a small shard's elements to the reference, if their first values identify them."""
+        start, key = reference["start"], (id(log), name)
+        values, order = torch.cat([*start.values()]).sort()
+        low, high = (torch.searchsorted(values, log["start"][name], right=r) for r in (False, True))
+        if (known := high - low == 1).double().mean() < 0.8:
+            return None
+        for theirs, mine in zip(reference["steps"], log["steps"]):
+            parts = [theirs.get(each, [None]) for each in start]
+            if name in mine and all(part[0] is not None for part in parts):
+                theirs[key] = [torch.cat(each)[order[low[known]]] for each in zip(*parts)]
+                mine[name] = [each if each is None else each[known] for each in mine[name]]
+        return key
 
     def judge(logs, reference):
         """Returns how many tensors were compared."""
@@ -266,6 +289,8 @@ def _check_parity(against, limit, expressions):
         for log in logs:  # A pipeline's stage has some of the parameters, known by their values.
             found = {n: [m for m in start if same(t, start[m])] for n, t in log["start"].items()}
             unique = {name: each[0] for name, each in found.items() if len(each) == 1}
+            for name in found.keys() - unique.keys() if start and not alike(log) else []:
+                unique[name] = find_shard(log, name, reference)
             pairs.append({name: name for name in start} if alike(log) else unique)
         tolerance = max(log["tolerance"] for log in logs)
         for step, theirs in enumerate(reference["steps"]):
@@ -282,6 +307,11 @@ def _check_parity(against, limit, expressions):
                             floor = 0 if part else tolerance * scale * len(a) ** 0.5
                             compare(where, a[clear], other[part][clear], tolerance, floor)
                             count += 1
+        steps = min(len(logs[0]["steps"]), len(reference["steps"]))
+        if steps and reference["fed"]:  # The learning rate may be scaled, but by one factor.
+            rates = [[each[0] for each in log["rates"][:steps]] for log in (logs[0], reference)]
+            shapes = [torch.tensor(each) / (max(each) or 1) for each in rates]
+            compare("the learning rate's schedule", *shapes, tolerance)
         for name, theirs in reference["values"].items():
             for rank, log in enumerate(logs):
                 if name in log["values"] and log["values"][name].shape == theirs.shape:
@@ -300,7 +330,7 @@ def _check_parity(against, limit, expressions):
             if numbers:
                 own["values"][expression] = torch.cat([some(torch.as_tensor(v)) for v in numbers])
         if _results:
-            torch.save(own, f"{_results}/reference {RANK}")
+            torch.save(own | {"fed": bool(fed)}, f"{_results}/reference {RANK}")
             _store_barrier("reference")
             os._exit(0)
         with tempfile.TemporaryDirectory() as folder:
@@ -326,5 +356,5 @@ def _check_parity(against, limit, expressions):
     torch.nn.modules.module.register_module_forward_hook(ran)
     before_step(stepping)
     after_step(stepped)
-    DataLoader.__iter__ = batches
+    DataLoader.__iter__, DataLoader.__len__ = batches, length
     return finish'''
