@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import re
@@ -7,6 +6,8 @@ from pathlib import Path
 import nbformat
 import pytest
 import stand_ins
+import try_it
+from lesson_text import false_quotes, findings, raised, texts
 from nbclient import NotebookClient
 
 from rankbook._plot.static import NO_PICTURE, add_pictures
@@ -19,14 +20,6 @@ PRIVATE = re.compile(
     r"|\b\d{1,3}(\.\d{1,3}){3}:\d"
 )
 START = re.compile(r"(?<=rankbook\.start\()\d+")
-FINDING = re.compile(
-    r"^(Hang|Mismatch|Error|Crash|Hazard|Divergence|Non-finite|Leak"
-    r"|(At step \d+, t|T)he result differs|A shuffling)\b",
-    re.MULTILINE,
-)
-# A number in the prose that the code cells just above must show: <data>24 B</data>, or, where their
-# output has other words for it, <data value="6 steps">six</data>.
-QUOTE = re.compile(r'<data(?: value="([^"]*)")?>(.*?)</data>', re.DOTALL)
 
 # The lessons on large models run an audit's reference, a plan or torchrun beside their ranks.
 LARGE = LESSONS[13:]
@@ -41,44 +34,6 @@ def code_cells(notebook):
 
 def figures(cell):
     return [out.data for out in cell.outputs if PLOTLY_MIME in out.get("data", {})]
-
-
-def findings(cell):
-    """The kinds that a cell's errors and warnings name."""
-    texts = [out.get("evalue", "") for out in cell.outputs]
-    texts += [out.text for out in cell.outputs if out.get("name") == "stderr"]
-    return FINDING.findall("\n".join(texts))
-
-
-def raised(cell):
-    return any(output.output_type == "error" for output in cell.outputs)
-
-
-def texts(value):
-    """Every string in some outputs, those of figures included."""
-    if isinstance(value, dict):
-        skipped = ("image/png", "bdata", "text/html" if PLOTLY_MIME in value else "")
-        value = [item for key, item in value.items() if key not in skipped]
-    if isinstance(value, list):
-        return [text for item in value for text in texts(item)]
-    return [value] if isinstance(value, str) else []
-
-
-def false_quotes(notebook):
-    def plain(text):
-        return " ".join(re.sub(r"</?[a-z][^>]*>|[`*]", " ", text).split())
-
-    false, shown = [], ""
-    for code, cells in itertools.groupby(notebook.cells, lambda cell: cell.cell_type == "code"):
-        if code:
-            shown = plain(" ".join(texts([cell.outputs for cell in cells])))
-            continue
-        for value, words in QUOTE.findall("\n".join(cell.source for cell in cells)):
-            quote = plain(value or words)
-            found = re.search(rf"(?<!\d)(?<!\d[.,]){re.escape(quote)}(?![.,]?\d)", shown)
-            if not found or {*re.findall(r"\d+", words)} - {*re.findall(r"\d+", quote)}:
-                false.append(words)
-    return false
 
 
 @pytest.fixture
@@ -97,12 +52,18 @@ def run_like_saved(tmp_path, monkeypatch):
             start.source = "import stand_ins; stand_ins.add_rows()\n" + START.sub(
                 rf"\g<0>, **{stand_ins.arguments(mode)}", start.source
             )
-        NotebookClient(fresh).execute(cwd=tmp_path)
-        for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
-            assert raised(new) == ("raises-exception" in new.metadata.get("tags", [])), new.source
-            assert findings(new) == findings(old), new.source
-            assert len(figures(new)) >= len(figures(old)), new.source
-        assert ranks or mode or false_quotes(fresh) == []
+        client = NotebookClient(fresh)
+        with client.setup_kernel(cwd=tmp_path):
+            for index, cell in enumerate(fresh.cells):
+                client.execute_cell(cell, index, execution_count=client.code_cells_executed + 1)
+            for old, new in zip(code_cells(saved), code_cells(fresh), strict=True):
+                tags = new.metadata.get("tags", [])
+                assert raised(new) == ("raises-exception" in tags), new.source
+                assert findings(new) == findings(old), new.source
+                assert len(figures(new)) >= len(figures(old)), new.source
+            if not (ranks or mode):
+                assert false_quotes(fresh) == []
+                try_it.Student(client, tmp_path).follow(path.name[:2])
 
     return run
 
@@ -112,7 +73,7 @@ def run_like_saved(tmp_path, monkeypatch):
     "path",
     [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * (p.name[:2] in LONG)) for p in LESSONS],
 )
-def test_runs_as_it_was_saved(run_like_saved, path):
+def test_runs_as_it_was_saved_and_its_try_it_can_be_followed(run_like_saved, path):
     run_like_saved(path)
 
 
@@ -166,6 +127,21 @@ def test_reads_well_without_a_kernel(path):
     assert false_quotes(notebook) == []
     # What a cell shows that ends in `work.wait()`.
     assert "True" not in texts([cell.outputs for cell in cells if "wait()" in cell.source])
+
+
+@each_lesson
+def test_its_try_it_is_the_one_that_is_tested(path):
+    """If this fails, make the lesson's function in try_it.py do the new text, and run the lesson."""
+    assert try_it.STEPS[path.name[:2]][1] == try_it.checksum(nbformat.read(path, as_version=4))
+
+
+@pytest.mark.parametrize("path", LESSONS[1:], ids=lambda path: path.stem)
+def test_it_builds_on_the_earlier_lessons_that_the_index_names(path):
+    line = re.search(r"\*Builds on lesson.*", nbformat.read(path, 4).cells[0].source)[0]
+    numbers = re.findall(r"\[(\d+)\]", line)
+    assert max(map(int, numbers)) < int(path.name[:2])
+    index = path.with_name("README.md").read_text(encoding="utf-8")
+    assert re.search(rf"\({path.name}\) .* \| {', '.join(numbers)} \|\n", index)
 
 
 def test_a_quote_must_be_in_the_output_above_it():
