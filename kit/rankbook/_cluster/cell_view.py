@@ -64,11 +64,15 @@ class CellView:
         self.text.show({})
         self.curve.show({})
 
+    def print_output(self, task: Task) -> None:
+        """What the ranks have written and is not yet printed."""
+        self.clear()
+        self._print(task.result._outputs)
+
     def finish(self, task: Task, *, raising: bool = True) -> None:
         """`raising` says that the failure's message is about to be shown by its exception."""
         result = task.result
-        self.clear()
-        self._print(result._outputs)
+        self.print_output(task)
         if result.audit:
             print(wrapped(result.audit), flush=True)
         for feature in task.features if notebook() else ():

@@ -210,6 +210,7 @@ class Session:
             self.supervisor.wait(task, timeout, view.update)
             self._postpone_idle_stop()
         try:
+            view.print_output(task)
             self.follow_up(task)
         finally:
             view.finish(task, raising=check)

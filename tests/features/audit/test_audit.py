@@ -13,6 +13,8 @@ from rankbook._cli import main
 from rankbook._core.flags import parse
 from rankbook._core.options import CellOptions
 from rankbook._features.audit import run
+from rankbook._features.audit.figure import audit_figure
+from rankbook._features.audit.records import Deviation
 
 broad = pytest.mark.broad
 SUMMED = """\
@@ -208,3 +210,15 @@ def test_a_script_from_a_shell(tmp_path, capsys):
     assert "exactly 2 times too large" in said
     assert "train.py" in said
     assert "--ignore parity" in said
+
+
+def test_long_names_stay_apart_in_the_figure():
+    names = [
+        f"language_model.decoder_layers.{layer}.{block}.query_key_value_projection.weight"
+        for layer in (0, 11)
+        for block in ("self_attention", "cross_attention")
+    ]
+    figure = audit_figure([Deviation(1, "gradient", name, 0.5, 1e-5, True) for name in names])
+    labels = figure.to_dict()["layout"]["yaxis"]["ticktext"]
+    assert labels[2].strip() == "gradient of …11.self_attention…weight"
+    assert len({*labels}) == 4

@@ -307,7 +307,7 @@ schedule, opt = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5), Container(opt)
 for _ in range(3):
     step(model(mine(torch.randn(8, 4))).square().mean())
     schedule.step()"""
-    assert "the learning rate has the same course" in audit(LINEAR + code).audit
+    assert "rate has the same course" in audit(LINEAR + code).audit
 
 
 def test_training_goes_on_from_an_earlier_cell(fresh):

@@ -1,6 +1,7 @@
 """An audit's errors by tensor and step, each as a multiple of its tolerance."""
 
 import math
+import re
 from collections import defaultdict
 
 from rankbook._features.audit.compare.patterns import amount
@@ -9,7 +10,7 @@ from rankbook._plot import captions
 from rankbook._plot.captions import escape, muted
 from rankbook._plot.theme import Figure, figure
 
-ROWS, LABELLED_STEPS, DECADES = 12, 8, 3
+ROWS, LABELLED_STEPS, DECADES, LABEL_WIDTH = 12, 8, 3, 48
 _TOP, _BOTTOM, _ROW = 64, 44, 22
 _COLOURS = [[0, "#c6dcee"], [0.5, "#f4f8fb"], [0.5, "#fbd9bd"], [1, "#e8813a"]]
 
@@ -44,7 +45,8 @@ def audit_figure(errors: list[Deviation]) -> Figure:
             "ypad": 0,
         },
     }
-    labels = [name if len(name) <= 44 else f"{name[:12]}…{name[-31:]}" for name in shown]
+    common = set.intersection(*({*name.split()[-1].split(".")} for name in shown))
+    labels = [_shortened(name, common) for name in shown]
     left = 20 + int(6.6 * max(map(len, labels)))
     note = "Blue is within the measured rounding error, and orange is above it."
     if len(tensors) > ROWS:
@@ -75,6 +77,19 @@ def audit_figure(errors: list[Deviation]) -> Figure:
 def _name(each: Deviation) -> str:
     word = {GRADIENT: "gradient of ", VALUE: ""}.get(each.kind, "update of ")
     return word + each.name
+
+
+def _shortened(label: str, common: set[str]) -> str:
+    """It loses first the parts that all names have, and last the numbers of layers."""
+    kind, space, name = label.rpartition(" ")
+    parts = name.split(".")
+    inner = range(len(parts) - 1)
+    for at in sorted(inner, key=lambda at: (parts[at].isdigit(), parts[at] not in common)):
+        if len(label) <= LABEL_WIDTH:
+            break
+        parts[at] = "…"
+        label = kind + space + re.sub(r"\.?(…\.)+", "…", ".".join(parts))
+    return label if len(label) <= LABEL_WIDTH else f"{label[: LABEL_WIDTH - 1]}…"
 
 
 def _urgency(steps: dict[int, Deviation]) -> tuple[float, float]:

@@ -9,6 +9,9 @@ METRICS, CHECKPOINTS = "metrics", "checkpoints"
 # In the order of a program.
 ROWS = START, DATA, FORWARD, GRADIENTS, CLIPPING, UPDATES, SCHEDULE, METRICS, CHECKPOINTS
 MATCHES, DIFFERS, NOT_CHECKED = "matches", "differs", "not checked"
+# What JupyterLab shows in a window of 900 px.
+WIDTH = 88
+_WHOLE_WORDS = {"break_on_hyphens": False, "break_long_words": False}
 
 
 @dataclass
@@ -34,5 +37,5 @@ class AuditTable:
             status, detail = self.rows[row]
             head = f"  {row:<18}{status:<13}"
             indents = {"initial_indent": head, "subsequent_indent": " " * len(head)}
-            found += textwrap.wrap(detail, 100, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+            found += textwrap.wrap(detail, WIDTH, **indents, **_WHOLE_WORDS)  # type: ignore[arg-type]
         return found
