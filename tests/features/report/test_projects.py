@@ -206,8 +206,9 @@ column = torch.eye(3)[:, 0] * 1 if rank == 0 else torch.zeros(3, 3)[:, 0]
 dist.broadcast(column, 0)
 """
 PARITY = """
-optimizer.param_groups[0]["lr"] *= world_size
-train(x=torch.randn(4, 4).chunk(world_size)[rank])
+for x in torch.randn(2, 4, 4):
+    (model(x.chunk(world_size)[rank]).square().mean() * world_size).backward()
+    optimizer.step(), optimizer.zero_grad()
 """
 # The kind, the fault, and what the plain script then says.
 FAULTS = [
@@ -225,7 +226,7 @@ FAULTS = [
     ("divergence", DRIFT, "AssertionError: the replicas differ"),
     ("hazard", HAZARD, "AssertionError: hazard: gloo ignores strides"),
     ("leak", LEAK, r"AssertionError: leak: memory grew by \d+\.\d MiB"),
-    ("parity", PARITY, "AssertionError: parity: at step 1 .* the update .* 2 times its size"),
+    ("parity", PARITY, "AssertionError: parity: at step 1 .* the gradient .* 2 times its size"),
 ]
 
 
