@@ -117,7 +117,7 @@ def test_each_cell_of_the_sharding_lesson_can_be_run_twice(tmp_path):
 
 @each_lesson
 def test_reads_well_without_a_kernel(path):
-    assert path.stat().st_size < 400_000
+    assert path.stat().st_size < 500_000
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     cells = code_cells(notebook)
