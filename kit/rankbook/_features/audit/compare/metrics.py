@@ -54,7 +54,7 @@ class Metrics:
     agreeing: list[Metric] = field(default_factory=list)
     differing: Metric | None = None
     # Why none was compared.
-    reason: str = "no evaluation result was printed or kept; name one with --compare"
+    reason: str = "none was printed or kept; name one with --compare"
 
 
 def compare(

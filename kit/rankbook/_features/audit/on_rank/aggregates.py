@@ -19,6 +19,7 @@ _TOTALS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "norm", "linalg_
 _TOTALS |= {"max", "min", "amax", "amin", "median", "logsumexp", "argmax"}
 # These keep their input's shape. Each has the place of its `dim`, and the default.
 _ALONG = {"softmax": (1, -1), "log_softmax": (1, -1), "cumsum": (1, -1), "normalize": (2, 1)}
+_OTHERS = {"layer_norm", "rms_norm", "cross_entropy"}
 
 
 class Aggregates:
@@ -29,7 +30,7 @@ class Aggregates:
 
     def passed(self, name: str, args: Any, kwargs: Any, result: Any, in_model: bool) -> None:
         """An operator has run."""
-        known = name in _TOTALS or name in _ALONG or name.endswith(("_norm", "cross_entropy"))
+        known = name in _TOTALS or name in _ALONG or name in _OTHERS
         if not (known or self.made_of) or self.log.steps[0].backwards:
             return
         given, made = tensors_in((args, kwargs)), tensors_in(result)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rankbook._core.text import plural, tensor_label
-from rankbook._features.exercises.on_rank.tolerance import Path, Tolerance, widened
+from rankbook._features.exercises.on_rank.tolerance import ErrorBound, Path, widened
 from rankbook._plot.numbers import short_number
 from rankbook._rank.snapshots import dtype_name
 
@@ -61,9 +61,9 @@ def show_arguments(arguments: tuple[Any, ...]) -> str:
     return "\n".join(map(show, arguments))
 
 
-def compare(got: Any, expected: Any, tolerance: Tolerance | None = None) -> tuple[str, str, str]:
+def compare(got: Any, expected: Any, tolerance: ErrorBound | None = None) -> tuple[str, str, str]:
     """Both as text, and how they differ; nothing if they do not. None expects nothing."""
-    got, expected, tolerance = plain(got), plain(expected), tolerance or Tolerance()
+    got, expected, tolerance = plain(got), plain(expected), tolerance or ErrorBound()
     if expected is None:
         return show(got), "anything", ""
     tolerance = tolerance._replace(size=max(tolerance.size, magnitude(expected)) or 1.0)
@@ -103,7 +103,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _difference(got: Any, expected: Any, tolerance: Tolerance, path: Path) -> str:
+def _difference(got: Any, expected: Any, tolerance: ErrorBound, path: Path) -> str:
     kinds: list[Any] = [torch.Tensor, numbers.Real, type(expected)]
     if not isinstance(got, next(kind for kind in kinds if isinstance(expected, kind))):
         return f"type {type(got).__name__}, not {type(expected).__name__}"
@@ -129,14 +129,14 @@ def _difference(got: Any, expected: Any, tolerance: Tolerance, path: Path) -> st
 
 
 def _apart(
-    got: Any, expected: Any, dtype: torch.dtype, tolerance: Tolerance, path: Path
+    got: Any, expected: Any, dtype: torch.dtype, tolerance: ErrorBound, path: Path
 ) -> torch.Tensor:
     got, expected = widened(got), widened(expected)
     close = (got - expected).abs() <= tolerance.allowed(expected, dtype, path)
     return torch.logical_not(close | (got == expected) | (got.isnan() & expected.isnan()))
 
 
-def _elements(got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, path: Path) -> str:
+def _elements(got: torch.Tensor, expected: torch.Tensor, tolerance: ErrorBound, path: Path) -> str:
     if expected.is_floating_point() or expected.is_complex():
         wrong = _apart(got, expected, expected.dtype, tolerance, path)
     else:

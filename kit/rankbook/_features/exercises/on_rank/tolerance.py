@@ -14,7 +14,7 @@ _RELATIVE = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
 Path = tuple[Any, ...]
 
 
-class Tolerance(NamedTuple):
+class ErrorBound(NamedTuple):
     # The largest input. Among small numbers the tolerance shrinks, or zeros would pass for any.
     size: float = 1.0
     # For each rank, the expected result if that rank's inputs were halved. Twice the change is the

@@ -28,7 +28,7 @@ from rankbook._features.exercises.on_rank.compare import (
 from rankbook._features.exercises.on_rank.course import EXERCISES
 from rankbook._features.exercises.on_rank.exercise import Exercise
 from rankbook._features.exercises.on_rank.tampering import Tamperer
-from rankbook._features.exercises.on_rank.tolerance import Tolerance, each_halved
+from rankbook._features.exercises.on_rank.tolerance import ErrorBound, each_halved
 from rankbook._features.exercises.rules import FUNCTIONS, LIMITS, GroupOp, Rules
 from rankbook._features.exercises.verdict import CaseSpec, RankResult
 from rankbook._rank import stacks
@@ -86,9 +86,9 @@ class _Try:
             return None
 
     @functools.cached_property
-    def tolerance(self) -> Tolerance:
+    def tolerance(self) -> ErrorBound:
         halved = each_halved(self.given, self.suppose)
-        return Tolerance(magnitude(self.given), halved, self.exercise.rtol, self.exercise.atol)
+        return ErrorBound(magnitude(self.given), halved, self.exercise.rtol, self.exercise.atol)
 
     def needs_others(self) -> bool:
         """Whether this rank would expect something else if all ranks had its own input."""
@@ -249,7 +249,7 @@ def judge(namespace: dict[str, Any], number: int) -> tuple[RankResult, dict[int,
 def changed(namespace: dict[str, Any], number: int) -> bool:
     """Whether tampering has changed this rank's result."""
     this = _tries[number]
-    return bool(compare(_result(this)[0], this.honest, Tolerance(rtol=1e-6))[2])
+    return bool(compare(_result(this)[0], this.honest, ErrorBound(rtol=1e-6))[2])
 
 
 def group_limits(
