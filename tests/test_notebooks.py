@@ -131,7 +131,7 @@ def test_reads_well_without_a_kernel(path):
 
 @each_lesson
 def test_its_try_it_is_the_one_that_is_tested(path):
-    """If this fails, make the lesson's function in try_it.py do the new text, and run the lesson."""
+    """If this fails, make its function in try_it.py do the new text, and run the lesson."""
     assert try_it.STEPS[path.name[:2]][1] == try_it.checksum(nbformat.read(path, as_version=4))
 
 
