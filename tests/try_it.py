@@ -85,8 +85,10 @@ class Student:
         task, _, answer = section(self.client.nb).partition("<details>")
         STEPS[number][0](self)
         typed, seen = "\n".join(self.typed), " ".join(self.seen)
-        assert [code for code in re.findall("`([^`]+)`", task) if code not in typed] == []
-        assert [quote for quote in QUOTE.findall(answer) if not is_quoted(*quote, seen)] == []
+        undone = [code for code in re.findall("`([^`]+)`", task) if code not in typed]
+        assert not undone, undone
+        false = [quote for quote in QUOTE.findall(answer) if not is_quoted(*quote, seen)]
+        assert not false, false
 
 
 EQUALS, AGREE = "✓ Equals the expected result", "agree with a single-process run"
