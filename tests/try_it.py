@@ -161,7 +161,7 @@ def ddp(student):
     assert "all_reduce 1" not in text
 
 
-@lesson("09", "b712225b")
+@lesson("09", "203fd453")
 def sharding(student):
     def peak(text):
         return float(re.search(r"max \(dotted\) ([\d.]+)", text)[1])
