@@ -18,9 +18,12 @@ from rankbook._rank.watch.shared_table import SharedTable
 # Keys are reused in a ring, so that a long loop takes no more room. A rank that lags a peer by
 # more calls than this goes unchecked.
 RING = 1024
-_EMPTY = "-1:0||"
+# Its stamp sorts before all others.
+_EMPTY = "-||"
 # The members for which an entry of the table has a bit each.
 _MOST_EVEN = 256
+# Of an epoch and a call's number. The widths are fixed, so a later stamp is a greater string.
+_stamp = "{:06x}:{:012x}".format
 
 
 def _short(text: str, most: int = 40) -> str:
@@ -32,7 +35,7 @@ def _entry(terms: tuple[str, ...], layout: str) -> str:
     """All but its stamp."""
     signature, *unit = terms
     carried = [_short(unit[0], 0), unit[1]] if unit else []
-    return f"|{'#'.join([_short(signature), *carried])}|{_short(layout)}"
+    return f"|{'#'.join([_short(signature), *carried])}|{_short(layout, 16)}"
 
 
 @lru_cache(maxsize=1024)
@@ -40,13 +43,8 @@ def _row(channel: Channel) -> str:
     return "/".join(map(str, channel))
 
 
-def _is_later(stamp: str, other: str) -> bool:
-    return [*map(int, stamp.split(":"))] > [*map(int, other.split(":"))]
-
-
 class Guard:
-    """Entries read 'epoch:number|signature|layout', and for splits 'epoch:number|rows|' or
-    'epoch:number|bits|size'.
+    """Entries read 'stamp|signature|layout', and for splits 'stamp|rows|' or 'stamp|bits|size'.
 
     The signature of a call of FSDP2's ends in '#name#age' of its unit.
     """
@@ -62,7 +60,7 @@ class Guard:
     def claim(self, call: Call, layout: str = "") -> bool | None:
         """None if the call disagrees with a peer's. Otherwise, whether the layouts differ."""
         channel, number = call._sequence
-        key, stamp = f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"
+        key, stamp = f"{_row(channel)}/{number % RING}", _stamp(self.epoch, number)
         mine = stamp + _entry(mismatch.terms(call) if call._unit else (call._signature,), layout)
         # Write over an older call's entry, unless a peer has been here or has long gone past.
         entry, layouts_differ = self.seen.get(key, ""), False
@@ -78,33 +76,37 @@ class Guard:
                     self.seen[key] = entry
                     return False if self._is_withdrawn(call) else None
                 layouts_differ = layout != own_layout
-            if theirs == stamp or _is_later(theirs, stamp):
+            if theirs >= stamp:
                 break
         self.seen[key] = entry
-        if call._splits and not self._splits_agree(call, key, stamp):
-            return None
+        if splits := call._splits:
+            me, (sent, awaited) = call.members.index(call.rank), splits
+            if sent[me] != awaited[me]:
+                return None
+            sizes = {*sent, *awaited}
+            size, even = self._join_even(f"even/{key}", stamp, me, sizes, len(sent))
+            is_even = even >> me & 1 and sizes == {size}
+            if not (is_even or self._splits_agree(key, stamp, me, splits, size, even)):
+                return None
         return layouts_differ
 
-    def _splits_agree(self, call: Call, key: str, stamp: str) -> bool:
-        """Each member checks its splits against those of the members before it, and adds them."""
-        me, splits = call.members.index(call.rank), call._splits
-        assert splits
+    def _splits_agree(
+        self, key: str, stamp: str, me: int, splits: mismatch.Splits, size: int, even: int
+    ) -> bool:
+        """Each member checks its splits against those of the members before it, and adds them.
+
+        `size` and `even` are what `_join_even` gave.
+        """
         sent, awaited = splits
-        if sent[me] != awaited[me]:
+        others = (n for n in range(len(sent)) if even >> n & 1 and n != me)
+        if any(sent[n] != size or awaited[n] != size for n in others):
             return False
-        if self.has_table and len(sent) <= _MOST_EVEN:
-            size, even = self._join_even(f"even/{key}", stamp, me, {*sent, *awaited})
-            if even >> me & 1 and {*sent, *awaited} == {size}:
-                return True
-            others = (n for n in range(len(sent)) if even >> n & 1 and n != me)
-            if any(sent[n] != size or awaited[n] != size for n in others):
-                return False
         key = f"{key}/splits"
         entry = self.seen.get(key, "")
         entry = "" if entry.startswith(f"{stamp}|") else entry
         while True:
             theirs, text, _ = (entry or _EMPTY).split("|")
-            if _is_later(theirs, stamp):
+            if theirs > stamp:
                 return True
             rows = json.loads(text) if theirs == stamp else {}
             earlier = rows.keys() - {str(me)}
@@ -115,19 +117,23 @@ class Guard:
             if entry == wanted:
                 return True
 
-    def _join_even(self, key: str, stamp: str, me: int, sizes: set[int]) -> tuple[int, int]:
+    def _join_even(
+        self, key: str, stamp: str, me: int, sizes: set[int], members: int
+    ) -> tuple[int, int]:
         """Splits are too long for the table, unless they all have one size. Members with such
         splits enter only a bit, until one with others closes the entry.
 
         Returns the size, and the bits of the members that are in.
         """
+        if not self.has_table or members > _MOST_EVEN:
+            return 0, 0
         entry = self.seen.get(key) or _EMPTY
         entry = _EMPTY if entry.startswith(f"{stamp}|") else entry
         while True:
             theirs, bits, size = entry.split("|")
-            if theirs != stamp:
-                if _is_later(theirs, stamp):
-                    return 0, 0
+            if theirs > stamp:
+                return 0, 0
+            if theirs < stamp:
                 bits, size = "0", str(min(sizes))
             even = int(bits.lstrip("!"), 16)
             if not bits.startswith("!"):
@@ -147,7 +153,7 @@ class Guard:
         entry = self.swap(key, "", _EMPTY).decode()
         while True:
             theirs, number, _ = entry.split("|")
-            count = int(number) if theirs == stamp else parties * _is_later(theirs, stamp)
+            count = int(number) if theirs == stamp else parties * (theirs > stamp)
             if not (step and 0 <= count < parties):
                 return count >= parties
             mine = f"{stamp}|{count + 1 if step > 0 else -1}|{call.rank}"
@@ -160,7 +166,7 @@ class Guard:
         theirs, signature, _ = self.swap(key, "", _EMPTY).decode().split("|")
         if theirs == stamp:
             return signature
-        return "" if _is_later(theirs, stamp) else None
+        return "" if theirs > stamp else None
 
     def withdraw(self, call: Call) -> None:
         """The call failed on its own arguments, so its sequence number is free again."""
@@ -186,4 +192,4 @@ class Guard:
 
     def _address(self, sequence: SequenceNumber) -> tuple[str, str]:
         channel, number = sequence
-        return f"{_row(channel)}/{number % RING}", f"{self.epoch}:{number}"
+        return f"{_row(channel)}/{number % RING}", _stamp(self.epoch, number)

@@ -48,9 +48,12 @@ class HostCalls:
         if work is None:
             watcher.end(pending)
             watcher.tell("released", pending)
-        elif call.op in ("send", "recv"):
+            return
+        if template.has_future is None:
+            template.ask_for_future(work)
+        if call.op in ("send", "recv"):
             watcher.track(pending, work)
-        elif template.has_future or template.ask_for_future(work):
+        elif template.has_future:
             known.busy[work], pending.transport_work = None, work
             future = pending.future = dispatcher.plain_future(work)
             on_done = partial(self._on_done, pending, known, work)
@@ -79,11 +82,13 @@ class HostCalls:
             listener(pending)
         if work is not None:
             known.busy[work] = None
-            if template.has_future or template.ask_for_future(work):
+            if template.has_future is None:
+                template.ask_for_future(work)
+            if template.has_future:
                 watcher.block(pending, None, self.waits.for_collective, work)
                 del known.busy[work]
             else:
-                self._wait_aside(pending, work, known)
+                self.wait_aside(pending, work, known)
             if held:
                 del work
                 request.forget_work()
@@ -92,7 +97,7 @@ class HostCalls:
         for listener in watcher.listeners["released"]:
             listener(pending)
 
-    def _wait_aside(self, pending: PendingCall, work: dist.Work, known: Known) -> Any:
+    def wait_aside(self, pending: PendingCall, work: dist.Work, known: Known) -> Any:
         """gloo's reduce_scatter ignores a timeout, and copies its result on the waiting thread."""
         inference, on_device = torch.is_inference_mode_enabled(), pending.on_device
         stream = torch.accelerator.current_stream(pending.call.device) if on_device else None
@@ -146,14 +151,10 @@ class HostCalls:
             if not pending.call._queued:
                 pending.call.end = pending.call.end or pending.seen_done
 
-    def wait_without_future(
+    def wait_for_message(
         self, pending: PendingCall, timeout: float | None, wait: Callable[[], Any]
     ) -> Any:
         watcher, call = self.watcher, pending.call
-        if pending.work and (known := pending.notes.get("group")):
-            return self._wait_aside(pending, pending.work, known)
-        if call.op not in ("send", "recv"):
-            return wait()  # It has ended this very moment.
         result = watcher.block(pending, timeout, self.waits.on_spare_thread, wait)
         if call.op == "recv" and call.peer is None:
             assert isinstance(pending.work, dist.Work)

@@ -1,5 +1,6 @@
 """A call under way, as the observers see it."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +17,26 @@ class Stopped(KeyboardInterrupt):
     """The notebook has stopped the cell."""
 
 
-@dataclass(slots=True, eq=False)
+class StopEvent(threading.Event):
+    """Every call looks at `requested`, which is cheaper than asking `is_set()`."""
+
+    requested = False
+
+    def set(self) -> None:
+        self.requested = True
+        super().set()
+
+    def clear(self) -> None:
+        self.requested = False
+        super().clear()
+
+
+@dataclass(eq=False)
 class PendingCall:
-    """A call from its start until its end is known."""
+    """A call from its start until its end is known.
+
+    It has no slots, so that the recorder need not set the fields that keep their defaults.
+    """
 
     call: Call
     inputs: Tensors

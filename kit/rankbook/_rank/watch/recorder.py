@@ -144,7 +144,10 @@ class Recorder:
         """Record a call with its channel's next sequence number. A group's creation has no `group`,
         and the observers are not told of it."""
         call, channel, calls = Call(*template.values), template.channel, self.calls
-        pending = PendingCall(call, inputs, outputs, *template.flags)
+        pending = object.__new__(PendingCall)
+        pending.__dict__ = dict(
+            template.fields, call=call, inputs=inputs, outputs=outputs, notes={}
+        )
         if group is not None:
             if self.batches and call._queued:
                 self._join_batch(pending, group)

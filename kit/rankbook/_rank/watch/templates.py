@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -17,10 +18,12 @@ from rankbook._rank.watch import context, threads
 from rankbook._rank.watch.describe import describe
 
 _numbers = itertools.count()
+# Told of each call that is unlike those before it, and not of its repeats.
+listeners: list[Callable[[], None]] = []
 
 
 class CallFlags(NamedTuple):
-    """The fields of a `PendingCall` that follow from its template, in their order."""
+    """The fields of a `PendingCall` that follow from its template."""
 
     backend: Backend | None = None
     direct: bool = False
@@ -36,17 +39,17 @@ class CallFlags(NamedTuple):
 class CallTemplate:
     def __init__(self, call: Call, flags: CallFlags, device: str = "cpu") -> None:
         self.call, self.flags, self.device = call, flags, device
+        self.fields = flags._asdict()
         self.values, self.channel = call_values(call), call._sequence.channel
         # For a receive: the channel of those from any source, which compete for its message.
         self.any_source = self.channel._replace(src=None) if call.op == "recv" else None
         self.number = next(_numbers)
-        self.has_future: bool | None = None
+        # None until a work has been asked.
+        self.has_future: bool | None = False if call.op in ("send", "recv") else None
 
-    def ask_for_future(self, work: dist.Work) -> bool:
+    def ask_for_future(self, work: dist.Work) -> None:
         """Only once: a work that has none raises in C++, which takes longer than a call."""
-        if self.has_future is None:
-            self.has_future = bool(dispatcher.future_of(work))
-        return self.has_future
+        self.has_future = bool(dispatcher.future_of(work))
 
 
 class RecordedGroup(Protocol):
@@ -87,6 +90,8 @@ def of_request(
     home: str,
 ) -> CallTemplate:
     """Completes a `new_call`. `home` is the device of a call that has no tensor."""
+    for listener in listeners:
+        listener()
     describe(request, call)
     context.apply(call, known.group, place)
     device = call.device if request.inputs or request.outputs else home

@@ -1,7 +1,6 @@
 """The recorder of a lab: it checks each call against the peers', and lets a stop end every wait."""
 
 import os
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from rankbook._rank.recovery.waits import Waits
 from rankbook._rank.watch import batches, context
 from rankbook._rank.watch.guard import Guard
 from rankbook._rank.watch.host_calls import HostCalls
-from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall, Stopped
+from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall, StopEvent, Stopped
 from rankbook._rank.watch.queued_calls import QueuedCalls
 from rankbook._rank.watch.recorder import Recorder
 from rankbook._rank.watch.store_barriers import StoreBarriers
@@ -42,7 +41,7 @@ class Watcher(Recorder):
         alone = not (groups.spec["shared"] or groups.spec["remote"])
         self.guard = Guard(store, Path(f"/dev/fd/{groups.spec['board']}") if alone else None)
         self.counts_at_start: dict[Channel, int] = {}
-        self.stopping = threading.Event()
+        self.stopping = StopEvent()
         # Calls are passed on unwatched, as during rankbook's own jobs.
         self.exempt = False
         # The error of a call that was made from C++, which does not see it.
@@ -103,7 +102,7 @@ class Watcher(Recorder):
                 return
             if self.inherited and group in self.inherited:
                 raise RuntimeError(in_child(request.operator.op))
-            if self.failure or self.stopping.is_set():
+            if self.failure or self.stopping.requested:
                 self.check_sound()
             if self.pending_calls:
                 self.notice_ends(4)
@@ -169,8 +168,12 @@ class Watcher(Recorder):
             first.call._blocks_from = clock.now()
             if work := first.transport_work:
                 result = self.block(first, timeout, self.waits.for_collective, work, timeout)
+            elif (work := first.work) and (known := first.notes.get("group")):
+                result = self.on_host.wait_aside(first, work, known)
+            elif first.call.op in ("send", "recv"):
+                result = self.on_host.wait_for_message(first, timeout, wait)
             else:
-                result = self.on_host.wait_without_future(first, timeout, wait)
+                result = wait()  # It has ended this very moment.
         for pending in mates:
             if not pending.ended or pending.call.end is None:
                 with tensors.plain_functions():

@@ -15,7 +15,8 @@ from rankbook._features.timeline.on_rank.sampler import LineSampler
 from rankbook._rank import clock, events
 from rankbook._rank.compat.models import pipelines
 from rankbook._rank.observer import Observer
-from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
+from rankbook._rank.watch import templates
+from rankbook._rank.watch.pending_call import MAX_CALLS
 from rankbook._rank.watch.threads import MAIN
 
 
@@ -36,6 +37,7 @@ class Passes(Observer):
         events.backward.subscribe(functools.partial(self._begin, "backward", False))
         events.before_step.subscribe(self._before_step)
         events.after_step.subscribe(self._after_step)
+        templates.listeners.append(self._follow_stages)
 
     def _before_step(self, *_: object) -> None:
         self.step_began = self.step_began or clock.now()
@@ -67,8 +69,9 @@ class Passes(Observer):
 
         return end
 
-    def starting(self, pending: PendingCall | None = None) -> None:
-        if not self.follows_stages and pipelines.MODULE in sys.modules and pipelines.imported():
+    def _follow_stages(self) -> None:
+        """A cell may import pipelining itself, so this is tried at each new kind of call too."""
+        if not self.follows_stages and pipelines.imported():
             self.follows_stages = True
             for phase, event in events.stage_passes:
                 event.subscribe(functools.partial(self._begin, phase, True))
@@ -78,7 +81,7 @@ class Passes(Observer):
         for kept in (self.passes, self.steps, self.counts):
             kept.clear()
         self.inside, self.step_began, self.step = False, 0.0, 0
-        self.starting()
+        self._follow_stages()
         self.sampler = LineSampler() if self.follows_modules else None
         with contextlib.ExitStack() as stack:
             if self.sampler:
