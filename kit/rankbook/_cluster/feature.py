@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rankbook._rank.observer import RankFeature
 
 if TYPE_CHECKING:
-    from rankbook._cluster.session import Session
-    from rankbook._cluster.supervise.task import Task
     from rankbook._core.findings import Finding
     from rankbook._core.options import CellOptions
-    from rankbook._core.protocol import Cell, Outcome
+    from rankbook._core.protocol import Outcome
     from rankbook._core.records import CellResult
     from rankbook._plot.theme import Figure
 
@@ -35,21 +33,12 @@ class Feature(RankFeature):
     # Other kinds that `ignore` takes, and which the feature itself leaves out.
     kinds: tuple[str, ...] = ()
 
-    def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
-        """In the notebook: raise ValueError if the cell cannot be run as it is asked for."""
-
-    def prepare(self, session: Session, cell: Cell) -> None:
-        """In the notebook: the cell is about to be sent, and jobs may be sent ahead of it."""
-
     def progress(self, result: CellResult, rank: int, value: Any) -> None:
         """In the notebook: add a rank's progress to the result, whose figure is then redrawn."""
 
     def conclude(self, end: CellEnd) -> list[Finding]:
         """In the notebook: add the ranks' records to the result, and return any warnings."""
         return []
-
-    def follow_up(self, session: Session, task: Task) -> None:
-        """In the notebook: the cell has ended and been waited for, and more jobs may be sent."""
 
     def figure(self, result: CellResult, options: CellOptions) -> Figure | None:
         """In the notebook: what to draw below the cell."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 from rankbook._cluster import arguments, screen
 from rankbook._cluster.cell_view import CellView
 from rankbook._cluster.cluster import Cluster, ClusterError, PortTakenError
+from rankbook._cluster.feature import Feature
 from rankbook._cluster.history.history import History
 from rankbook._cluster.settings import Settings
 from rankbook._cluster.supervise import recovery
@@ -65,6 +66,23 @@ def new_cell(code: str, options: CellOptions) -> Cell:
 
 class Companion(Protocol):
     def stop(self) -> None: ...
+
+
+class SessionFeature(Feature):
+    """A feature that also uses the session, to send jobs of its own around a cell."""
+
+    def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
+        """Raise ValueError if the cell cannot be run as it is asked for."""
+
+    def prepare(self, session: Session, cell: Cell) -> None:
+        """The cell is about to be sent, and jobs may be sent ahead of it."""
+
+    def follow_up(self, session: Session, task: Task) -> None:
+        """The cell has ended and been waited for, and more jobs may be sent."""
+
+
+def _session_features(features: Iterable[Feature]) -> list[SessionFeature]:
+    return [feature for feature in features if isinstance(feature, SessionFeature)]
 
 
 class Session:
@@ -143,9 +161,10 @@ class Session:
     def send(
         self, cell: Cell, on: Ranks, *, block: bool = True, timeout: float | None = None
     ) -> Task:
-        for feature in self.settings.features:
+        features = _session_features(self.settings.features)
+        for feature in features:
             feature.check(self, cell, arguments.targets(on, self.world_size))
-        for feature in self.settings.features:
+        for feature in features:
             feature.prepare(self, cell)
         if cell.script is None:
             remember_cell(cell.file, cell.code, cell.screen)
@@ -219,7 +238,7 @@ class Session:
         return task.result
 
     def follow_up(self, task: Task) -> None:
-        for feature in task.features:
+        for feature in _session_features(task.features):
             feature.follow_up(self, task)
 
     def _quietly(self, task: Task, timeout: float | None = None) -> Task:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rankbook._cluster.feature import CellEnd, Feature
+from rankbook._cluster.feature import CellEnd
+from rankbook._cluster.session import Session, SessionFeature
 from rankbook._core.findings import Finding, Kind
 from rankbook._core.options import CellOptions
 from rankbook._core.protocol import Cell
@@ -16,13 +17,12 @@ from rankbook._core.records import INCOMPLETE, CellResult
 from rankbook._rank.observer import Observer
 
 if TYPE_CHECKING:
-    from rankbook._cluster.session import Session
     from rankbook._cluster.supervise.task import Task
     from rankbook._plot.theme import Figure
     from rankbook._rank.agent import Agent
 
 
-class Audit(Feature):
+class Audit(SessionFeature):
     kinds = (Kind.PARITY, Kind.SUSPECT)
 
     def check(self, session: Session, cell: Cell, ranks: tuple[int, ...]) -> None:
