@@ -53,7 +53,7 @@ def describe(scene: Scene, split: Split, ranks: Sequence[int]) -> list[str]:
     if split.iterations:
         first_turn = next(iter(split.iterations.values()))
         lines.append(f"The calls are from different iterations of {_quote(scene, *first_turn[:2])}")
-        lines += _table({rank: _turn(each) for rank, each in split.iterations.items()})
+        lines += indented(_table({rank: _turn(each) for rank, each in split.iterations.items()}))
     if not (split.sure and any(each.fork.kind == "try" for each in split.forks)):
         lines += caught_by_some(scene, ranks) if split else []
     return lines
@@ -82,7 +82,7 @@ def _ordinal(number: int) -> str:
 
 def _table(rows: Mapping[int, str]) -> list[str]:
     lines = table({rank: Activity("", text) for rank, text in rows.items()}) if rows else []
-    return indented(lines if len(lines) <= _MOST_ROWS + 1 else [*lines[:_MOST_ROWS], "…"])
+    return lines if len(lines) <= _MOST_ROWS + 1 else [*lines[:_MOST_ROWS], "…"]
 
 
 def _assigned(values: Values) -> str:
@@ -131,7 +131,7 @@ def _rows(
         if text and leaves and outcomes[ranks[0]] is False:
             text += f", which leads to `{leaves}`"
         rows |= dict.fromkeys(ranks if text else (), text)
-    return [line.removeprefix("  ") for line in _table(rows)]
+    return _table(rows)
 
 
 def _origin(scene: Scene, one: ForkComparison, names: Sequence[str]) -> list[str]:
@@ -289,7 +289,7 @@ def _order(scene: Scene, order: Order) -> list[str]:
     keys = {rank: listed(items, 4) for rank, items in order.items.items()}
     if len({*keys.values()}) > 1 and max(map(len, keys.values())) < 60:
         rows = {r: f"{rows[r]} (of {text})" if r in rows else text for r, text in keys.items()}
-    shown = _table(rows) if len({*rows.values()}) > 1 else []
+    shown = indented(_table(rows)) if len({*rows.values()}) > 1 else []
     quoted = _quote(scene, loop.file, loop.line)
     return [f"The calls follow a {order.container} {how}, at {quoted}", *shown]
 

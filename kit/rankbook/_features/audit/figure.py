@@ -16,9 +16,9 @@ _COLOURS = [[0, "#c6dcee"], [0.5, "#f4f8fb"], [0.5, "#fbd9bd"], [1, "#e8813a"]]
 
 
 def audit_figure(errors: list[Deviation]) -> Figure:
-    tensors: dict[str, dict[int, Deviation]] = defaultdict(dict)
+    tensors: dict[tuple[str, str], dict[int, Deviation]] = defaultdict(dict)
     for each in errors:
-        tensors[_name(each)][each.step] = each
+        tensors[_kind(each), each.name][each.step] = each
     shown = sorted(tensors, key=lambda name: _urgency(tensors[name]))[:ROWS]
     steps = range(1, max(each.step for each in errors) + 1)
     cells = [[tensors[name].get(step) for step in steps] for name in shown]
@@ -45,8 +45,8 @@ def audit_figure(errors: list[Deviation]) -> Figure:
             "ypad": 0,
         },
     }
-    common = set.intersection(*({*name.split()[-1].split(".")} for name in shown))
-    labels = [_shortened(name, common) for name in shown]
+    common = set.intersection(*({*name.split(".")} for _, name in shown))
+    labels = [_shortened(kind, name, common) for kind, name in shown]
     left = 20 + int(6.6 * max(map(len, labels)))
     note = "Blue is within the measured rounding error, and orange is above it."
     if len(tensors) > ROWS:
@@ -74,21 +74,19 @@ def audit_figure(errors: list[Deviation]) -> Figure:
     )
 
 
-def _name(each: Deviation) -> str:
-    word = {GRADIENT: "gradient of ", VALUE: ""}.get(each.kind, "update of ")
-    return word + each.name
+def _kind(each: Deviation) -> str:
+    return {GRADIENT: "gradient of ", VALUE: ""}.get(each.kind, "update of ")
 
 
-def _shortened(label: str, common: set[str]) -> str:
+def _shortened(kind: str, name: str, common: set[str]) -> str:
     """It loses first the parts that all names have, and last the numbers of layers."""
-    kind, space, name = label.rpartition(" ")
-    parts = name.split(".")
+    label, parts = kind + name, name.split(".")
     inner = range(len(parts) - 1)
     for at in sorted(inner, key=lambda at: (parts[at].isdigit(), parts[at] not in common)):
         if len(label) <= LABEL_WIDTH:
             break
         parts[at] = "…"
-        label = kind + space + re.sub(r"\.?(…\.)+", "…", ".".join(parts))
+        label = kind + re.sub(r"\.?(…\.)+", "…", ".".join(parts))
     return label if len(label) <= LABEL_WIDTH else f"{label[: LABEL_WIDTH - 1]}…"
 
 
@@ -110,4 +108,4 @@ def _short(error: float) -> str:
 
 def _hover(each: Deviation) -> str:
     numbers = f"error {_short(each.error)}, tolerance {_short(each.tolerance)}"
-    return f"{escape(_name(each))}<br>step {each.step}: {numbers}"
+    return f"{escape(_kind(each) + each.name)}<br>step {each.step}: {numbers}"

@@ -24,6 +24,8 @@ _SCALE = [[0, "#eef0f3"], [0.2, "#fdd9a8"], [1, "#d55e00"]]
 
 # One value's `TensorDifference` on each rank.
 _Value = dict[int, TensorDifference]
+# A sentence, in the parts between which a line may break.
+_Clauses = tuple[str, ...]
 
 
 class _Sentence(Figure):
@@ -203,7 +205,7 @@ def _by_value(values: list[_Value]) -> tuple[dict[str, Any], list[str], dict[str
         for value in drawn
     ]
     grid: dict[str, Any] = {"z": _shades(distances)}
-    grid["hovertext"] = [[escape(_sentence(side)) for side in v.values()] for v in drawn]
+    grid["hovertext"] = [[escape(" ".join(_clauses(side))) for side in v.values()] for v in drawn]
     if len(ranks) <= 16:
         grid["text"] = [
             ["" if not d else "≠" if math.isinf(d) else f"{d:.2g}" for d in row]
@@ -223,25 +225,28 @@ def _by_value(values: list[_Value]) -> tuple[dict[str, Any], list[str], dict[str
     )
 
 
-def _gap_sentence(gap: Gap, reference: int) -> str:
+def _gap_clauses(gap: Gap, reference: int) -> _Clauses:
     against = f"{gap.values[0]} against {gap.values[1]} on rank {reference}"
     if not gap.shape:
-        return against
+        return (against,)
     size = f", by up to {gap.largest:.3g}" if math.isfinite(gap.largest) else ""
-    return f"{gap.count:,} of {math.prod(gap.shape):,} differ{size}; {list(gap.index)} is {against}"
+    extent = f"{gap.count:,} of {math.prod(gap.shape):,} differ{size};"
+    return extent, f"{list(gap.index)} is {against}"
 
 
-def _sentence(side: TensorDifference) -> str:
-    return _gap_sentence(side.gap, side.reference[0]) if side.gap else shorten(side.description, 80)
+def _clauses(side: TensorDifference) -> _Clauses:
+    if side.gap:
+        return _gap_clauses(side.gap, side.reference[0])
+    return (shorten(side.description, 80),)
 
 
-def _versions(copies: _Value) -> list[tuple[list[int], str]]:
+def _versions(copies: _Value) -> list[tuple[list[int], _Clauses]]:
     reference = _reference(copies)
-    usual = _sentence(copies[reference[0]])
+    usual = _clauses(copies[reference[0]])
     odd = {rank: side for rank, side in copies.items() if rank not in reference}
     entries = [
-        (ranks, f"{text} (differs further on)" if text == usual else text)
-        for text, ranks in alike({rank: _sentence(side) for rank, side in odd.items()}).items()
+        (ranks, (*said[:-1], f"{said[-1]} (differs further on)") if said == usual else said)
+        for said, ranks in alike({rank: _clauses(side) for rank, side in odd.items()}).items()
     ]
     # A gap names the reference's value itself.
     if not all(side.gap for side in odd.values()):
@@ -249,9 +254,8 @@ def _versions(copies: _Value) -> list[tuple[list[int], str]]:
     return entries
 
 
-def _in_two(path: str, ranks: str, text: str) -> list[tuple[str, str, str]]:
-    first, _, second = text.partition("; ")
-    return [(path, ranks, f"{first};"), ("", "", second)] if second else [(path, ranks, text)]
+def _line_for_each(path: str, ranks: str, clauses: _Clauses) -> list[tuple[str, str, str]]:
+    return [(path, ranks, clauses[0]), *(("", "", clause) for clause in clauses[1:])]
 
 
 def _details(name: str, values: list[_Value]) -> list[str]:
@@ -260,11 +264,12 @@ def _details(name: str, values: list[_Value]) -> list[str]:
         entries = []
         for copies in alike({rank: side.copies for rank, side in value.items()}).values():
             entries += _versions({rank: value[rank] for rank in copies})
-        for number, (ranks, text) in enumerate(entries):
+        for number, (ranks, clauses) in enumerate(entries):
             path = "" if number else shorten(value[ranks[0]].path or name, 30)
-            rows.append((path, shorten(ranks_label(ranks), 20), text))
-    listed = [("value", "on", "what is there"), *rows[:LINES_LISTED]]
+            rows.append((path, shorten(ranks_label(ranks), 20), clauses))
+    shown = [("value", "on", ("what is there",)), *rows[:LINES_LISTED]]
+    listed = [(path, ranks, " ".join(clauses)) for path, ranks, clauses in shown]
     if sum(2 + max(map(len, column)) for column in zip(*listed, strict=True)) > _COLUMNS:
-        listed = [part for row in listed for part in _in_two(*row)]
+        listed = [line for row in shown for line in _line_for_each(*row)]
     lines = captions.table(listed)
     return lines + [muted("and more")] * (len(rows) > LINES_LISTED)

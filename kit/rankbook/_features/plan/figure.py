@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rankbook._features.plan.result import Plan
 
 _TOP, _HEAD, _ROW, _AXIS = 40, 66, 22, 30
-_LABEL = 26
+LABEL_WIDTH = 26
 # Apart from the colours of the kinds, which stand right above.
 _DIMENSIONS = "#117733", "#e69f00", "#332288", "#d55e00", "#44aa99", "#555555"
 
@@ -41,7 +41,7 @@ def comparison(
     """A row is a plan, one of its ranks, and a label. The panels stand one above the other."""
     panels = [_throughput([plan for plan, *_ in rows])] if with_throughput else []
     panels += _panels(rows)
-    labels = [_short(label) for *_, label in rows]
+    labels = [label for *_, label in rows]
     left, pitch = 20 + round(6.4 * max(map(len, labels))), _ROW * len(rows)
     height = len(panels) * (_HEAD + pitch + _AXIS) - _AXIS
     traces: list[dict[str, Any]] = []
@@ -94,12 +94,6 @@ def comparison(
         **layout,
     )
     return captions.fit_title(drawn)
-
-
-def _short(label: str) -> str:
-    """A plan's name gives way to its number of ranks."""
-    name, comma, ranks = label.rpartition(", ")
-    return shorten(name, _LABEL - len(comma + ranks)) + comma + ranks
 
 
 def _throughput(plans: list[Plan]) -> BarPanel:

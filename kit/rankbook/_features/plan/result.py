@@ -210,9 +210,9 @@ class Plans(tuple[Plan, ...]):
 
     def figure(self) -> Figure:
         """The throughput, and each fullest rank's peak by kind and traffic by mesh dimension."""
-        from rankbook._features.plan.figure import comparison
+        from rankbook._features.plan.figure import LABEL_WIDTH, comparison
 
-        rows = [(plan, plan._fullest, label) for plan, label in summary.ranked(self)]
+        rows = [(plan, plan._fullest, label) for plan, label in summary.ranked(self, LABEL_WIDTH)]
         return comparison("Plans", rows, with_throughput=summary.comparable(self))
 
     def __add__(self, other: Any) -> Plans:

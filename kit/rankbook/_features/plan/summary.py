@@ -6,10 +6,11 @@ import html
 import itertools
 import linecache
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from statistics import harmonic_mean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankbook._core.findings import wrapped
 from rankbook._core.records import MEMORY_KINDS
@@ -27,6 +28,7 @@ from rankbook._features.plan import steps
 from rankbook._features.plan.job import SIZE, Branch
 from rankbook._features.plan.speeds import PRECISIONS
 from rankbook._features.plan.steps import NO_MESH, by_dimension, step_calls, traffic_rows
+from rankbook._plot.captions import shorten
 
 if TYPE_CHECKING:
     from rankbook._features.plan.result import Plan
@@ -67,63 +69,74 @@ def printed(plan: Plan) -> str:
     return "\n".join(parts)
 
 
-def _is_row(line: str) -> bool:
-    return len(re.findall(r"\S {2,}(?=\S)", line)) > 1
+class SummaryTable(NamedTuple):
+    """The first row is the header, and the columns in `right` are flush right."""
+
+    rows: Sequence[Sequence[str]]
+    right: Container[int]
+    indent: str = ""
 
 
-def as_text(summary: str) -> str:
-    return "\n".join(line if _is_row(line) else wrapped(line) for line in summary.splitlines())
+# Lines of prose, and tables. An empty line ends a paragraph.
+Blocks = list[str | SummaryTable]
 
 
-def as_html(summary: str, printed: str = "") -> str:
+def _paragraphs(*paragraphs: Sequence[str | SummaryTable]) -> Blocks:
+    return [block for each in paragraphs if any(each) for block in ("", *each)][1:]
+
+
+def _aligned(table: SummaryTable) -> str:
+    return textwrap.indent(columns(table.rows, table.right), table.indent)
+
+
+def as_text(summary: Blocks) -> str:
+    return "\n".join(wrapped(each) if isinstance(each, str) else _aligned(each) for each in summary)
+
+
+def as_html(summary: Blocks, printed: str = "") -> str:
     """In a narrow window, sentences and the cells of tables break between words."""
-    blocks = [_PROSE.format(html.escape(printed + "\n"))] * bool(printed)
-    for is_table, lines in itertools.groupby(summary.splitlines(), _is_row):
-        if is_table:
-            blocks.append(_html_table(list(lines)))
+    # A table of two columns fits any window as it is.
+    blocks = (
+        _aligned(each) if isinstance(each, SummaryTable) and len(each.rows[0]) < 3 else each
+        for each in summary
+    )
+    page = [_PROSE.format(html.escape(printed + "\n"))] * bool(printed)
+    for is_prose, run in itertools.groupby(blocks, lambda block: isinstance(block, str)):
+        if is_prose:
+            page.append(_PROSE.format(html.escape("\n".join(map(str, run)))))
         else:
-            blocks.append(_PROSE.format(html.escape("\n".join(lines))))
-    return "".join(blocks)
+            page += [_html_table(each) for each in run if isinstance(each, SummaryTable)]
+    return "".join(page)
 
 
-def _html_table(lines: list[str]) -> str:
-    """Columns end where all lines have two spaces."""
-    width = max(map(len, lines))
-    padded = [line.ljust(width) for line in lines]
-    used = "".join("x" if "".join(each).strip() else " " for each in zip(*padded, strict=True))
-    spans = [slice(*found.span()) for found in re.finditer(r"x+( x+)*", used)]
-    sides = ["right" if any(line[at][0] == " " for line in padded) else "left" for at in spans]
+def _html_table(table: SummaryTable) -> str:
     rows = []
-    for number, line in enumerate(padded):
+    for number, row in enumerate(table.rows):
         tag = "td" if number else "th"
         cells = (
-            f'<{tag} style="padding:2px 4px; text-align:{side}">'
-            f"{html.escape(line[at].strip())}</{tag}>"
-            for at, side in zip(spans, sides, strict=True)
+            f'<{tag} style="padding:2px 4px; text-align:{"right" if n in table.right else "left"}">'
+            f"{html.escape(cell)}</{tag}>"
+            for n, cell in enumerate(row)
         )
         rows.append(f"<tr>{''.join(cells)}</tr>")
     # MathJax would take a name between two dollar signs for a formula.
-    table = '<table class="mathjax_ignore" style="margin:0; table-layout:auto">'
-    return f"{table}{''.join(rows)}</table>"
+    start = '<table class="mathjax_ignore" style="margin:0; table-layout:auto">'
+    return f"{start}{''.join(rows)}</table>"
 
 
-def of_one(plan: Plan) -> str:
+def of_one(plan: Plan) -> Blocks:
     head = f"{plan._title}, from {ranks_label(plan.peak)}. Nothing was computed or sent."
-    parts = ["\n".join([head, *plan.notes]), _peaks(plan), _verdict(plan)]
-    return "\n\n".join(filter(None, [*parts, _work(plan), _traffic(plan, plan._fullest)]))
+    parts = [head, *plan.notes], [_peaks(plan)], [_verdict(plan)], [_work(plan)]
+    return _paragraphs(*parts, _traffic(plan, plan._fullest))
 
 
-def _indented(table: str) -> str:
-    return "\n".join(f"  {line}" for line in table.splitlines())
-
-
-def _peaks(plan: Plan) -> str:
+def _peaks(plan: Plan) -> SummaryTable:
     cells = {r: (*peak.values(), sum(peak.values())) for r, peak in plan.peak.items()}
     groups = sorted(alike(cells).items(), key=lambda group: -group[0][-1])
     shown = sorted(groups[:_MOST_COLUMNS], key=lambda group: group[1])
     table = [(ranks_label(ranks), *map(bytes_label, sizes)) for sizes, ranks in shown]
     rows = list(zip(("At the peak", *MEMORY_KINDS, "total"), *table, strict=True))
-    return _indented(columns(rows, right=range(1, 9)))
+    return SummaryTable(rows, range(1, 9), "  ")
 
 
 def _verdict(plan: Plan) -> str:
@@ -172,15 +185,20 @@ def branch_lines(branches: Sequence[Branch], cell: str) -> list[str]:
     return lines
 
 
-def count_label(number: float) -> str:
-    """Three digits, as in 4.19M."""
+def _with_prefix(number: float) -> tuple[str, str]:
+    """Three digits, and their SI prefix."""
     number = float(f"{number:.3g}")
     power = sum(number >= 1000**power for power in range(1, 7))
-    return f"{number / 1000**power:g}{' kMGTPE'[power]}".strip()
+    return f"{number / 1000**power:g}", ("", *"kMGTPE")[power]
+
+
+def count_label(number: float) -> str:
+    """As in 4.19M."""
+    return "".join(_with_prefix(number))
 
 
 def _flops_label(flops: float) -> str:
-    return re.sub(r"([a-zA-Z]?)$", r" \1FLOP", count_label(flops), count=1)
+    return " ".join(_with_prefix(flops)) + "FLOP"
 
 
 def _between(bounds: Sequence[float], label: Callable[[float], str]) -> str:
@@ -240,18 +258,18 @@ def _assumed(plans: Sequence[Plan]) -> str:
     return "; ".join(said)
 
 
-def _traffic(plan: Plan, rank: int) -> str:
+def _traffic(plan: Plan, rank: int) -> Blocks:
     stepped, network = bool(plan._outcomes[rank].steps), plan._network
     span = "in one step" if stepped else "in all"
     if not (rows := traffic_rows(plan, rank)):
-        return f"Rank {rank} makes no calls{' in one step' * stepped}."
+        return [f"Rank {rank} makes no calls{' in one step' * stepped}."]
     table = [("mesh_dim", "op", "p", "calls", "on the wire", "time", "link", "formula")]
     for row in rows:
         what = row["mesh_dim"] or NO_MESH, row["op"], f"{row['group_size']:,}", f"{row['calls']:,}"
         cost = bytes_label(row["wire_bytes"]), duration_label(row["seconds"] or 0)
         table.append((*what, *cost, row["link"], row["formula"]))
-    aligned = columns([row if network else row[:5] for row in table], right=range(2, 6))
-    lines = [f"Traffic of rank {rank} {span}:", _indented(aligned)]
+    shown = SummaryTable([row if network else row[:5] for row in table], range(2, 6), "  ")
+    lines: Blocks = [f"Traffic of rank {rank} {span}:", shown]
     if network:
         times = by_dimension(plan, rank, "seconds").most_common()
         each = ", ".join(f"{name} {duration_label(seconds)}" for name, seconds in times)
@@ -263,23 +281,27 @@ def _traffic(plan: Plan, rank: int) -> str:
             for spans, link in sorted(used)
         ]
         lines.append("A call takes its formula's time, for a whole tensor of n bytes on p ranks.")
-    return "\n".join(lines)
+    return lines
 
 
-def labels(plans: Sequence[Plan]) -> list[str]:
-    """Plans with no name are numbered, if their code differs."""
+def labels(plans: Sequence[Plan], width: int | None = None) -> list[str]:
+    """Plans with no name are numbered, if their code differs. Names are shortened to fit."""
     codes = list(dict.fromkeys(plan._result._code for plan in plans))
     names = [
         plan.name or f"plan {codes.index(plan._result._code) + 1}" * (len(codes) > 1)
         for plan in plans
     ]
     sizes = [plural(plan.world_size, "rank") for plan in plans]
+    if width:
+        names = [
+            shorten(name, width - 2 - len(size)) for name, size in zip(names, sizes, strict=True)
+        ]
     return [", ".join(filter(None, pair)) for pair in zip(names, sizes, strict=True)]
 
 
-def ranked(plans: Sequence[Plan]) -> list[tuple[Plan, str]]:
+def ranked(plans: Sequence[Plan], width: int | None = None) -> list[tuple[Plan, str]]:
     """With their labels. If all have a throughput, the fastest of those that fit comes first."""
-    pairs = list(zip(plans, labels(plans), strict=True))
+    pairs = list(zip(plans, labels(plans, width), strict=True))
     if comparable(plans):
         pairs.sort(key=lambda pair: (pair[0].fits is False, -_middle(pair[0])))
     return pairs
@@ -294,11 +316,11 @@ def _middle(plan: Plan) -> float:
     return harmonic_mean(plan.throughput or [0])
 
 
-def _table(rows: list[list[str]], left: Container[str]) -> str:
+def _table(rows: list[list[str]], left: Container[str]) -> SummaryTable:
     """Without its empty columns."""
     kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
     right = [n for n, column in enumerate(kept) if column[0] not in left]
-    return columns(list(zip(*kept, strict=True)), right)
+    return SummaryTable(list(zip(*kept, strict=True)), right)
 
 
 def _batch_label(plan: Plan) -> str:
@@ -306,7 +328,7 @@ def _batch_label(plan: Plan) -> str:
     return f"{count_label(batch.size)} {batch.unit}" if batch else ""
 
 
-def _choice(pairs: list[tuple[Plan, str]]) -> list[str]:
+def _choice(pairs: list[tuple[Plan, str]]) -> Blocks:
     plans = [plan for plan, _ in pairs]
     unit = "tokens" if plans[0].tokens else "samples"
     table = [["Estimate", "fits", "time of a step", f"{unit}/s", "for a rank"]]
@@ -323,10 +345,10 @@ def _choice(pairs: list[tuple[Plan, str]]) -> list[str]:
             head += f" Its range overlaps that of {rest[0][1]}, so measure both."
     note = f"Each range runs from full overlap of traffic and computing to none, {_assumed(plans)}."
     note += f" {_NO_LINK}" * any(plan.calls and not plan._network for plan in plans)
-    return [head, _table(table, ("Estimate", "fits")), note]
+    return _paragraphs([head], [_table(table, ("Estimate", "fits"))], [note])
 
 
-def of_several(plans: Sequence[Plan]) -> str:
+def of_several(plans: Sequence[Plan]) -> Blocks:
     pairs = ranked(plans)
     table = [["Plan", "peak", "fits", "on the wire", "traffic", "in a step", "most of the peak"]]
     for plan, label in pairs:
@@ -350,6 +372,5 @@ def of_several(plans: Sequence[Plan]) -> str:
         else:
             notes.append("The plans are not ordered, since not all count tokens, or all samples.")
     notes += dict.fromkeys(note for plan in plans for note in plan.notes)
-    parts = _choice(pairs) if comparable(plans) else []
-    parts += [_table(table, ("Plan", "fits", "most of the peak")), "\n".join(notes)]
-    return "\n\n".join(parts)
+    choice = _choice(pairs) if comparable(plans) else []
+    return _paragraphs(choice, [_table(table, ("Plan", "fits", "most of the peak"))], notes)

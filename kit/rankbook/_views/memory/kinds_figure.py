@@ -50,7 +50,7 @@ def figure_by_kind(result: CellResult, rank: int) -> Figure:
         }
         for number, kind in enumerate(MEMORY_KINDS)
     ]
-    table = peak_table(result, rank)
+    table = _peak_table(result, rank)
     marker = {"x": top.number + 0.5, "y": top.allocated / size, "text": "▼", "showarrow": False}
     notes = [
         _subtitle(result, top, _LEFT),
@@ -108,8 +108,8 @@ def _phases(moments: list[Moment], end: int) -> tuple[list[dict[str, Any]], list
     return rules, names
 
 
-def peak_table(result: CellResult, rank: int) -> list[str]:
-    """It is also the legend. Ranks that agree share a column."""
+def peak_rows(result: CellResult, rank: int) -> tuple[list[tuple[str, ...]], list[str]]:
+    """A table, and a note if it leaves ranks out. Ranks that agree share a column."""
     cells = {
         each: tuple(map(bytes_label, [*reversed(peak.values()), sum(peak.values())]))
         for each, peak in result.peak.items()
@@ -118,12 +118,17 @@ def peak_table(result: CellResult, rank: int) -> list[str]:
     shown = sorted(groups[:MOST_COLUMNS])
     labels = ["At the peak", *reversed(MEMORY_KINDS), "total"]
     columns = [(shorten(ranks_label(ranks), 12), *cells[ranks[0]]) for ranks in shown]
-    lines = captions.table(list(zip(labels, *columns, strict=True)), right=range(1, 9))
-    keys = [captions.coloured("■", COLOURS.get(label, "white")) for label in labels]
-    lines = [f"{key} {line}" for key, line in zip(keys, lines, strict=True)]
-    if rest := sum(map(len, groups[MOST_COLUMNS:])):
-        lines.append(muted(f"The result's .peak has {plural(rest, 'more rank')}."))
-    return lines
+    rest = sum(map(len, groups[MOST_COLUMNS:]))
+    notes = [f"The result's .peak has {plural(rest, 'more rank')}."] * bool(rest)
+    return list(zip(labels, *columns, strict=True)), notes
+
+
+def _peak_table(result: CellResult, rank: int) -> list[str]:
+    """It is also the legend."""
+    rows, notes = peak_rows(result, rank)
+    keys = [captions.coloured("■", COLOURS.get(label, "white")) for label, *_ in rows]
+    lines = captions.table(rows, right=range(1, 9))
+    return [*(f"{key} {line}" for key, line in zip(keys, lines, strict=True)), *map(muted, notes)]
 
 
 def figure_by_module(result: CellResult, rank: int) -> Figure:

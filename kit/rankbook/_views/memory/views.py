@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rankbook._core.findings import indented
 from rankbook._core.records import CellResult
-from rankbook._core.text import bytes_label, ranks_label
-from rankbook._plot import captions
+from rankbook._core.text import bytes_label, columns, ranks_label
 from rankbook._plot.theme import Figure
 from rankbook._views.memory.figure import memory_figure
 from rankbook._views.memory.kinds_figure import (
     figure_by_kind,
     figure_by_module,
+    peak_rows,
     peak_sentence,
-    peak_table,
 )
 
 _VIEWS = {"kind": figure_by_kind, "module": figure_by_module}
@@ -25,7 +25,8 @@ def memory_text(result: CellResult) -> str:
         rank = max(peaks, key=peaks.__getitem__)
         return f"Memory: the peak is {bytes_label(peaks[rank])}, on rank {rank}."
     rank = max(result.peak, key=lambda rank: sum(result.peak[rank].values()))
-    table = [line.replace("■", " ") for line in map(captions.plain, peak_table(result, rank))]
+    rows, notes = peak_rows(result, rank)
+    table = [*indented([columns(rows, right=range(1, 9))]), *notes]
     sentence = peak_sentence(result, result._breakdowns[rank].top)
     return "\n".join([f"Memory of rank {rank}, which holds the most. {sentence}", *table])
 

@@ -60,19 +60,20 @@ class Hazards(Observer):
         InFlight.hazards = self
         tensors.hide_from_dynamo(InFlight.__torch_function__, Hazards.used)
 
-    def _warn(self, call: Call, text: str, place: tuple[str, int] = ("", 0)) -> None:
+    def _warn(
+        self, call: Call, what: str, advice: Advice, place: tuple[str, int] = ("", 0)
+    ) -> None:
         file, line = place if place[0] else (call.file, call.line)
-        what, advice = text.split("\n")
         if len(self.notices) < 20:
-            self.notices[Notice(file, line, what, advice, call.op)] = None
+            self.notices[Notice(file, line, what, advice.value, call.op)] = None
 
     def starting(self, pending: PendingCall) -> None:
         call = pending.call
         if len(pending.outputs) > 1 and buffers.overlap(pending.outputs):
             self._warn(
                 call,
-                f"The outputs of {call.op} share memory, so the results overwrite each other.\n"
-                f"{Advice.OWN_OUTPUTS}",
+                f"The outputs of {call.op} share memory, so the results overwrite each other.",
+                Advice.OWN_OUTPUTS,
             )
         if not pending.on_device:
             in_place = pending.inputs is pending.outputs
@@ -91,7 +92,8 @@ class Hazards(Observer):
             self._warn(
                 pending.call,
                 f"{op} was given a non-contiguous view, and gloo ignores strides: it reads or "
-                f"writes the wrong elements.\n{Advice.COPY_BACK}",
+                "writes the wrong elements.",
+                Advice.COPY_BACK,
             )
         pending.layout = next(iter(layouts), "") or ""
 
@@ -101,7 +103,8 @@ class Hazards(Observer):
             self._warn(
                 call,
                 f"The tensor of {call.op} is transposed or permuted on some ranks only, and gloo "
-                f"ignores strides: it pairs the wrong elements.\n{Advice.ONE_LAYOUT}",
+                "ignores strides: it pairs the wrong elements.",
+                Advice.ONE_LAYOUT,
             )
         if not pending.left_open:
             return
@@ -134,7 +137,7 @@ class Hazards(Observer):
             and pending in self.guarded
             and sent != buffers.contents(pending.inputs[0])
         ):
-            self._warn(pending.call, _written(pending.call))
+            self._warn(pending.call, _written(pending.call), Advice.WAIT_OR_CLONE)
         self._unwatch(pending)
         call = pending.call
         if call.end is None or not (pending.blocking or call.op == "recv"):
@@ -210,16 +213,16 @@ class Hazards(Observer):
         if collective and pending.backend and pending.backend.queued:
             return  # A stream keeps its calls in order.
         if wrote and not written:
-            text = _written(call)
+            what, advice = _written(call), Advice.WAIT_OR_CLONE
         elif wrote or read:
-            line = screen_line(call.file, call.line)
-            text = (
+            line, advice = screen_line(call.file, call.line), Advice.WAIT
+            what = (
                 f"The result of the async {call.op} from line {line} is used before "
-                f"`wait()`, while its contents are undefined.\n{Advice.WAIT}"
+                "`wait()`, while its contents are undefined."
             )
         else:
             return
-        self._warn(call, text, stacks.place(sys._getframe()))
+        self._warn(call, what, advice, stacks.place(sys._getframe()))
         self._unwatch(pending)
 
     def record(self, raised: Raised | None, readable: bool) -> list[Notice]:
@@ -238,8 +241,8 @@ class Hazards(Observer):
                 self._warn(
                     pending.call,
                     f"The handle of i{pending.call.op} was dropped without `wait()`. "
-                    "rankbook keeps it alive, but under torchrun the message can be lost.\n"
-                    f"{Advice.KEEP_HANDLE}",
+                    "rankbook keeps it alive, but under torchrun the message can be lost.",
+                    Advice.KEEP_HANDLE,
                 )
             self._unwatch(pending)
         for pending in dropped[:-MAX_DROPPED]:
@@ -261,5 +264,5 @@ def _written(call: Call) -> str:
     line = screen_line(call.file, call.line)
     return (
         f"The buffer of the {name} from line {line} is written before `wait()`, so peers may "
-        f"get the old values or the new.\n{Advice.WAIT_OR_CLONE}"
+        "get the old values or the new."
     )
