@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from helpers import Kernel
+from helpers import Kernel, eventually
 
 PLOTLY = "application/vnd.plotly.v1+json"
 
@@ -164,8 +164,9 @@ def test_a_slow_rank_is_named_and_can_be_interrupted(kernel):
 
 def test_a_noblock_cell_may_wait_for_a_later_one(kernel):
     kernel.ok("%%px --noblock -t 0 -o waiting\ninbox = torch.zeros(1); dist.recv(inbox, 1)")
+    eventually(lambda: "rank 0: waits in recv(float32[1], src=1)" in kernel.ok("lab.stacks()"))
+    # A cell that lasts for longer than it takes to prove a hang.
     kernel.ok("%px -t 2 import time; time.sleep(2)")
-    assert "rank 0: waits in recv(float32[1], src=1)" in kernel.ok("lab.stacks()")
     assert "busy" in kernel.ok("lab")
     kernel.ok("%px -t 1 dist.send(torch.tensor([4.0]), 0)")
     assert kernel.ok("%px -t 0 inbox.item()") == "[rank 0] 4.0\n"

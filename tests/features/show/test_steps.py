@@ -139,13 +139,15 @@ def test_a_message_that_nobody_sent_is_neither_drawn_nor_counted(labs):
 
 def test_data_for_an_irecv_that_was_posted_ahead_arrives_in_its_own_step(labs):
     code = f"""{DIGITS}
-import time
+import ctypes, time
 boxes = [torch.zeros(2, device=device) for _ in range(2)]
 if rank:
     dist.send(x[:2], 0)
 else:
     works = [dist.irecv(box, other) for other, box in enumerate(boxes, 1)]
-    time.sleep(0.3)
+    # Reading a box as a tensor would be a hazard.
+    for box in boxes if device.type == "cpu" else ():
+        while not any(ctypes.string_at(box.data_ptr(), box.nbytes)): time.sleep(0.001)
     for work, box in zip(works, boxes):
         work.wait()
         x[:2] += box"""

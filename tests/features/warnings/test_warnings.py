@@ -88,7 +88,8 @@ INNOCENT = {
     "mesh = t.init_device_mesh('cpu', (2,))\n"
     "m = [t.distribute_tensor(torch.ones(900, 900), mesh, [t.Shard(0)]) for _ in range(30)]",
     "calls fired and forgotten": "import time\nfor _ in range(60):\n"
-    "    dist.all_reduce(torch.ones(2**18), async_op=True); time.sleep(0.02)\ndist.barrier()",
+    "    sums = (sent := torch.ones(2**18)).numpy(); dist.all_reduce(sent, async_op=True)\n"
+    "    while sums.min() == 1: time.sleep(0.001)\ndist.barrier()",
     "a mask": "dist.broadcast(x * -torch.inf, 0)",
     "garbage about to be overwritten": "dist.broadcast(x * torch.nan if rank else x, 0)",
     "large halves whose sum is fine": "dist.all_reduce(torch.full((100,), 3e4).half())",
