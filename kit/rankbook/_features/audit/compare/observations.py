@@ -143,6 +143,13 @@ def same_inputs(comparison: Comparison, step: int) -> bool:
     return not _unmatched(comparison, step, INPUT)
 
 
+def unsteady_input(comparison: Comparison, step: int) -> Observation | None:
+    """One that two reference runs do not share."""
+    own = pools(comparison.references, step, INPUT)
+    others = (pair for run in comparison.perturbed for pair in pools(run, step, INPUT).items())
+    return next((p.first for key, p in others if key in own and p.gap(own[key]) > 0.01), None)
+
+
 def _other_draws(comparison: Comparison, step: int) -> list[Pool]:
     return [pool for pool, _ in _unmatched(comparison, step, DRAW) if pool.first.direct]
 

@@ -492,6 +492,10 @@ def limit(comparison: Comparison, rows: list[TensorError]) -> NotChecked | None:
             reason = "the gradients are NaN or infinite in the reference run"
             return NotChecked(step, reason, NOWHERE, "Find the cause of that first.")
         if sum(steps[step]) > len(steps[step]) / 2:
+            if seen := observations.unsteady_input(comparison, step):
+                reason = f"the input of {seen.label} is different in every reference run"
+                advice = "To check it, seed the code that makes it, also in an earlier cell."
+                return NotChecked(step, reason, seen.place, advice)
             reason = "rounding alone makes two reference runs differ too much"
             advice = "To check it, use float32 or a lower learning rate, and seed all randomness."
             return NotChecked(step, reason, NOWHERE, advice)
