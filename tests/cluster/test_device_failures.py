@@ -34,6 +34,10 @@ ASSERTS = {
 REFUSED = {
     "a short list": "dist.gather(x, None if rank else [x.clone()], 0, group)",
     "a wrong shape": "dist.scatter(x, None if rank else [x.clone(), torch.ones(4)], 0, group)",
+    "nearly channels last": (
+        "x = torch.ones(1, 1, 2, 2).permute(0, 3, 2, 1) if rank == 0 else x.view(1, 2, 2, 1); "
+        "dist.gather(x, None if rank else [x.clone(), x.clone()], 0, group)"
+    ),
     "a transposed tensor": "dist.all_to_all_single(x.clone(), x if rank else x.T, group=group)",
 }
 

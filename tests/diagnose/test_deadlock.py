@@ -56,6 +56,10 @@ def after(*calls):
     return State(recent=list(calls))
 
 
+def failed(state, call):
+    return replace(state, failed=((call, "Connection reset by peer"),))
+
+
 def polled(ranks):
     """Each rank's state, with its answers to what the proof asks. None gives no answer."""
     states = {rank: state for rank, state in enumerate(ranks) if state}
@@ -80,6 +84,21 @@ CASES = {
     "a member does not answer": ([waits(collective(0)), waits(collective(1)), SILENT], []),
     "one has left and one is slow": ([waits(collective(0)), IDLE, BUSY], [0]),
     "all have come": ([waits(collective(rank)) for rank in ALL], []),
+    "a member's side has failed": (
+        [waits(collective(0, PAIR)), failed(after(collective(1, PAIR)), collective(1, PAIR))],
+        [0],
+    ),
+    "a member's call on another group has failed": (
+        [waits(collective(0, PAIR)), failed(after(collective(1, PAIR)), collective(1))],
+        [],
+    ),
+    "a member's later call has failed": (
+        [
+            waits(collective(0, PAIR)),
+            failed(after(collective(1, PAIR, number=1)), collective(1, PAIR, number=1)),
+        ],
+        [],
+    ),
     "a member has come and gone": ([waits(collective(0, PAIR)), after(collective(1, PAIR))], []),
     "a member made one call fewer": (
         [waits(collective(0, PAIR, number=1)), after(collective(1, PAIR))],

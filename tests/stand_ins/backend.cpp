@@ -50,9 +50,13 @@ struct Watchdog {
   bool rethrows = setting("TORCH_NCCL_RETHROW_CUDA_ERRORS", 1);
   std::chrono::milliseconds pause{4 * setting("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)};
   std::atomic<Clock::time_point> wakes{};
+  // The group's first error, which is also noted for a call that returned no work (runLoop).
+  std::atomic<ErrorType> error{ErrorType::SUCCESS};
 
   // For a call that failed or timed out it sleeps, holding the mutex that new calls need (runLoop).
-  void notice_failure() {
+  void notice_failure(ErrorType kind) {
+    auto none = ErrorType::SUCCESS;
+    error.compare_exchange_strong(none, kind);
     if (on) wakes = std::max(wakes.load(), Clock::now()) + pause;
   }
   // Its query of a call's event throws, and nothing catches that (run).
@@ -123,6 +127,7 @@ struct Queued : Backend {
   }
   const std::string getBackendName() const override { return "queued"; }
   bool supportsCoalescing() const override { return true; }
+  ErrorType getError() override { return watchdog->error; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return 0; }
 
@@ -181,11 +186,11 @@ struct Queued : Backend {
         std::vector<WorkPtr> works;
         for (auto& start : starts) works.push_back(start());
         for (auto& work : works) work->wait();
-        if (nccl && Clock::now() > deadline) watchdog->notice_failure();
+        if (nccl && Clock::now() > deadline) watchdog->notice_failure(ErrorType::TIMEOUT);
         end->reach();
       } catch (const std::exception&) {
         // A kernel whose peer is gone spins until it is aborted (the same).
-        if (nccl && !*aborted) communicator->failed = true, watchdog->notice_failure();
+        if (nccl && !*aborted) communicator->failed = true, watchdog->notice_failure(ErrorType::COMM_ERROR);
       }
       end->wait();
       std::lock_guard lock(kernels_mutex);
@@ -410,6 +415,7 @@ PYBIND11_MODULE(queued_native, m) {
     std::chrono::milliseconds timeout(int64_t(1000 * seconds));
     return c10::intrusive_ptr<Backend>(c10::make_intrusive<Queued>(gloo, store, timeout, can_abort, pairs_apart));
   });
+  m.def("error", [](c10::intrusive_ptr<Backend> backend) { return backend->getError(); });
   m.def("check", &check);
   m.def("new_stream", &new_stream);
   m.def("current_stream", [] { return current; });

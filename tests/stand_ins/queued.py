@@ -181,6 +181,8 @@ def _batch_isend_irecv(backend, ops, tensors, peers):
 
 
 torch._C._distributed_c10d.Backend.batch_isend_irecv = _as_torchs(_batch_isend_irecv)
+# torch gives this method to NCCL's class, and not to every backend's.
+torch._C._distributed_c10d.Backend.get_error = functools.partialmethod(native.error)
 native.install()
 set_device("cpu")
 add_rows()

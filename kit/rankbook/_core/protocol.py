@@ -316,6 +316,8 @@ class State:
     maybe: list[Call] = field(default_factory=list)
     # A call kept from the transport because it disagrees with a peer's.
     held: Call | None = None
+    # Calls that have failed in the transport since the groups were built, each with its error.
+    failed: tuple[tuple[Call, str], ...] = ()
     # Its device is stuck in `maybe`, but the host may yet go on to calls that need no device.
     may_wake: bool = False
     # For the channels and sequence numbers that were asked about. The host has reached those in

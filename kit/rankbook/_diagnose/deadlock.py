@@ -26,6 +26,11 @@ def blocked_in(state: State) -> list[Call]:
     return [state.held] if state.held else state.waits + state.maybe
 
 
+def has_failed(call: Call, state: State) -> bool:
+    """On a device, such a call raises nothing. Its kernel goes on waiting."""
+    return call._queued and any(call._sequence == each._sequence for each, _ in state.failed)
+
+
 def as_on_devices(states: States) -> dict[int, State]:
     """A call that disagrees only with one that a peer's device has not reached is just waiting."""
     ahead = {sequence for state in states.values() for sequence in state.ahead}
@@ -77,7 +82,10 @@ def absent(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
         state = states.get(rank)
         if state is None or channel not in state.counts:
             return float("inf")
-        return state.counts[channel] - bool(state.held and state.held._sequence.channel == channel)
+        made = state.counts[channel] - bool(state.held and state.held._sequence.channel == channel)
+        # A rank's side of a call that has failed there will never be complete.
+        failed = (c._sequence.number for c, _ in state.failed if c._sequence.channel == channel)
+        return min([made, *failed])
 
     if isinstance(states, Settled) and call.op not in ("send", "recv"):
         parties = call._parties
@@ -105,7 +113,11 @@ def needed(call: Call, states: States, dead: Collection[int] = ()) -> set[int]:
 
 def unmet(state: State, states: States, dead: Collection[int] = ()) -> list[Call]:
     """The calls in which a rank waits for a missing peer, the earliest first."""
-    calls = [call for call in blocked_in(state) if state.held or absent(call, states, dead)]
+    calls = [
+        call
+        for call in blocked_in(state)
+        if state.held or has_failed(call, state) or absent(call, states, dead)
+    ]
     return sorted(calls, key=lambda call: call.start)
 
 
@@ -127,6 +139,8 @@ def stuck(states: States, still: Collection[int], dead: Collection[int]) -> dict
         return not gone
 
     def can_go_on(state: State) -> bool:
+        if any(has_failed(call, state) for call in blocked_in(state)):
+            return False
         unsure = [call for call in state.maybe if absent(call, states, dead)]
         if state.maybe and not unsure and not all(call._queued for call in state.maybe):
             return True

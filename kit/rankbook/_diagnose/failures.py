@@ -27,6 +27,12 @@ from rankbook._diagnose.remedies import Advice
 from rankbook._diagnose.scene import Activity, Scene, folded, innermost, step_remark
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+# As gloo, NCCL and the system word it.
+_CLOSED = re.compile(r"(?i)connection (closed|reset)|broken pipe|network error")
+_NOBODY_DIED = (
+    "No rank has died, so a connection between living ranks was closed. Either the network closed "
+    "it, or a peer did, by destroying the group or by running into its own timeout."
+)
 _SIGNAL_HINTS = {
     "SIGKILL": "The system kills a process this way when memory runs out.",
     "SIGTERM": "A launcher, a scheduler or a person ends a process this way.",
@@ -57,6 +63,8 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
     same = alike({r: (e.transport or _ADDRESS.sub("", e.text), *e.frames) for r, e in own.items()})
     for ranks in sorted(same.values(), key=lambda ranks: min(own[rank].time for rank in ranks)):
         findings.append(_error(scene, ranks, [] if findings else effects))
+    if silent := _silent_failures(scene):
+        findings.append(_failed_call(scene, silent))
     marked, stall = list(scene.stuck.values()), None
     held, waiting = stalled(scene)
     if held:
@@ -70,7 +78,8 @@ def diagnose(scene: Scene) -> tuple[list[Finding], list[Call]]:
 
 def stalled(scene: Scene) -> tuple[Call | None, dict[int, Call]]:
     """The first call that is held back, and the ranks that wait for none that has failed."""
-    abandoned = waiting_on(scene, {*scene.deaths, *scene.raised})
+    silent = _silent_failures(scene)
+    abandoned = {*waiting_on(scene, {*scene.deaths, *scene.raised, *silent}), *silent}
     held = filter(None, (scene.states[rank].held for rank in sorted(scene.stuck)))
     first = min(held, key=lambda call: call._sequence.number, default=None)
     return first, {rank: call for rank, call in scene.stuck.items() if rank not in abandoned}
@@ -93,6 +102,37 @@ def _causes(scene: Scene) -> dict[int, Raised]:
         return own
     timed_out = {rank: raised for rank, raised in scene.raised.items() if TIMEOUT in raised.text}
     return timed_out or dict(scene.raised)
+
+
+def _silent_failures(scene: Scene) -> dict[int, tuple[Call, str]]:
+    """The failed calls that hold a rank up, where no death or uncaught exception tells of them."""
+    explained = {*scene.deaths, *scene.raised}
+    explained |= {*waiting_on(scene, explained)}
+    waits = [call._sequence for rank, call in scene.stuck.items() if rank not in explained]
+    return {
+        rank: (call, text)
+        for rank, state in sorted(scene.states.items())
+        for call, text in reversed(state.failed)
+        if rank not in explained
+        if any(c == call._sequence.channel and n >= call._sequence.number for c, n in waits)
+    }
+
+
+def _failed_call(scene: Scene, failed: Mapping[int, tuple[Call, str]]) -> Finding:
+    call, text = next(iter(failed.values()))
+    ranks = [rank for rank, (own, _) in failed.items() if own._sequence == call._sequence]
+    waiting = waiting_on(scene, failed) | {r: c for r, c in scene.stuck.items() if r in failed}
+    headline = f"Error on {ranks_label(ranks)}: {call_label(call)} failed. {text}"
+    rows = [*filter(None, [scene.line(call)]), *_left_waiting(scene, dict(sorted(waiting.items())))]
+    parts = Parts(headline, rows, [*_closed_connection(scene, text), *step_remark([call._step])])
+    return _finding(Kind.ERROR, scene, ranks, Frame(call.file, call.line, "", True), parts)
+
+
+def _closed_connection(scene: Scene, text: str) -> list[str]:
+    """gloo's own text blames a crash. A recording may just lack the rank that crashed."""
+    heard = all(rank in scene.states for rank in scene.sent_to if rank in scene.running)
+    alive = heard and not (scene.deaths or scene.recorded)
+    return [_NOBODY_DIED] if alive and _CLOSED.search(text) else []
 
 
 def _error_before_cleanup(scene: Scene, stall: Finding, calls: list[Call]) -> Finding | None:
@@ -158,6 +198,8 @@ def _error(scene: Scene, ranks: list[int], effects: list[str]) -> Finding:
     notes, advice = models.explain(raised.clue)
     if UNFINISHED in raised.text and (caught := wording.caught_by_some(scene, scene.sent_to)):
         notes, advice = notes + caught, [Advice.AFTER_CATCHING]
+    if raised.transport:
+        notes += _closed_connection(scene, raised.text)
     notes += step_remark([raised.step])
     own = (f.line for f in raised.frames if (f.file, f.function) == (scene.cell, "<module>"))
     return _finding(

@@ -182,7 +182,10 @@ def _check_parity(against, limit, expressions):
     size, names, before, fed = int(os.environ["WORLD_SIZE"]), {}, {}, []
 
     def load(folder, ranks):
-        return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in ranks]
+        """What was on a rank's GPU goes to this process's."""
+        restore = torch.serialization.default_restore_location
+        here = lambda storage, place: restore(storage, place.partition(":")[0])
+        return [torch.load(f"{folder}/{rank}", here, weights_only=False) for rank in ranks]
 
     logs = load(_results, range(int(os.environ["REFERENCE_OF"]))) if _results else []
 

@@ -265,6 +265,14 @@ def has_error(work: Any) -> bool:
     return bool(result.done() and result.value())
 
 
+def has_network_error(backend: Any) -> bool:
+    """Whether the first error that a queued backend's watchdog has seen was not a timeout."""
+    try:
+        return bool(backend.get_error().name == "COMM_ERROR")
+    except (AttributeError, RuntimeError):  # Not every backend keeps one.
+        return False
+
+
 def has_run(work: dist.Work) -> bool:
     """NCCL's work is also "completed" after an error, while its kernel still waits for a peer."""
     return plain_completed(work) and not has_error(work)

@@ -21,7 +21,7 @@ from rankbook._rank.watch.pending_call import MAX_CALLS, PendingCall
 _COPY_TIMEOUT = 2.0
 # torch hands out 32 streams of each priority in turn, so a stream may be somebody else's too. NCCL
 # and callbacks take those of 0, FSDP those of -1, and NCCL's "high priority" is -3. A device with
-# fewer priorities gives the nearest.
+# fewer priorities gives the nearest, which on ROCm is FSDP's.
 _PRIORITY = -2
 
 

@@ -129,7 +129,7 @@ class HostCalls:
         try:
             future.value()
         except RuntimeError as error:
-            watcher.broken = True
+            watcher.note_error(pending.call, error)
             if not pending.from_python:
                 # C++ that waits for the substituted work does not see the error.
                 watcher.failure = str(error)

@@ -5,6 +5,7 @@ where no abort reaches first waits for its peers in a store barrier.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -157,8 +158,15 @@ class QueuedCalls:
 
 
 def _is_contiguous(tensor: torch.Tensor) -> bool:
-    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
-    return any(tensor.is_contiguous(memory_format=each) for each in formats)
+    """As NCCL's backend asks. For channels last, the strides of dimensions of size 1 count too."""
+    if tensor.is_contiguous() or tensor.dim() not in (4, 5):
+        return tensor.is_contiguous()
+    order = 1, *range(tensor.dim() - 1, 1, -1), 0
+    layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return tensor.is_contiguous(memory_format=layout) and all(
+        tensor.stride(outer) >= tensor.stride(inner) * tensor.size(inner)
+        for inner, outer in itertools.pairwise(order)
+    )
 
 
 def _list_problem(op: str, own: torch.Tensor, listed: list[torch.Tensor], size: int) -> str:

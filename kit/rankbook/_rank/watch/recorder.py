@@ -245,12 +245,16 @@ class Recorder:
         self.waiting[thread] = None if timeout and timeout <= SHORT_TIMEOUT else pending
         try:
             return wait(*args)
-        except BaseException:
-            self.broken = True
+        except BaseException as error:
+            self.note_error(pending.call, error)
             raise
         finally:
             self.waiting.pop(thread, None)
             self.progress += 1
+
+    def note_error(self, call: Call, error: BaseException) -> None:
+        """A call that had started, or a wait for it, has ended in an exception."""
+        self.broken = True
 
     def all_pending(self) -> list[PendingCall]:
         return list(chain.from_iterable(list(self.pending_calls.values())))

@@ -9,7 +9,7 @@ from types import FrameType
 from rankbook._core.protocol import Frame, State
 from rankbook._core.records import MESH, Call, Channel, SequenceNumber, along_dimension
 from rankbook._rank import stacks
-from rankbook._rank.compat import tensors
+from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.watch import threads
 from rankbook._rank.watch.pending_call import PendingCall
 from rankbook._rank.watch.recorder import Recorder
@@ -140,6 +140,7 @@ def look_up(
     state.counts_at_start = {c: watcher.counts_at_start.get(c, 0) for c in channels}
     calls = list(watcher.calls)
     state.recent, state.step = calls[-12:], watcher.step
+    state.failed = (*watcher.failed.copy().values(), *_failed_on_device(state, watcher))
     if reached := sequences - state.ahead:
         calls[:0] = [pending.call for pending in watcher.all_pending()]
         state.found = _find(reached, calls, watcher, behind)
@@ -149,6 +150,19 @@ def look_up(
         for (channel, _), call in last.items():
             if channel in channels:
                 state.sharing.setdefault(channel, []).append(call)
+
+
+def _failed_on_device(state: State, watcher: Watcher) -> list[tuple[Call, str]]:
+    """The backend tells this only of a whole group, since a blocking call has no work."""
+    queued = [call for call in state.waits + state.maybe if call._queued]
+    lost = {
+        known.group.name
+        for known in (list(watcher.groups.known.values()) if queued else ())
+        if any(call.group == known.group.name for call in queued)
+        if any(map(dispatcher.has_network_error, known.backends))
+    }
+    text = "The backend has reported a network error in its group."
+    return [(call, text) for call in queued if call.group in lost]
 
 
 def _find(

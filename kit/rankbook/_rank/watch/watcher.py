@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankbook._core.records import Channel
+from rankbook._core.records import Call, Channel
 from rankbook._rank import clock, errors
 from rankbook._rank.compat import dispatcher, tensors
 from rankbook._rank.compat.dispatcher import Request
@@ -46,6 +46,8 @@ class Watcher(Recorder):
         self.exempt = False
         # The error of a call that was made from C++, which does not see it.
         self.failure = ""
+        # The first call of each channel that has failed in the transport, with its error.
+        self.failed: dict[Channel, tuple[Call, str]] = {}
         # Whether a blocking call must have let go of its tensors by the time it returns.
         self.prompt_release = False
         # In a forked child, the groups that it has from the rank.
@@ -78,7 +80,12 @@ class Watcher(Recorder):
         self.counts.clear()
         self.waiting.clear()
         self.held = self.barriers.last = None
-        self.broken, self.failure = False, ""
+        self.broken, self.failure, self.failed = False, "", {}
+
+    def note_error(self, call: Call, error: BaseException) -> None:
+        super().note_error(call, error)
+        if errors.is_transport_error(error) and not self.stopping.is_set():
+            self.failed.setdefault(call._sequence.channel, (call, str(error).partition("\n")[0]))
 
     def check_sound(self) -> None:
         if self.stopping.is_set():

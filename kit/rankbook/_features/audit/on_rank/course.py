@@ -29,6 +29,7 @@ from rankbook._features.audit.records import (
 )
 from rankbook._rank import events, stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.watch.device_clock import DeviceClock
 from rankbook._rank.watch.pending_call import PendingCall
 
 MAX_UPDATES, MAX_REDUCTIONS, MAX_LOADS, SMALL = 50_000, 5000, 200, 64
@@ -141,9 +142,16 @@ class RunCourse:
             self.log.reductions.append(reduction)
             pending.notes["audit"] = reduction
 
-    def reduced(self, pending: PendingCall) -> None:
-        if reduction := pending.notes.get("audit"):
+    def reduced(self, pending: PendingCall, clock: DeviceClock | None) -> None:
+        """A wait for a queued call's result could keep the host from a call that a peer needs."""
+        if not (reduction := pending.notes.get("audit")):
+            return
+        if not (clock and pending.on_device):
             reduction.result[:] = _small(pending.outputs)
+        elif (values := _readable(pending.outputs)) is not None:
+            with tensors.unobserved():
+                copy = values.to("cpu", non_blocking=True, copy=True)
+            clock.later(pending.call, lambda: reduction.result.extend(_small([copy])))
 
     def finish(self) -> None:
         for scheduler, place, first in self.schedulers:
@@ -160,8 +168,11 @@ def _of(scheduler: Any) -> Any:
 
 
 def _small(found: list[torch.Tensor]) -> list[float]:
-    values = reading.readable(found[0]) if len(found) == 1 and found[0].numel() <= SMALL else None
-    return [] if values is None else reading.sketch(values).tolist()
+    return [] if (values := _readable(found)) is None else reading.sketch(values).tolist()
+
+
+def _readable(found: list[torch.Tensor]) -> torch.Tensor | None:
+    return reading.readable(found[0]) if len(found) == 1 and found[0].numel() <= SMALL else None
 
 
 def _some(optimizer: Any) -> list[torch.Tensor]:
@@ -190,7 +201,7 @@ def _rows(found: list[Any]) -> NDArray[np.float32]:
     with tensors.unobserved():
         for device in {each.device for each in taken.values()}:
             own = {row: each for row, each in taken.items() if each.device == device}
-            table[list(own)] = torch.stack(list(own.values())).numpy(force=True)
+            table[list(own)] = reading.array(torch.stack(list(own.values())))
     return table
 
 

@@ -215,6 +215,9 @@ class Forward(TorchFunctionMode):
         if self.weights.origins.has_empty and (_is_in_place(name) or "out" in kwargs):
             with self.recorder.aside():
                 self.weights.origins.written(tensors_in((args[:1], kwargs.get("out"))))
+        if self.recorder.recording and self.recorder.device.type == "cuda":
+            with self.recorder.aside():
+                self.log.eps = max(self.log.eps, reading.spacing_inside(name, result))
         if self.recorder.gathers.detached:
             self.recorder.gathers.passed(name, tensors_in((args, kwargs)), result)
         if self.recorder.recording and len(self.log.steps) == 1:

@@ -33,6 +33,12 @@ def keep_files_in(_: dict[str, Any], folder: str) -> None:
     files.keep_in = folder
 
 
+def make_room(agent: Agent, _: Outcome) -> None:
+    """The reference run shares the device. Freeing memory would wait for an unfinished call."""
+    if agent.device.type != "cpu" and not (agent.streams and agent.streams.unfinished()):
+        torch.get_device_module(agent.device).empty_cache()
+
+
 def reset(agent: Agent, _: Outcome, home: str, journal: str, since: float) -> None:
     """In the reference run. It is mostly as good as a restart, and saves the imports."""
     if not _first_names:
@@ -59,6 +65,6 @@ def instruct(agent: Agent, _: Outcome, everyones: list[RunConfig]) -> None:
     agent.namespace.update(config.counters)
     if config.generators:
         of_torch, of_numpy, of_python = pickle.loads(config.generators)
-        torch.set_rng_state(torch.from_numpy(of_torch))
+        reading.set_generator_states(agent.device, of_torch)
         np.random.set_state(of_numpy)
         random.setstate(of_python)

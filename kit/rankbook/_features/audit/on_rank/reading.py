@@ -24,6 +24,11 @@ WIDTH = 251
 MAX_ROWS = 2048
 # The bytes of data that one rank keeps for training steps, and for a program that trains nothing.
 MAX_KEPT = {True: 1 << 28, False: 1 << 25}
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "einsum", "tensordot"}
+_PRODUCTS |= {"mm", "bmm", "addmm", "baddbmm"}
+_PRODUCTS |= {"scaled_dot_product_attention", "multi_head_attention_forward"}
+_TF32 = 2.0**-10
 
 # By digest, until the notebook has fetched them.
 stash: dict[str, bytes] = {}
@@ -35,9 +40,14 @@ def keep(data: bytes) -> str:
     return digest
 
 
+def array(tensor: torch.Tensor) -> NDArray[Any]:
+    """`numpy` alone would wait for a device with the GIL held, so that no poll is answered."""
+    return tensor.cpu().numpy(force=True)
+
+
 def keep_values(tensor: torch.Tensor) -> str:
     wide = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
-    np.save(file := io.BytesIO(), wide.contiguous().numpy(force=True))
+    np.save(file := io.BytesIO(), array(wide.contiguous()))
     return keep(file.getvalue())
 
 
@@ -62,7 +72,7 @@ class Keeper:
             if not self.wanted:
                 return str(checksum(values))
             fits = values.nbytes <= self.room[training]
-            return self.data(pickled(values.detach()), training) if fits else ""
+            return self.data(pickled(values.detach().cpu()), training) if fits else ""
 
 
 class Pickled:
@@ -76,7 +86,18 @@ class Pickled:
 
 
 def pickled(value: Any) -> bytes:
-    return pickle.dumps(wire.dumps(value), 5)
+    """A tensor of an accelerator's is loaded onto the loading process's own."""
+    return pickle.dumps(wire.dumps(value, _with_device_type), 5)
+
+
+def _with_device_type(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.device.type == "cpu" or value.is_meta:
+        return None
+    return _moved, (value.detach().cpu(), value.device.type)
+
+
+def _moved(tensor: torch.Tensor, device_type: str) -> torch.Tensor:
+    return tensor.to(device_type)
 
 
 def _unpickled(data: bytes) -> Any:
@@ -107,10 +128,22 @@ def _hashed(data: Any) -> int:
 
 def generators(device: torch.device) -> int:
     """A checksum of the state of torch's generators."""
-    state = zlib.crc32(torch.get_rng_state().numpy().data)
-    if device.type == "cpu":
-        return state
-    return zlib.crc32(torch.get_device_module(device).get_rng_state(device).numpy().data, state)
+    return zlib.crc32(b"".join(state.tobytes() for state in generator_states(device)))
+
+
+def generator_states(device: torch.device) -> list[NDArray[np.uint8]]:
+    """The CPU's, and then the accelerator's own, if there is one."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return [state.numpy() for state in states]
+
+
+def set_generator_states(device: torch.device, states: list[NDArray[np.uint8]]) -> None:
+    of_cpu, *others = map(torch.from_numpy, states)
+    torch.set_rng_state(of_cpu)
+    for state in others:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
@@ -153,6 +186,26 @@ def readable(tensor: Any, whole: bool = False) -> torch.Tensor | None:
 def spacing(tensor: torch.Tensor) -> float:
     real = tensor.is_floating_point() or tensor.is_complex()
     return float(torch.finfo(tensor.dtype).eps) if real else 0.0
+
+
+def spacing_inside(operator: str, result: Any) -> float:
+    """That of TF32, if the operator may have rounded its float32 operands to it, and otherwise 0.
+
+    That is the default for convolutions. Whether a kernel does so depends on the batch's size.
+    """
+    backends: Any = torch.backends
+    if "conv" in operator:
+        settings = backends.cudnn.conv
+    elif operator in RECURRENT:
+        settings = backends.cudnn.rnn
+    elif operator in _PRODUCTS:
+        settings = backends.cuda.matmul
+    else:
+        return 0.0
+    if settings.fp32_precision != "tf32":
+        return 0.0
+    made = (each for each in tensors_in(result) if each.is_cuda and each.dtype == torch.float32)
+    return _TF32 if any(True for _ in made) and torch.cuda.is_tf32_supported() else 0.0
 
 
 def part(tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
@@ -237,7 +290,7 @@ def shard_axes(tensor: Any) -> Axes:
         shape = [size if other == dim else 1 for other in range(tensor.dim())]
         indices = torch.arange(size).view(shape)
         sharded = distribute_tensor(indices, tensor.device_mesh, placements, src_data_rank=None)
-        axes.append(sharded.to_local().reshape(-1).numpy(force=True))
+        axes.append(array(sharded.to_local().reshape(-1)))
     return tuple(axes)
 
 

@@ -85,7 +85,7 @@ class AuditObserver(Observer):
 
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
-        states = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
+        states = reading.generator_states(self.device), np.random.get_state(), random.getstate()
         self.log.generators = pickle.dumps(states)
         self.log.counters = variables.counters(self.agent.namespace)
         with (
@@ -287,7 +287,7 @@ class AuditObserver(Observer):
         self.aggregates.sent(pending.inputs)
 
     def ended(self, pending: PendingCall) -> None:
-        self.course.reduced(pending)
+        self.course.reduced(pending, self.agent.watcher.clock)
 
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         log, named = self.log, self.cell.options.compare

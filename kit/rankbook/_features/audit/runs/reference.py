@@ -112,6 +112,8 @@ def open_reference(
         runs.second = kept
     elif kept:
         kept.stop()
+    if lab.device != "cpu":
+        lab.on_agent(jobs.make_room)
     try:
         yield runs
         if runs.second and runs.second.session.device == "cpu":

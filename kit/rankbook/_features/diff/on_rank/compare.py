@@ -162,7 +162,8 @@ def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[Any]]:
     elif tensor.numel():
         if tensor.is_floating_point() and tensor.element_size() < 4:
             tensor = tensor.float()
-        array = np.ascontiguousarray(tensor.numpy(force=True)).reshape(-1)
+        # `numpy` alone would wait for a device with the GIL held.
+        array = np.ascontiguousarray(tensor.cpu().numpy(force=True)).reshape(-1)
         if array.dtype.kind in "fc":
             with np.errstate(invalid="ignore"):
                 array = array + 0

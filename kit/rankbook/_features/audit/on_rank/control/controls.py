@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from rankbook._features.audit.config import RunConfig
+from rankbook._features.audit.on_rank.reading import RECURRENT
 from rankbook._features.audit.records import Log
 from rankbook._rank.compat import tensors
 
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # Where each takes its `dropout_p`.
 _ATTENTION = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 _UNKNOWN_ROWS = "BatchNorm's rows could not be traced back to the ranks that had them"
@@ -55,7 +55,7 @@ class RunControls:
         if is_dropout(name, args):
             given = [*args, *kwargs.values()][0]
             return lambda: given.fill_(args[1]) if name == "bernoulli_" else given
-        if name in _RECURRENT:
+        if name in RECURRENT:
             return lambda: func(*(0.0 if type(each) is float else each for each in args), **kwargs)
         if (position := _ATTENTION.get(name)) is None:
             return None
