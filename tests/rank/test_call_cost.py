@@ -29,6 +29,12 @@ def least(function):
 COLLECTIVES = [op.along(0) for op in OPS.values() if "send" not in op.name]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def without_meshes(labs):
+    """A device mesh on the default group adds two calls, and another test may have left one."""
+    labs(2).restart()
+
+
 @pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 @pytest.mark.parametrize("op", COLLECTIVES, ids=lambda op: op.name)
 def test_watching_adds_few_python_calls(labs, op, async_op):

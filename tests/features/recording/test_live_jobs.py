@@ -234,7 +234,7 @@ def test_the_snapshots_of_several_machines_are_joined(tmp_path, capsys):
     with pytest.raises(ValueError, match="Stacks hold no calls"):
         rankbook.read_recording(tmp_path).timeline()
     path.write_text(path.read_text()[:-9])
-    assert "damaged or cut short" in repr(rankbook.read_recording(tmp_path))
+    assert "damaged or cut short" in " ".join(repr(rankbook.read_recording(tmp_path)).split())
     path.unlink()
     snapshot(OTHER, size=3, began=160.0).write(tmp_path / "b")
     assert "taken at different times" in " ".join(repr(rankbook.read_recording(tmp_path)).split())

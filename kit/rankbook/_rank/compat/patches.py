@@ -123,6 +123,7 @@ IMITATION_PATCHES = {
     "default_stream Event is_bf16_supported is_current_stream_capturing get_device_name "
     "get_device_capability get_device_properties mem_get_info memory_summary ipc_collect "
     "reset_max_memory_allocated set_per_process_memory_fraction get_rng_state set_rng_state",
+    "torch.cuda.nccl": "version",
     "torch.cuda.nvtx": "range range_push range_pop mark",
     "torch.accelerator": f"{_DEVICE} set_device_index current_device_index set_device_idx "
     "current_device_idx device_index current_accelerator",

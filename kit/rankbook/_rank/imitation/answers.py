@@ -15,9 +15,9 @@ _RESETS = "empty_cache reset_peak_memory_stats reset_accumulated_memory_stats"
 # These work without a GPU, so a program that calls them has not asked for one.
 QUESTIONS = {
     *f"{_MEMORY} {_RESETS} is_available device_count is_bf16_supported memory_stats".split(),
-    *["current_accelerator", "is_nccl_available", "stream", "device", "device_index"],
+    *["current_accelerator", "is_nccl_available", "stream", "device", "device_index", "version"],
 }
-_CAPABILITY = 9, 0
+_CAPABILITY, _NCCL = (9, 0), (2, 27, 5)
 
 
 class Gauges:
@@ -97,6 +97,7 @@ def answers(local_rank: int, count: int, readings: Gauges) -> dict[Any, Callable
     nvtx = {**dict.fromkeys(("range_push", "range_pop", "mark")), "range": _Range()}
     owners = {"cuda": cuda, "accelerator": accelerator, "cuda.nvtx": nvtx}
     owners["distributed"] = {"is_nccl_available": True}
+    owners["cuda.nccl"] = {"version": _NCCL}
     constant = {
         (f"torch.{owner}", name): _giving(value)
         for owner, values in owners.items()
