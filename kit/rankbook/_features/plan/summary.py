@@ -263,11 +263,11 @@ def _traffic(plan: Plan, rank: int) -> Blocks:
     span = "in one step" if stepped else "in all"
     if not (rows := traffic_rows(plan, rank)):
         return [f"Rank {rank} makes no calls{' in one step' * stepped}."]
-    table = [("mesh_dim", "op", "p", "calls", "on the wire", "time", "link", "formula")]
+    table = [("mesh_dim", "op", "p", "calls", "on the wire", "time", "link")]
     for row in rows:
         what = row["mesh_dim"] or NO_MESH, row["op"], f"{row['group_size']:,}", f"{row['calls']:,}"
         cost = bytes_label(row["wire_bytes"]), duration_label(row["seconds"] or 0)
-        table.append((*what, *cost, row["link"], row["formula"]))
+        table.append((*what, *cost, row["link"]))
     shown = SummaryTable([row if network else row[:5] for row in table], range(2, 6), "  ")
     lines: Blocks = [f"Traffic of rank {rank} {span}:", shown]
     if network:
@@ -280,7 +280,8 @@ def _traffic(plan: Plan, rank: int) -> Blocks:
             f"{'Between machines' if spans else 'Inside a machine'}: {link}."
             for spans, link in sorted(used)
         ]
-        lines.append("A call takes its formula's time, for a whole tensor of n bytes on p ranks.")
+        lines.append("For a whole tensor of n bytes on p ranks, a call takes:")
+        lines += sorted({f"  {row['op']}: {row['formula']}" for row in rows})
     return lines
 
 
