@@ -20,6 +20,15 @@ QUICK = {
 }
 # The audits that also run on the stand-ins.
 SOME_AUDITS = ("sp_norm_gradient_unreduced", "gather_cuts_gradient", "eval_counts_padding")
+# The audits that CI runs on gloo, faulty and fixed, with those above and the correct programs.
+CI_AUDITS = {
+    *SOME_AUDITS,
+    *("contrastive_gradient_one_nth", "resume_gives_all_rank0_moments", "row_parallel_bias_summed"),
+    *("tp_label_smoothing_local_vocab", "tp_ranks_sample_own_tokens", "stream_sharded_twice"),
+    *("margin_loss_weights_outside_ddp", "token_mean_of_means", "same_data_on_every_rank"),
+    *("scheduler_stepped_by_every_rank", "pipeline_tied_weight_unsynced", "dp_batches_overlap"),
+    *("sampler_epoch_never_set", "tp_ranks_get_different_batches", "fsdp2_clips_local_shards"),
+}
 # A header `not on nccl` also holds for the backends that imitate it.
 IMITATES = dict.fromkeys(stand_ins.ROWS, "nccl") | {"uncuttable": "gloo"}
 
@@ -36,7 +45,7 @@ def pytest_generate_tests(metafunc):
             in_ci = case.fails and (mode != "uncuttable" or name(path) in QUICK)
             in_ci |= mode == "gloo" or (mode == "queued" and path.parent.name == "correct")
             if case.audit:
-                in_ci = mode == "gloo"
+                in_ci = mode == "gloo" and (path.stem in CI_AUDITS or path.parent.name == "correct")
                 if not chosen and mode != "gloo" and path.stem not in SOME_AUDITS:
                     continue
             marks = [] if chosen or in_ci else [pytest.mark.slow]

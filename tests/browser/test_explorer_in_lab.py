@@ -130,6 +130,7 @@ def expect_no_kernel(notebook):
     notebook.page.wait_for_function(MARKED_AS_OLD)
 
 
+@pytest.mark.slow
 def test_it_redraws_after_a_reload_and_shows_when_its_kernel_is_gone(open_notebook):
     notebook = open_notebook("import rankbook\nrankbook.explore(ranks=2, device='cpu')")
     page = notebook.page
@@ -168,6 +169,7 @@ def test_it_shows_that_its_kernel_was_shut_down(open_notebook):
     expect_no_kernel(notebook)
 
 
+@pytest.mark.slow
 def test_an_export_that_no_front_end_saw_draws_its_figures(browser, tmp_path):
     code = "import rankbook\nrankbook.explore(ranks=2, device='cpu', shape=2)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])

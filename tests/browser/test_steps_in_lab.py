@@ -8,6 +8,7 @@ pytestmark = pytest.mark.broad
 LESSON = Path(__file__).parents[2] / "notebooks" / "06-algorithms.ipynb"
 
 
+@pytest.mark.slow
 def test_the_slider_and_the_selector_of_a_saved_lesson_work_without_a_run(open_notebook):
     notebook = open_notebook(LESSON, keep_outputs=True)
     ring = notebook.output(4)

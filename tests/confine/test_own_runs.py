@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import re
 import sqlite3
 import subprocess
 import sys
@@ -127,8 +128,9 @@ def test_a_cell_that_resumes_is_not_blamed_for_a_file_that_is_gone(lab, tmp_path
     lab.run(f"path = SAVED = '{path}'\n{RESUME}")
     assert lab.run(GO_ON, audit=True).audit_outcome == "match"
     result = lab.run("start += 2\n" + GO_ON, audit=True)
-    assert (result.audit_outcome, result.findings) == ("incomplete", [])
-    assert "last.pt, which has changed since" in result.audit
+    # The reference run resumes from a later step, so it would take other batches than the ranks.
+    assert (result.audit_outcome, result.findings) == ("match", [])
+    assert re.search("(?s)given the ranks'.*batches", result.audit), result.audit
 
 
 def test_data_that_an_earlier_cell_made_is_no_excuse_for_a_fault(lab, out):
@@ -204,6 +206,7 @@ def test_nothing_starts_on_a_system_without_confinement(lab, tmp_path, monkeypat
         assert "RANKBOOK_UNCONFINED=1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_killed_audit_leaves_no_folder_and_no_process(tmp_path):
     (tmp_path / "tmp").mkdir()
     os.mkfifo(fifo := tmp_path / "never")

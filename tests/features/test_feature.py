@@ -45,6 +45,7 @@ def test_an_unknown_option_is_refused(labs):
         labs(2).run("pass", shwo=True)
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_a_report_keeps_the_timeline(tmp_path):
     with rankbook.Lab(2, device="cpu") as lab:

@@ -52,6 +52,7 @@ def test_a_callback_that_comes_after_its_cell_lets_go_of_the_bucket(labs):
     passes(labs(2), BUCKETS)
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_never_so_many_states_are_kept_that_a_crash_loses_its_line():
     with rankbook.Lab(2, device="cpu") as lab:

@@ -172,7 +172,7 @@ def hang(scene: Scene, stuck: Mapping[int, Call]) -> Finding:
             f"but {ranks_label(odd)} did not."
         ]
     split = _search(splits.of_hang, scene, stuck)
-    if split.sure and split.forks and is_message(call):
+    if (split.sure or len(split.forks) == 1) and split.forks and is_message(call):
         # The message is only what the rank that skipped a call went on to.
         call = split.forks[0].lead.call
     rows = {rank: _doing(scene, rank, call) for rank in {*stuck, *needed}}

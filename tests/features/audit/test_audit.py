@@ -174,6 +174,7 @@ def test_an_interrupt_ends_the_reference_and_not_the_lab(fresh):
     assert lab["x"] == [5, 5]
 
 
+@pytest.mark.slow
 @broad
 def test_only_the_first_steps_are_kept(audit):
     result = audit(AVERAGED.replace("randn(3,", "randn(300,"), steps=4)

@@ -197,7 +197,12 @@ model(torch.ones(2, 4)).square().sum().backward()""",
 }
 
 
-@pytest.mark.parametrize("name", AGREE)
+LONG = "FSDP2 in bfloat16", "autocast", "compiled", "compressed gradients"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in AGREE]
+)
 def test_it_agrees(audit, name):
     result = audit(BLOCK + textwrap.dedent(AGREE[name]))
     assert not result.findings, result.said
@@ -214,7 +219,8 @@ def test_what_is_expected_to_differ_is_not_checked(audit, name):
     assert result.audit_outcome == "incomplete"
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_thirty_steps_of_adam(audit, dtype, seed):
     code = f"torch.manual_seed({seed}); train(DDP(make().to(torch.{dtype})), 30)"
@@ -223,7 +229,7 @@ def test_thirty_steps_of_adam(audit, dtype, seed):
     assert "agree" in result.audit
 
 
-@pytest.mark.parametrize("wrap", ["DDP", "shard"])
+@pytest.mark.parametrize("wrap", ["DDP", pytest.param("shard", marks=pytest.mark.slow)])
 def test_one_percent_in_one_gradient_is_found(audit, wrap):
     code = f"""
 model, clip = make(), nn.utils.clip_grad_norm_
@@ -239,6 +245,7 @@ with mock.patch("torch.nn.utils.clip_grad_norm_", spoil):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("against", [1, 2])
 def test_fsdp2_with_tensor_parallelism(audit, against):
     code = """

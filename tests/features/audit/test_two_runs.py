@@ -71,7 +71,7 @@ def compare(fresh):
 @pytest.mark.parametrize(
     ("words", "against", "outcome", "says"),
     [
-        ("fsdp dropout", 2, "match", "4 tensors over 8 steps"),
+        pytest.param("fsdp dropout", 2, "match", "4 tensors over 8 steps", marks=slow),
         pytest.param("fsdp", 4, "match", "4 tensors over 8 steps", marks=slow),
         pytest.param("fsdp seed", 2, "differ", "the starting value of", marks=slow),
         pytest.param("fsdp decay", 2, "differ", "weight_decay is 0.5 on rank 0", marks=slow),

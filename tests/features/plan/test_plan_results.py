@@ -149,6 +149,7 @@ def test_a_notebook_gets_tables_whose_cells_can_wrap(plans):
     assert "&lt;i&gt;  a  b" in page
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_the_command(tmp_path, capsys):
     script = tmp_path / "my train.py"

@@ -36,6 +36,7 @@ def fail(*args, **kwargs):
     raise ArithmeticError
 
 
+@pytest.mark.slow
 def test_control_characters_in_a_modules_name(lab):
     lab.run(
         r"""

@@ -80,6 +80,7 @@ def test_each_kind_replays_and_shows_under_torchrun(lab, kind, code, shown, caps
     assert f"Reproduced: the same {kind}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_a_session_with_pushes_modules_and_earlier_failures(lab):
     Path("shapes.py").write_text("SIZE = 3\n")

@@ -126,6 +126,7 @@ def test_a_value_on_request(lab):
     assert MARK not in written()
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_a_replay_says_what_it_lacks_and_takes_it_from_the_shell(lab, monkeypatch, capsys):
     lab.run("import os\nname = os.environ['DATASET']\nprint(name, len(name))")

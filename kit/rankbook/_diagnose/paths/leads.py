@@ -56,9 +56,23 @@ def route_to(scene: Scene, call: Call) -> tuple[Frame, ...]:
     """The stack of a call's rank, unless the rank has gone on since."""
     stack, state = tuple(trail(scene, call.rank).stack), scene.states.get(call.rank, State())
     place = innermost(stack)
-    if not place or place[:2] != (call.file, call.line) or call.thread != "MainThread":
+    if not place or call.thread != "MainThread" or has_gone_on(state, call):
         return ()
-    return () if has_gone_on(state, call) else stack
+    if place[:2] == (call.file, call.line):
+        return stack
+    return _rewound(stack, call) if call._queued else ()
+
+
+def _rewound(stack: tuple[Frame, ...], call: Call) -> tuple[Frame, ...]:
+    """After a queued call, a rank goes on until it needs the result, often in the same function."""
+    code = program.read(call.file)
+    body = code.body_at(call.line)
+    loops = (n for n in program.own_nodes(body) if isinstance(n, ast.For | ast.While))
+    if body is not code.tree and not any(program.spans(loop, call.line) for loop in loops):
+        for depth, frame in enumerate(stack):
+            if frame.file == call.file and frame.line > call.line and code.body_of(frame) is body:
+                return (*stack[:depth], frame._replace(line=call.line))
+    return ()
 
 
 def counts(scene: Scene, call: Call, ranks: Sequence[int]) -> dict[int, Counter[CallSite]]:

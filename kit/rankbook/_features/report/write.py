@@ -201,7 +201,8 @@ def _choose_files(
     """Each script's cell is named by its place."""
     reads, cells = history.reads, choice.cells
     reads.update()
-    base = Path(choice.entry.directory or working_directory()).resolve()
+    # If the working directory has been deleted, no file lies below it.
+    base = Path(choice.entry.directory or working_directory() or os.devnull).resolve()
     began = max(entry.began for entry in [choice.entry, *([] if choice.symptom else cells)])
     chosen = Files(base, search, history.modules.get(choice.entry, {}), began)
     chosen.add_asked(include)

@@ -34,7 +34,7 @@ _SHAPES = (
 
 class _Names(pure.Evaluator):
     def __init__(self, frame: FrameType) -> None:
-        super().__init__(pure.Limits(0.2, reads_tensors=False))
+        super().__init__(pure.Limits(2.0, reads_tensors=False))
         self.names = {**frame.f_globals, **frame.f_locals}
 
     def name(self, name: str) -> Any:
