@@ -11,6 +11,7 @@ import fcntl
 import os
 import shutil
 import stat
+import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ MAX_ENTRIES, MAX_BYTES = 2000, 1 << 26
 # In a description of an entry: a folder, and a view's root, by a name that no path can hold.
 _FOLDER, _ROOT = (-1,), "\0"
 _LIBRARIES = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
+# An environment may also use the packages of the user, the system or another one.
+_LIBRARIES |= {path for path in sys.path if path.endswith(("/site-packages", "/dist-packages"))}
 
 
 class Use(enum.Enum):
