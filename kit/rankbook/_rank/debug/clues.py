@@ -48,7 +48,10 @@ class _Failure:
         self.text = text
         self.entries = list(traceback.walk_tb(error.__traceback__))
         selves: list[tuple[FrameType, Any]] = [
-            (frame, frame.f_locals.get("self")) for frame, _ in self.entries
+            (frame, frame.f_locals.get("self"))
+            for frame, _ in self.entries
+            # A cell may have a variable of that name.
+            if frame.f_code.co_name != program.MODULE
         ]
         self.selves = [own for _, own in selves]
         # Outermost first.
