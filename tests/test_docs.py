@@ -103,7 +103,9 @@ def kernel(tmp_path_factory):
     "page",
     [
         pytest.param(
-            page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("sweep", "plan"))
+            page,
+            id=page.name,
+            marks=[pytest.mark.slow] * (page.stem in ("sweep", "plan", "memory")),
         )
         for page in PAGES
         if EXAMPLE.search(page.read_text())

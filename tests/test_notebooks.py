@@ -24,7 +24,7 @@ START = re.compile(r"(?<=rankbook\.start\()\d+")
 # The lessons on large models run an audit's reference, a plan or torchrun beside their ranks.
 LARGE = LESSONS[13:]
 # These start several sets of processes, measure, or use only what other lessons do.
-LONG = ("02", "03", "05", "07", "09", "10", "12", "13", *(path.name[:2] for path in LARGE))
+LONG = ("02", "03", "05", "06", "07", "09", "10", "12", "13", *(path.name[:2] for path in LARGE))
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 

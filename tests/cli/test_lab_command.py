@@ -35,6 +35,7 @@ def test_a_folder_that_cannot_be_made(tmp_path):
         main(["lab", str(tmp_path / "taken")])
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_serves_the_first_lesson_with_this_python(tmp_path):
     other = tmp_path / "data" / "kernels" / "python3"

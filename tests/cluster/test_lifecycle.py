@@ -105,6 +105,7 @@ def test_a_hub_sets_defaults_and_stops_an_idle_lab(monkeypatch):
         rankbook.Lab()
 
 
+@pytest.mark.slow
 def test_without_fork(monkeypatch):
     monkeypatch.setenv("RANKBOOK_START_METHOD", "spawn")
     with rankbook.Lab(2) as lab:

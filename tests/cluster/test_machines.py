@@ -144,6 +144,7 @@ def ssh_options(hosts, tmp_path):
         server.terminate()
 
 
+@pytest.mark.slow
 def test_an_ssh_launcher(kernel, ssh_options, tmp_path):
     kernel.ok(
         f"""

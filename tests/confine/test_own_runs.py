@@ -170,6 +170,7 @@ def test_a_plan_reads_the_files_and_writes_none(out, tmp_path):
     assert files_in(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_replay_a_shrink_and_a_verification_write_nothing(lab, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()

@@ -74,6 +74,7 @@ def test_a_setting_turns_the_audit_on_even_at_its_default(typed):
     assert parse(typed)[0].options.audit
 
 
+@pytest.mark.slow
 @broad
 def test_a_whole_number_is_quoted_from_the_rank_on_which_it_differs(audit):
     (finding,) = audit("b = rank + 1", audit="b").findings

@@ -197,7 +197,7 @@ model(torch.ones(2, 4)).square().sum().backward()""",
 }
 
 
-LONG = "FSDP2 in bfloat16", "autocast", "compiled", "compressed gradients"
+LONG = "FSDP2 in bfloat16", "autocast", "compiled", "compressed gradients", "checkpoints"
 
 
 @pytest.mark.parametrize(

@@ -248,6 +248,7 @@ def test_a_fault_of_its_own_ends_only_the_recording(tmp_path, fault):
     assert read_recording(job.logs).outcome == "incomplete", read_recording(job.logs)
 
 
+@pytest.mark.slow
 def test_elastic_restarts_are_runs_of_their_own(tmp_path):
     code = """
     import os, torch, torch.distributed as dist

@@ -10,12 +10,14 @@ ABORTS |= {"shape_ragged_all_gather"}
 # These need no peer to stand still on a backend with streams.
 QUEUED = {"barrier_in_rank0_save", "ddp_uneven_batches", "object_gather_per_local_key"}
 QUEUED |= {"order_broadcast_vs_allreduce", "p2p_both_send_first", "skip_backward_on_zero_loss"}
+# Its set is ordered by addresses, which two processes sometimes order alike.
+BY_CHANCE = {"gradients_reduced_in_set_order"}
 
 
 RECORDED = [
     (name, mode)
     for name, case in CASES.items()
-    if {"hang", "mismatch"} & {*case.kinds}
+    if {"hang", "mismatch"} & {*case.kinds} and name not in BY_CHANCE
     for mode in ["gloo", *["queued"] * (name in QUEUED)]
 ]
 

@@ -58,6 +58,7 @@ raise ValueError(name)
     assert compile(Path("bug.py").read_text(), "bug.py", "exec")
 
 
+@pytest.mark.slow
 def test_a_figure_that_chrome_refuses_costs_only_its_own_picture():
     huge = {"width": 10**9, "height": 10**9}
     bad, good = ({PLOTLY_MIME: {"data": [], "layout": layout}} for layout in (huge, {}))

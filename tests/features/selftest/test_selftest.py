@@ -118,6 +118,7 @@ def test_each_fault_of_the_backend_or_of_rankbook_fails_its_own_cell(selftest):
     assert code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.broad
 def test_a_lab_that_does_not_start_is_a_failure(selftest):
     code, output = selftest(on_ranks="raise OSError('the driver is too old')")
