@@ -115,7 +115,7 @@ def _html_table(table: SummaryTable) -> str:
         tag = "td" if number else "th"
         cells = (
             f'<{tag} style="padding:2px 4px; text-align:{"right" if n in table.right else "left"}">'
-            f"{html.escape(cell)}</{tag}>"
+            f"{html.escape(cell).replace('_', '_<wbr>')}</{tag}>"
             for n, cell in enumerate(row)
         )
         rows.append(f"<tr>{''.join(cells)}</tr>")
