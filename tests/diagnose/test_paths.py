@@ -27,6 +27,24 @@ def test_the_cause_is_named_within_a_screen(labs, name):
     assert len(message.splitlines()) <= 24
 
 
+def test_a_longer_loop_is_named_when_its_rank_has_queued_calls_and_caught_up(labs, tmp_path):
+    code = f"""
+        gate = dist.FileStore({str(tmp_path / "gate")!r})
+        state = dict(first=[torch.ones(2)] * (3 - rank), second=[torch.ones(3)] * (3 - rank))
+        def order(name):
+            if name == "second":
+                gate.wait(["on"]) if rank else gate.set("on", "")
+        for name, entries in state.items():
+            for entry in entries:
+                order(name)
+                dist.all_reduce(entry)
+                total = name == "second" and entry.sum().item()
+        """
+    message = first(labs(2, "queued"), code).message
+    assert says("loop on line 7 three times, and rank 1 twice", message), message
+    assert "Pad" not in message
+
+
 def test_looking_for_the_cause_has_no_effect(labs):
     code = """
         import collections

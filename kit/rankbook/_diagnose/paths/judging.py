@@ -233,9 +233,12 @@ class ForkComparison:
         ):
             return Strength.NONE
         inside = self._is_in(self.owner, fork) and self._is_in(self.other, fork)
-        if inside and self._in_step(fork.loops) and not self._called_back:
+        differs = fork.kind == "for" and self._differs_firmly()
+        together = inside and self._in_step(fork.loops) and not self._called_back
+        # A rank whose calls are only queued can catch up after an iteration in which they differed.
+        if together and not (differs and self._is_past(self.key or ())):
             return Strength.NONE
-        if fork.kind == "for" and self._differs_firmly():
+        if differs:
             unsure = inside and any(self.number(self.other, each) is None for each in fork.loops)
             return Strength.LIKELY if unsure else Strength.PROVED
         if self._agrees_firmly():
@@ -266,6 +269,10 @@ class ForkComparison:
             self.key = next(iter(theirs))
             return True
         return False
+
+    def _is_past(self, key: Iterations) -> bool:
+        now = {loop.line: self.number(self.owner, loop) or 0 for loop in self.fork.loops}
+        return [number for _, number in key] < [now.get(line, 0) for line, _ in key]
 
     def _was_reached(self, key: Iterations) -> bool:
         """Whether the ranks have come to an iteration, and past the conditions before the fork."""
