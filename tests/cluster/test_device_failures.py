@@ -154,6 +154,36 @@ def test_calls_on_another_thread_stay_on_the_ranks_device(lab):
     assert lab["sorted(strays)"] == [[], []]
 
 
+@pytest.mark.parametrize("options", ["", ", async_op=True).wait("], ids=["blocking", "async"])
+def test_a_hang_is_found_while_a_query_of_the_device_would_block(lab, options):
+    code = f"""
+        kept, x = rank, torch.ones(1)
+        dist.all_reduce(x)
+        if rank:
+            dist.all_reduce(x{options})
+            torch.cpu.load_kernel()
+        """
+    assert fails(lab, code, "hang", timeout=30).line == 4
+    assert lab["kept, sorted(__import__('stand_ins').queued.strays)"] == [(0, []), (1, [])]
+    assert_healthy(lab)
+
+
+def test_a_slow_device_whose_queries_would_block_is_no_hang(lab):
+    code = """
+        x = torch.ones(1)
+        dist.all_reduce(x)
+        if rank:
+            torch.cpu.occupy(2.0)
+            dist.all_reduce(x)
+            torch.cpu.load_kernel()
+        else:
+            dist.all_reduce(x)
+        dist.all_reduce(x); total = x.item()
+        """
+    passes(lab, code, timeout=30)
+    assert lab["total"] == [8, 8]
+
+
 def test_the_warning_about_lazy_initialization_is_left_out(lab):
     warning = (
         "[rank1]:[W1031 19:20:01.000 ProcessGroupNCCL.cpp:4115] Warning: An unbatched P2P op "

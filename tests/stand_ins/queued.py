@@ -1,9 +1,11 @@
 """Registers the queued backends, and gives `torch.cpu` the streams and events of `torch.cuda`."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import threading
+import time
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ _capturing = threading.Event()
 _selected = threading.local()
 _ON_GPU_0 = -1
 strays = set()
+_context_lock = threading.Lock()
 
 
 def set_device(device):
@@ -92,10 +95,15 @@ class Event:
         if _capturing.is_set() or (self.mark and self.captured):
             Graph.spoiled = True
             raise RuntimeError("operation not permitted when stream is capturing")
+        if _context_lock.locked():
+            # It waits for that lock with the GIL held, which its holder then waits for.
+            ctypes.PyDLL(None).sleep(60)
         native.check()
         return not self.mark or self.mark.reached
 
     def synchronize(self):
+        while _context_lock.locked():
+            time.sleep(0.001)
         if self.mark:
             self.mark.wait()
 
@@ -172,6 +180,13 @@ def _synchronize(device=None):
     native.synchronize()
 
 
+def _load_kernel():
+    """A first use of a kernel may wait for the device (CUDA's guide, "Lazy Loading"). Queries can
+    then block (`finishedGPUExecutionInternal` in torch's ProcessGroupNCCL.cpp)."""
+    with _context_lock:
+        native.synchronize()
+
+
 def _batch_isend_irecv(backend, ops, tensors, peers):
     """As ProcessGroupHCCL has it (torch_npu/distributed/distributed_c10d.py)."""
     backend._start_coalescing()
@@ -204,4 +219,5 @@ vars(torch.cpu).update(
     synchronize=_synchronize,
     # Keeps the stream busy for some seconds, as `torch.cuda._sleep` does for some cycles.
     occupy=native.occupy,
+    load_kernel=_as_torchs(_load_kernel),
 )

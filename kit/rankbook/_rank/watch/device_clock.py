@@ -23,6 +23,8 @@ _COPY_TIMEOUT = 2.0
 # and callbacks take those of 0, FSDP those of -1, and NCCL's "high priority" is -3. A device with
 # fewer priorities gives the nearest, which on ROCm is FSDP's.
 _PRIORITY = -2
+# Seconds for which the driver's answer is awaited, and for which it then counts.
+_ANSWER_TIMEOUT, _ANSWER_LASTS = 0.25, 0.005
 
 
 @functools.cache
@@ -46,6 +48,12 @@ class DeviceClock(Observer):
         # By group, the stream that waits for its async calls.
         self._followers: dict[str, Any] = {}
         self._lock = threading.RLock()
+        # The driver did not answer when it was last asked.
+        self.silent = False
+        # The event before the first call, which no call can hold up.
+        self._earliest: Any = None
+        self._asking: threading.Thread | None = None
+        self._answered = 0.0
 
     def watch_captures(self) -> None:
         """While a graph is being captured, a query of an event from any thread would spoil it."""
@@ -71,21 +79,44 @@ class DeviceClock(Observer):
         patch("graph", "capture_end", capture_end, graph)
 
     @contextlib.contextmanager
-    def outside_capture(self) -> Iterator[bool]:
+    def querying(self) -> Iterator[bool]:
         """Yields whether events may be queried. No capture begins meanwhile."""
         if not self._lock.acquire(timeout=0.05):
             yield False
             return
         try:
-            with self.module.device(self.device):
-                yield not self.captures
+            allowed = not self.captures and self._answers()
+            with self.module.device(self.device) if allowed else contextlib.nullcontext():
+                yield allowed
         finally:
             self._lock.release()
+
+    def _answers(self) -> bool:
+        """A query can block while the main thread is inside the driver, and it keeps the GIL.
+
+        A wait for an event releases the GIL, so a spare thread tries that first.
+        """
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main or self._earliest is None or time.monotonic() < self._answered + _ANSWER_LASTS:
+            return True
+        if not (self._asking and self._asking.is_alive()):
+            self._asking = threading.Thread(target=self._await_earliest, daemon=True)
+            self._asking.start()
+            self._asking.join(_ANSWER_TIMEOUT)
+        self.silent = self._asking.is_alive()
+        if not self.silent:
+            self._answered = time.monotonic()
+        return not self.silent
+
+    def _await_earliest(self) -> None:
+        # An error is an answer too, and the query will meet it.
+        with contextlib.suppress(RuntimeError), self.module.device(self.device):
+            self._earliest.synchronize()
 
     def has_failed(self) -> bool:
         """Whether every call on the device now raises, as it does after a device-side assert."""
         try:
-            with self.outside_capture() as allowed:
+            with self.querying() as allowed:
                 if allowed and not self.error:
                     self._probe.record(idle_stream(self.module, self.device))
                     self._probe.query()
@@ -104,7 +135,7 @@ class DeviceClock(Observer):
 
     def has_passed(self, event: Any) -> bool:
         passed = False
-        with self.until_failure(), self.outside_capture() as allowed:
+        with self.until_failure(), self.querying() as allowed:
             passed = allowed and bool(event.query())
         return passed  # noqa: RET504
 
@@ -141,6 +172,8 @@ class DeviceClock(Observer):
         if pending.on_device:
             stream = self.module.current_stream(self.device)
             pending.call.stream, pending.notes["start"] = int(stream.stream_id), self.event(stream)
+            if self._earliest is None:
+                self._earliest = pending.notes["start"]
 
     def ended(self, pending: PendingCall) -> None:
         if "start" in pending.notes:
@@ -157,14 +190,14 @@ class DeviceClock(Observer):
 
     def date_finished(self) -> None:
         """Give the calls that the device has run their true times. It waits for none of them."""
-        with self.outside_capture() as allowed:
+        with self.querying() as allowed:
             anchor = self._anchor() if allowed and self.events else None
         if anchor is None or not clock.holds_within(0.05, lambda: self.has_passed(anchor)):
             return
         now = clock.now()
         for _ in range(len(self.events)):
             call, start, end = entry = self.events.popleft()
-            with self.outside_capture() as allowed:
+            with self.querying() as allowed:
                 if allowed and end.query():
                     _date(call, start, end, anchor, now)
                 else:

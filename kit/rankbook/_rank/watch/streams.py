@@ -103,17 +103,23 @@ class Streams(Observer):
                 entry.after = self.clock.event()
 
     def unfinished(self) -> list[StreamEntry]:
-        """On a device that has failed, these are all that were not seen to end."""
+        """Where the device has failed or is silent, these are all that were not seen to end."""
         entries = list(self.entries.values())
-        with self.clock.until_failure(), self.clock.outside_capture() as allowed:
-            entries = [entry for entry in entries if not entry.is_over()] if allowed else []
-        return entries  # noqa: RET504
+        with self.clock.until_failure(), self.clock.querying() as allowed:
+            if allowed:
+                return [entry for entry in entries if not entry.is_over()]
+            return entries if self.clock.silent and not self.clock.captures else []
+        return entries
 
     def position(self, host_waits: Collection[Call]) -> Position:
         entries = self.unfinished()
         if self.clock.error:
             # The device will never arrive at them, so the peers that wait there are stuck.
             return Position([], [entry.call for entry in entries if entry.call not in host_waits])
+        if self.clock.silent:
+            # Any of them may have ended, but none of these without its peers.
+            calls = (entry.call for entry in entries if entry.awaited and entry.end is not None)
+            return Position([call for call in calls if call.root is None and call.op != "send"], [])
         wanted = {e.communicator for e in entries if e.awaited or e.call in host_waits}
         running: dict[Hashable, object] = {}
         held: dict[int | None, int] = {}

@@ -224,10 +224,14 @@ class JobRecorder(Recorder):
 
     def catch_up(self) -> None:
         """On the writer's thread: note the ends of calls, and the device's times for them."""
-        with self.clock.until_failure() if self.clock else contextlib.nullcontext():
-            if self.clock:
-                self.clock.date_finished()
+        if not self.clock:
             self.notice_ends(MAX_BACKLOG)
+            return
+        with self.clock.until_failure():
+            self.clock.date_finished()
+            with self.clock.querying() as allowed:
+                if allowed:
+                    self.notice_ends(MAX_BACKLOG)
 
     def notice_ends(self, most: int) -> None:
         """Let go of the oldest calls that have ended with no wait that a hook saw."""
