@@ -87,8 +87,8 @@ import contextlib, threading
 from unittest import mock
 from rankbook._rank.recovery.waits import Waits
 from rankbook._features.warnings.hazard.on_rank import Hazards
+from rankbook._rank import stacks
 from rankbook._rank.watch import guard, host_calls, recorder
-from rankbook._rank.memory import buffers
 def stage(parts, function, count):
     spent, totals = [], []
     def timing(inner):
@@ -138,7 +138,7 @@ STAGES = {
     "template": "[(recorder.Recorder, 'template')]",
     "record and warnings": "[(recorder.Recorder, 'start')]",
     "guard": "[(guard.Guard, 'claim')]",
-    "buffers": "[(buffers, 'with_views'), (Hazards, '_watch'), (Hazards, '_unwatch')]",
+    "buffers": "[(stacks, 'named_tensors'), (Hazards, '_watch'), (Hazards, '_unwatch')]",
     "futures": "[(Waits, 'relay'), (Waits, '_open'), (host_calls.HostCalls, '_on_done')]",
 }
 # The function, and the steps in a turn.

@@ -11,8 +11,6 @@ from helpers import passes
 from rankbook._core.ops import OPS
 
 MOST_CALLS = 30
-# gloo gives it no future, so a spare thread makes its wait and the calling one notes its end.
-ASYNC_EXTRA = {"reduce_scatter": 5}
 # The least of many leaves out a memory sample, and a callback that runs on the calling thread
 # because the call has ended already.
 COUNT = """
@@ -45,4 +43,4 @@ def test_watching_adds_few_python_calls(labs, op, async_op):
     assert len(passes(watched, code).calls) == 2 * 50
     passes(unwatched, code)
     added = [a - b for a, b in zip(watched["calls"], unwatched["calls"], strict=True)]
-    assert 0 < min(added) <= MOST_CALLS + async_op * ASYNC_EXTRA.get(op.name, 0)
+    assert 0 < min(added) <= MOST_CALLS

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import copy
 import gc
+import inspect
 import itertools
 import os
 import sys
@@ -283,6 +284,31 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and owner(frame.f_code.co_filename) != "user":
         frame = frame.f_back
     return frame
+
+
+def named_tensors(frame: FrameType | None) -> list[torch.Tensor]:
+    """Those that the user's innermost frame has as locals or names, and their gradients."""
+    while frame is not None and owner(frame.f_code.co_filename) != "user":
+        frame = frame.f_back
+    if frame is None:
+        return []
+    scope = frame.f_globals
+    values = [*map(scope.get, frame.f_code.co_names)]
+    if (own := frame.f_locals) is not scope:
+        values += own.values()
+        if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            # Before Python 3.13 this is a copy, which would keep the function's tensors alive.
+            own.clear()
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+            try:
+                if value.is_leaf and (gradient := value.grad) is not None:
+                    found.append(gradient)
+            except RuntimeError:  # See `tensors.is_leaf`.
+                continue
+    return found
 
 
 def place(frame: FrameType | None) -> tuple[str, int]:

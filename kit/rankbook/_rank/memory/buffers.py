@@ -1,14 +1,10 @@
 """How tensors lie in memory, and which of them share it."""
 
 import ctypes
-import inspect
-import itertools
-from types import FrameType
 from typing import Any
 
 import torch
 
-from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
 
 
@@ -55,54 +51,4 @@ def overlap(outputs: list[torch.Tensor]) -> bool:
         if start < reached:
             return True
         reached = end
-    return False
-
-
-def with_views(
-    frame: FrameType,
-    inputs: list[torch.Tensor],
-    outputs: list[torch.Tensor],
-    kinds: tuple[type, ...],
-) -> list[tuple[torch.Tensor, bool]]:
-    """A call's tensors and the views inside them, each with whether it belongs to the outputs.
-
-    Views of these `kinds` are looked for among the tensors that the user's innermost frame names,
-    and their gradients.
-    """
-    named = []
-    if (user := stacks.user_frame(frame)) is not None:
-        scope = user.f_globals
-        values = [*map(scope.get, user.f_code.co_names)]
-        if (own := user.f_locals) is not scope:
-            values += own.values()
-            if type(own) is dict and user.f_code.co_flags & inspect.CO_OPTIMIZED:
-                # Before Python 3.13 this is a copy, which would keep the function's tensors alive.
-                own.clear()
-        for value in values:
-            if isinstance(value, torch.Tensor):
-                named.append(value)
-                try:
-                    if value.is_leaf and (gradient := value.grad) is not None:
-                        named.append(gradient)
-                except RuntimeError:  # See `tensors.is_leaf`.
-                    continue
-    found: list[tuple[torch.Tensor, bool]] = []
-    for wholes, written in ((inputs, False), (outputs, True)):
-        given = {*map(id, wholes)}
-        found += zip(wholes, itertools.repeat(written))
-        for part in named if wholes else ():
-            if type(part) in kinds and id(part) not in given and _lies_within(part, wholes):
-                found += [(part, written)]
-    return found
-
-
-def _lies_within(part: torch.Tensor, wholes: list[torch.Tensor]) -> bool:
-    try:
-        start = part.data_ptr()
-        for whole in wholes if start else ():
-            offset = start - whole.data_ptr()
-            if 0 <= offset <= whole.nbytes - part.nbytes and whole.is_contiguous():
-                return part.is_contiguous()
-    except RuntimeError:  # It has no storage.
-        pass
     return False

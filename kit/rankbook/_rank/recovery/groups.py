@@ -133,7 +133,8 @@ class Groups:
             if self._maker == threading.get_ident():
                 shares = len(self.known) >= (1 if self.rebuilding else OWN_LOOPS)
                 # Nothing wakes a thread that is connecting to a dead peer, so another does that.
-                waits.on_new_thread(partial(ours, waits.until, self._loops if shares else []))
+                connect = partial(ours, waits.until, self._loops if shares else [])
+                waits.on_spare_thread(connect, new=True)
             else:
                 plain()
 
@@ -166,7 +167,7 @@ class Groups:
             kinds = {type(each).__name__ for each in known.backends}
             known.pairs_apart = not (handle.bound_device_id or kinds & {*backend.one_communicator})
             try:
-                self.waits.on_new_thread(first_call)
+                self.waits.on_spare_thread(first_call, new=True)
             except BaseException:
                 self._store_held = True
                 raise

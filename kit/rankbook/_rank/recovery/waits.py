@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,26 +22,6 @@ Result = TypeVar("Result")
 
 _TURN = 0.05
 _TURN_DELTA = timedelta(seconds=_TURN)
-
-
-class _WaitTask(Generic[Result]):
-    """A wait that another thread makes. A `concurrent.futures.Future` would take as long again."""
-
-    __slots__ = ("done", "error", "value", "wait")
-    value: Result
-
-    def __init__(self, wait: Callable[[], Result]) -> None:
-        self.wait, self.done = wait, threading.Lock()
-        self.error: BaseException | None = None
-        self.done.acquire()
-
-    def run(self) -> None:
-        try:
-            self.value = self.wait()
-        except (Exception, Stopped) as error:
-            self.error = error
-        # The caller may count on the message's tensor being released.
-        del self.wait
 
 
 class Waits:
@@ -75,54 +55,45 @@ class Waits:
             if self.stopping.is_set():
                 raise Stopped
 
-    def on_spare_thread(self, wait: Callable[[], Result]) -> Result:
-        """For a message or a monitored barrier, where a timeout would close every connection."""
+    def on_spare_thread(self, wait: Callable[[], Result], *, new: bool = False) -> Result:
+        """For a message or a monitored barrier, where a timeout would close every connection.
+
+        Creating a group needs a `new` thread, since the group's threads inherit its settings.
+        """
         try:
-            tasks = self._spare.pop()
+            tasks = ([] if new else self._spare).pop()
         except IndexError:
             tasks = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(tasks,), daemon=True).start()
-        task = _WaitTask(wait)
-        tasks.put(task)
-        return self._result(task)
-
-    def on_new_thread(self, wait: Callable[[], Result]) -> Result:
-        """For creating a group, whose threads inherit the settings of the one that starts them."""
-        task = _WaitTask(wait)
-
-        def serve() -> None:
-            task.run()
-            if task.error:
-                # Its frames would keep what was half made until the next garbage collection.
-                task.error.__traceback__ = None
-            task.done.release()
-
-        threading.Thread(target=serve, daemon=True).start()
-        return self._result(task)
-
-    def _result(self, task: "_WaitTask[Result]") -> Result:
-        while not task.done.acquire(True, _TURN):
+            threading.Thread(target=self._serve, args=(tasks, new), daemon=True).start()
+        # A `concurrent.futures.Future` would take as long again.
+        done = threading.Lock()
+        done.acquire()
+        outcome: dict[str, Any] = {}
+        tasks.put((wait, outcome, done))
+        while not done.acquire(True, _TURN):
             if self.stopping.is_set():
                 raise Stopped
-        if task.error:
-            try:
-                raise task.error
-            finally:
-                task.error = None
-        return task.value
+        if "error" in outcome:
+            raise outcome.pop("error")
+        value: Result = outcome["value"]
+        return value
 
-    def _serve(self, tasks: queue.SimpleQueue[Any]) -> None:
+    def _serve(self, tasks: queue.SimpleQueue[Any], once: bool) -> None:
         # gloo's reduce_scatter copies its result in the wait, perhaps into a parameter.
         torch.set_grad_enabled(False)
-        while True:
-            task = tasks.get()
-            task.run()
-            if stays := len(self._spare) < 2:
+        stays = True
+        while stays:
+            wait, outcome, done = tasks.get()
+            try:
+                outcome["value"] = wait()
+            except (Exception, Stopped) as error:
+                # Its frames would keep a half-made group until the next garbage collection.
+                outcome["error"] = error.with_traceback(None) if once else error
+            # The caller may count on the message's tensor being released.
+            del wait, outcome
+            if stays := not once and len(self._spare) < 2:
                 self._spare.append(tasks)
-            task.done.release()
-            del task
-            if not stays:
-                return
+            done.release()
 
     def relay(self, future: Any, devices: list[torch.device]) -> Any:
         """A future that ends as `future` does, or at `cancel`: DDP waits for those in C++."""

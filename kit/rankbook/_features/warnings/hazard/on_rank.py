@@ -1,7 +1,9 @@
 """Follows the buffers of calls under way, and looks at how they lie in memory."""
 
+import itertools
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +15,7 @@ from rankbook._diagnose.remedies import Advice
 from rankbook._features.warnings.hazard import Notice
 from rankbook._rank import stacks
 from rankbook._rank.compat import tensors
+from rankbook._rank.compat.dispatcher import Tensors
 from rankbook._rank.memory import buffers
 from rankbook._rank.observer import Observer
 from rankbook._rank.watch.pending_call import PendingCall
@@ -114,19 +117,34 @@ class Hazards(Observer):
                 self._unwatch(other)
         outputs = [] if call.op == "broadcast" and call.root == call.rank else pending.outputs
         inputs = [] if outputs is pending.inputs else pending.inputs
+        named = stacks.named_tensors(sys._getframe(1))
         with self.lock:
             pending.guarded, self.guarded[pending] = True, []
-            self._watch(pending, buffers.with_views(sys._getframe(1), inputs, outputs, _WATCHED))
+            self._watch(pending, {False: inputs, True: outputs}, named)
         if call.op == "send" and not pending.on_device and call.nbytes <= MAX_COMPARED:
             pending.notes["sent"] = buffers.contents(pending.inputs[0])
 
-    def _watch(self, pending: PendingCall, found: list[tuple[torch.Tensor, bool]]) -> None:
-        """`found` are tensors, each with whether the call writes it."""
-        for tensor, written in found:
-            if type(tensor) in _WATCHED:
-                self.buffers.setdefault(id(tensor), (tensor, {}))[1][pending] = written
-                self.guarded[pending].append(tensor)
-                tensor.__class__ = InFlight
+    def _watch(
+        self, pending: PendingCall, sides: dict[bool, Tensors], named: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """`sides` are by whether the call writes them. Those of `named` inside them count too."""
+        for written, wholes in sides.items():
+            found = dict(zip(map(id, wholes), wholes, strict=True))
+            for part, whole in itertools.product(named, wholes):
+                if type(part) not in _WATCHED or id(part) in found:
+                    continue
+                try:
+                    start = part.data_ptr()
+                    inside = start and 0 <= start - whole.data_ptr() <= whole.nbytes - part.nbytes
+                except RuntimeError:  # It has no storage.
+                    continue
+                if inside and whole.is_contiguous() and part.is_contiguous():
+                    found[id(part)] = part
+            for key, tensor in found.items():
+                if type(tensor) in _WATCHED:
+                    self.buffers.setdefault(key, (tensor, {}))[1][pending] = written
+                    self.guarded[pending].append(tensor)
+                    tensor.__class__ = InFlight
 
     def released(self, pending: PendingCall) -> None:
         if not self.guarded:
@@ -208,7 +226,7 @@ class Hazards(Observer):
             if pending not in self.guarded:
                 return
             if len(self.guarded[pending]) < 1000:
-                self._watch(pending, [(view, written) for view in views])
+                self._watch(pending, {written: views})
         collective = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
         if collective and pending.backend and pending.backend.queued:
             return  # A stream keeps its calls in order.
