@@ -14,6 +14,8 @@ KEPT_LABS = 6
 # Each further hash seed costs a lab another import of torch, which is most of a start. The shared
 # lab of 4 ranks on gloo, and the tests that take `default_hash_seeds`, have what a user has.
 os.environ["PYTHONHASHSEED"] = "0"
+# Several tests share the cores, and OpenMP's threads would spend them on spinning.
+os.environ["GOMP_SPINCOUNT"] = "1000"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

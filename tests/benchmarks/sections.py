@@ -292,6 +292,19 @@ for tokens in torch.randint(2000, (5, 8, 128)).chunk(world_size, 1)[rank]:
 """
 
 
+# An audit's first start or restart of its second lab is the reference run's start.
+TIMED_STARTS = """
+import time
+from rankbook._features.audit.runs.reference import _SecondLab
+starts = []
+def timed(method):
+    def timing(*args):
+        began = time.perf_counter()
+        method(*args)
+        starts.append(time.perf_counter() - began)
+    return timing
+_SecondLab.__init__, _SecondLab.restart = timed(_SecondLab.__init__), timed(_SecondLab.restart)
+"""
 SMALL_LOOP = """
 for batch in torch.randn(5, 16, 8):
     model(batch.chunk(world_size)[rank]).square().mean().backward()
@@ -308,14 +321,17 @@ def audit():
     }
     preload, audited = ["torch._dynamo", GPT2_MODULE], "lab.run(code, audit=True).audit_outcome"
     for rate, (name, wrap) in itertools.product((0.0, 0.1), wraps.items()):
+        turns = []
         with Rankbook(2, preload=preload) as kernel:
-            kernel.run(f"code = {GPT2.format(wrap=wrap, rate=rate)!r}")
-            start = kernel.run(f"reference = rankbook.Lab(1, device='cpu', preload={preload})")
-            kernel.run("reference.stop()")
-            plain = kernel.run("lab.run(code)")
-            kernel.run("lab.restart()")
-            seconds = kernel.run(f"assert {audited} == 'match'")
-        values = {"audit, less the reference run's start": seconds - start, "plain": plain}
+            kernel.run(f"code = {GPT2.format(wrap=wrap, rate=rate)!r}\n{TIMED_STARTS}")
+            for _ in range(5):
+                kernel.run("lab.restart(); starts.clear()")
+                plain = kernel.run("lab.run(code)")
+                kernel.run("lab.restart()")
+                seconds = kernel.run(f"assert {audited} == 'match'")
+                turns.append((seconds - kernel.value("starts[0]"), plain))
+        seconds, plain = map(statistics.median, zip(*turns, strict=True))
+        values = {"audit, less the reference run's start": seconds, "plain": plain}
         how = ", with dropout" * bool(rate)
         yield Reading(f"5 steps under {name}{how}", "s", values, 6 if rate else 4)
     with Rankbook(2, preload=preload[:1]) as kernel:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 STAGES = ("starting", "refused", "issued", "ended", "released")
 
 
+class Discarded(BaseException):
+    """An observer ends the cell with this if its models will not be used again."""
+
+
 class Observer:
     """Lives on a rank. It is told of each stage of a call, possibly on a backend's thread."""
 

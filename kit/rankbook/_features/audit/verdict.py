@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import statistics
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
@@ -15,14 +16,18 @@ from rankbook._features.audit.checks import checkpoints, replicas, samples, sche
 from rankbook._features.audit.checks.fault import RunFault
 from rankbook._features.audit.compare import parity
 from rankbook._features.audit.compare.parity import Difference
+from rankbook._features.audit.compare.patterns import amount
 from rankbook._features.audit.gaps import Gaps, unreadable
 from rankbook._features.audit.judging import Judgement
 from rankbook._features.audit.matches import Matches
-from rankbook._features.audit.records import VALUE, Log, Place
+from rankbook._features.audit.records import GRADIENT, VALUE, Log, Place
 from rankbook._features.audit.table import DIFFERS, MATCHES, AuditTable
 
 if TYPE_CHECKING:
     from rankbook._features.audit.runs.experiment import Experiment
+
+# A usual tolerance above this is said in the headline.
+WIDE = 0.05
 
 
 class AuditVerdict:
@@ -43,6 +48,8 @@ class AuditVerdict:
         self.values_agree: bool | None = None
         # Everything that a match needs was compared, and at least something was.
         self.complete = self.agreed = self.stopped = False
+        # What a match does not rule out, if that is much.
+        self.blur = ""
 
     def not_compared(self, note: str) -> None:
         self.notes.append(note)
@@ -78,6 +85,9 @@ class AuditVerdict:
         self.agreed = bool(matched & {table.FORWARD, table.GRADIENTS, table.UPDATES, table.METRICS})
         self.complete = self.agreed and not gaps.any and _needed(found) <= matched
         self.result._records["Audit"] = found.deviations
+        tolerances = [row.tolerance for row in found.sharp if row.kind == GRADIENT]
+        if tolerances and (usual := statistics.median(tolerances)) > WIDE:
+            self.blur = f" Rounding could hide an error of {amount(usual)} in a gradient."
         if experiment.same_code:
             self.faults += samples.left_out(self.logs, experiment.comparison.references)
             self.faults += schedules.too_long(self.logs, experiment.alone, experiment.supply.growth)
@@ -100,7 +110,7 @@ class AuditVerdict:
             outcome, head = DIFFER, f"The ranks do not compute what {self.reference} does."
             head = head if self.difference else "The run has a fault."
         elif self.complete:
-            outcome, head = MATCH, f"The ranks agree with {self.reference}."
+            outcome, head = MATCH, f"The ranks agree with {self.reference}.{self.blur}"
         else:
             outcome, head = INCOMPLETE, "Only a part could be checked." * self.agreed
         statuses = {status for status, _ in self.table.rows.values()}

@@ -54,6 +54,8 @@ class Comparison:
     withheld: bool = False
     # Those of the real run.
     calls: Sequence[Call] = ()
+    # The runs with noise cover only this many steps, whose tolerance also serves the later ones.
+    noisy_steps: float = math.inf
 
     def own_calls(self, *ops: str) -> list[Call]:
         """Beyond those of DDP and FSDP."""
@@ -197,7 +199,7 @@ def rows_at(comparison: Comparison, number: int, stage: str) -> list[TensorError
             # The change is a difference of two rounded values.
             lengths = comparison.references[process].steps[number].lengths
             row.floor = 2 * whole.eps * math.hypot(*(lengths[part.view] for part in own))
-        if comparison.perturbed and not perturbed:
+        if comparison.perturbed and not perturbed and number < comparison.noisy_steps:
             row.noise = math.inf
         rows.append(row)
     return rows

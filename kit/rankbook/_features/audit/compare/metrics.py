@@ -104,6 +104,14 @@ def compare(
     return Metrics([each for each in final if not each.off], differing)
 
 
+def needs_tolerance(comparison: Comparison) -> bool:
+    """Whether there is a result that can be judged only with its own rounding error."""
+    logs = [*comparison.logs, *comparison.references]
+    if any(log.evaluations or log.values for log in logs):
+        return True
+    return any(each.off for _, each in _pairs(comparison))
+
+
 def miscount(comparison: Comparison) -> str:
     cover = observations.coverage(comparison)
     if cover and cover.missing:

@@ -180,6 +180,8 @@ class Forward(TorchFunctionMode):
 
     def _operate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, recorder = getattr(func, "__name__", ""), self.recorder
+        if recorder.updating and name not in _RANDOM:
+            return func(*args, **kwargs)
         attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""  # type: ignore[attr-defined]
         name = "transpose" if attribute in ("T", "mT") else name
         if name in _QUESTIONS:
@@ -197,8 +199,6 @@ class Forward(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _RANDOM and not (self.running and controls.is_dropout(name, args)):
             return self._draw(name, func, args, kwargs)
-        if recorder.updating:
-            return func(*args, **kwargs)
         if name in _SUMS and recorder.noise:
             args = tuple(map(recorder.noise.perturbed, args))
         if self.running:
@@ -209,7 +209,7 @@ class Forward(TorchFunctionMode):
         return result
 
     def _is_outside(self) -> bool:
-        return not (self.running or self.recorder.updating) and self._listens()
+        return not self.running and self._listens()
 
     def _note(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if self.weights.origins.has_empty and (_is_in_place(name) or "out" in kwargs):

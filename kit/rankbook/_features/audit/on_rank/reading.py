@@ -29,6 +29,8 @@ _PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "einsu
 _PRODUCTS |= {"mm", "bmm", "addmm", "baddbmm"}
 _PRODUCTS |= {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _TF32 = 2.0**-10
+# Elements. A larger temporary tensor would leave a CPU's cache.
+_PIECE = 1 << 16
 
 # By digest, until the notebook has fetched them.
 stash: dict[str, bytes] = {}
@@ -242,8 +244,11 @@ def _moments(tensor: torch.Tensor) -> NDArray[np.float64]:
     with tensors.unobserved():
         flat = _flat(tensor)
         flat = flat if flat.dtype == torch.float64 else flat.float()
-        sizes = flat.abs()
-        found = _numbers(torch.stack([flat.sum(), sizes.sum(), sizes.square_().sum()]))
+        sums = []
+        for piece in flat.split(_PIECE) if flat.is_cpu else [flat]:
+            sizes = piece.abs()
+            sums += [piece.sum(), sizes.sum(), sizes.square_().sum()]
+        found: NDArray[np.float64] = _numbers(torch.stack(sums)).reshape(-1, 3).sum(0)
         if not np.isfinite(found).all() and not flat.isfinite().all():
             return _moments(flat.nan_to_num(0, 0, 0))
         return found

@@ -12,18 +12,19 @@ from pathlib import Path
 import numpy as np
 
 from rankbook._core.options import MAX_STEPS
-from rankbook._features.audit.compare import metrics, observations, parity, patterns, start
+from rankbook._features.audit.compare import metrics, observations, parity, patterns, rates, start
 from rankbook._features.audit.compare.matching import Array, match_tensors
 from rankbook._features.audit.compare.measure import (
     Comparison,
     TensorError,
     noise_size,
+    rows_at,
     training_rows,
 )
 from rankbook._features.audit.compare.observations import NotChecked, TracedTensor
 from rankbook._features.audit.compare.values import value_rows
 from rankbook._features.audit.config import RunConfig
-from rankbook._features.audit.records import GRADIENT, LOADED, Log
+from rankbook._features.audit.records import FINAL, GRADIENT, LOADED, Log
 from rankbook._features.audit.runs import data
 from rankbook._features.audit.runs.earlier import Replay
 from rankbook._features.audit.runs.reference import ReferenceRun, ReferenceRunError
@@ -31,6 +32,10 @@ from rankbook._features.audit.runs.reference import ReferenceRun, ReferenceRunEr
 # The sign and the seed of the noise in each run. Where a number lies on the edge of a decision,
 # such as a ReLU's zero or the sign that Adam takes, one of two opposite noises tips it over.
 TRIALS = (1, 0), (-1, 0), (1, 1), (-1, 1)
+# The steps of a short run with noise. The second shows what the first update makes of the noise.
+SHORT = 2
+# With a usual error above this, a short run would not be enough.
+CLOSE = 1e-3
 
 
 class Experiment:
@@ -276,12 +281,33 @@ class Experiment:
 
     def _measure(self) -> None:
         comparison = self.comparison
+        if self._agrees_within_early_rounding():
+            return
         for sign, seed in TRIALS:
             noise = {"noise": sign * comparison.noise, "seed": seed, "in_sums": not self.trains}
             comparison.perturbed.append(self._run("measuring rounding error", **noise))
             self.rows = training_rows(comparison) + value_rows(comparison, self.entitled)
             if self._is_settled(parity.first_off(comparison, self.rows)):
                 return
+
+    def _agrees_within_early_rounding(self) -> bool:
+        """A tolerance only grows with the steps, so that of the first ones is often enough."""
+        whole = self.comparison
+        if not self.trains or whole.steps <= 2 * SHORT or self.options.compare:
+            return False
+        last = [row.error for row in rows_at(whole, whole.steps - 1, FINAL)]
+        schedule = rates.compare(whole, may_scale=False)
+        if not last or np.median(last) > CLOSE or (schedule and schedule.first):
+            return False
+        if metrics.needs_tolerance(whole):
+            return False
+        run = self._run("measuring rounding error", noise=whole.noise, steps=SHORT, last=SHORT)
+        short = dataclasses.replace(whole, perturbed=[run], noisy_steps=SHORT)
+        rows = training_rows(short)
+        if any(row.off for row in rows):
+            return False
+        self.comparison, self.rows = short, rows
+        return True
 
     def _is_settled(self, row: TensorError | None) -> bool:
         if row is None or row.error > max(0.05, 100 * row.tolerance):
@@ -293,8 +319,8 @@ class Experiment:
         row, references = parity.first_off(self.comparison, self.rows), self.comparison.references
         if not (row and row.kind == GRADIENT and (times := patterns.scale(row))):
             return False
-        rates = [pair[1:] for own in references[0].rates.values() for pair in own if pair[2]]
-        if rates and math.isclose(times * rates[0][0], rates[0][1], rel_tol=0.01):
+        pairs = [pair[1:] for own in references[0].rates.values() for pair in own if pair[2]]
+        if pairs and math.isclose(times * pairs[0][0], pairs[0][1], rel_tol=0.01):
             self.own_rates = True
         elif math.isclose(times * self.supply.growth, 1, rel_tol=0.01) and self._loss_is_a_sum():
             self.loss_scale = 1 / self.supply.growth

@@ -47,6 +47,14 @@ _CONFINED = (
     "only to the working directory, by relative paths"
 )
 _FEATURES = (Audit(),)
+_TUNING = {
+    # OpenMP's threads spin 30 times as long by default, which is very slow on a busy machine.
+    "GOMP_SPINCOUNT": "10000",
+    # glibc would give each large tensor's pages back, and the next step would fault them in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+}
+_RECORDER = "rankbook._features.audit.on_rank.recorder"
 
 
 class ReferenceRunError(Exception):
@@ -88,7 +96,8 @@ def _settings(lab: Session, size: int) -> Settings:
         ranks=size,
         backend=plan.backend,
         device=plan.device if plan.device == "cpu" else devices,
-        env=lab.settings.env
+        env={name: os.environ.get(name, value) for name, value in _TUNING.items()}
+        | lab.settings.env
         | NO_DEBUGGER
         | {"PYTHONHASHSEED": seed, IMITATED_GPUS: str(lab.world_size)},
         hash_seed=seed,
@@ -96,7 +105,7 @@ def _settings(lab: Session, size: int) -> Settings:
         address=Settings.address,
         launcher=None,
         idle_minutes=IDLE_MINUTES,
-        preload=tuple(dict.fromkeys([*lab.settings.preload, DYNAMO])),
+        preload=tuple(dict.fromkeys([*lab.settings.preload, DYNAMO, _RECORDER])),
         features=_FEATURES,
     )
 
@@ -269,6 +278,8 @@ class ReferenceRun:
         elapsed = self.task.result._seconds if entry is self.entry else entry.elapsed
         self.limit = own or PATIENCE + SLOWER * self.lab.world_size * elapsed
         task = self.session.send(cell, ranks)
+        # No report is written of it, so the user's modules need not be read.
+        task.on_failure = lambda _: None
         self.session.supervisor.wait(task, self.limit, listen)
         errors = {finding._error for finding in task.result.findings}
         if INTERRUPTED in errors:
