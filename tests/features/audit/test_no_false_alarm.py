@@ -208,6 +208,8 @@ def test_it_agrees(audit, name):
     assert not result.findings, result.said
     assert result.audit.startswith("Audit: The ranks agree with a single-process run."), result.said
     assert result.audit_outcome == "match"
+    if name in ("unseeded DDP", "FSDP2 in bfloat16"):
+        assert ("Rounding could hide" in result.audit) == ("bfloat16" in name), result.audit
 
 
 @pytest.mark.parametrize("name", ENDS)

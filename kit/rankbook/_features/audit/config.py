@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from rankbook._features.audit.records import Axes, DataSite, Stream
 
+# The steps in which the output of every module is read, and not only the model's.
+DETAILED_STEPS = 2
+
 
 class StartValues(NamedTuple):
     """What a tensor of the reference's starts from: parts, each with the digest of its values."""
@@ -46,6 +49,7 @@ class RunConfig:
     # The steps to record in full, and those after which to stop, or None to run to the end.
     steps: int
     last: int | None
+    detailed: int = DETAILED_STEPS
     # The optimizer steps to take first, with nothing recorded or controlled.
     skip: int = 0
     # It repeats a rank of the lab, and is no reference run.

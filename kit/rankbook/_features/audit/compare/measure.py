@@ -111,7 +111,10 @@ class TensorError:
     def off(self) -> bool:
         if self.error > self.tolerance:
             return True
-        found = factor(self.ours, self.theirs) if self.size >= FEW else None
+        # The factor is no further from 1 than the error is from 0.
+        if self.size < FEW or self.error <= self.scale_tolerance:
+            return False
+        found = factor(self.ours, self.theirs)
         return found is not None and abs(found - 1) > self.scale_tolerance
 
     @property

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rankbook._features.audit.config import DETAILED_STEPS
 from rankbook._features.audit.on_rank import reading
 from rankbook._features.audit.on_rank.control import controls
 from rankbook._features.audit.on_rank.control.reference import ReferenceWeights
@@ -25,8 +26,6 @@ from rankbook._rank.watch.threads import MAIN
 if TYPE_CHECKING:
     from rankbook._features.audit.on_rank.recorder import AuditObserver
 
-# The steps in which the output of every module is read, and not only the model's.
-DETAILED_STEPS = 2
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"),
     *("bernoulli", "multinomial", "poisson", "binomial", "normal_", "uniform_", "bernoulli_"),
@@ -55,6 +54,7 @@ class Forward(TorchFunctionMode):
         super().__init__()
         self.recorder, self.observing, self.weights = recorder, recorder.observing, recorder.weights
         self.flow, self.log = recorder.flow, recorder.log
+        self.detailed = recorder.config.detailed if recorder.config else DETAILED_STEPS
         # What identifies each module that has been met, and those being called.
         self.keys: dict[torch.nn.Module, tuple[tuple[int, ...], str]] = {}
         self.running: list[torch.nn.Module] = []
@@ -152,7 +152,7 @@ class Forward(TorchFunctionMode):
                 self._note_masks()
                 self.flow.returned(given, found)
             found = [tensor for tensor in found if tensor.is_floating_point()]
-            wanted = not self.running or len(self.log.steps) <= DETAILED_STEPS
+            wanted = not self.running or len(self.log.steps) <= self.detailed
             if (
                 recorder.recording
                 and wanted

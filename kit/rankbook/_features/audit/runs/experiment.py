@@ -23,7 +23,7 @@ from rankbook._features.audit.compare.measure import (
 )
 from rankbook._features.audit.compare.observations import NotChecked, TracedTensor
 from rankbook._features.audit.compare.values import value_rows
-from rankbook._features.audit.config import RunConfig
+from rankbook._features.audit.config import DETAILED_STEPS, RunConfig
 from rankbook._features.audit.records import FINAL, GRADIENT, LOADED, Log
 from rankbook._features.audit.runs import data
 from rankbook._features.audit.runs.earlier import Replay
@@ -114,7 +114,7 @@ class Experiment:
         size, alike = self.options.against, self.options.against == len(self.real)
         own = [self._base(self.real[process * alike], steps, steps) for process in range(size)]
         for process, config in enumerate(own):
-            config.skip = self.skip
+            config.skip, config.detailed = self.skip, 0
             config.generators = config.generators * (alike or not process)
         return own
 
@@ -215,6 +215,7 @@ class Experiment:
         last = None if self.options.compare else count + 1 if ends else self.options.steps
         for process, config in enumerate(self._first_configs(self.options.steps)):
             config.last, config.views = last, self.matching.views[process]
+            config.detailed = DETAILED_STEPS
             config.given = self.start.given.get(process, {})
             config.settings = [{} for _ in range(count)]
             for (own, tensor), holders in self.matching.holders.items():
@@ -301,7 +302,8 @@ class Experiment:
             return False
         if metrics.needs_tolerance(whole):
             return False
-        run = self._run("measuring rounding error", noise=whole.noise, steps=SHORT, last=SHORT)
+        limits = {"steps": SHORT, "last": SHORT, "detailed": 1}
+        run = self._run("measuring rounding error", noise=whole.noise, **limits)
         short = dataclasses.replace(whole, perturbed=[run], noisy_steps=SHORT)
         rows = training_rows(short)
         if any(row.off for row in rows):
