@@ -10,6 +10,8 @@ from test_never_stuck import HANGS, TRAIN
 
 from rankbook._core.ops import OPS
 
+pytestmark = pytest.mark.broad
+
 STAND_INS = ("queued", "uncuttable")
 each_stand_in = pytest.mark.parametrize("mode", STAND_INS)
 GLOO_ONLY = ("any source", "monitored")

@@ -9,6 +9,8 @@ from helpers import passes, run
 
 from rankbook._diagnose.replicas import RUN
 
+pytestmark = pytest.mark.broad
+
 POINTS = "before forward", "in forward", "before backward", "in backward"
 POINTS += "before step", "after step"
 DDP_KINDS = [

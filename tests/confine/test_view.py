@@ -17,6 +17,8 @@ from helpers import eventually, files_in
 from rankbook._confine import system
 from rankbook._confine.sandbox import NoConfinementError, Sandbox
 
+pytestmark = pytest.mark.broad
+
 ENTER = "from rankbook._confine import sandbox; sandbox.enter()\n"
 PROGRAM = """
 import glob, json, os, shutil, sqlite3, sys, tempfile

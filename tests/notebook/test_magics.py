@@ -6,6 +6,8 @@ import sys
 import pytest
 from helpers import Kernel, eventually
 
+pytestmark = pytest.mark.broad
+
 PLOTLY = "application/vnd.plotly.v1+json"
 
 

@@ -10,6 +10,8 @@ from torch import nn
 
 import rankbook
 
+pytestmark = pytest.mark.broad
+
 SCRIPTS = Path(__file__).parent / "scripts"
 
 MATRICES = """

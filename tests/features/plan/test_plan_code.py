@@ -11,6 +11,8 @@ from helpers import alive, eventually
 import rankbook
 from rankbook._features.plan import process
 
+pytestmark = pytest.mark.broad
+
 MODEL = """\
 model = torch.nn.Linear(8, 8); x = torch.randn(4, 8)
 loss = model(x).sum()
@@ -277,7 +279,6 @@ def test_a_model_larger_than_the_machine_takes_no_memory():
     assert "optimizer 2048.0 GiB" in repr(plan)
 
 
-@pytest.mark.broad
 def test_a_model_built_on_meta_holds_zeros_share():
     code = """
         from torch.distributed.fsdp import fully_shard
@@ -298,7 +299,6 @@ def test_a_model_built_on_meta_holds_zeros_share():
         assert plan.notes == []
 
 
-@pytest.mark.broad
 def test_a_model_that_is_built_whole_is_told_of_meta():
     code = """
         from torch.distributed.fsdp import fully_shard
@@ -310,7 +310,6 @@ def test_a_model_that_is_built_whole_is_told_of_meta():
     assert 'torch.device("meta")' in rankbook.plan(code, 64, on=0).notes[0]
 
 
-@pytest.mark.broad
 def test_what_follows_the_last_step_runs_and_a_loop_with_no_optimizer_ends():
     code = MODEL + "optimizer = torch.optim.SGD(model.parameters())\n"
     code += "for _ in range(2): model(x).sum().backward(); optimizer.step()\ndist.barrier()"
@@ -344,7 +343,6 @@ def test_grouped_experts_in_float32():
     assert printed == "tensor(?, float32[4, 16]) tensor(?, float32[2, 8, 16])\n"
 
 
-@pytest.mark.broad
 def test_errors_name_their_line_and_rank():
     finding = stopped(MODEL + "if rank == 3: model(torch.ones(5))", on=[0, 3])
     assert (finding.line, finding.ranks) == (3, (3,))
@@ -355,7 +353,6 @@ def test_errors_name_their_line_and_rank():
     assert "never sends" in stopped("dist.recv_object_list([0], src=(rank + 1) % 2)").message
 
 
-@pytest.mark.broad
 def test_a_spawned_worker_is_planned(tmp_path):
     script = tmp_path / "spawned.py"
     script.write_text(

@@ -7,6 +7,8 @@ import pytest
 import rankbook
 from rankbook._features.plan import speeds
 
+pytestmark = pytest.mark.broad
+
 PROGRAMS = Path(__file__).with_name("programs")
 LANGUAGE_MODEL = """
 from torch import nn

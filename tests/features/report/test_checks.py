@@ -14,6 +14,8 @@ from rankbook._features.report.script import script
 sys.path.append(str(Path(__file__).parents[1] / "recording"))
 from jobs import Job
 
+pytestmark = pytest.mark.broad
+
 # Capitals mark the place of the fault.
 ASYNC = """
 x = torch.ones(8)

@@ -58,7 +58,8 @@ def audit_figure(errors: list[Deviation]) -> Figure:
         margin={"l": left, "r": 125, "t": _TOP, "b": _BOTTOM, "autoexpand": False},
         xaxis={
             "title": {"text": "step", "standoff": 4},
-            "tickvals": [step for step in steps if step == 1 or not step % (1 + len(steps) // 25)],
+            "tickvals": [step for step in steps if step == 1 or not step % (1 + len(steps) // 13)],
+            "tickangle": 0,
             "showgrid": False,
             "fixedrange": True,
         },

@@ -87,7 +87,7 @@ class AuditVerdict:
         self.result._records["Audit"] = found.deviations
         tolerances = [row.tolerance for row in found.sharp if row.kind == GRADIENT]
         if tolerances and (usual := statistics.median(tolerances)) > WIDE:
-            self.blur = f" Rounding could hide an error of {amount(usual)} in a gradient."
+            self.blur = f"\nRounding could hide an error of {amount(usual)} in a gradient."
         if experiment.same_code:
             self.faults += samples.left_out(self.logs, experiment.comparison.references)
             self.faults += schedules.too_long(self.logs, experiment.alone, experiment.supply.growth)
