@@ -44,7 +44,7 @@ from rankbook._rank.debug.frames import Frames
 from rankbook._rank.debug.readings import Readings
 from rankbook._rank.debug.reloading import LocalModules
 from rankbook._rank.debug.reruns import Reruns
-from rankbook._rank.observer import Discarded, Observer, RankFeature
+from rankbook._rank.observer import CellDiscarded, Observer, RankFeature
 from rankbook._rank.output import Capture
 from rankbook._rank.reads import ReadLog
 from rankbook._rank.recovery.descriptors import Reserve
@@ -270,7 +270,7 @@ class Agent:
             self.models.begin_cell(job.id, self.namespace)
         yield
         if noting:
-            discarded = outcome.raised and outcome.raised.kind.endswith(Discarded.__name__)
+            discarded = outcome.raised and outcome.raised.kind == CellDiscarded.__name__
             outcome.trained = self.models.end_cell(outcome) and not discarded
 
     def _follow(self, place: tuple[str, list[str]]) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 STAGES = ("starting", "refused", "issued", "ended", "released")
 
 
-class Discarded(BaseException):
+class CellDiscarded(BaseException):
     """An observer ends the cell with this if its models will not be used again."""
 
 

@@ -81,11 +81,12 @@ class DeviceClock(Observer):
     @contextlib.contextmanager
     def querying(self) -> Iterator[bool]:
         """Yields whether events may be queried. No capture begins meanwhile."""
-        if not self._lock.acquire(timeout=0.05):
+        on_main = threading.current_thread() is threading.main_thread()
+        if not self._lock.acquire(timeout=-1 if on_main else 0.05):
             yield False
             return
         try:
-            allowed = not self.captures and self._answers()
+            allowed = not self.captures and (on_main or self._answers())
             with self.module.device(self.device) if allowed else contextlib.nullcontext():
                 yield allowed
         finally:
@@ -96,8 +97,7 @@ class DeviceClock(Observer):
 
         A wait for an event releases the GIL, so a spare thread tries that first.
         """
-        on_main = threading.current_thread() is threading.main_thread()
-        if on_main or self._earliest is None or time.monotonic() < self._answered + _ANSWER_LASTS:
+        if self._earliest is None or time.monotonic() < self._answered + _ANSWER_LASTS:
             return True
         if not (self._asking and self._asking.is_alive()):
             self._asking = threading.Thread(target=self._await_earliest, daemon=True)

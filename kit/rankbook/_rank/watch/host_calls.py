@@ -51,19 +51,20 @@ class HostCalls:
             return
         if template.has_future is None:
             template.ask_for_future(work)
-        on_done = None
+        future = None
         if call.op not in ("send", "recv"):
             known.busy[work] = None
             if template.has_future:
-                pending.transport_work, pending.future = work, dispatcher.plain_future(work)
+                pending.transport_work = work
+                future = pending.future = dispatcher.plain_future(work)
                 on_done = partial(self._on_done, pending, known, work)
                 if not pending.from_python and parallel.takes_python_futures():
                     work = request.substitute(self.future(pending))
             else:
                 pending.notes["group"] = known
         pending.work, watcher.pending_calls[work] = work, [pending]
-        if on_done:
-            pending.future.add_done_callback(on_done)
+        if future is not None:
+            future.add_done_callback(on_done)
 
     def _run(
         self, request: Request, pending: PendingCall, known: Known, template: CallTemplate

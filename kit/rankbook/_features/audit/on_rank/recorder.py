@@ -33,7 +33,7 @@ from rankbook._features.audit.records import EVALUATION, FINAL, REDUCE, Log, Ste
 from rankbook._rank import events, stacks
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import tensors
-from rankbook._rank.observer import Discarded, Observer
+from rankbook._rank.observer import CellDiscarded, Observer
 from rankbook._rank.watch.pending_call import PendingCall
 
 # The steps that are followed, unless the user has named a value or asked for more.
@@ -122,7 +122,7 @@ class AuditObserver(Observer):
             self.log.went_on = not self.recording
             if self.config and self.config.last is not None and count >= self.config.last:
                 self.recording, self.log.outran = False, True
-                raise Discarded
+                raise CellDiscarded
             if count < self.reach:
                 self.log.steps.append(StepLog())
             else:
@@ -288,7 +288,7 @@ class AuditObserver(Observer):
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         log, named = self.log, self.cell.options.compare
         with self.aside():
-            if raised and self.config and not raised.kind.endswith(Discarded.__name__):
+            if raised and self.config and raised.kind != CellDiscarded.__name__:
                 self._stop(raised.text.partition("\n")[0])
             if self.recording and not raised:
                 self.weights.take_first_values()
