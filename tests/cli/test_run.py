@@ -158,4 +158,4 @@ def test_the_manuals_fixture_and_ci_job(tmp_path, faulty):
     job = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1]
     code, text = shell(tmp_path, re.search(r"run: (rankbook .*)", job)[1])
     assert code == faulty, text
-    assert (tmp_path / re.search(r"path: (\S+)", job)[1]).exists() == faulty
+    assert (tmp_path / re.search(r"path: (\S+)", job)[1]).exists()

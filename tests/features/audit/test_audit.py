@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import nbformat
@@ -15,6 +13,7 @@ from rankbook._core.options import CellOptions
 from rankbook._features.audit import run
 from rankbook._features.audit.figure import audit_figure
 from rankbook._features.audit.records import Deviation
+from rankbook._features.report.verify import verify
 
 broad = pytest.mark.broad
 SUMMED = """\
@@ -195,11 +194,9 @@ def test_a_report_carries_the_audit_and_its_reference(fresh, tmp_path, capsys):
     assert main(["replay", "sent/bug.ipynb", "--yes"]) == 0
     assert "the same parity" in capsys.readouterr().out
 
-    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0"}
-    env = os.environ | alone | {"MASTER_ADDR": "127.0.0.1"}
-    printed = subprocess.check_output([sys.executable, "sent/bug.py"], env=env, text=True)
-    assert "the squares of the weights sum to" in printed
-    assert "model.bias =" in printed
+    ending, printed = verify(Path("sent/bug.py").read_text(), "bug.py", 2, 200)
+    assert ending == "exited with code 1", printed
+    assert "2 times its size" in printed
 
 
 @pytest.mark.slow
