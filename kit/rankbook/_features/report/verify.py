@@ -11,12 +11,15 @@ from rankbook._core.devices import BACKENDS
 from rankbook._core.processes import ProcessTree
 
 MAX_LINES = 120
-# Python runs this as it starts, in torchrun and in each rank.
+# Python runs this as it starts, in torchrun and in each rank. It then runs the one that it hides.
 _SITECUSTOMIZE = f"""\
-import sys
+import importlib.machinery, importlib.util, os, sys
 sys.path.append({str(Path(__file__).parents[3])!r})
 from rankbook._confine import sandbox
 sandbox.enter()
+others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+if hidden := importlib.machinery.PathFinder.find_spec(__name__, others):
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
 """
 # A store that torchrun opens listens on every interface, whatever address it is given. But it
 # shares a multi-tenant store that its process already has on that port, so this opens one first.
