@@ -105,7 +105,8 @@ def kernel(tmp_path_factory):
         pytest.param(
             page,
             id=page.name,
-            marks=[pytest.mark.slow] * (page.stem in ("sweep", "plan", "memory")),
+            marks=[pytest.mark.slow]
+            * (page.stem in ("sweep", "plan", "memory", "audit", "timeline")),
         )
         for page in PAGES
         if EXAMPLE.search(page.read_text())

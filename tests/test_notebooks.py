@@ -21,10 +21,8 @@ PRIVATE = re.compile(
 )
 START = re.compile(r"(?<=rankbook\.start\()\d+")
 
-# The lessons on large models run an audit's reference, a plan or torchrun beside their ranks.
-LARGE = LESSONS[13:]
-# These start several sets of processes, measure, or use only what other lessons do.
-LONG = ("02", "03", "05", "06", "07", "09", "10", "12", "13", *(path.name[:2] for path in LARGE))
+# CI runs three lessons. The others start several sets of processes, or use only what those do.
+LONG = {path.name[:2] for path in LESSONS} - {"01", "08", "11"}
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 

@@ -82,7 +82,11 @@ def test_exit_codes(run, line, expected, words):
 @pytest.mark.broad
 @pytest.mark.parametrize(
     ("name", "expected", "words"),
-    [("mean", 0, "agree"), ("total", 1, "2 times"), ("absent", 3, "Not checked")],
+    [
+        pytest.param("mean", 0, "agree", marks=pytest.mark.slow),
+        ("total", 1, "2 times"),
+        ("absent", 3, "Not checked"),
+    ],
 )
 def test_an_audits_outcome_is_the_exit_code(run, tmp_path, name, expected, words):
     with (tmp_path / "train.py").open("w") as file:

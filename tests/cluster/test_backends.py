@@ -293,6 +293,7 @@ def test_every_op_is_right_and_shown(labs, mode, name, async_op):
             ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [*STAND_INS, "unabortable"])
 @pytest.mark.parametrize("name", ["ring", "tree", "recursive_doubling", "halving_doubling"])
 def test_the_algorithms_are_drawn_as_on_gloo(labs, mode, name):
@@ -478,6 +479,7 @@ def test_a_group_that_is_split_off_is_watched_and_rebuilt(labs):
     passes(lab, "dist.destroy_process_group()")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["gloo", *STAND_INS])
 def test_the_kits_own_jobs(labs, mode):
     lab = labs(2, mode)

@@ -117,6 +117,7 @@ def test_without_fork(monkeypatch):
     eventually(lambda: not alive(ours))
 
 
+@pytest.mark.slow
 def test_without_the_watcher_torch_is_untouched_and_a_timeout_restarts(labs):
     lab = labs(2, watch=False)
     assert passes(lab, "dist.barrier(); kept = 1").calls == []
@@ -127,6 +128,7 @@ def test_without_the_watcher_torch_is_untouched_and_a_timeout_restarts(labs):
     assert "variables are lost" in finding.message
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_may_have_used_torch(tmp_path):
     (tmp_path / "mine.py").write_text("VALUE = 5")
     (tmp_path / "plain.py").write_text(
@@ -154,7 +156,16 @@ def test_importing_is_light():
     subprocess.run([sys.executable, "-c", f"import sys, rankbook; assert not {heavy}"], check=True)
 
 
-@pytest.mark.parametrize("ending", ["kill", "kill with the fork server", "restart"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "kill",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("kill with the fork server", "restart")
+        ),
+    ],
+)
 def test_nothing_outlives_the_kernel(ending, tmp_path, default_hash_seeds):
     kernel = Kernel(tmp_path)
     try:

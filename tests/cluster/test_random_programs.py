@@ -11,7 +11,11 @@ pytestmark = pytest.mark.broad
 SIZE = 3
 
 
-@pytest.mark.parametrize("seed", range(15))
+def seeds(count):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 6)) for seed in range(count)]
+
+
+@pytest.mark.parametrize("seed", seeds(15))
 def test_a_correct_program_is_left_alone(labs, seed):
     values = []
     for lab in (labs(SIZE), labs(SIZE, watch=False)):
@@ -20,7 +24,7 @@ def test_a_correct_program_is_left_alone(labs, seed):
     assert values[0] == values[1]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_one_fault_is_caught(labs, seed):
     faulty = program(random.Random(seed), SIZE, ["skip", "shape", "dtype", "raise"][seed % 4])
     result = run(labs(SIZE), faulty.code)

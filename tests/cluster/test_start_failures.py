@@ -155,6 +155,7 @@ def broken(*args, **kwargs):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -304,6 +305,7 @@ def test_another_machine_that_cannot_preload(site, tmp_path):
         assert f"{PIP} absent" in text
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_on_another_machine(tmp_path):
     launcher = Launcher(tmp_path / "theirs")
     write(launcher.folder, "sitecustomize", BREAK + "agent.Agent.__init__ = broken")

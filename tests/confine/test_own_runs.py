@@ -98,6 +98,7 @@ def test_an_audit_repeats_no_write_and_its_checkpoints_succeed(lab, out):
     assert load_file(f"{out}/run/model.safetensors") == torch.load(f"{out}/best.pt") == {"ranks": 2}
 
 
+@pytest.mark.slow
 def test_a_reference_rank_that_was_replaced_is_confined_too(lab, out):
     lab.run("import os\nif rank == 0: os._exit(1)", check=False)
     save = f"if rank == 0: torch.save(world_size, '{out}/best.pt')"
@@ -115,6 +116,7 @@ def test_a_script_that_resumes_and_saves_is_audited_from_its_own_step(lab, out):
         assert torch.load(f"{out}/last.pt")[0] == steps
 
 
+@pytest.mark.slow
 def test_a_cell_that_resumes_is_not_blamed_for_a_file_that_is_gone(lab, tmp_path):
     path = tmp_path / "last.pt"
     torch.save((3, torch.nn.Linear(4, 2).state_dict()), path)

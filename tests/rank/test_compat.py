@@ -142,7 +142,7 @@ def test_a_failed_probe_turns_off_one_feature(feature, tmp_path, monkeypatch, ca
         assert bool(result.memory) == (feature not in ("memory", "tensors"))
 
 
-@pytest.mark.broad
+@pytest.mark.slow
 def test_a_correct_program_is_not_blamed_for_a_name_that_is_gone(tmp_path, monkeypatch, capsys):
     code = (
         "del torch._C._current_graph_task_id, torch.distributed._register_builtin_comm_hook\n"

@@ -43,7 +43,7 @@ def test_a_lab_has_two_hash_seeds_which_expose_the_bug_and_outlast_a_crash(labs)
     assert lab["hash('a')"] == hashes
 
 
-@pytest.mark.broad
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "seeds"), [(" Random", ["5", "6", "7"]), (3, ["3"] * 3)])
 def test_the_user_can_ask_for_a_hash_seed_each_or_one_for_all(value, seeds):
     with rankbook.Lab(3, device="cpu", seed=5, env={"PYTHONHASHSEED": value}) as lab:

@@ -77,6 +77,7 @@ def bare(device_labs):
     return lab, [samples[rank][-1].allocated for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["cell", "script"])
 def test_four_matrices_after_an_iteration_and_six_at_the_peak(bare, pxrun, form):
     lab, before = bare

@@ -66,7 +66,7 @@ def test_a_counter_comes_from_the_ranks_and_a_named_list_is_filled_again():
     assert replayed([SETUP, LOOP], LOOP, ["losses"])[0][1] == LOOP
 
 
-@broad
+@pytest.mark.slow
 def test_training_goes_on_from_a_cell_that_was_stopped(fresh):
     lab = fresh()
     lab.run(SETUP)

@@ -266,6 +266,7 @@ train(shard(model, mesh=mesh["dp"]), share=share)"""
     assert "with one seed on every rank" in unseeded.said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", ["torch.manual_seed(0)", ""])
 @pytest.mark.parametrize("scaled", [True, False])
 def test_torchs_pipelining_against_plain_code(audit, seed, scaled):

@@ -44,7 +44,10 @@ def lab(request):
         yield lab
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("tensor" in name)) for name in LAYOUTS],
+)
 def test_a_plan_agrees_with_the_real_cell(lab, layout):
     code, size = program(LAYOUTS[layout]), lab.world_size
     plan = rankbook.plan(

@@ -59,6 +59,7 @@ def test_what_a_script_sees_of_itself(tmp_path, words):
     assert plain[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code", ["raise SystemExit(3)", "raise OSError(5, 'disk')", "raise KeyboardInterrupt", "def"]
 )

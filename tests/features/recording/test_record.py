@@ -221,6 +221,7 @@ def test_files_stay_small_and_totals_count_every_call(tmp_path):
     assert (row["calls"], row["nbytes"]) == (12_000, sum(4 + n % 5000 * 4 for n in range(12_000)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -266,6 +267,7 @@ def test_elastic_restarts_are_runs_of_their_own(tmp_path):
     assert summary(read_recording(job.logs, run=1)) == [("error", (1,), 6)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_record_in_a_script_that_starts_its_own_ranks(tmp_path, method):
     code = f"""

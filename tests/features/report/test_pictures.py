@@ -68,6 +68,7 @@ def test_a_figure_that_chrome_refuses_costs_only_its_own_picture():
     assert "image/png" in good
 
 
+@pytest.mark.slow
 def test_any_failure_of_the_browser(lab, monkeypatch):
     monkeypatch.setattr("kaleido.Kaleido", fail)
     lab.run(SHOWN, show=True)

@@ -54,7 +54,7 @@ def test_nothing_runs_without_consent(replay, edited, tmp_path, monkeypatch, ans
     assert "--yes" in output
 
 
-@pytest.mark.broad
+@pytest.mark.slow
 def test_an_nccl_report_on_gloo(replay, edited):
     path = edited(
         ("backend='gloo', device='cpu'", "backend='nccl', device='cuda'"),
