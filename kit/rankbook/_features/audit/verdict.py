@@ -26,7 +26,7 @@ from rankbook._features.audit.table import DIFFERS, MATCHES, AuditTable
 if TYPE_CHECKING:
     from rankbook._features.audit.runs.experiment import Experiment
 
-# A usual tolerance above this is said in the headline.
+# A usual tolerance above this is said below the headline.
 WIDE = 0.05
 
 
