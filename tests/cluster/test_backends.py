@@ -293,6 +293,24 @@ def test_every_op_is_right_and_shown(labs, mode, name, async_op):
             ]
 
 
+def test_a_barrier_is_right_though_a_rank_reads_its_devices_times_late(labs):
+    from rankbook._features.explorer.choice import Choice
+    from rankbook._features.explorer.run import run as explore
+
+    lab = labs(3, "queued")
+    late = """
+        from rankbook._rank.watch import device_clock
+        date = device_clock._date
+        device_clock._date = lambda *args: date(*args[:-1], args[-1] + (rank == 1))
+        """
+    passes(lab, late)
+    try:
+        outcome = explore(lab._session, Choice("barrier", 3, (3,)))
+    finally:
+        passes(lab, "device_clock._date = date")
+    assert outcome.ok, outcome.verdict
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", [*STAND_INS, "unabortable"])
 @pytest.mark.parametrize("name", ["ring", "tree", "recursive_doubling", "halving_doubling"])

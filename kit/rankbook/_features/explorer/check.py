@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import time
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from rankbook._core.ops import OPS, Array, Given
 from rankbook._features.explorer.choice import INEXACT, Choice
+from rankbook._rank import clock
 
 
 class Check(NamedTuple):
@@ -40,7 +40,7 @@ def read_check(stdout: str) -> Check:
 def print_check(choice: Choice, rank: int, device: Any, result: Any) -> None:
     from rankbook._rank.memory.sampler import current
 
-    left, sample = time.time(), {}
+    left, sample = clock.now(), {}
     # Not every torch lets rankbook count a CPU's tensors.
     with contextlib.suppress(RuntimeError):
         sample = asdict(current())
