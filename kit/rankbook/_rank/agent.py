@@ -86,6 +86,8 @@ class Agent:
         watcher = self.watcher = Watcher(spec["rank"], self.groups)
         self.watching = spec["watch"] and supports("watch")
         self.models = Models(watcher)
+        # The last exception was an observer's way to end the cell.
+        self.discarded = False
         self.orphans = Orphans(self.groups)
         self.streams: Streams | None = None
         backend = BACKENDS[spec["backend"]]
@@ -270,7 +272,7 @@ class Agent:
             self.models.begin_cell(job.id, self.namespace)
         yield
         if noting:
-            discarded = outcome.raised and outcome.raised.kind == CellDiscarded.__name__
+            discarded = outcome.raised and self.discarded
             outcome.trained = self.models.end_cell(outcome) and not discarded
 
     def _follow(self, place: tuple[str, list[str]]) -> None:
@@ -299,6 +301,7 @@ class Agent:
         self.stopper.armed = False
         self.reserve.release()
         self.models.note_failure(error)
+        self.discarded = isinstance(error, CellDiscarded)
         raised = errors.examine(error)
         # After a transport failure that raised nowhere, any error is a consequence of it.
         transport = raised.transport or bool(self.watcher.failure)

@@ -71,3 +71,47 @@ def test_a_file_of_an_earlier_cell_is_read_as_the_user_left_it(fresh, change):
     result = lab.run(read, audit="x")
     lab.run("own.unlink(); own.parent.rmdir()")
     assert result.audit_outcome == "match", result.audit
+
+
+CHANGED_IN_PLACE = """
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(8, 4)
+
+    def forward(self, x):
+        y = self.inner(x)
+        {}
+        return y
+"""
+
+
+@pytest.mark.parametrize(
+    "change", ["y.mul_(world_size)", "y.data.mul_(world_size)", "dist.all_reduce(y)"]
+)
+def test_a_childs_output_that_its_parent_changes_in_place_is_read_again(audit, change):
+    train = TRAIN.format(1).replace("nn.Linear(8, 4)", "nn.Sequential(Outer(), nn.Linear(4, 4))")
+    result = audit(CHANGED_IN_PLACE.format(change) + train)
+    assert result.audit_outcome == "differ"
+    assert "the output of model.0 " in result.said, result.said
+
+
+@pytest.mark.parametrize(
+    ("factor", "outcome", "steps"),
+    [("1", "match", [2]), ("(1.001 if rank and step == 4 else 1)", "differ", [2, 5])],
+)
+def test_rounding_is_measured_in_all_steps_only_if_the_first_are_not_enough(
+    audit, monkeypatch, factor, outcome, steps
+):
+    from rankbook._features.audit.runs.reference import ReferenceRun
+
+    run, noisy = ReferenceRun.run, []
+
+    def counting(self, config, purpose):
+        logs = run(self, config, purpose)
+        noisy.extend([logs[0].recorded] * bool(config[0].noise))
+        return logs
+
+    monkeypatch.setattr(ReferenceRun, "run", counting)
+    assert audit(TRAIN.format(factor)).audit_outcome == outcome
+    assert noisy[:2] == steps

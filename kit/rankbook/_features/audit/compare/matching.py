@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -205,28 +205,12 @@ class _Search:
     ) -> None:
         """A family is the same parameter of every layer or expert, which ranks may divide up."""
         targets: dict[Key, LocalTensor] = {}
-        for name in dict.fromkeys(map(family, self.reference.values())):
-            theirs = [
-                local_tensor
-                for local_tensor in self.reference.values()
-                if family(local_tensor) == name
-            ]
-            own = [
-                [local_tensor for local_tensor in local_tensors if family(local_tensor) == name]
-                for local_tensors in self.ranks
-            ]
+        families = [_grouped(local_tensors, family) for local_tensors in self.ranks]
+        for name, theirs in _grouped(self.reference.values(), family).items():
+            own = [each[name] for each in families]
             starts = self._starts(own, len(theirs))
             named = {local_tensor.name: local_tensor for local_tensor in theirs}
-            renumbered = (
-                len(
-                    {
-                        tuple(local_tensor.name for local_tensor in local_tensors)
-                        for local_tensors in own
-                        if local_tensors
-                    }
-                )
-                < 2
-            )
+            renumbered = len({tuple(each.name for each in held) for held in own if held}) < 2
             for rank, local_tensors in enumerate(own):
                 found: list[LocalTensor | None] = []
                 if len(local_tensors) == len(theirs):
@@ -389,6 +373,15 @@ def _fits(local_tensor: LocalTensor, other: LocalTensor) -> bool:
     if local_tensor.kind != other.kind or len(local_tensor.shape) != len(other.shape):
         return False
     return all(a <= b for a, b in zip(local_tensor.shape, other.shape, strict=True))
+
+
+def _grouped(
+    local_tensors: Iterable[LocalTensor], family: Callable[[LocalTensor], object]
+) -> dict[object, list[LocalTensor]]:
+    groups = defaultdict(list)
+    for local_tensor in local_tensors:
+        groups[family(local_tensor)].append(local_tensor)
+    return groups
 
 
 def _last(local_tensor: LocalTensor) -> str:

@@ -102,7 +102,7 @@ class TensorError:
     def __post_init__(self) -> None:
         self.ours = np.concatenate([part.ours for part in self.parts])
         self.theirs = np.concatenate([part.theirs for part in self.parts])
-        self.length = length(np.nan_to_num(self.theirs)) or length(np.nan_to_num(self.ours))
+        self.length = _finite_length(self.theirs) or _finite_length(self.ours)
         self.error = distance(self.ours, self.theirs) / (self.length or 1)
         gaps = [distance(other, self.theirs) for other in self.perturbed]
         self.noise = max(gaps, default=0) / (self.length or 1)
@@ -125,6 +125,10 @@ class TensorError:
         # Whole numbers have no tolerance, and then any gap counts.
         least = min(self.tolerance * self.length or 1e-300, worst) / math.sqrt(len(gaps))
         return tuple(sorted({rank for gap, rank in gaps if gap >= least}))
+
+
+def _finite_length(sketch: Sketch) -> float:
+    return found if math.isfinite(found := length(sketch)) else length(np.nan_to_num(sketch))
 
 
 def distance(ours: Sketch, theirs: Sketch) -> float:

@@ -41,6 +41,8 @@ _LOSSES = ("loss", "entropy", "kl_div")
 # These ask a tensor for no values.
 _QUESTIONS = {"__get__", "size", "dim", "numel", "__len__", "stride", "is_floating_point"}
 _QUESTIONS |= {"is_contiguous", "data_ptr", "untyped_storage", "element_size", "__hash__"}
+# A write through what these return leaves a tensor's version as it is.
+_UNVERSIONED = {"data", "data_ptr", "untyped_storage", "numpy"}
 _FAST_PATHS = (
     torch.nn.TransformerEncoder,
     torch.nn.TransformerEncoderLayer,
@@ -183,6 +185,8 @@ class Forward(TorchFunctionMode):
         if recorder.updating and name not in _RANDOM:
             return func(*args, **kwargs)
         attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""  # type: ignore[attr-defined]
+        if (attribute or name) in _UNVERSIONED:
+            self.observing.last = None
         name = "transpose" if attribute in ("T", "mT") else name
         if name in _QUESTIONS:
             if attribute in ("", "shape") and recorder.replaces and self._is_outside():

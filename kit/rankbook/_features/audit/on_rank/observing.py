@@ -1,6 +1,7 @@
 """Notes what passes through a step's forward passes: inputs, outputs and random draws."""
 
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankbook._features.audit.on_rank import reading
 from rankbook._features.audit.records import DRAW, INPUT, REPLICA, Log, Observation, TensorSummary
 from rankbook._rank import stacks
+from rankbook._rank.compat import tensors
 
 MAX_SEEN, MAX_CALLS = 4096, 16
 _BUILDERS = {"__init__", "reset_parameters", "_init_weights", "init_weights"}
@@ -21,6 +23,18 @@ class Observing:
         self.draws: Any = WeakIdKeyDictionary()
         # An input has come in this step.
         self.entered = False
+        # The tensor that was read last, with its version. A module often returns its last child's.
+        self.last: tuple[weakref.ref[torch.Tensor], int, TensorSummary] | None = None
+        # A collective of the program's own may write to a tensor at any time, and keep its version.
+        self.trusts_versions = True
+
+    def _read(self, tensor: torch.Tensor, values: torch.Tensor) -> TensorSummary:
+        if not (self.trusts_versions and tensor.requires_grad and tensors.has_storage(tensor)):
+            return reading.read(values)
+        version = tensors.version(tensor)
+        if not (self.last and self.last[0]() is tensor and self.last[1] == version):
+            self.last = weakref.ref(tensor), version, reading.read(values)
+        return self.last[2]
 
     def note(self, kind: str, key: tuple[Any, ...], label: str, tensor: Any, **more: Any) -> Any:
         """Returns its record, if the tensor can be read."""
@@ -29,7 +43,7 @@ class Observing:
         values = reading.readable(tensor, self.whole and kind != REPLICA)
         if values is None or (key not in seen and len(seen) == MAX_SEEN):
             return None
-        new = reading.read(values)
+        new = self._read(tensor, values)
         if kind != DRAW:
             self.log.eps = max(self.log.eps, reading.spacing(values))
         if (known := seen.get(key)) is None:

@@ -28,9 +28,10 @@ RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "einsum", "tensordot"}
 _PRODUCTS |= {"mm", "bmm", "addmm", "baddbmm"}
 _PRODUCTS |= {"scaled_dot_product_attention", "multi_head_attention_forward"}
+_SCALARS = {int, float, bool, str, type(None)}
 _TF32 = 2.0**-10
 # Elements. A larger temporary tensor would leave a CPU's cache.
-_PIECE = 1 << 16
+_PIECE = 1 << 18
 
 # By digest, until the notebook has fetched them.
 stash: dict[str, bytes] = {}
@@ -151,10 +152,11 @@ def set_generator_states(device: torch.device, states: list[NDArray[np.uint8]]) 
 def tensors_in(value: Any, depth: int = 3) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    if not depth or not isinstance(value, tuple | list | Mapping):
+    if not depth or type(value) in _SCALARS:
         return []
-    items = value.values() if isinstance(value, Mapping) else value
-    return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
+    if not isinstance(value, (tuple, list)):
+        value = value.values() if isinstance(value, Mapping) else ()
+    return [tensor for item in value for tensor in tensors_in(item, depth - 1)]
 
 
 def is_dtensor(value: object) -> bool:
@@ -244,9 +246,10 @@ def _moments(tensor: torch.Tensor) -> NDArray[np.float64]:
     with tensors.unobserved():
         flat = _flat(tensor)
         flat = flat if flat.dtype == torch.float64 else flat.float()
-        sums = []
-        for piece in flat.split(_PIECE) if flat.is_cpu else [flat]:
-            sizes = piece.abs()
+        pieces = flat.split(_PIECE) if flat.is_cpu else [flat]
+        sums, room = [], torch.empty_like(pieces[0])
+        for piece in pieces:
+            sizes = torch.abs(piece, out=room[: len(piece)])
             sums += [piece.sum(), sizes.sum(), sizes.square_().sum()]
         found: NDArray[np.float64] = _numbers(torch.stack(sums)).reshape(-1, 3).sum(0)
         if not np.isfinite(found).all() and not flat.isfinite().all():

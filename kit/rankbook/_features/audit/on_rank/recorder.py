@@ -266,6 +266,8 @@ class AuditObserver(Observer):
         if self.busy:
             return
         self.weights.origins.written(pending.outputs)
+        if not call._via.library and pending.outputs:
+            self.observing.trusts_versions = False
         if (
             self.following
             and call.op not in ("broadcast", "scatter", "send")
@@ -288,7 +290,7 @@ class AuditObserver(Observer):
     def leaving(self, names: dict[str, Any], raised: Raised | None) -> None:
         log, named = self.log, self.cell.options.compare
         with self.aside():
-            if raised and self.config and raised.kind != CellDiscarded.__name__:
+            if raised and self.config and not self.agent.discarded:
                 self._stop(raised.text.partition("\n")[0])
             if self.recording and not raised:
                 self.weights.take_first_values()

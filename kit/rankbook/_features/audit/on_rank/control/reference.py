@@ -31,7 +31,7 @@ class Noise:
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         drawn = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-        return drawn.uniform_(-1.7, 1.7, generator=self.generator).to(tensor.device) * self.size
+        return drawn.uniform_(-1.7, 1.7, generator=self.generator).mul_(self.size).to(tensor.device)
 
     def perturb(self, values: torch.Tensor, cancelling: bool = False) -> None:
         """Where terms cancel, a sum's error goes by the terms and not by the sum."""
@@ -39,8 +39,8 @@ class Noise:
             with tensors.unobserved():
                 scale = values.abs()
                 if cancelling:
-                    scale = (scale + scale.mean() * (scale > 0)) / 2
-                values += self.like(values) * scale
+                    scale.addcmul_(scale.sign(), scale.mean()).div_(2)
+                values += self.like(values).mul_(scale)
 
     def perturb_norms(self, given: list[torch.Tensor], norms: list[torch.Tensor]) -> None:
         """A CPU adds a norm's squares up one by one, so its error grows with their number."""
