@@ -212,6 +212,34 @@ def test_it_agrees(audit, name):
         assert ("Rounding could hide" in result.audit) == ("bfloat16" in name), result.audit
 
 
+SUMMED = {
+    "FSDP2": "model = fully_shard(nn.Linear(8, 6))",
+    "FSDP2, a row each": "model = fully_shard(nn.Linear(8, 2))",
+    "by hand, with no reference run": """
+assert world_size > 1
+whole, model = nn.Linear(8, 6), nn.Linear(8, 6 // world_size)
+model.load_state_dict({name: mine(value) for name, value in whole.state_dict().items()})""",
+}
+
+
+@pytest.mark.parametrize("name", SUMMED)
+def test_shards_that_get_equal_gradients_from_a_summed_output_are_no_copies(audit, name):
+    result = audit(f"""
+torch.manual_seed(0)
+batches = torch.randn(3, 4, 8)
+{SUMMED[name]}
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+for x in batches:
+    loss = model(x).sum() if {"hand" in name} else model(mine(x)).sum() * world_size
+    loss.backward()
+    dist.all_reduce(loss.detach())
+    opt.step()
+    opt.zero_grad()
+""")
+    assert not result.findings, result.said
+    assert result.audit_outcome == ("incomplete" if "hand" in name else "match")
+
+
 @pytest.mark.parametrize("name", ENDS)
 def test_what_is_expected_to_differ_is_not_checked(audit, name):
     says, code = ENDS[name]

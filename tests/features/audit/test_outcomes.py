@@ -73,6 +73,21 @@ def test_a_file_of_an_earlier_cell_is_read_as_the_user_left_it(fresh, change):
     assert result.audit_outcome == "match", result.audit
 
 
+def test_copies_from_different_seeds_differ_though_their_gradients_are_uniform(audit):
+    result = audit("""
+torch.manual_seed(rank)
+model = nn.Linear(8, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.arange(3 * 4 * 8.0).view(3, 4, 8).sin():
+    model(mine(batch)).sum().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    assert (result.audit_outcome, "seed" in result.said) == ("differ", True), result.said
+
+
 CHANGED_IN_PLACE = """
 class Outer(nn.Module):
     def __init__(self):

@@ -97,7 +97,8 @@ class Matches:
         if given := [
             gap for gap in found.reasons.get(start.RANDOM, ()) if gap.theirs.kind == PARAMETER
         ]:
-            text += f"; {len(given)} are random, so only their sizes and their copies were compared"
+            random = len({gap.theirs.number for gap in given})
+            text += f"; {random} are random, so only their sizes and their copies were compared"
             large = [
                 gap
                 for gap in given

@@ -289,6 +289,11 @@ class Update:
     # Before its first step, and before one that follows a load.
     before: Probe | None = None
     after: Probe | None = None
+    # By row of `before`: a checksum of which shard it is, where a library has sharded the tensor.
+    shards: dict[int, int] = field(default_factory=dict)
+    # The rows whose gradient is constant along a dimension, as the last layer's is if the loss is
+    # the sum of its output. Different shards of such a tensor get equal gradients.
+    uniform: tuple[int, ...] = ()
 
 
 class Schedule(NamedTuple):

@@ -49,6 +49,7 @@ def _shared(one: Update, other: Update) -> Mask:
     if not (one.before and other.before) or one.names != other.names:
         return np.zeros(len(one.names), bool)
     found: Mask = (one.before.gradients == other.before.gradients).all(1)
+    found[[row for row, shard in one.shards.items() if other.shards.get(row, shard) != shard]] = 0
     return found & one.before.gradients.any(1)
 
 
@@ -66,6 +67,8 @@ def _of_pair(
     copies = _shared(first, other)
     if copies.any() and first.before and other.before:
         unequal = copies & apart(first.before.weights, other.before.weights, 1e-3)
+        uniform = unequal & np.isin(np.arange(len(copies)), first.uniform)
+        copies, unequal = copies & ~uniform, unequal & ~uniform
         # A row-parallel layer may rightly keep a different bias on each rank.
         if 2 * unequal.sum() > copies.sum():
             headline = (

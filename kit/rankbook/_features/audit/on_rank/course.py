@@ -122,7 +122,14 @@ class RunCourse:
         if self.probes and number not in self.settled:
             self.settled.add(number)
             update.before = _probe(optimizer, gradients=True)
-            update.names = tuple(map(self._name, _some(optimizer)))
+            self._describe(update, _some(optimizer))
+
+    def _describe(self, update: Update, probed: list[torch.Tensor]) -> None:
+        update.names = tuple(map(self._name, probed))
+        update.uniform = tuple(row for row, each in enumerate(probed) if _is_uniform(each.grad))
+        for row, tensor in enumerate(probed):
+            if held := self.weights.by_held.get(id(tensor)):
+                update.shards[row] = reading.checksum([each.local_tensor.axes for each in held])
 
     def _name(self, tensor: Any) -> str:
         held = self.weights.by_held.get(id(tensor))
@@ -188,6 +195,23 @@ def _probe(optimizer: Any, gradients: bool) -> Probe:
         for tensor, state in zip(held, states, strict=True)
     ]
     return Probe(_rows(held), _rows(first), _rows([t.grad for t in held if gradients]))
+
+
+def _is_uniform(gradient: Any) -> bool:
+    values = None if getattr(gradient, "is_sparse", True) else reading.readable(gradient)
+    if values is None or not values.numel():
+        return False
+    with tensors.unobserved():
+        slack = max(1e-5, 4 * reading.spacing(values))
+        slices = (
+            (values.select(dim, 0), values.select(dim, -1), values.select(dim, size // 2))
+            for dim, size in enumerate(values.shape)
+            if size > 1
+        )
+        return any(
+            first.any() and all((each - first).norm() <= slack * first.norm() for each in others)
+            for first, *others in slices
+        )
 
 
 def _rows(found: list[Any]) -> NDArray[np.float32]:
