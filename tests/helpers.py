@@ -3,12 +3,16 @@
 import contextlib
 import itertools
 import sys
+import tempfile
 import textwrap
 import time
+import uuid
 from unittest import mock
 
 import psutil
 from jupyter_client.manager import KernelManager
+from nbclient import NotebookClient
+from traitlets.config import Config
 
 
 def run(lab, code, **options):
@@ -53,6 +57,13 @@ def alive(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return [process for process in processes if running(process)]
+
+
+def notebook_client(notebook):
+    """On Unix sockets, since another test may take the TCP ports that Jupyter has picked."""
+    address = f"{tempfile.gettempdir()}/kernel-{uuid.uuid4().hex[:12]}"
+    config = Config(KernelManager={"transport": "ipc", "ip": address})
+    return NotebookClient(notebook, config=config)
 
 
 class Kernel:

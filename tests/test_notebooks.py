@@ -7,8 +7,8 @@ import nbformat
 import pytest
 import stand_ins
 import try_it
+from helpers import notebook_client
 from lesson_text import false_quotes, findings, raised, texts
-from nbclient import NotebookClient
 
 from rankbook._plot.static import NO_PICTURE, add_pictures
 from rankbook._plot.theme import PLOTLY_MIME, figure
@@ -50,7 +50,7 @@ def run_like_saved(tmp_path, monkeypatch):
             start.source = "import stand_ins; stand_ins.add_rows()\n" + START.sub(
                 rf"\g<0>, **{stand_ins.arguments(mode)}", start.source
             )
-        client = NotebookClient(fresh)
+        client = notebook_client(fresh)
         with client.setup_kernel(cwd=tmp_path):
             for index, cell in enumerate(fresh.cells):
                 client.execute_cell(cell, index, execution_count=client.code_cells_executed + 1)
@@ -109,7 +109,7 @@ def test_each_cell_of_the_sharding_lesson_can_be_run_twice(tmp_path):
     start, *rest = code_cells(notebook)
     twice = [nbformat.v4.new_code_cell(cell.source) for cell in rest for _ in range(2)]
     notebook.cells = [start, *twice]
-    NotebookClient(notebook).execute(cwd=tmp_path)
+    notebook_client(notebook).execute(cwd=tmp_path)
     assert [found for cell in twice for found in findings(cell)] == []
 
 

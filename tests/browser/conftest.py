@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -109,7 +110,14 @@ def browser(chromium):
 
 
 @pytest.fixture(scope="module")
-def jupyter(chromium, tmp_path_factory):
+def runtime():
+    """The kernels' sockets are in here, and a socket's path must be short."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def jupyter(chromium, runtime, tmp_path_factory):
     home = tmp_path_factory.mktemp("jupyter")
     root = home / "root"
     root.mkdir()
@@ -121,7 +129,7 @@ def jupyter(chromium, tmp_path_factory):
         "IPYTHONDIR": "ipython",
         "JUPYTER_CONFIG_DIR": "config",
         "JUPYTER_DATA_DIR": "data",
-        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTER_RUNTIME_DIR": runtime,
         "JUPYTERLAB_SETTINGS_DIR": "settings",
         "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
     }
@@ -129,6 +137,8 @@ def jupyter(chromium, tmp_path_factory):
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),
         "--LabApp.extension_manager=readonly",
+        # Another test may take the TCP ports that Jupyter has picked, before the kernel does.
+        "--KernelManager.transport=ipc",
     ]
     env = os.environ | {name: str(home / folder) for name, folder in folders.items()}
     log = home / "log"
@@ -138,7 +148,7 @@ def jupyter(chromium, tmp_path_factory):
         while "is running at" not in log.read_text() or not listens(process):
             assert process.poll() is None, log.read_text()
             time.sleep(0.1)
-        info = json.loads((home / "runtime" / f"jpserver-{process.pid}.json").read_text())
+        info = json.loads((runtime / f"jpserver-{process.pid}.json").read_text())
         yield Server(info["url"], info["token"], root)
     finally:
         process.terminate()

@@ -3,7 +3,7 @@ import re
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
+from helpers import notebook_client
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
@@ -173,7 +173,7 @@ def test_it_shows_that_its_kernel_was_shut_down(open_notebook):
 def test_an_export_that_no_front_end_saw_draws_its_figures(browser, tmp_path):
     code = "import rankbook\nrankbook.explore(ranks=2, device='cpu', shape=2)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
-    NotebookClient(notebook).execute(cwd=tmp_path)
+    notebook_client(notebook).execute(cwd=tmp_path)
     # JupyterLab's own export sanitizes, and prints as text the tags that it does not allow.
     texts = copy.deepcopy(notebook)
     texts.cells[0].outputs = [o for o in texts.cells[0].outputs if PLOTLY_MIME not in o.data]

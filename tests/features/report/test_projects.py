@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
+from helpers import notebook_client
 
 import rankbook
 from rankbook._cli import main
@@ -140,7 +140,7 @@ def test_an_included_binary_file_in_a_notebook_and_in_a_shrink(lab, monkeypatch)
     assert "`data/train.bin` is on disk" not in summary
     move_elsewhere(monkeypatch)
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
-    book = NotebookClient(nbformat.read("bug.ipynb", 4)).execute()
+    book = notebook_client(nbformat.read("bug.ipynb", 4)).execute()
     errors = [o for c in book.cells for o in c.get("outputs", []) if o.output_type == "error"]
     assert [error.evalue.split()[0] for error in errors] == ["Mismatch"]
     assert main(["shrink", "bug.ipynb", "--yes", "--budget", "5", "-o", "small/"]) == 0

@@ -8,8 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-from helpers import Kernel
-from nbclient import NotebookClient
+from helpers import Kernel, notebook_client
 
 import rankbook
 from rankbook._cli import main
@@ -61,7 +60,7 @@ def execute(folder, *cells, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(folder / "ipython"))
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
     book = nbformat.v4.new_notebook(cells=list(cells))
-    return NotebookClient(book).execute(cwd=folder)
+    return notebook_client(book).execute(cwd=folder)
 
 
 def cell(source, fails=False):
