@@ -197,8 +197,13 @@ def _probe(optimizer: Any, gradients: bool) -> Probe:
     return Probe(_rows(held), _rows(first), _rows([t.grad for t in held if gradients]))
 
 
+def _dense(tensor: Any) -> torch.Tensor | None:
+    """None for a tensor that is absent or sparse."""
+    return None if getattr(tensor, "is_sparse", True) else reading.readable(tensor)
+
+
 def _is_uniform(gradient: Any) -> bool:
-    values = None if getattr(gradient, "is_sparse", True) else reading.readable(gradient)
+    values = _dense(gradient)
     if values is None or not values.numel():
         return False
     with tensors.unobserved():
@@ -218,7 +223,7 @@ def _rows(found: list[Any]) -> NDArray[np.float32]:
     """Zeros stand for a tensor that is absent."""
     table, taken = np.zeros((len(found), ELEMENTS), np.float32), {}
     for row, tensor in enumerate(found):
-        values = None if getattr(tensor, "is_sparse", True) else reading.readable(tensor)
+        values = _dense(tensor)
         if values is not None and values.numel() and values.is_floating_point():
             with tensors.unobserved():
                 taken[row] = values.take(_positions(values.numel(), values.device)).float()
