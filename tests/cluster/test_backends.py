@@ -293,6 +293,29 @@ def test_every_op_is_right_and_shown(labs, mode, name, async_op):
             ]
 
 
+def test_a_barrier_that_holds_no_rank_is_called_wrong(labs, tmp_path):
+    from rankbook._features.explorer.choice import Choice
+    from rankbook._features.explorer.run import run as explore
+
+    lab = labs(2)
+    leaky = f"""
+        import os, time
+        from rankbook._features.explorer import check
+        barrier, print_check, left = dist.barrier, check.print_check, {str(tmp_path / "left")!r}
+        def late():
+            while rank and not os.path.exists(left): time.sleep(0.01)
+            barrier(async_op=True)
+        dist.barrier = late
+        check.print_check = lambda *args: (print_check(*args), open(left, "w").close())[0]
+        """
+    passes(lab, leaky)
+    try:
+        outcome = explore(lab._session, Choice("barrier", 2, (2,)))
+    finally:
+        passes(lab, "dist.barrier, check.print_check = barrier, print_check")
+    assert outcome.verdict == "Not as expected: rank 0 left before the last arrived."
+
+
 def test_a_barrier_is_right_though_a_rank_reads_its_devices_times_late(labs):
     from rankbook._features.explorer.choice import Choice
     from rankbook._features.explorer.run import run as explore

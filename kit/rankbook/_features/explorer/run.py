@@ -93,8 +93,8 @@ def _run(session: Session, choice: Choice, code: str, *, memory: bool) -> CellRe
 
 def _verdict(choice: Choice, result: CellResult, checks: dict[int, Check]) -> tuple[bool, str]:
     if not OPS[choice.op].has_data:
-        # A rank's first sample is timed by its host. A call's times on a device may be read late.
-        last = max((first.time for own in result.memory.values() for first in own[:1]), default=0)
+        # The host takes a sample as it enters a call. The call's times on a device may be late.
+        last = max(sample.time for own in result.memory.values() for sample in own if sample._op)
         if early := [rank for rank, check in checks.items() if check.time < last]:
             return False, f"Not as expected: {ranks_label(early)} left before the last arrived."
         return True, "As expected: no rank left before the last arrived."
