@@ -81,6 +81,26 @@ def test_training_goes_on_from_a_cell_that_was_stopped(fresh):
     assert "optimizer state, learning rates and values of done" in result.audit
 
 
+def test_a_new_model_from_different_seeds_is_not_put_down_to_an_earlier_cell(fresh):
+    lab = fresh()
+    code = """
+torch.manual_seed(rank)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x in torch.arange(3 * 8 * 4.0).view(3, 8, 4).sin():
+    model(mine(x)).square().mean().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    lab.run(SETUP + LOOP)
+    for program in (code, f"assert world_size > 1{code}"):
+        first = lab.run(program, audit=True).findings[0].message
+        assert "seed" in first
+        assert "earlier cell" not in first
+
+
 @broad
 def test_replicas_that_an_earlier_cell_moved_apart_are_not_put_down_to_seeds(fresh):
     lab = fresh()

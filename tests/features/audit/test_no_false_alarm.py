@@ -212,13 +212,16 @@ def test_it_agrees(audit, name):
         assert ("Rounding could hide" in result.audit) == ("bfloat16" in name), result.audit
 
 
+BY_HAND = """
+whole, model = nn.Linear(8, {rows}), nn.Linear(8, {rows} // world_size)
+model.load_state_dict({{name: mine(value) for name, value in whole.state_dict().items()}})"""
+NO_REFERENCE = "assert world_size > 1"
 SUMMED = {
     "FSDP2": "model = fully_shard(nn.Linear(8, 6))",
     "FSDP2, a row each": "model = fully_shard(nn.Linear(8, 2))",
-    "by hand, with no reference run": """
-assert world_size > 1
-whole, model = nn.Linear(8, 6), nn.Linear(8, 6 // world_size)
-model.load_state_dict({name: mine(value) for name, value in whole.state_dict().items()})""",
+    "by hand, with no reference run": NO_REFERENCE + BY_HAND.format(rows=6),
+    "by hand, a row each": BY_HAND.format(rows=2),
+    "by hand, a row each, with no reference run": NO_REFERENCE + BY_HAND.format(rows=2),
 }
 
 
@@ -237,7 +240,7 @@ for x in batches:
     opt.zero_grad()
 """)
     assert not result.findings, result.said
-    assert result.audit_outcome == ("incomplete" if "hand" in name else "match")
+    assert result.audit_outcome == ("incomplete" if "no reference" in name else "match")
 
 
 @pytest.mark.parametrize("name", ENDS)

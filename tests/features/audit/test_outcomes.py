@@ -73,10 +73,11 @@ def test_a_file_of_an_earlier_cell_is_read_as_the_user_left_it(fresh, change):
     assert result.audit_outcome == "match", result.audit
 
 
-def test_copies_from_different_seeds_differ_though_their_gradients_are_uniform(audit):
-    result = audit("""
+@pytest.mark.parametrize("rows", [4, 1])
+def test_copies_from_different_seeds_differ_though_their_gradients_are_uniform(audit, rows):
+    result = audit(f"""
 torch.manual_seed(rank)
-model = nn.Linear(8, 4)
+model = nn.Linear(8, {rows})
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for batch in torch.arange(3 * 4 * 8.0).view(3, 4, 8).sin():
     model(mine(batch)).sum().backward()

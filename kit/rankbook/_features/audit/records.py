@@ -292,7 +292,8 @@ class Update:
     # By row of `before`: a checksum of which shard it is, where a library has sharded the tensor.
     shards: dict[int, int] = field(default_factory=dict)
     # The rows whose gradient is constant along a dimension, as the last layer's is if the loss is
-    # the sum of its output. Different shards of such a tensor get equal gradients.
+    # the sum of its output, or has only one slice along it. Different shards of such a tensor may
+    # get equal gradients.
     uniform: tuple[int, ...] = ()
 
 

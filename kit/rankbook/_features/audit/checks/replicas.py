@@ -25,10 +25,12 @@ Mask = NDArray[np.bool_]
 
 
 def faults(logs: list[Log], trained_before: bool) -> Iterator[RunFault]:
+    held = [each for log in logs for each in log.local_tensors.values()] if trained_before else []
+    inherited = {each.label for each in held if not each.origin.how}
     found = [
         fault
         for lower, rank, pairs in _partners(logs)
-        for fault in islice(_of_pair((lower, rank), pairs, trained_before), 1)
+        for fault in islice(_of_pair((lower, rank), pairs, inherited), 1)
     ]
     yield from sorted(found, key=lambda fault: fault.step)[:1]
     yield from islice(_local_clipping(logs), 1)
@@ -61,8 +63,9 @@ def apart(ours: NDArray[np.float32], theirs: NDArray[np.float32], slack: float =
 
 
 def _of_pair(
-    ranks: tuple[int, int], pairs: list[tuple[Update, Update]], trained_before: bool
+    ranks: tuple[int, int], pairs: list[tuple[Update, Update]], inherited: set[str]
 ) -> Iterator[RunFault]:
+    """`inherited` names the tensors whose values an earlier cell may have trained."""
     (first, other), who = pairs[0], f"ranks {ranks[0]} and {ranks[1]}"
     copies = _shared(first, other)
     if copies.any() and first.before and other.before:
@@ -71,14 +74,13 @@ def _of_pair(
         copies, unequal = copies & ~uniform, unequal & ~uniform
         # A row-parallel layer may rightly keep a different bias on each rank.
         if 2 * unequal.sum() > copies.sum():
-            headline = (
-                f"The copies of {first.names[unequal.argmax()]} differ on {who} from the start."
-            )
+            name = first.names[unequal.argmax()]
+            headline = f"The copies of {name} differ on {who} from the start."
             why = (
                 "They get the same gradients, so they are meant to be equal, but they differ "
                 "as they do with different seeds."
             )
-            advice = (MOVED_APART, REMAKE) if trained_before else (why, SEEDS)
+            advice = (MOVED_APART, REMAKE) if name in inherited else (why, SEEDS)
             yield RunFault(START, first.step, ranks, first.place, headline, *advice, vague=True)
         copies &= ~unequal
     for ours, theirs in pairs:
