@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankbook._rank.observer import RankFeature
+from rankbook._rank.feature import RankFeature
 
 if TYPE_CHECKING:
     from rankbook._core.findings import Finding

@@ -44,7 +44,8 @@ from rankbook._rank.debug.frames import Frames
 from rankbook._rank.debug.readings import Readings
 from rankbook._rank.debug.reloading import LocalModules
 from rankbook._rank.debug.reruns import Reruns
-from rankbook._rank.observer import CellDiscarded, Observer, RankFeature
+from rankbook._rank.feature import RankFeature
+from rankbook._rank.observer import CellDiscarded, Observer
 from rankbook._rank.output import Capture
 from rankbook._rank.reads import ReadLog
 from rankbook._rank.recovery.descriptors import Reserve

@@ -9,7 +9,7 @@ from rankbook._core.protocol import Connected, DeviceStuckError, Group, Outcome,
 from rankbook._core.records import Channel
 from rankbook._rank.agent import Agent
 from rankbook._rank.compat import probes, tensors
-from rankbook._rank.observer import RankFeature
+from rankbook._rank.feature import RankFeature
 from rankbook._rank.recovery import inventory, repairs
 from rankbook._rank.recovery.groups import ABORT_TIMEOUT
 

@@ -8,10 +8,9 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from rankbook._core.protocol import Cell, Raised
+from rankbook._core.protocol import Raised
 
 if TYPE_CHECKING:
-    from rankbook._rank.agent import Agent
     from rankbook._rank.watch.pending_call import PendingCall
 
 STAGES = ("starting", "refused", "issued", "ended", "released")
@@ -57,16 +56,3 @@ class Observer:
 
     def rebuilt(self) -> None:
         """The groups have been rebuilt."""
-
-
-class RankFeature:
-    """The part of a `Feature` that the ranks use."""
-
-    # The kind of its findings, by which `start(ignore=...)` turns it off.
-    warning = ""
-
-    def install(self, agent: Agent) -> Observer | None:
-        """On a watched rank, once: an observer of every cell."""
-
-    def observe(self, agent: Agent, cell: Cell) -> Observer | None:
-        """On a rank: an observer of this cell."""
