@@ -320,11 +320,17 @@ def test_nothing_stays_waiting_for_a_peer_that_died_as_it_connected(labs):
     """Which end of a pair waits for the other depends on their ports, so this takes some tries."""
     lab = labs(4)
     code = """
-        import os, time
+        import os
+        from unittest import mock
         from rankbook._rank.compat import gloo
-        die = lambda *_: (time.sleep(0.2), os.kill(os.getpid(), 9))
-        if rank == 3: gloo._InterruptibleStore.get = die
-        dist.new_group()
+        def get(self, key, plain=gloo._InterruptibleStore.get):
+            # It dies once a peer has its address.
+            if rank == 3: self.wait(["has 3"]); os.kill(os.getpid(), 9)
+            address = plain(self, key)
+            if key.endswith("3"): self.store.set("has 3", "")
+            return address
+        with mock.patch.object(gloo._InterruptibleStore, "get", get):
+            dist.new_group()
         """
     connecting = "'ours' in [frame.f_code.co_name for frame in sys._current_frames().values()]"
     for _ in range(3):

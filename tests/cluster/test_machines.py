@@ -187,7 +187,7 @@ def test_differing_versions_are_named(part, answer, monkeypatch):
 
 def test_a_slurm_launcher_with_stand_in_commands(tmp_path, monkeypatch):
     commands = {
-        "sbatch": f'sh "$1" > {tmp_path}/log 2>&1 &\necho "Submitted batch job 7"',
+        "sbatch": f'sh "$1" > {tmp_path}/out 2>&1 &\necho "Submitted batch job 7"',
         "srun": 'exec "$@"',
         "scancel": f'echo "$1" > {tmp_path}/cancelled',
     }
@@ -195,8 +195,10 @@ def test_a_slurm_launcher_with_stand_in_commands(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o700)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    # Its constructor makes a folder for logs in the working directory.
+    monkeypatch.chdir(tmp_path)
     launcher = SlurmEngineSetLauncher(work_dir=str(tmp_path))
     with rankbook.Lab(2, machines=2, address="127.0.0.1", launcher=launcher, device="cpu") as lab:
         assert_healthy(lab)
     assert (tmp_path / "cancelled").read_text() == "7\n"
-    eventually(lambda: "The lab has ended" in (tmp_path / "log").read_text())
+    eventually(lambda: "The lab has ended" in (tmp_path / "out").read_text())

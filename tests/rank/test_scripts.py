@@ -306,18 +306,28 @@ def test_a_rank_that_skips_a_call_is_said_to_have_finished_the_script(pxrun, tmp
 @pytest.mark.broad
 def test_a_compiled_call_keeps_its_line_when_a_poll_reads_the_graph_at_the_same_time(pxrun):
     source = """
-        import os, threading, time, torch, torch.distributed as dist
+        import os, threading, torch, torch.distributed as dist
         from unittest import mock
-        def slowly(path, *args, stat=os.stat, **more):
-            if "<eval_with_key>" in str(path) and threading.current_thread().name == "MainThread":
-                time.sleep(1)
+        from rankbook._rank import stacks
+        from rankbook._rank.compat import compiled
+        read, main = threading.Event(), threading.main_thread()
+        def reading(*args, plain=compiled.frames):
+            found = plain(*args)
+            if threading.current_thread() is not main: read.set()
+            return found
+        def a_poll_waits():
+            with stacks.other_threads() as frames:
+                return "_read_source" in [frame.f_code.co_name for frame in frames.values()]
+        def after_a_poll(path, *args, stat=os.stat, **more):
+            if "<eval_with_key>" in str(path) and threading.current_thread() is main:
+                while not (read.wait(0.01) or a_poll_waits()): pass
             return stat(path, *args, **more)
         @torch.compile(backend="aot_eager", fullgraph=True)
         def f(x):
             y = x * 2
             dist.all_reduce(y)
             return y + 1
-        with mock.patch("os.stat", slowly):
+        with mock.patch("os.stat", after_a_poll), mock.patch.object(compiled, "frames", reading):
             f(torch.ones(4))
         """
-    assert [call.line for call in pxrun("k.py", k=source).calls] == [10, 10]
+    assert [call.line for call in pxrun("k.py", k=source).calls] == [20, 20]

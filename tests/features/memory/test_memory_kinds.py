@@ -271,24 +271,36 @@ def test_a_view_that_autograd_has_given_up_on_is_counted_like_any_tensor(lab):
 
 def test_what_only_a_poll_keeps_alive_is_not_counted(labs):
     code = """
-import threading, time
-from rankbook._rank import stacks
+import threading
+from unittest import mock
+from rankbook._rank import clock, stacks
 
-def slow_polls():
-    for _ in range(60):
-        with stacks.other_threads():
-            time.sleep(0.004)
-        time.sleep(0.001)
+holding, awaited = threading.Event(), threading.Event()
 
-def steps():
-    polls, x = threading.Thread(target=slow_polls), torch.ones(256, 256)
-    polls.start()
-    while polls.is_alive():
-        x = x + 1 - 1
+def poll():
+    with stacks.other_threads():
+        holding.set()
+        awaited.wait()
+
+def polled(scratch):
+    holding.clear(), awaited.clear()
+    threading.Thread(target=poll).start()
+    holding.wait()
+
+def until(seconds, condition):
+    while not condition():
+        awaited.set()
+
+x = torch.ones(4)
+torch.ones(256, 256)
+dist.all_reduce(x)
+with mock.patch.object(clock, "holds_within", until):
+    for then in (lambda: None, lambda: torch.ones(256, 256)):
+        polled(torch.ones(256, 256))
+        then()
         dist.all_reduce(x)
-
-steps()
+        awaited.set()
 """
     samples = [s for s in passes(labs(1), code, memory=True).memory[0] if s._op]
-    assert len(samples) > 1
+    assert len(samples) == 3
     assert len({(sample.allocated, sample.max_allocated) for sample in samples}) == 1
