@@ -152,6 +152,25 @@ with socket.create_server(("127.0.0.1", 0)) as own: socket.create_connection(own
         server.accept()[0].close()
 
 
+@pytest.mark.skipif(system._landlock_version() < 4, reason="needs Linux 6.7")
+def test_ranks_do_not_listen_on_a_refused_port_whose_server_has_ended(sandbox):
+    """In a network namespace with so few ports that most of those to be had are refused."""
+    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
+        pytest.skip("needs a network namespace")
+    code = f"""
+import socket, rankbook
+servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(150)]
+with rankbook.Lab(2, device="cpu", env={sandbox.environment({})!r}) as lab:
+    for server in servers: server.close()
+    lab.run("for _ in range(8): dist.barrier(dist.new_group())", timeout=60)
+    lab.restart()
+    lab.run("dist.barrier()")"""
+    ports = "ip link set lo up && echo 40000 40799 > /proc/sys/net/ipv4/ip_local_port_range"
+    command = ["unshare", "-rn", "sh", "-c", f'{ports} && exec "$@"', "sh", sys.executable, "-c"]
+    done = subprocess.run([*command, code], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.skipif(system._landlock_version() < 9, reason="needs Linux 7.1")
 def test_no_server_is_reached_through_a_socket_file(tmp_path, sandbox, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -74,7 +74,7 @@ def enter() -> None:
         return
     online = _is_set("RANKBOOK_NETWORK")
     if not (_is_set("RANKBOOK_UNCONFINED") or os.environ.get(_RESTRICTED) == folder):
-        system.restrict(folder, None if online else offline.own_ports())
+        system.restrict(folder, None if online else offline.claim_ports())
         os.environ[_RESTRICTED] = folder
     if not online:
         offline.refuse_connections()
