@@ -152,23 +152,47 @@ with socket.create_server(("127.0.0.1", 0)) as own: socket.create_connection(own
         server.accept()[0].close()
 
 
-@pytest.mark.skipif(system._landlock_version() < 4, reason="needs Linux 6.7")
-def test_ranks_do_not_listen_on_a_refused_port_whose_server_has_ended(sandbox):
-    """In a network namespace with so few ports that most of those to be had are refused."""
-    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
+def with_few_ports(code):
+    """Runs it in a network namespace where its `servers` have most of the ports to be had."""
+    if system._landlock_version() < 4 or not shutil.which("ip"):
+        pytest.skip("needs Linux 6.7 and iproute2")
+    if subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
         pytest.skip("needs a network namespace")
-    code = f"""
-import socket, rankbook
-servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(150)]
-with rankbook.Lab(2, device="cpu", env={sandbox.environment({})!r}) as lab:
-    for server in servers: server.close()
-    lab.run("for _ in range(8): dist.barrier(dist.new_group())", timeout=60)
-    lab.restart()
-    lab.run("dist.barrier()")"""
+    code = f"servers = [socket.create_server(('127.0.0.1', 0)) for _ in range(150)]{code}"
+    code = f"import socket\n{code}"
     ports = "ip link set lo up && echo 40000 40799 > /proc/sys/net/ipv4/ip_local_port_range"
     command = ["unshare", "-rn", "sh", "-c", f'{ports} && exec "$@"', "sh", sys.executable, "-c"]
     done = subprocess.run([*command, code], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_ranks_do_not_listen_on_a_refused_port_whose_server_has_ended(sandbox):
+    code = f"""
+import rankbook
+with rankbook.Lab(2, device="cpu", env={sandbox.environment({})!r}) as lab:
+    for server in servers: server.close()
+    lab.run("for _ in range(8): dist.barrier(dist.new_group())", timeout=60)
+    lab.restart()
+    print("ok:", lab.run("dist.barrier()").ok)"""
+    assert "ok: True" in with_few_ports(code)
+
+
+@pytest.mark.slow
+def test_a_report_is_verified_though_servers_end_as_its_script_starts():
+    script = """
+import os, signal, torch.distributed as dist
+os.kill(int(os.environ["OWNER"]), signal.SIGUSR1)
+dist.init_process_group("gloo")
+for _ in range(8): dist.barrier(dist.new_group())
+dist.destroy_process_group()"""
+    code = f"""
+import os, signal
+from rankbook._features.report.verify import verify
+os.environ["OWNER"] = str(os.getpid())
+signal.signal(signal.SIGUSR1, lambda *_: [server.close() for server in servers])
+print(*verify({script!r}, "bug.py", 2, 100))"""
+    assert with_few_ports(code).startswith("exited with code 0")
 
 
 @pytest.mark.skipif(system._landlock_version() < 9, reason="needs Linux 7.1")

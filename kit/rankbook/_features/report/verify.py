@@ -1,6 +1,7 @@
 """Runs a report's plain script under torchrun, as a maintainer would."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from rankbook._core.processes import ProcessTree
 
 MAX_LINES = 120
 # Python runs this as it starts, in torchrun and in each rank. It then runs the one that it hides.
+_REFUSED = re.compile(r"gloo/transport.* connect: Permission denied")
 _SITECUSTOMIZE = f"""\
 import importlib.machinery, importlib.util, os, sys
 sys.path.append({str(Path(__file__).parents[3])!r})
@@ -45,6 +47,15 @@ def on_loopback() -> dict[str, str]:
 
 def verify(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     """How it ended, and what it printed. It runs in an empty folder, so what is missing shows."""
+    ending, printed = _in_sandbox(script, name, ranks, limit)
+    # A sandbox refuses the ports that had a server when it began. If one of those has ended since,
+    # gloo may have been given its port, and a plain script does nothing to avoid that.
+    if _REFUSED.search(printed):
+        return _in_sandbox(script, name, ranks, limit)
+    return ending, printed
+
+
+def _in_sandbox(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     try:
         sandbox = Sandbox("the report's script")
     except NoConfinementError as error:
