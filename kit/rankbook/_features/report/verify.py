@@ -12,8 +12,8 @@ from rankbook._core.devices import BACKENDS
 from rankbook._core.processes import ProcessTree
 
 MAX_LINES = 120
-# Python runs this as it starts, in torchrun and in each rank. It then runs the one that it hides.
 _REFUSED = re.compile(r"gloo/transport.* connect: Permission denied")
+# Python runs this as it starts, in torchrun and in each rank. It then runs the one that it hides.
 _SITECUSTOMIZE = f"""\
 import importlib.machinery, importlib.util, os, sys
 sys.path.append({str(Path(__file__).parents[3])!r})
