@@ -73,6 +73,22 @@ def test_a_file_of_an_earlier_cell_is_read_as_the_user_left_it(fresh, change):
     assert result.audit_outcome == "match", result.audit
 
 
+def test_pointwise_convolutions_from_different_seeds_are_found_with_no_reference_run(audit):
+    result = audit("""
+assert world_size > 1
+torch.manual_seed(rank)
+model = nn.Sequential(nn.Conv2d(3, 8, 1, bias=False), nn.Tanh(), nn.Conv2d(8, 4, 1, bias=False))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.arange(3 * 4 * 12.0).view(3, 4, 3, 2, 2).sin():
+    model(mine(batch)).square().mean().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    assert "differ on ranks 0 and 1 from the start" in result.findings[0].message
+
+
 @pytest.mark.parametrize("rows", [4, 1])
 def test_copies_from_different_seeds_differ_though_their_gradients_are_uniform(audit, rows):
     result = audit(f"""

@@ -206,13 +206,15 @@ def _is_uniform(gradient: Any) -> bool:
     values = _dense(gradient)
     if values is None or not values.numel():
         return False
-    if 1 in values.shape:
+    # Further dimensions, such as those of a convolution's kernel, are not sharded.
+    if 1 in values.shape[:2]:
         return True
     with tensors.unobserved():
         slack = max(1e-5, 4 * reading.spacing(values))
         slices = (
             (values.select(dim, 0), values.select(dim, -1), values.select(dim, size // 2))
             for dim, size in enumerate(values.shape)
+            if size > 1
         )
         return any(
             first.any() and all((each - first).norm() <= slack * first.norm() for each in others)
