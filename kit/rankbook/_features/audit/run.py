@@ -96,8 +96,10 @@ def _audit(session: Session, task: Task, before: FilesBefore) -> None:
                 experiment = Experiment(runs, logs, replay, verdict.entitled())
                 experiment.carry_out()
                 verdict.judge(experiment)
-    except (ReferenceRunError, ClusterError, CellError, OSError) as error:
+    except ReferenceRunError as error:
         verdict.not_compared(f"Not checked, because {error}")
+    except (ClusterError, CellError, OSError) as error:
+        verdict.not_compared(f"Not checked, because the reference run failed. {error}")
     except NoConfinementError as error:
         verdict.not_compared(f"Not checked. {error}")
     except KeyboardInterrupt:
