@@ -167,15 +167,32 @@ def with_few_ports(code):
     return done.stdout
 
 
-def test_ranks_do_not_listen_on_a_refused_port_whose_server_has_ended(sandbox):
+def test_a_run_does_not_listen_on_a_refused_port_whose_server_has_ended(sandbox):
+    code = f"""
+import os; os.environ.update({sandbox.environment({})!r})
+{ENTER}
+import torch.distributed as dist
+for server in servers: server.close()
+for _ in range(20):
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        socket.create_connection(own.getsockname()).close()
+    store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+    socket.create_connection(("127.0.0.1", store.port)).close()
+    del store
+print("connected")"""
+    assert with_few_ports(code) == "connected\n"
+
+
+@pytest.mark.parametrize("watch", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_ranks_do_not_listen_on_a_refused_port_whose_server_has_ended(sandbox, watch):
     code = f"""
 import rankbook
-with rankbook.Lab(2, device="cpu", env={sandbox.environment({})!r}) as lab:
+with rankbook.Lab(2, device="cpu", watch={watch}, env={sandbox.environment({})!r}) as lab:
     for server in servers: server.close()
-    lab.run("for _ in range(8): dist.barrier(dist.new_group())", timeout=60)
+    print("groups:", lab.run("for _ in range(8): dist.barrier(dist.new_group())", timeout=60).ok)
     lab.restart()
-    print("ok:", lab.run("dist.barrier()").ok)"""
-    assert "ok: True" in with_few_ports(code)
+    print("restarted:", lab.run("dist.barrier()").ok)"""
+    assert "groups: True\nrestarted: True" in with_few_ports(code)
 
 
 @pytest.mark.slow

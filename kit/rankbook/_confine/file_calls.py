@@ -12,10 +12,11 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from rankbook._confine import imports
 from rankbook._confine.view import Use, View
 
 Arguments = dict[int | str, Any]
@@ -264,21 +265,13 @@ class _Wrapping:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self.modules or not (spec := PathFinder.find_spec(name, path)):
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_wrap(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
+        def wrap(_: ModuleType) -> None:
             # Only the first finder is asked, so it acts for all, the oldest first.
             for finder in reversed(sys.meta_path):
                 if isinstance(finder, _Wrapping):
                     finder.wrapped += _wrap(finder.modules.get(name, {}))
 
-        loader.exec_module = execute_and_wrap
-        return spec
+        return imports.find_spec(name, path, wrap) if name in self.modules else None
 
     def undo(self) -> None:
         sys.meta_path.remove(self)

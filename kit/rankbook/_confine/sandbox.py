@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 
-from rankbook._confine import FOLDER_VARIABLE, file_calls, offline, system
+from rankbook._confine import FOLDER_VARIABLE, file_calls, offline, ports, system
 from rankbook._confine.scratch import Scratch
 from rankbook._confine.view import Use, View
 
@@ -74,10 +74,11 @@ def enter() -> None:
         return
     online = _is_set("RANKBOOK_NETWORK")
     if not (_is_set("RANKBOOK_UNCONFINED") or os.environ.get(_RESTRICTED) == folder):
-        system.restrict(folder, None if online else offline.claim_ports())
+        system.restrict(folder, None if online else ports.claim())
         os.environ[_RESTRICTED] = folder
     if not online:
         offline.refuse_connections()
+        ports.avoid_refused()
     # Each import would try to, and be refused.
     sys.dont_write_bytecode = True
     file_calls.redirect(View(folder))

@@ -1,7 +1,6 @@
 """Runs a report's plain script under torchrun, as a maintainer would."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ from rankbook._core.devices import BACKENDS
 from rankbook._core.processes import ProcessTree
 
 MAX_LINES = 120
-_REFUSED = re.compile(r"gloo/transport.* connect: Permission denied")
 # Python runs this as it starts, in torchrun and in each rank. It then runs the one that it hides.
 _SITECUSTOMIZE = f"""\
 import importlib.machinery, importlib.util, os, sys
@@ -47,15 +45,6 @@ def on_loopback() -> dict[str, str]:
 
 def verify(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     """How it ended, and what it printed. It runs in an empty folder, so what is missing shows."""
-    ending, printed = _in_sandbox(script, name, ranks, limit)
-    # A sandbox refuses the ports that had a server when it began. If one of those has ended since,
-    # gloo may have been given its port, and a plain script does nothing to avoid that.
-    if _REFUSED.search(printed):
-        return _in_sandbox(script, name, ranks, limit)
-    return ending, printed
-
-
-def _in_sandbox(script: str, name: str, ranks: int, limit: float) -> tuple[str, str]:
     try:
         sandbox = Sandbox("the report's script")
     except NoConfinementError as error:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankbook._confine import offline
 from rankbook._rank.compat.patches import patch
 
 Until = Callable[[Callable[[], bool]], object]
@@ -90,10 +89,8 @@ def on_connect(connect: Callable[[Callable[..., None], Callable[..., None]], Non
         plain = partial(construct, backend, *args, **kwargs)
         # A backend of somebody else's may make one of gloo's in another way.
         usual = len(args) <= len(_ARGUMENTS) and given.keys() == {*_ARGUMENTS}
-        usual = usual and isinstance(given["timeout"], timedelta)
         try:
-            with offline.reachable_ports_only():
-                connect(plain, ours) if usual else plain()
+            connect(plain, ours) if usual and isinstance(given["timeout"], timedelta) else plain()
         except BaseException:
             # A peer may have died between telling its address and connecting. On a Mac, gloo has
             # another transport.

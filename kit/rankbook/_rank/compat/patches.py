@@ -2,7 +2,7 @@
 
 Two modules replace file functions, and list those themselves: `_confine/file_calls.py` for reports,
 audits and confined runs, and `_features/recording/conceal.py` for `os` and `pathlib` in a recorded
-job.
+job. In a confined run, `_confine/offline.py` and `_confine/ports.py` replace what opens sockets.
 """
 
 import pkgutil
